@@ -1,0 +1,79 @@
+"""The `hsdump` command. Each subcommand is a module with `configure(parser)` and `execute(args)`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from hsdump.errors import HsdumpError
+from hsdump.terminal import log
+
+COMMANDS = {
+    "run": "Dump hidden states. The same line again resumes.",
+    "plan": "Tokenize and plan only: no GPU, no weights.",
+    "status": "Show a dump's progress.",
+    "show": "Show a conversation with its trained tokens in colour.",
+    "info": "Show what a dump is, and the trainer's flags for it.",
+    "verify": "Check a dump's files, and its states against Transformers.",
+    "export": "Rewrite a dump for a trainer.",
+    "vocab": "Write a trainer's draft-vocabulary files.",
+    "serve": "Start `vllm serve` with the plugin set up.",
+    "submit": "Run the dump as a Slurm job array.",
+    "send": "Dump as ModelOpt's send_conversation_vllm.py does.",
+    "generate": "Rewrite the assistant turns with the target model.",
+    "batch": "Run an OpenAI or Dynamo batch file.",
+    "readout": "Read the log-probabilities of multiple-choice options.",
+}
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="hsdump", description="Dump a model's hidden states to train drafters."
+    )
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    own, passed_on = list(argv), []
+    passes_unknown = False
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if own[:1] != [name]:
+            continue  # only the chosen command is imported, so that --help answers at once
+        module = importlib.import_module(f"hsdump.cli.{name}")
+        module.configure(command)
+        command.set_defaults(execute=module.execute)
+        passes_unknown = getattr(module, "PASSES_UNKNOWN_FLAGS", False)
+        if command.get_default("vllm_args") is not None and "--" in own:
+            own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
+    args, unknown = parser.parse_known_args(own) if passes_unknown else (parser.parse_args(own), [])
+    if unknown or passed_on:
+        args.vllm_args = unknown + passed_on
+    return args
+
+
+def _version() -> str:
+    try:
+        return metadata.version("hsdump")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        status = int(args.execute(args))
+        sys.stdout.flush()
+        return status
+    except HsdumpError as error:
+        log(f"error: {error}")
+        return error.exit_status
+    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        log(f"error: {error}. Mend that and run the same command again.")
+        return 1
+    except KeyboardInterrupt:
+        log("Interrupted. The same command carries on from here.")
+        return 1

@@ -1,0 +1,25 @@
+import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from hsdump.options import Options
+
+
+class TemplateOptions(Options):
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's own template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """JSON passed to the template, such as '{"enable_thinking": false}'."""
+    template_date: datetime.date | None = None
+    """The date that the template prints. Default: the day of the first run."""
+
+
+class TokenOptions(TemplateOptions):
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """What the loss mask covers: every assistant turn, the last one, or every token."""
+    max_seq_len: PositiveInt = 8192
+    """The most tokens in a conversation."""
+    on_too_long: Literal["skip", "truncate"] = "skip"
+    """What happens to a longer conversation."""
