@@ -4,3 +4,25 @@ from hsdump.options import Names, Options
 class InputOptions(Options):
     input_file: Names
     """A file, folder, glob or Hugging Face dataset. Repeatable."""
+    dataset_config: str | None = None
+    """The config (subset) of a Hugging Face dataset."""
+    dataset_split: str | None = None
+    """The split of a Hugging Face dataset. Default: train, or the only one."""
+    dataset_revision: str | None = None
+    """Branch, tag or commit of a Hugging Face dataset."""
+    id_column: str | None = None
+    """The column of ids. Default: conversation_id, uuid or id."""
+    messages_column: str | None = None
+    """The column that lists the turns. Default: messages, conversations or conversation."""
+    prompt_column: str | None = None
+    """The column of user texts. Default: prompt or instruction."""
+    response_column: str | None = None
+    """The column of answers. Default: response, completion or output."""
+    system_column: str | None = None
+    """The column of system prompts. Default: system or system_prompt."""
+    tools_column: str | None = None
+    """The column of tool lists. Default: tools or functions."""
+    input_ids_column: str | None = None
+    """The column of token ids. Default: input_ids."""
+    loss_mask_column: str | None = None
+    """The column of masks for the token ids. Default: loss_mask."""

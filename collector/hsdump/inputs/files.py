@@ -1,0 +1,42 @@
+"""One local file. Its first bytes decide how it is read, whatever its name."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from hsdump.errors import UsageError
+from hsdump.inputs.json_rows import split_rows
+from hsdump.inputs.records import Payload
+from hsdump.inputs.text_stream import read_text
+
+
+def file_fingerprint(path: Path) -> str:
+    """Checks that the file can be read, so that a wrong name stops a job before it starts."""
+    _magic(path)
+    stat = path.stat()
+    return f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}"
+
+
+def file_rows(path: Path) -> Iterator[Payload]:
+    magic = _magic(path)
+    if not magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        return split_rows(read_text(path, magic))
+    from hsdump.inputs.arrow_rows import ipc_rows, parquet_rows
+
+    if magic.startswith(b"PAR1"):
+        return parquet_rows(path)
+    return ipc_rows(path, is_stream=not magic.startswith(b"ARROW1"))
+
+
+def _magic(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a regular file; save the rows to a file and name that")
+        with path.open("rb") as stream:
+            magic = stream.read(64)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if magic.startswith(b"PK\x03\x04"):
+        raise UsageError(f"{path} is a zip archive; unpack it and name the files in it")
+    if magic.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is only a Git LFS pointer; fetch the data with `git lfs pull`")
+    return magic

@@ -1,0 +1,99 @@
+"""Hugging Face datasets: by name, as a folder with a dataset card, or from `save_to_disk`."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from hsdump.errors import UsageError
+from hsdump.inputs.files import file_fingerprint, file_rows
+from hsdump.inputs.options import InputOptions
+from hsdump.inputs.records import Payload
+
+Opened = tuple[str, Callable[[], Iterator[Payload]]]  # a fingerprint, and a way to get the rows
+
+_CARD_WITH_CONFIGS = re.compile(rb"---\s*\n(?:(?!---).*\n)*?configs:")
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|lz4)\b")
+
+
+def is_dataset_folder(folder: Path) -> bool:
+    card = folder / "README.md"
+    return _is_saved(folder) or bool(card.is_file() and _CARD_WITH_CONFIGS.match(card.read_bytes()))
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or all(
+        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
+
+
+def open_dataset(name: str, options: InputOptions) -> Opened:
+    try:
+        return _open_saved(name, options) if _is_saved(Path(name)) else _open_named(name, options)
+    except UsageError:
+        raise
+    except Exception as error:  # `datasets`, the hub's client and Arrow share no base class
+        what = "cannot be read" if Path(name).exists() else "is no file or folder, nor can be read"
+        raise UsageError(f"--input-file {name} {what} as a Hugging Face dataset: {error}") from None
+
+
+def _open_saved(name: str, options: InputOptions) -> Opened:
+    import datasets
+
+    dataset = datasets.load_from_disk(str(Path(name).resolve()), keep_in_memory=False)
+    if isinstance(dataset, datasets.DatasetDict):
+        dataset = dataset[_choose_split(name, dataset, options.dataset_split)]
+    return _from_dataset(dataset)
+
+
+def _open_named(name: str, options: InputOptions) -> Opened:
+    import datasets
+
+    # A bare folder name such as "json" or "text" would be taken for one of the library's loaders.
+    path = str(Path(name).resolve()) if Path(name).is_dir() else name
+    builder = datasets.load_dataset_builder(
+        path, options.dataset_config, revision=options.dataset_revision
+    )
+    splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
+    split = _choose_split(name, splits, options.dataset_split) if splits else options.dataset_split
+    files = list(splits.get(split or "", ()))
+    if (
+        not files
+        or builder.name not in ("json", "parquet", "arrow")
+        or getattr(builder.config, "field", None)
+        or any(_ARCHIVE.search(Path(file).name) for file in files)
+    ):
+        builder.download_and_prepare()
+        return _from_dataset(builder.as_dataset(split or "train"))
+    # Read these ourselves: converted to one table, a broken row would fail the whole dataset.
+    paths = [Path(file) for file in datasets.DownloadManager().download(files)]
+    return _fingerprint(paths), partial(_rows_of_files, paths)
+
+
+def _choose_split(name: str, splits: Collection[str], wanted: str | None) -> str:
+    if wanted is None and len(splits) == 1:
+        return next(iter(splits))
+    if (wanted or "train") not in splits:
+        raise UsageError(
+            f"{name} has no split {wanted or 'train'!r}; "
+            f"give --dataset-split as one of: {', '.join(splits)}"
+        )
+    return wanted or "train"
+
+
+def _fingerprint(paths: list[Path]) -> str:
+    text = "\n".join(map(file_fingerprint, paths))
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogateescape"))
+
+
+def _from_dataset(dataset: Any) -> Opened:
+    paths = [Path(file["filename"]) for file in dataset.cache_files]
+    return _fingerprint(paths), partial(_rows_of_files, paths)
+
+
+def _rows_of_files(paths: list[Path]) -> Iterator[Payload]:
+    for path in paths:
+        yield from file_rows(path)

@@ -1,0 +1,120 @@
+"""From what `--input-file` names to sources of records."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from hsdump.errors import UsageError
+from hsdump.inputs import hub
+from hsdump.inputs.files import file_fingerprint, file_rows
+from hsdump.inputs.options import InputOptions
+from hsdump.inputs.records import Payload, Record
+from hsdump.terminal import log, printable
+
+_DATA_FILE = re.compile(
+    r"\.(jsonl?|ndjson|jsonlines)(\.(gz|gzip|zst|zstd|bz2|xz))?$|\.(parquet|pq|arrow|feather)$",
+    re.IGNORECASE,
+)
+_METADATA = re.compile(
+    r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|_success", re.IGNORECASE
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as the user would recognise it
+    fingerprint: str  # changes when the content may have
+    _rows: Callable[[], Iterator[Payload]]
+
+    def records(self) -> Iterator[Record]:
+        return (Record(row, payload) for row, payload in enumerate(self._rows()))
+
+
+def file_source(path: str | Path) -> Source:
+    name = os.fsencode(path).decode(errors="backslashreplace")
+    fingerprint = os.fsencode(file_fingerprint(Path(path))).decode(errors="backslashreplace")
+    return Source(name, fingerprint, partial(file_rows, Path(path)))
+
+
+def read_records(path: str | Path) -> Iterator[Record]:
+    """The records of one local file. A missing file is refused at the call."""
+    return file_source(path).records()
+
+
+def find_sources(options: InputOptions) -> list[Source]:
+    """In the order given, and by name within a folder or glob. Each file comes once."""
+    sources: dict[str, Source] = {}
+    for name in options.input_file:
+        for source in _expand(os.path.expanduser(name), options):
+            sources.setdefault(source.fingerprint, source)
+    if not sources:
+        raise UsageError("--input-file is required")
+    return list(sources.values())
+
+
+def _expand(name: str, options: InputOptions) -> list[Source]:
+    if os.path.isdir(name):
+        return _folder(name, options)
+    if os.path.lexists(name):
+        return [file_source(name)]
+    if any(mark in name for mark in "*?["):
+        return _glob(name, options)
+    if _HUB_NAME.fullmatch(name) and not _DATA_FILE.search(name):
+        return [_dataset(name, options)]
+    raise UsageError(f"--input-file {name!r}: no such file or folder")
+
+
+def _dataset(name: str, options: InputOptions) -> Source:
+    return Source(name, *hub.open_dataset(name, options))
+
+
+def _glob(pattern: str, options: InputOptions) -> list[Source]:
+    sources = []
+    for name in sorted(glob.glob(pattern, recursive=True)):
+        if not os.path.isdir(name):
+            if not _METADATA.fullmatch(os.path.basename(name)):
+                sources.append(file_source(name))
+        elif "**" not in pattern:  # which lists the files inside by itself
+            sources += _folder(name, options, may_be_empty=True)
+    if not sources:
+        raise UsageError(f"--input-file {pattern!r} matches no file")
+    return sources
+
+
+def _folder(name: str, options: InputOptions, *, may_be_empty: bool = False) -> list[Source]:
+    chosen = options.dataset_config or options.dataset_split or options.dataset_revision
+    if chosen or hub.is_dataset_folder(Path(name)):
+        return [_dataset(name, options)]
+    sources = []
+    others: list[str] = []
+    for path in _walk(Path(name), set()):
+        if path.is_dir():
+            sources.append(_dataset(str(path), options))
+        elif _DATA_FILE.search(path.name):
+            sources.append(file_source(path))
+        else:
+            others.append(str(path))
+    if not sources and not may_be_empty:
+        raise UsageError(f"{name} holds no .jsonl, .json, .parquet or .arrow file; name the files")
+    if others:
+        log(f"Passed over {len(others)} file(s) not named as data, such as {printable(others[0])}")
+    return sources
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Files and dataset folders. A dump kept beside its input is not input."""
+    if folder.resolve() in seen or (folder / "dump.json").exists():
+        return
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__")) or _METADATA.fullmatch(path.name):
+            continue
+        if path.is_dir() and not hub.is_dataset_folder(path):
+            yield from _walk(path, seen)
+        else:
+            yield path
