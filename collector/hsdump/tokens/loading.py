@@ -1,0 +1,48 @@
+"""Finding a model's tokenizer and chat template."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hsdump.errors import UsageError
+from hsdump.options import ModelOptions
+
+_VOCABULARY_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
+
+
+def load_tokenizer(model: ModelOptions) -> Any | None:
+    """None for a model folder that has no tokenizer."""
+    folder = Path(model.model)
+    has_vocabulary = any(next(folder.glob(name), None) for name in _VOCABULARY_FILES)
+    if (folder / "config.json").is_file() and not has_vocabulary:
+        return None  # Transformers 5 would make up an empty one
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(
+            model.model, revision=model.revision, trust_remote_code=model.trust_remote_code
+        )
+    except Exception as error:  # the hub's client, tokenizers and remote code share no base class
+        remedy = "check --model and --revision"
+        if "trust_remote_code" in str(error):
+            remedy = "if you trust its code, add --trust-remote-code"
+        cause = " ".join(str(error).split())[:400]
+        raise UsageError(
+            f"cannot load the tokenizer of {model.model} ({cause}); {remedy}"
+        ) from None
+
+
+def read_template_file(path: Path) -> str:
+    """Jinja, or JSON with a `chat_template` key. Windows line ends read as plain ones."""
+    try:
+        raw = path.read_bytes()
+        source = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read --chat-template {path}: {error}") from None
+    try:
+        document = json.loads(source)
+    except ValueError:
+        return source
+    if not isinstance(document, dict) or not isinstance(document.get("chat_template"), str):
+        raise UsageError(f"--chat-template {path} is JSON with no chat_template; give a Jinja file")
+    return document["chat_template"]

@@ -1,0 +1,87 @@
+"""Text to token ids, with a way back from characters to tokens."""
+
+import copy
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+# Ordinary text has about four characters a token.
+_CHARS_PER_TOKEN = 16
+# A cut in the text can change the tokens just before it.
+_CUT_MARGIN = 256
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: list[int]
+    covering: Callable[[int, int], tuple[int, int]]  # the tokens that overlap these characters
+    is_whole: bool = True
+
+
+class TextTokenizer:
+    """Adds no special tokens, and never pads or truncates, whatever the tokenizer's files say."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._backend.encode_special_tokens = False
+            self._backend.post_processor = None  # it trims offsets, for Llama 3 down to nothing
+        self._bos = tokenizer.bos_token_id
+        self._adds_bos = tokenizer.encode("a")[:1] == [self._bos]
+
+    def __call__(self, texts: list[str], enough: int) -> list[Tokenized]:
+        """A text of far more than `enough` tokens is tokenized only that far."""
+        cut = (enough + _CUT_MARGIN) * _CHARS_PER_TOKEN
+        results = self._tokenize([text[:cut] for text in texts])
+        for index, (text, result) in enumerate(zip(texts, results, strict=True)):
+            if len(text) > cut and len(result.ids) > enough + _CUT_MARGIN:
+                results[index] = Tokenized(result.ids, result.covering, is_whole=False)
+            elif len(text) > cut:
+                results[index] = self.whole(text)
+        return results
+
+    def whole(self, text: str) -> Tokenized:
+        return self._tokenize([text])[0]
+
+    def with_one_bos(self, ids: list[int]) -> list[int]:
+        """Only the start changes. The BOS is added only if the tokenizer itself would add it."""
+        count = 0
+        while count < len(ids) and ids[count] == self._bos:
+            count += 1
+        if count == 0 and self._adds_bos:
+            return [self._bos, *ids]
+        return ids[count - 1 :] if count > 1 else ids
+
+    def _tokenize(self, texts: list[str]) -> list[Tokenized]:
+        if self._backend is None:
+            return [
+                Tokenized(ids, partial(self._cover_by_prefixes, text, ids))
+                for text, ids in zip(texts, map(self._plain_ids, texts), strict=True)
+            ]
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        return [Tokenized(each.ids, partial(_cover_by_offsets, each)) for each in encodings]
+
+    def _plain_ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _cover_by_prefixes(
+        self, text: str, ids: list[int], start: int, end: int
+    ) -> tuple[int, int]:
+        """Pure-Python tokenizers give no offsets. Where a prefix's tokens differ, one straddles."""
+        before, through = self._plain_ids(text[:start]), self._plain_ids(text[:end])
+        first = len(os.path.commonprefix([before, ids]))
+        last = len(os.path.commonprefix([through, ids]))
+        return first, last + (last < len(through))
+
+
+def _cover_by_offsets(encoding: Any, start: int, end: int) -> tuple[int, int]:
+    tokens = range(len(encoding))
+    offsets = encoding.token_to_chars
+    first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+    return first, bisect_left(tokens, end, lo=first, key=lambda token: offsets(token)[0])
