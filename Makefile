@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts
+PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
 PINNED := $(PIP) -c requirements/constraints.txt
 
 $(VENV)/.base: pyproject.toml requirements/constraints.txt

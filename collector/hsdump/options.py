@@ -16,12 +16,12 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
 Name = Annotated[str, BeforeValidator(_as_text)]  # a path, or a name on a hub
-Names = Annotated[list[Name], BeforeValidator(_as_list)]  # a repeatable flag
+Names = Annotated[list[Name], BeforeValidator(as_list)]  # a repeatable flag
 
 
 class Options(BaseModel):

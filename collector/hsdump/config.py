@@ -1,0 +1,115 @@
+"""The settings of `run` and `plan`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from hsdump.engines.options import ServerOptions
+from hsdump.inputs.options import InputOptions
+from hsdump.options import ModelOptions, Options
+from hsdump.tokens.options import TokenOptions
+
+Format = Literal["shards", "modelopt", "speculators", "specforge", "specforge-dflash"]
+Dtype = Literal["bf16", "fp16", "fp32", "fp8"]
+
+
+def _join_ids(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+Layers = Annotated[str, BeforeValidator(_join_ids)]
+Size = Annotated[ByteSize, Field(gt=0, validate_default=True)]
+
+
+class ChannelOptions(Options):
+    channel_dir: Path | None = None
+    """A private folder that client and server share. Default: one under /tmp."""
+    meta_channel_id: str | None = None
+    """A name that keeps several servers' meta files apart."""
+
+    @model_validator(mode="after")
+    def _id_is_a_plain_name(self) -> Self:
+        if self.meta_channel_id and not re.fullmatch(r"\w[\w.-]{0,99}", self.meta_channel_id):
+            raise ValueError("--meta-channel-id takes letters, digits, '.', '_' and '-'")
+        return self
+
+
+class CaptureOptions(Options):
+    layers: Layers = "eagle3"
+    """eagle3, dflash, final, or ids such as 2,15,27. Layer k is the state after k blocks."""
+    no_final_state: bool = False
+    """Keep only --layers, and skip the blocks after the last of them."""
+    host_buffer: Size = "2GiB"  # type: ignore[assignment]
+    """Host memory, per engine, for states on their way to the disk."""
+
+
+class ShareOptions(Options):
+    num_shards: PositiveInt = 1
+    """Split the work into this many shares."""
+    shard_id_begin: NonNegativeInt = 0
+    """The first share that this process takes."""
+    shard_id_step: PositiveInt = 1
+    """It takes every Nth share from there."""
+
+    @property
+    def shard_ids(self) -> range:
+        return range(self.shard_id_begin, self.num_shards, self.shard_id_step)
+
+    @model_validator(mode="after")
+    def _has_a_share(self) -> Self:
+        if not self.shard_ids:
+            raise ValueError("--shard-id-begin must be below --num-shards")
+        return self
+
+
+class RunConfig(
+    ShareOptions,
+    ChannelOptions,
+    ServerOptions,
+    CaptureOptions,
+    TokenOptions,
+    InputOptions,
+    ModelOptions,
+):
+    """The flags of `hsdump run`, with underscores."""
+
+    output_dir: Path
+    """The dump's folder."""
+    format: Format = "shards"
+    """hsdump's shards, or one trainer's own files."""
+    dtype: Dtype | None = None
+    """How the states are stored. Default: the model's type."""
+    shard_size: Size = "2GiB"  # type: ignore[assignment]
+    """The states in a unit: the most work that a kill can lose, per unit in flight."""
+    no_shared_prefixes: bool = False
+    """Compute and store each conversation in full, also in shards."""
+    limit: PositiveInt | None = None
+    """Take only the first N input rows, as a trial."""
+    strict: bool = False
+    """Exit with 1 when any row is invalid."""
+    ignore_free_space: bool = False
+    """Start even when the dump seems not to fit."""
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """auto takes vLLM where it is installed and there is a GPU."""
+    num_engines: PositiveInt | None = None
+    """Engines on this machine. Default: one per tensor-parallel group of visible GPUs."""
+    max_restarts: NonNegativeInt = 5
+    """How often in a row an engine may die before the run gives it up."""
+    grace: NonNegativeFloat = 20
+    """Seconds that units in flight get to finish after Ctrl-C, SIGTERM or SIGUSR1."""
+
+    @model_validator(mode="after")
+    def _engine_fits(self) -> Self:
+        if self.engine == "transformers" and (self.base_url or self.vllm_args):
+            raise ValueError("--engine transformers takes neither --base-url nor vLLM's flags")
+        return self

@@ -1,0 +1,173 @@
+"""vLLM servers: one that somebody else runs, and one that hsdump starts and stops."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from hsdump.engines.client import Client
+from hsdump.engines.options import ServerOptions
+from hsdump.engines.vllm_command import flag_value, lora_flags, serve_command, serve_environment
+from hsdump.errors import EngineDownError, UsageError
+from hsdump.options import ModelOptions
+from hsdump.terminal import log
+
+STOP_SECONDS = 10
+LOG_TAIL_BYTES = 200_000
+_ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): (.+)")
+# What vLLM's other processes say about a fault that began elsewhere.
+_ECHOES = ("See root cause", "See stack trace", "initialization failed", "cancelled")
+
+
+class RunningServer:
+    """A server at an address. Enter it with `async with`, then `start` it."""
+
+    def __init__(self, url: str, options: ServerOptions, socket_path: str | None = None) -> None:
+        self.options = options
+        self.client = Client(
+            url, api_key=options.api_key, timeout=options.timeout, socket_path=socket_path
+        )
+
+    async def __aenter__(self) -> Self:
+        await self.client.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.client.__aexit__()
+
+    async def start(self) -> None:
+        """Return once the server answers; a started server stays as it is."""
+        try:
+            await self.client.models()
+        except EngineDownError as error:
+            remedy = "Start it with `hsdump serve`, or check --base-url"
+            raise EngineDownError(f"{error}. {remedy}") from None
+
+    async def restart(self) -> None:
+        """Wait for its owner to bring it back."""
+        name, seconds = self.client.name, self.options.timeout
+        log(f"Waiting up to {seconds:g} s (--timeout) for {name} to come back.")
+        deadline = time.monotonic() + seconds
+        while not await self.client.healthy():
+            if time.monotonic() > deadline:
+                raise EngineDownError(f"{name} did not come back in {seconds:g} s")
+            await asyncio.sleep(0.5)
+
+    async def served_name(self) -> str:
+        """The `model` of requests: the adapter's name under --lora, else the base model's."""
+        names = [str(card["id"]) for card in await self.client.models()]
+        if (lora := self.options.lora_name) and lora not in names:
+            raise UsageError(
+                f"{self.client.name} has no adapter {lora!r}: start it with "
+                f"--enable-lora --lora-modules {self.options.lora}"
+            )
+        return lora or names[0]
+
+
+class OwnedServer(RunningServer):
+    """A server of our own. It listens on a private socket, so no two collide on a port."""
+
+    def __init__(
+        self,
+        model: ModelOptions,
+        options: ServerOptions,
+        *,
+        default_args: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        log_file: Path | None = None,
+    ) -> None:
+        args = list(default_args)
+        if options.lora_name and options.lora_path:
+            args += lora_flags(options.lora_name, options.lora_path)
+        args += options.vllm_args
+        self._command = serve_command(model, args)
+        self.env = serve_environment(args) | dict(env or {})
+        self.folder = Path(_short_temp_dir(), f"hsdump-{os.urandom(6).hex()}")
+        self._socket = self.folder / "socket"
+        self.log_file = log_file or self.folder.with_suffix(".log")
+        self._keep_log = log_file is not None
+        self._guard: subprocess.Popen[bytes] | None = None
+        if key := flag_value(args, "--api-key"):
+            options = ServerOptions(**dict(options) | {"api_key": key})
+        super().__init__("http://localhost", options, str(self._socket))
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            self._stop()
+        finally:
+            await super().__aexit__()
+        if not self._keep_log:
+            self.log_file.unlink(missing_ok=True)
+
+    async def start(self) -> None:
+        if self._guard is None:
+            self._spawn()
+        deadline = time.monotonic() + self.options.startup_timeout
+        while not await self.client.healthy():
+            if (status := self._process.poll()) is not None:
+                raise self._failure(f"exited at start-up (status {status})")
+            if time.monotonic() > deadline:
+                seconds = self.options.startup_timeout
+                raise self._failure(f"was not ready in {seconds:g} s (--startup-timeout)")
+            await asyncio.sleep(0.25)
+
+    async def restart(self) -> None:
+        self._keep_log = True
+        await asyncio.to_thread(self._stop)
+        await self.start()
+
+    def _spawn(self) -> None:
+        log(f"Starting vLLM; its log is {self.log_file}")
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self.log_file.parent.mkdir(parents=True, exist_ok=True)
+        guard = [sys.executable, "-IS", str(Path(__file__).with_name("guard.py")), str(self.folder)]
+        with self.log_file.open("ab") as sink:
+            self._log_start = sink.tell()
+            self._guard = subprocess.Popen(
+                guard, stdin=subprocess.PIPE, stdout=sink, stderr=sink, process_group=0
+            )
+            self._process = subprocess.Popen(
+                [*self._command, "--uds", str(self._socket)],
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                process_group=self._guard.pid,
+            )
+
+    def _stop(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard is None:
+            return
+        try:
+            self._process.terminate()  # lets vLLM remove its shared memory
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(STOP_SECONDS)
+        finally:
+            guard.communicate()
+            with contextlib.suppress(ProcessLookupError):  # in case the guard was killed first
+                os.killpg(guard.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _failure(self, what: str) -> EngineDownError:
+        self._keep_log = True
+        with self.log_file.open("rb") as file:
+            file.seek(max(self._log_start, self.log_file.stat().st_size - LOG_TAIL_BYTES))
+            text = file.read().decode(errors="replace")
+        causes = [m[1] for m in _ERROR_LINE.finditer(text) if not any(e in m[1] for e in _ECHOES)]
+        cause = f": {causes[-1][:600].rstrip('.')}" if causes else ""
+        return EngineDownError(f"vLLM {what}{cause}. Its log is {self.log_file}")
+
+
+def _short_temp_dir() -> str:
+    """A socket's path holds about 100 bytes."""
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) < 70 else "/tmp"

@@ -1,0 +1,108 @@
+"""What a model's config says, read without its weights, and which layers a preset means."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from hsdump.config import CaptureOptions, Dtype
+from hsdump.errors import UsageError
+from hsdump.options import ModelOptions
+
+DFLASH_LAYERS = 5
+_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_SAMPLES, _SAMPLE_BYTES = 8, 16384
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str  # a hub name, or a folder's absolute path
+    revision: str | None
+    num_layers: int
+    hidden_size: int
+    vocab_size: int
+    max_positions: int | None
+    dtype: Dtype
+
+
+def read_model_facts(options: ModelOptions) -> ModelFacts:
+    from transformers import AutoConfig
+
+    try:
+        whole = AutoConfig.from_pretrained(
+            options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
+        )
+        text = whole.get_text_config()
+        sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
+    except Exception as error:  # the hub client and the config classes raise many kinds
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        custom = "trust_remote_code" in str(error)
+        remedy = "Pass --trust-remote-code if you trust it" if custom else "Check --model"
+        raise UsageError(f"cannot load the model {options.model!r}: {cause}. {remedy}") from None
+    dtype = str(text.dtype or whole.dtype).removeprefix("torch.")
+    return ModelFacts(
+        os.path.abspath(options.model) if os.path.isdir(options.model) else options.model,
+        weights_revision(options.model, options.revision),
+        *sizes,
+        getattr(text, "max_position_embeddings", None),
+        _DTYPES.get(dtype, "bf16"),
+    )
+
+
+def weights_revision(model: str, revision: str | None = None) -> str | None:
+    """Identify a model's or an adapter's weights: a hub commit, or a hash of samples of them."""
+    if not os.path.isdir(model):
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
+        return Path(config).parent.name if isinstance(config, str) else None
+    folder = Path(model).absolute()
+    if folder.parent.name == "snapshots":  # the hub's cache names the folder after the commit
+        return folder.name
+    files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin"))
+    if not files:
+        return None
+    digest = xxhash.xxh3_128()
+    for path in [*files, *sorted(folder.glob("adapter_config.json")), *folder.glob("config.json")]:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return f"files:{digest.hexdigest()}"
+
+
+def resolve_layers(spec: str, num_layers: int) -> tuple[int, ...]:
+    """Turn --layers into ascending ids."""
+    spec = spec.strip().lower()
+    if spec == "final":
+        return ()
+    if spec == "eagle3":
+        layers = [2, num_layers // 2, num_layers - 3]
+    elif spec == "dflash":  # evenly spaced from layer 2 to layer L - 2
+        gaps = DFLASH_LAYERS - 1
+        layers = [round(1 + i * (num_layers - 4) / gaps) + 1 for i in range(DFLASH_LAYERS)]
+    else:
+        try:
+            layers = [int(part) for part in spec.replace(",", " ").split() or [""]]
+        except ValueError:
+            raise UsageError(
+                f"--layers {spec!r}: expected eagle3, dflash, final, or ids such as 2,15,27"
+            ) from None
+    if outside := [layer for layer in layers if not 0 <= layer <= num_layers]:
+        raise UsageError(
+            f"--layers {spec}: layer {outside[0]} is out of range; this model has 0 to {num_layers}"
+        )
+    if len(set(layers)) < len(layers):
+        raise UsageError(
+            f"--layers {spec} repeats a layer ({layers} of {num_layers}): name distinct ids"
+        )
+    return tuple(sorted(layers))
+
+
+def captured_layers(options: CaptureOptions, num_layers: int) -> tuple[int, ...]:
+    layers = resolve_layers(options.layers, num_layers)
+    if options.no_final_state and not layers:
+        raise UsageError("--layers final with --no-final-state leaves nothing to dump")
+    return layers
