@@ -19,7 +19,7 @@ from hsdump.inputs.options import InputOptions
 from hsdump.options import ModelOptions, Options
 from hsdump.tokens.options import TokenOptions
 
-Format = Literal["shards", "modelopt", "speculators", "specforge", "specforge-dflash"]
+Format = Literal["shards", "modelopt", "speculators", "specforge", "specforge-dflash", "eagle"]
 Dtype = Literal["bf16", "fp16", "fp32", "fp8"]
 
 

@@ -51,7 +51,9 @@ class DumpSettings(BaseModel):
         """What one token's states take."""
         dtype = dtype or self.dtype
         scale = 4 if dtype == "fp8" else 0
-        return (len(self.layers) + self.final_state) * (self.hidden_size * ITEM_BYTES[dtype] + scale)
+        return (len(self.layers) + self.final_state) * (
+            self.hidden_size * ITEM_BYTES[dtype] + scale
+        )
 
     @classmethod
     def load(cls, root: Path) -> Self:

@@ -1,0 +1,17 @@
+"""How an order ended."""
+
+from pydantic import BaseModel
+
+
+class Fault(BaseModel):
+    reason: str  # a short code
+    detail: str
+
+
+class Receipt(BaseModel):
+    """With neither `error` nor `faults`, every file of the order is committed."""
+
+    error: Fault | None = None  # the order as a whole failed
+    faults: dict[int, Fault] = {}  # single conversations did, by their place in the order
+    bytes: int = 0
+    computed_tokens: int = 0
