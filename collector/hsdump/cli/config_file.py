@@ -1,6 +1,13 @@
-"""Reading `--config FILE.yaml`."""
+"""Reading `--config FILE.yaml`.
+
+A value reaches the settings as it was typed, like a flag's. YAML's own guesses would turn the
+revision 1.10 into 1.1 and the dataset config `no` into false.
+"""
 
 import difflib
+import json
+import os
+import re
 import shlex
 from collections.abc import Collection
 from pathlib import Path
@@ -10,19 +17,122 @@ import yaml
 
 from hsdump.errors import UsageError
 
+_MAX_BYTES = 2**20
+_PATH_KEY = re.compile(r"model|chat_template|.*_(dir|file)")
+_FLAG_AND_VALUE = re.compile(r"(--?[A-Za-z][\w.-]*)\s+(.+)", re.DOTALL)
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if is_alias and not isinstance(node, yaml.ScalarNode):  # nested, these grow without bound
+            raise ValueError("an alias may stand only for a single value; write the rest out")
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeats(node)
+        return node
+
+
+def _refuse_repeats(node: yaml.MappingNode) -> None:
+    lines: dict[str, int] = {}
+    for key, _ in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise ValueError(f"line {line} has a key that is not a name")  # noqa: TRY004
+        if (name := _name(key.value)) in lines:
+            raise ValueError(f"{key.value!r} is set on lines {lines[name]} and {line}; keep one")
+        lines[name] = line
+
+
+def _name(key: str) -> str:
+    return key.strip().lstrip("-").replace("-", "_").lower()
+
 
 def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
+    """The settings by field name. A key with no value is left out."""
     try:
-        document = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        values = _read(path)
+    except RecursionError:
+        raise UsageError(f"cannot read {path}: it is nested too deep") from None
+    except UnicodeError as error:
+        raise UsageError(f"cannot read {path}: {error}; save it as UTF-8") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
-    if not isinstance(document, dict):
-        raise UsageError(f"{path} must hold settings as `name: value` lines")
-    values = {str(key).replace("-", "_"): value for key, value in document.items()}
-    for key in values.keys() - set(known):
-        close = difflib.get_close_matches(key, known, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else "see --help for the names"
-        raise UsageError(f"{path}: unknown key {key!r}; {hint}")
-    if isinstance(values.get("vllm_args"), str):
-        values["vllm_args"] = shlex.split(values["vllm_args"])
+    for key in values:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "see --help for the names"
+            raise UsageError(f"{path}: unknown key {key!r}; {hint}")
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        raw = file.read(_MAX_BYTES + 1)
+    if len(raw) > _MAX_BYTES:
+        raise ValueError("it is over 1 MiB; is it a settings file?")
+    text = raw.decode(json.detect_encoding(raw)).rstrip("\x1a\x00")
+    # YAML forbids tabs as indentation and PyYAML also after a colon, but editors put them there.
+    text = re.sub(r"(?m)^[ \t]*(?:-|[\w-]+:)?[ \t]*|(?<![ \t])[ \t]+(?=\r?$|#)", _untabbed, text)
+    loader = _Loader(text)
+    loader.name = str(path)
+    document = loader.get_single_node()
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise ValueError("it must hold settings as `name: value` lines")  # noqa: TRY004
+    values = {}
+    for key, node in document.value:
+        name = _name(key.value)
+        if name == "vllm_args":
+            values[name] = _vllm_args(loader, node)
+        else:
+            values[name] = _value(loader, node, is_path=bool(_PATH_KEY.fullmatch(name)))
     return values
+
+
+def _untabbed(match: re.Match[str]) -> str:
+    return match[0].replace("\t", "    ")
+
+
+def _value(loader: _Loader, node: yaml.Node, *, is_path: bool = False) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(loader, item, is_path=is_path) for item in node.value]
+    if isinstance(node, yaml.MappingNode):  # a template or vLLM gets this as JSON, with its types
+        return json.loads(json.dumps(loader.construct_object(node, deep=True), default=str))
+    if node.tag.endswith(":null"):
+        return None
+    return os.path.expanduser(node.value) if is_path else node.value  # as a shell would have
+
+
+def _vllm_args(loader: _Loader, node: yaml.Node) -> list[str]:
+    """From one line, a list of words or of `--flag value` items, or a mapping of flags."""
+    if isinstance(node, yaml.ScalarNode):
+        return shlex.split(_value(loader, node) or "")
+    if isinstance(node, yaml.SequenceNode):
+        return [word for item in node.value for word in _listed_words(loader, item)]
+    words = []
+    for key, item in node.value:
+        flag = key.value if key.value.startswith("-") else "--" + key.value.replace("_", "-")
+        if item.tag.endswith(":bool"):
+            words.append(flag if loader.construct_object(item) else "--no-" + flag.lstrip("-"))
+        else:
+            words += [flag, *_words(_value(loader, item))]
+    return words
+
+
+def _listed_words(loader: _Loader, node: yaml.Node) -> list[str]:
+    if isinstance(node, yaml.MappingNode) and node.value:
+        first_key = node.value[0][0].value
+        if first_key.startswith("-"):
+            return _vllm_args(loader, node)
+    value = _value(loader, node)
+    if isinstance(value, str) and (match := _FLAG_AND_VALUE.fullmatch(value)):
+        return [match[1], match[2]] if match[2].startswith(("{", "[")) else shlex.split(value)
+    return _words(value)
+
+
+def _words(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [word for item in value for word in _words(item)]
+    return [] if value is None else [value if isinstance(value, str) else json.dumps(value)]

@@ -30,7 +30,7 @@ class Chat:
     """OpenAI-style turns. `content` is always a string, and no value is null.
 
     Reasoning is under `reasoning_content`. A call's `arguments` are an object, unless they were
-    given as a string that holds no JSON object.
+    given as a string that holds no JSON object. An answer with `weight` 0 is not to be trained.
     """
 
     messages: list[dict[str, Any]]

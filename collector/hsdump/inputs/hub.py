@@ -37,7 +37,9 @@ def open_dataset(name: str, options: InputOptions) -> Opened:
         raise
     except Exception as error:  # `datasets`, the hub's client and Arrow share no base class
         what = "cannot be read" if Path(name).exists() else "is no file or folder, nor can be read"
-        raise UsageError(f"--input-file {name} {what} as a Hugging Face dataset: {error}") from None
+        raise UsageError(
+            f"--input-file {name} {what} as a Hugging Face dataset: {error}"
+        ) from error
 
 
 def _open_saved(name: str, options: InputOptions) -> Opened:
@@ -46,6 +48,8 @@ def _open_saved(name: str, options: InputOptions) -> Opened:
     dataset = datasets.load_from_disk(str(Path(name).resolve()), keep_in_memory=False)
     if isinstance(dataset, datasets.DatasetDict):
         dataset = dataset[_choose_split(name, dataset, options.dataset_split)]
+    elif options.dataset_split not in (None, str(dataset.split or "train")):
+        raise UsageError(f"{name} has no splits; remove --dataset-split")
     return _from_dataset(dataset)
 
 

@@ -117,9 +117,10 @@ def _values(window: _Window, *, in_array: bool) -> Iterator[Payload | None]:
     indent = margin[1] if margin else None if in_array else ""
     is_open = in_array
     while window.seek(_NOT_SEPARATOR):
-        if in_array and window.text[window.at] == ("]" if is_open else "["):
+        char = window.text[window.at]
+        if in_array and (char == "]" or (char == "[" and not is_open)):
             window.at += 1
-            is_open = not is_open
+            is_open = char == "["
             continue
         row = _next_value(window)
         if isinstance(row, RowError):

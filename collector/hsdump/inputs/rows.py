@@ -12,6 +12,8 @@ from hsdump.inputs.turns import fields, read_tools, read_turn, read_turns, refus
 
 __all__ = ["Chat", "RowError", "Tokens", "parse_row", "row_id"]
 
+_PAIR = ("user", "assistant")
+
 
 class _Columns:
     """A row's values by column name, in any letter case."""
@@ -25,12 +27,16 @@ class _Columns:
         if chosen is not None:
             value = self.found.get(chosen.strip().lower())
             return value if value is None else self._data.get(chosen, value)
-        values = [self.found[name] for name in usual if name in self.found]
-        return next((value for value in values if value not in ("", [])), next(iter(values), None))
+        for name in usual:
+            if self.found.get(name, "") not in ("", []):
+                return self.found[name]
+        return next((self.found[name] for name in usual if name in self.found), None)
 
 
 def row_id(data: dict[str, Any], options: InputOptions) -> str | None:
-    value = _Columns(data).get(options.id_column, "conversation_id", "uuid", "id")
+    columns = _Columns(data)
+    names = [options.id_column] if options.id_column else ["conversation_id", "uuid", "id"]
+    value = next((value for value in map(columns.get, names) if value is not None), None)
     if value is None:
         return None
     if isinstance(value, float) and value.is_integer():
@@ -60,7 +66,7 @@ def parse_row(
             f"no turns or tokens in the columns {reprlib.repr(list(data))}; name the right ones "
             "with --messages-column, or --prompt-column and --response-column",
         )
-    refuse_media({key: v for key, v in columns.found.items() if not isinstance(v, bool)}, "the row")
+    refuse_media(columns.found, "the row")
     system = columns.get(options.system_column, "system", "system_prompt")
     if system and messages[0]["role"] != "system":
         messages.insert(0, _turn("system", system))
@@ -81,13 +87,22 @@ def _messages(columns: _Columns, options: InputOptions) -> list[dict[str, Any]]:
             return []
     prompt = columns.get(options.prompt_column, "prompt", "instruction")
     answer = columns.get(options.response_column, "response", "completion", "output")
-    if prompt is None:
+    if prompt is None or prompt == []:
         return []
     messages = _side("user", prompt)
-    is_alpaca = messages and prompt is columns.found.get("instruction")
-    if is_alpaca and (extra := _turn("user", columns.found.get("input", ""))["content"]).strip():
-        messages[-1]["content"] += f"\n\n{extra}"
-    return messages + ([] if answer is None else _side("assistant", answer))
+    if prompt is columns.found.get("instruction"):  # Alpaca, and Dolly with its context
+        extra = _turn("user", columns.get(None, "input", "context") or "")["content"]
+        texts = (messages[-1]["content"], extra)
+        messages[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
+    earlier = _history(unpacked(columns.found.get("history")) or [])
+    return earlier + messages + ([] if answer is None else _side("assistant", answer))
+
+
+def _history(history: Any) -> list[dict[str, Any]]:
+    """Earlier turns, as such or as pairs of a prompt and its answer."""
+    if isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history):
+        return [_turn(role, pair[at]) for pair in history for at, role in enumerate(_PAIR)]
+    return read_turns(history)
 
 
 def _side(role: str, value: Any) -> list[dict[str, Any]]:

@@ -54,7 +54,16 @@ def find_sources(options: InputOptions) -> list[Source]:
             sources.setdefault(source.fingerprint, source)
     if not sources:
         raise UsageError("--input-file is required")
+    if _chooses_part(options) and all(os.path.isfile(each.name) for each in sources.values()):
+        raise UsageError(
+            "--dataset-config, --dataset-split and --dataset-revision are for a Hugging Face "
+            "dataset, and --input-file names only files; remove them"
+        )
     return list(sources.values())
+
+
+def _chooses_part(options: InputOptions) -> bool:
+    return bool(options.dataset_config or options.dataset_split or options.dataset_revision)
 
 
 def _expand(name: str, options: InputOptions) -> list[Source]:
@@ -87,8 +96,7 @@ def _glob(pattern: str, options: InputOptions) -> list[Source]:
 
 
 def _folder(name: str, options: InputOptions, *, may_be_empty: bool = False) -> list[Source]:
-    chosen = options.dataset_config or options.dataset_split or options.dataset_revision
-    if chosen or hub.is_dataset_folder(Path(name)):
+    if _chooses_part(options) or hub.is_dataset_folder(Path(name)):
         return [_dataset(name, options)]
     sources = []
     others: list[str] = []

@@ -1,7 +1,9 @@
 """From the many ways to write turns and tools to the one that `Chat` holds."""
 
+import math
 import re
 import reprlib
+from itertools import zip_longest
 from typing import Any
 
 from hsdump.inputs.conversation import RowError, unsupported
@@ -17,6 +19,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _PLAIN_KEYS = frozenset({"role", "content", "from", "value"})
+_TURN_KEYS = _PLAIN_KEYS | {"name", "tool_call_id", "weight", *_REASONING_KEYS}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -24,7 +27,7 @@ def fields(data: dict[str, Any]) -> dict[str, Any]:
     """Keys in lower case, and no nulls. NaN is how pandas writes a null."""
     found: dict[str, Any] = {}
     for key, value in data.items():
-        if value is not None and value == value:
+        if value is not None and not (isinstance(value, float) and math.isnan(value)):
             name = key.strip().lower()
             if name == key or name not in found:
                 found[name] = value
@@ -41,9 +44,16 @@ def unpacked(value: Any) -> Any:
     return value
 
 
+def _object(value: Any) -> dict[str, Any]:
+    """The fields of a turn or a call, and none if it is not an object."""
+    if not isinstance(value, dict) and not isinstance(value := unpacked(value), dict):
+        return {}
+    return fields(value)
+
+
 def refuse_media(found: dict[str, Any], where: str) -> None:
     for key in _MEDIA_KEYS:
-        if found.get(key):
+        if key in found and found[key] and found[key] is not True:
             raise unsupported(f"{where} has {key!r}, and only text can be dumped; remove the row")
 
 
@@ -51,7 +61,7 @@ def check_unicode(value: Any, where: str) -> None:
     if isinstance(value, str):
         if not value.isascii() and (match := _SURROGATE.search(value)):
             raise unsupported(
-                f"{where} has the lone surrogate {ascii(match[0])}: half a character, or a byte "
+                f"{where} has the lone surrogate {match[0]!a}: half a character, or a byte "
                 "that is not UTF-8; mend the text, or save the file as UTF-8"
             )
     elif isinstance(value, dict | list):
@@ -63,16 +73,19 @@ def read_turns(value: Any) -> list[dict[str, Any]]:
     value = unpacked(value)
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         # `datasets` once stored a list of structs as a struct of lists.
-        if len({len(column) for column in value.values()}) == 1:
-            value = [dict(zip(value, turn)) for turn in zip(*value.values())]  # noqa: B905
+        value = [dict(zip(value, turn, strict=True)) for turn in zip_longest(*value.values())]
     if not isinstance(value, list):
         raise RowError("empty", f"the turns are {reprlib.repr(value)}; give them as a list")
     return [read_turn(turn, f"turn {index}") for index, turn in enumerate(value)]
 
 
 def read_turn(turn: Any, where: str) -> dict[str, Any]:
-    turn = unpacked(turn)
-    found = fields(turn) if isinstance(turn, dict) else {}
+    if type(turn) is dict and len(turn) == 2:  # the usual turn, without the cost of the rest
+        name, text = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+        if type(text) is str and type(name) is str and name in _ROLES:
+            check_unicode(text, where)
+            return {"role": _ROLES[name], "content": text}
+    found = _object(turn)
     given = found.get("role", found.get("from"))
     role = _ROLES.get(given.strip().lower()) if isinstance(given, str) else None
     if role is None:
@@ -99,8 +112,11 @@ def _extras(found: dict[str, Any], role: str, where: str) -> dict[str, Any]:
         if calls := unpacked(found.get("tool_calls") or found.get("function_call")):
             calls = calls if isinstance(calls, list) else [calls]
             extras["tool_calls"] = [_call(call, where) for call in calls]
-    elif not found.keys() & {"content", "value", "text"} and "parts" in found:
-        raise unsupported(f"{where} has its text under 'parts'; put it under 'content'")
+        if found.get("weight") == 0:
+            extras["weight"] = 0
+    has_text = found.keys() & {"content", "value", "text"} or "tool_calls" in extras
+    if not has_text and (unknown := sorted(key for key in found.keys() - _TURN_KEYS if found[key])):
+        raise unsupported(f"{where} has {unknown[0]!r} but no 'content'; put its text there")
     return extras
 
 
@@ -130,10 +146,8 @@ def _part(part: Any, where: str) -> str:
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
-    call = unpacked(call)
-    found = fields(call) if isinstance(call, dict) else {}
-    function = unpacked(found.get("function", found))
-    function = fields(function) if isinstance(function, dict) else {}
+    found = _object(call)
+    function = _object(found.get("function", found))
     name = function.get("name")
     if not isinstance(name, str) or not name.strip():
         raise unsupported(f"{where} has a tool call without a function name; add it")

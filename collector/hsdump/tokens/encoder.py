@@ -13,22 +13,16 @@ import xxhash
 from hsdump.errors import UsageError
 from hsdump.inputs.conversation import Chat, RowError, Tokens
 from hsdump.options import ModelOptions
-from hsdump.tokens import spans
-from hsdump.tokens.frame import Frame
 from hsdump.tokens.loading import load_tokenizer, read_template_file
+from hsdump.tokens.masker import Masker
 from hsdump.tokens.options import TokenOptions
-from hsdump.tokens.sentinels import locate, no_mask
+from hsdump.tokens.spans import DROPPED
 from hsdump.tokens.template import Template
 from hsdump.tokens.tokenized import TextTokenizer, Tokenized
 
 MIN_TOKENS = 11
 
-NOTES = {
-    "dropped_tool_call": "the chat template left out a tool call",
-    "dropped_turn": "the chat template left out a turn's text",
-    "dropped_reasoning": "the chat template left out reasoning",
-    "truncated": "cut to --max-seq-len",
-}
+NOTES = DROPPED | {"truncated": "cut to --max-seq-len"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,7 @@ class Encoder:
         self._model = model
         self._options = options
         self._date = options.template_date or datetime.date.today()
-        self._templates: dict[str, tuple[Template, Frame]] = {}
+        self._maskers: dict[str, Masker] = {}
 
     @property
     def tokenizer(self) -> Any:
@@ -75,7 +69,7 @@ class Encoder:
                 if isinstance(each, Tokens):
                     results[index] = self._given(each)
                 else:
-                    template, _ = self._template_for(each)
+                    template = self._masker(each).template
                     chats.append((index, each, template.render(each.messages, each.tools)))
             except RowError as error:
                 results[index] = error
@@ -90,7 +84,7 @@ class Encoder:
 
     def prompt_ids(self, chat: Chat) -> list[int]:
         """The chat and the generation prompt. Raises RowError if the template refuses it."""
-        template, _ = self._template_for(chat)
+        template = self._masker(chat).template
         text = template.render(chat.messages, chat.tools, prompt=True)
         return self._text_tokenizer.with_one_bos(self._text_tokenizer.whole(text).ids)
 
@@ -110,9 +104,9 @@ class Encoder:
         source = getattr(self._tokenizer, "chat_template", None) or {}
         return {"default": source} if isinstance(source, str) else source
 
-    def _template_for(self, chat: Chat) -> tuple[Template, Frame]:
+    def _masker(self, chat: Chat) -> Masker:
         name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
-        if name not in self._templates:
+        if name not in self._maskers:
             tokenizer = self.tokenizer
             if name not in self._sources:
                 raise UsageError(
@@ -120,8 +114,9 @@ class Encoder:
                 )
             kwargs = self._options.chat_template_kwargs
             template = Template(tokenizer, self._sources[name], kwargs, self._date)
-            self._templates[name] = template, Frame(template, tokenizer.get_added_vocab())
-        return self._templates[name]
+            added_tokens = tokenizer.get_added_vocab()
+            self._maskers[name] = Masker(template, added_tokens, self._options.train_on)
+        return self._maskers[name]
 
     def _given(self, tokens: Tokens) -> Encoded:
         mask = tokens.loss_mask
@@ -144,36 +139,13 @@ class Encoder:
     def _masked(self, chat: Chat, text: str, tokens: Tokenized) -> Encoded:
         ids = self._text_tokenizer.with_one_bos(tokens.ids)
         self._check_length(len(ids), is_exact=tokens.is_whole)
-        trained, notes = self._trained_spans(chat, text)
+        spans, notes = self._masker(chat).spans(chat, text)
         mask = np.full(len(ids), self._options.train_on == "all", np.uint8)
         shift = len(ids) - len(tokens.ids)
-        for start, end in trained:
-            if start < end:
-                first, stop = tokens.covering(start, end)
-                mask[max(first + shift, 0) : max(stop + shift, 0)] = 1
+        for start, end in spans:
+            first, stop = tokens.covering(start, end)
+            mask[max(first + shift, 0) : max(stop + shift, 0)] = 1
         return self._fitted(np.array(ids, np.int32), mask, notes)
-
-    def _trained_spans(self, chat: Chat, text: str) -> tuple[list[spans.Span], list[str]]:
-        template, frame = self._template_for(chat)
-        located = locate(template, chat, text)
-        notes = spans.dropped(chat, located)
-        if self._options.train_on == "all":
-            return [], notes
-        last_only = self._options.train_on == "last"
-        turns = spans.answer_turns(chat, last_only=last_only)
-        if template.has_tags:
-            trained = spans.tagged_spans(located, turns, only_these=last_only)
-        elif unmarked := turns.intersection(located.unmarked):
-            raise no_mask(f"the template's output changes when turn {min(unmarked)} is marked")
-        else:
-            anchors = spans.turn_anchors(located)
-            trained = spans.derived_spans(template, frame, chat, text, anchors, turns)
-        if not any(start < end for start, end in trained):
-            cause = "; ".join(NOTES[note] for note in notes) or "the chat template marks no answer"
-            raise RowError(
-                "no_mask", f"nothing is left to train: {cause}; give another --chat-template"
-            )
-        return trained, notes
 
     def _check_length(self, count: int, *, is_exact: bool = True) -> None:
         limit = self._options.max_seq_len

@@ -1,17 +1,10 @@
 """What a template prints around an assistant turn, learned once from probe chats."""
 
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
-from hsdump.tokens.template import (
-    PROBE_ANSWER,
-    PROBE_CALL,
-    PROBE_TOOLS,
-    PROBE_USER,
-    Message,
-    Template,
-)
+from hsdump.tokens.template import PROBE_ANSWER, PROBE_CALL, PROBE_TOOLS, PROBE_USER, Template
+from hsdump.tokens.tokenized import shared_length
 
 _LATER_USER = {"role": "user", "content": "probelater"}
 _LATER_ANSWER = {"role": "assistant", "content": "probelast"}
@@ -28,93 +21,89 @@ _MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 class Frame:
-    """
-    header:    opens an assistant turn, as in `<|im_start|>assistant\\n`
-    prefill:   what the generation prompt has after the header, such as `<think>\\n`
-    text_end:  finds the marker that ends a turn after its text
-    call_end:  finds the marker that ends a turn after a tool call
-    """
+    header: str  # opens an assistant turn, as "<|im_start|>assistant\n" does
+    prefill: str  # what the generation prompt has after the header, such as "<think>\n"
+    text_end: re.Pattern[str]  # the marker that ends a turn after its text
+    call_end: re.Pattern[str]  # the marker that ends a turn after a tool call
+    tool_prompt: str  # what the generation prompt has after a tool's result
+    tool_lead: str  # the part of that which stays once the answer is there
 
-    def __init__(self, template: Template, added_tokens: Iterable[str]) -> None:
-        self._template = template
-        chats = [
-            [PROBE_USER, PROBE_ANSWER],
-            [PROBE_USER, PROBE_ANSWER, _LATER_USER, _LATER_ANSWER],
-            [PROBE_USER, _REASONED],
-        ]
-        texts = [template.probe(chat) for chat in chats]
-        called = template.probe([PROBE_USER, PROBE_CALL], PROBE_TOOLS)
-        answered = template.probe([PROBE_USER, PROBE_CALL, _RESULT, _LATER_ANSWER], PROBE_TOOLS)
-        seen = "".join([*texts, called, answered])
-        used = sorted((t for t in added_tokens if t.strip() and t in seen), key=len, reverse=True)
-        self._marker = re.compile("|".join([*map(re.escape, used), _MARKER]))
+    def __init__(self, template: Template, added_tokens: Collection[str]) -> None:
+        probe = template.probe
+        single = probe([PROBE_USER, PROBE_ANSWER])
+        double = probe([PROBE_USER, PROBE_ANSWER, _LATER_USER, _LATER_ANSWER])
+        reasoned = probe([PROBE_USER, _REASONED])
+        called = probe([PROBE_USER, PROBE_CALL], PROBE_TOOLS)
+        answered = probe([PROBE_USER, PROBE_CALL, _RESULT, _LATER_ANSWER], PROBE_TOOLS)
+        seen = single + double + reasoned + called + answered
+        self._tokens = {token for token in added_tokens if token.strip() and token in seen}
+        longest_first = sorted(self._tokens, key=lambda token: (-len(token), token))
+        self._marker = re.compile("|".join([*map(re.escape, longest_first), _MARKER]))
 
-        after_last = _between(texts[0], "probeanswer")
-        after_earlier = _between(texts[1], "probeanswer", "probelater")
-        prompt = self._prompt_after([PROBE_USER])
-        lead = prompt
-        for text in (*texts, called):
+        lead = prompt = _between(probe([PROBE_USER], prompt=True), "probeuser")
+        for text in (single, double, reasoned, called):
             if own := _OWN_TEXT.search(rest := _between(text, "probeuser")):
                 lead = self.shared_start(lead, rest[: own.start()])
-        self.header = self._without_user_end(lead, after_earlier)
+        after_earlier = _between(double, "probeanswer", "probelater")
+        self.header = self._header(lead, _between(probe([PROBE_USER]), "probeuser"), after_earlier)
         self.prefill = prompt[len(lead) :]
 
-        after_last = self._without_prompt(after_last)
-        closing = self._markers(self.shared_start(after_last, after_earlier))[-1:]
-        ends = closing or self._markers(after_last)[:1] + self._markers(after_earlier)[:1]
+        after_last = self._without_prompt(_between(single, "probeanswer"))
+        ends = self._text_ends(after_last, after_earlier)
         self.text_end = _any_of(ends)
-        self.call_end = _any_of(ends + self._call_ends(called, answered, ends))
+        after_call = self._without_prompt(_between(called, "probevalue"))
+        if self._markers(after_last):
+            markers = self._markers(after_call)
+            call_ends = [] if set(markers) & set(ends) else markers[-1:]
+        else:  # no end token of its own: the marker that opens the result stops the model
+            before_result = _between(answered, "probevalue", "proberesult")
+            opening = self._markers(before_result[len(after_call.rstrip()) :])[:1]
+            call_ends = [m for m in opening if m in self._tokens] or self._markers(after_call)[-1:]
+        self.call_end = _any_of(ends + call_ends)
 
-        # For templates that go on after a tool result with no header.
-        self.tool_prompt = self._prompt_after([PROBE_USER, PROBE_CALL, _RESULT])
-        self.tool_lead = self.shared_start(
-            self.tool_prompt, _between(answered, "proberesult", "probelast")
-        )
+        asked = probe([PROBE_USER, PROBE_CALL, _RESULT], PROBE_TOOLS, prompt=True)
+        self.tool_prompt = _between(asked, "proberesult")
+        after_result = _between(answered, "proberesult", "probelast")
+        self.tool_lead = self.shared_start(self.tool_prompt, after_result)
 
     def shared_start(self, first: str, second: str) -> str:
         """The common prefix, which never stops inside a marker."""
-        size = len(os.path.commonprefix([first, second]))
+        size = shared_length(first, second)
         for text in (first, second):
             for match in self._marker.finditer(text):
                 if match.start() < size < match.end():
                     size = match.start()
         return first[:size]
 
+    def prompt_length(self, text: str) -> int:
+        """How much of `text`, which starts with the header, the generation prompt supplies."""
+        size = len(self.header)
+        return size + len(self.shared_start(self.prefill, text[size:])) if self.prefill else size
+
     def _markers(self, text: str) -> list[str]:
         return self._marker.findall(text)
 
-    def _prompt_after(self, messages: list[Message]) -> str:
-        tools = PROBE_TOOLS if PROBE_CALL in messages else None
-        return _between(self._template.probe(messages, tools, prompt=True), messages[-1]["content"])
-
-    def _without_user_end(self, lead: str, after_earlier: str) -> str:
-        """`lead` runs from a user's text to the assistant's; the header is its second half."""
-        unprompted = _between(self._template.probe([PROBE_USER]), "probeuser")
-        for ending in (unprompted, after_earlier):
-            header = lead[len(self.shared_start(lead, ending)) :]
-            if header.strip() and (self._marker.match(header.lstrip()) or not self._markers(lead)):
-                return header.lstrip()
-        starts = [match.start() for match in self._marker.finditer(lead)]
-        closed = len(starts) > 1 and self._markers(after_earlier)[:1] == self._markers(lead)[:1]
-        return lead[starts[1] :] if closed else lead.lstrip()
+    def _header(self, lead: str, unprompted: str, after_earlier: str) -> str:
+        """`lead` runs from a user's text to the assistant's: drop what closes the user's turn."""
+        if header := lead[len(self.shared_start(lead, unprompted)) :].lstrip():
+            return header
+        # The template prints the header whether or not a generation prompt is asked for.
+        closing = self._marker.search(lead)
+        if closing and self._markers(after_earlier)[:1] == [closing[0]]:
+            return lead[closing.end() :].lstrip() or lead.lstrip()
+        return lead.lstrip()
 
     def _without_prompt(self, tail: str) -> str:
         """Some templates end every chat with a generation prompt, asked for or not."""
         return tail.rpartition(self.header)[0] if self.header and self.header in tail else tail
 
-    def _call_ends(self, called: str, answered: str, text_ends: list[str]) -> list[str]:
-        after_last = self._without_prompt(_between(called, "probevalue"))
-        markers = self._markers(after_last)
-        if set(markers) & set(text_ends):
-            return []
-        after_earlier = _between(answered, "probevalue", "proberesult")
-        if not self._markers(self._without_prompt(self._after_last_answer())):
-            # No end token of its own: the next turn's first marker is what stops the model.
-            return self._markers(after_earlier[len(after_last.rstrip()) :])[:1]
-        return markers[-1:]
-
-    def _after_last_answer(self) -> str:
-        return _between(self._template.probe([PROBE_USER, PROBE_ANSWER]), "probeanswer")
+    def _text_ends(self, after_last: str, after_earlier: str) -> list[str]:
+        if closing := self._markers(self.shared_start(after_last, after_earlier)):
+            return closing[-1:]
+        earlier = self._markers(after_earlier)
+        if len(earlier) == 1 and earlier[0] not in self._tokens:
+            earlier = []  # the user's header, which can stop the model only as a single token
+        return self._markers(after_last)[:1] + earlier[:1]
 
 
 def _between(text: str, start: str, end: str | None = None) -> str:

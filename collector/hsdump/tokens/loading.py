@@ -22,14 +22,14 @@ def load_tokenizer(model: ModelOptions) -> Any | None:
         return AutoTokenizer.from_pretrained(
             model.model, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
-    except Exception as error:  # the hub's client, tokenizers and remote code share no base class
+    except Exception as error:  # the hub, tokenizers and remote code share no base class
         remedy = "check --model and --revision"
         if "trust_remote_code" in str(error):
             remedy = "if you trust its code, add --trust-remote-code"
         cause = " ".join(str(error).split())[:400]
         raise UsageError(
             f"cannot load the tokenizer of {model.model} ({cause}); {remedy}"
-        ) from None
+        ) from error
 
 
 def read_template_file(path: Path) -> str:

@@ -1,16 +1,21 @@
 import datetime
+import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import BeforeValidator, PositiveInt
 
 from hsdump.options import Options
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
 
 
 class TemplateOptions(Options):
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's own template."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_from_json)] = {}
     """JSON passed to the template, such as '{"enable_thinking": false}'."""
     template_date: datetime.date | None = None
     """The date that the template prints. Default: the day of the first run."""

@@ -54,7 +54,7 @@ def locate(template: Template, chat: Chat, text: str) -> Located:
     # The template looks at how some text starts or ends, or at whether it is empty.
     kept = set(harmless(every))
     if (anchors := attempt(kept)) is None:
-        raise no_mask("the template's output changes when the turns are marked")
+        return Located(attempt(()) or [], every)
     return Located(anchors, set(every) - kept)
 
 
@@ -111,8 +111,14 @@ def _mark_answer(content: str, prefix: str) -> str:
 
 def _wrap(text: str, prefix: str, number: int = 0) -> str:
     """The sentinels go inside the outer whitespace, which templates trim."""
-    if not (core := text.strip()):
-        return text
+    before, core, after = split_padding(text)
+    return f"{before}{prefix}{number}Q{core}{prefix}{number + 1}Q{after}" if core else text
+
+
+def split_padding(text: str) -> tuple[str, str, str]:
+    """The whitespace before, the text itself, and the whitespace after."""
+    core = text.strip()
+    if len(core) == len(text):
+        return "", text, ""
     start = len(text) - len(text.lstrip())
-    end = start + len(core)
-    return f"{text[:start]}{prefix}{number}Q{core}{prefix}{number + 1}Q{text[end:]}"
+    return text[:start], core, text[start + len(core) :]

@@ -4,7 +4,7 @@ import json
 from itertools import groupby
 from operator import attrgetter
 
-from hsdump.inputs.conversation import Chat, is_answer
+from hsdump.inputs.conversation import Chat
 from hsdump.tokens.frame import Frame
 from hsdump.tokens.sentinels import (
     CALL,
@@ -16,12 +16,18 @@ from hsdump.tokens.sentinels import (
     Located,
     no_mask,
 )
-from hsdump.tokens.template import Message, Template
+from hsdump.tokens.template import Message
 
 Span = tuple[int, int]
 
+DROPPED = {
+    "dropped_tool_call": "the chat template left out a tool call",
+    "dropped_turn": "the chat template left out a turn's text",
+    "dropped_reasoning": "the chat template left out reasoning",
+}
 
-def turn_anchors(located: Located) -> list[Anchor]:
+
+def _turn_anchors(located: Located) -> list[Anchor]:
     """A call's name comes back in the header of its result: only its first anchor is the call."""
     anchors = []
     calls = set()
@@ -35,8 +41,8 @@ def turn_anchors(located: Located) -> list[Anchor]:
     return anchors
 
 
-def tagged_spans(located: Located, turns: set[int], *, only_these: bool) -> list[Span]:
-    """What the template's own generation tags enclose."""
+def tagged_spans(frame: Frame, text: str, located: Located, turns: set[int] | None) -> list[Span]:
+    """What the template's own tags enclose, less a header. `turns` narrows that to some turns."""
     spans = []
     start = depth = 0
     wanted = False
@@ -46,22 +52,25 @@ def tagged_spans(located: Located, turns: set[int], *, only_these: bool) -> list
             depth += 1
         elif anchor.kind == TAG_CLOSE:
             depth -= 1
-            if depth == 0 and (wanted or not only_these):
+            if depth == 0 and (wanted or turns is None):
+                enclosed = text[start : anchor.position].lstrip()
+                if frame.header and enclosed.startswith(frame.header):
+                    start = anchor.position - len(enclosed) + frame.prompt_length(enclosed)
                 spans.append((start, anchor.position))
         else:
-            wanted = anchor.turn in turns
+            wanted = anchor.turn in (turns or ())
     return spans
 
 
 def derived_spans(
-    template: Template, frame: Frame, chat: Chat, text: str, anchors: list[Anchor], turns: set[int]
+    frame: Frame, chat: Chat, text: str, located: Located, turns: set[int]
 ) -> list[Span]:
     """From after each answer's header to the marker that ends it.
 
     Headers and end markers are looked for only between anchors, where the template wrote the text,
     so markers pasted into a message cannot mislead.
     """
-    runs = [list(run) for _, run in groupby(anchors, attrgetter("turn"))]
+    runs = [list(run) for _, run in groupby(_turn_anchors(located), attrgetter("turn"))]
     spans = []
     done = 0  # where the previous run's text or span ends
     for index, run in enumerate(runs):
@@ -75,25 +84,22 @@ def derived_spans(
         end = _end(frame, message, text, last, limit)
         if first.turn in turns:
             glue = text[done : first.position]
-            spans.append((done + _start(template, frame, chat, glue, before, first), end))
+            spans.append((done + _start(frame, chat, glue, before, first), end))
         done = end
     return spans
 
 
-def _start(
-    template: Template, frame: Frame, chat: Chat, glue: str, before: Anchor | None, first: Anchor
-) -> int:
+def _start(frame: Frame, chat: Chat, glue: str, before: Anchor | None, first: Anchor) -> int:
     """Where the model takes over in `glue`, the template's text before a turn's first anchor."""
     if frame.header and (at := glue.rfind(frame.header)) >= 0:
-        at += len(frame.header)
-        return at + len(frame.shared_start(frame.prefill, glue[at:])) if frame.prefill else at
+        return at + frame.prompt_length(glue[at:])
     role = chat.messages[before.turn]["role"] if before else None
-    if role == "assistant" and before and before.turn == first.turn - 1:
-        return 0  # the template joins the two turns
     if role == "tool" and frame.tool_lead and glue.startswith(frame.tool_lead):
         return len(frame.shared_start(frame.tool_prompt, glue))
     if first.kind != CALL:
         return len(glue)
+    if role == "assistant" and before and before.turn == first.turn - 1:
+        return 0  # the template joins the two turns
     raise no_mask(f"the template does not show where turn {first.turn} starts")
 
 
@@ -120,6 +126,7 @@ def _end(frame: Frame, message: Message, text: str, last: Anchor, limit: int | N
 def dropped(chat: Chat, located: Located) -> list[str]:
     """Codes for what the row has and the rendered text lacks."""
     shown = {(anchor.turn, anchor.kind) for anchor in located.anchors}
+    calls = {(anchor.turn, anchor.number) for anchor in located.anchors if anchor.kind == CALL}
     notes = set()
     for turn, message in enumerate(chat.messages):
         if turn in located.unmarked:
@@ -130,15 +137,8 @@ def dropped(chat: Chat, located: Located) -> list[str]:
             has_thought = thought.replace("<think>", "").strip() or "reasoning_content" in message
             if has_thought and (turn, REASONING) not in shown:
                 notes.add("dropped_reasoning")
-            if calls := message.get("tool_calls"):
-                numbers = {a.number for a in located.anchors if a[1:3] == (turn, CALL)}
-                if len(numbers) < len(calls):
-                    notes.add("dropped_tool_call")
+            if any((turn, n) not in calls for n in range(len(message.get("tool_calls", ())))):
+                notes.add("dropped_tool_call")
         if (turn, TEXT) not in shown and content.strip():
             notes.add("dropped_turn")
     return sorted(notes)
-
-
-def answer_turns(chat: Chat, *, last_only: bool) -> set[int]:
-    turns = [turn for turn, message in enumerate(chat.messages) if is_answer(message)]
-    return set(turns[-1:] if last_only else turns)

@@ -100,10 +100,8 @@ class Template:
             return ""
 
     def _learn_message_form(self) -> None:
-        for self._needs_parts in (False, True):
-            if "probeuser" in self.probe([PROBE_USER], prompt=True):
-                break
-        else:
+        self._needs_parts = "probeuser" not in self.probe([PROBE_USER], prompt=True)
+        if "probeuser" not in self.probe([PROBE_USER], prompt=True):
             self._needs_parts = False
             try:
                 self.render([PROBE_USER], prompt=True)
@@ -152,9 +150,5 @@ def _printing_tag(match: re.Match[str]) -> str:
     """The same tag, with the same effect on whitespace, printing its mark on the inside."""
     left, is_end, right = match.groups()
     if is_end:
-        parts = ("set _ = 0", "1", "endgeneration")
-    else:
-        parts = ("generation", "0", "set _ = 0")
-    return (
-        "{%" + left + " {} %}}{{{{ hsdump_tag_marks[{}] }}}}{{% {} ".format(*parts) + right + "%}"
-    )
+        return f"{{%{left} set _ = 0 %}}{{{{ hsdump_tag_marks[1] }}}}{{% endgeneration {right}%}}"
+    return f"{{%{left} generation %}}{{{{ hsdump_tag_marks[0] }}}}{{% set _ = 0 {right}%}}"

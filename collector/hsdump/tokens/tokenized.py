@@ -1,9 +1,8 @@
 """Text to token ids, with a way back from characters to tokens."""
 
 import copy
-import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -54,7 +53,7 @@ class TextTokenizer:
         count = 0
         while count < len(ids) and ids[count] == self._bos:
             count += 1
-        if count == 0 and self._adds_bos:
+        if self._adds_bos and self._bos not in ids[:3]:  # a template may start with blanks
             return [self._bos, *ids]
         return ids[count - 1 :] if count > 1 else ids
 
@@ -75,9 +74,14 @@ class TextTokenizer:
     ) -> tuple[int, int]:
         """Pure-Python tokenizers give no offsets. Where a prefix's tokens differ, one straddles."""
         before, through = self._plain_ids(text[:start]), self._plain_ids(text[:end])
-        first = len(os.path.commonprefix([before, ids]))
-        last = len(os.path.commonprefix([through, ids]))
+        first, last = shared_length(before, ids), shared_length(through, ids)
         return first, last + (last < len(through))
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the common prefix."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _cover_by_offsets(encoding: Any, start: int, end: int) -> tuple[int, int]:

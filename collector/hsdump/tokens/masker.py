@@ -1,0 +1,111 @@
+"""The trained spans of a rendered chat, under one template and one `--train-on` rule."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+
+from hsdump.inputs.conversation import Chat, RowError, is_answer
+from hsdump.tokens.frame import Frame
+from hsdump.tokens.sentinels import locate, no_mask, split_padding
+from hsdump.tokens.spans import DROPPED, Span, derived_spans, dropped, tagged_spans
+from hsdump.tokens.template import Template
+
+_Shape = tuple[tuple[str, str, bool, str], ...]  # by turn: role, padding, has text, padding
+
+_SLOT = re.compile(r"Zq8(\d+)Q")
+_MAX_SHAPE_TURNS = 64
+_MAX_SHAPE_PADDING = 16
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """A shape rendered with slots in place of its texts."""
+
+    pieces: list[str]  # the template's text and a slot, in turns
+    turns: list[int]  # whose text fills each slot
+    edges: list[tuple[int, int]]  # the spans' starts and ends: a piece, and an offset in it
+    notes: list[str]
+
+
+class Masker:
+    def __init__(self, template: Template, added_tokens: Collection[str], train_on: str) -> None:
+        self.template = template
+        self._frame = Frame(template, added_tokens)
+        self._train_on = train_on
+        self._outline = lru_cache(maxsize=1024)(self._make_outline)
+
+    def spans(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
+        """The trained characters of `text`, the chat's render, and codes for what it lacks."""
+        return self._from_outline(chat, text) or self._from_sentinels(chat, text)
+
+    def _from_sentinels(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
+        located = locate(self.template, chat, text)
+        notes = dropped(chat, located)
+        if self._train_on == "all":
+            return [], notes  # the mask is all ones, a BOS that the text lacks included
+        answers = [turn for turn, message in enumerate(chat.messages) if is_answer(message)]
+        wanted = [turn for turn in answers if chat.messages[turn].get("weight") != 0]
+        turns = set(wanted[-1:] if self._train_on == "last" else wanted)
+        if not turns:
+            raise RowError("no_assistant", "no answer with a weight above 0; remove the row")
+        if self.template.has_tags and len(turns) == len(answers):
+            spans = tagged_spans(self._frame, text, located, None)
+        elif unmarked := turns.intersection(located.unmarked):
+            raise no_mask(f"the template's output changes when turn {min(unmarked)} is marked")
+        elif self.template.has_tags:
+            spans = tagged_spans(self._frame, text, located, turns)
+        else:
+            spans = derived_spans(self._frame, chat, text, located, turns)
+        if not (spans := [(start, end) for start, end in spans if start < end]):
+            cause = "; ".join(DROPPED[note] for note in notes) or "the template marks no answer"
+            raise RowError(
+                "no_mask", f"nothing is left to train: {cause}; give another --chat-template"
+            )
+        return spans, notes
+
+    def _from_outline(self, chat: Chat, text: str) -> tuple[list[Span], list[str]] | None:
+        """Spares plain chats the second render: most share their roles and padding with others.
+
+        The outline counts only if filling its slots gives exactly this row's render.
+        """
+        if chat.tools or len(chat.messages) > _MAX_SHAPE_TURNS:
+            return None
+        shape, cores = [], []
+        for message in chat.messages:
+            before, core, after = split_padding(message["content"])
+            if len(message) > 2 or len(before + after) > _MAX_SHAPE_PADDING or "think>" in core:
+                return None
+            shape.append((message["role"], before, bool(core), after))
+            cores.append(core)
+        if (outline := self._outline(tuple(shape))) is None:
+            return None
+        pieces = outline.pieces.copy()
+        pieces[1::2] = [cores[turn] for turn in outline.turns]
+        if "".join(pieces) != text:
+            return None
+        starts = [0, *accumulate(map(len, pieces))]
+        edges = [starts[piece] + offset for piece, offset in outline.edges]
+        return list(zip(edges[::2], edges[1::2], strict=True)), outline.notes
+
+    def _make_outline(self, shape: _Shape) -> _Outline | None:
+        messages = [
+            {"role": role, "content": before + (f"Zq8{turn}Q" if has_text else "") + after}
+            for turn, (role, before, has_text, after) in enumerate(shape)
+        ]
+        try:
+            text = self.template.render(messages)
+            spans, notes = self._from_sentinels(Chat(messages), text)
+        except RowError:
+            return None
+        pieces = _SLOT.split(text)
+        turns = [int(turn) for turn in pieces[1::2]]
+        pieces[1::2] = [f"Zq8{turn}Q" for turn in turns]
+        starts = [0, *accumulate(map(len, pieces))][:-1]
+        edges = []
+        for edge in (edge for span in spans for edge in span):
+            piece = bisect_right(starts, edge) - 1
+            edges.append((piece, edge - starts[piece]))
+        return _Outline(pieces, turns, edges, notes)

@@ -1,0 +1,112 @@
+import os
+
+import pytest
+
+from hsdump.cli.config_file import read_config_file
+from hsdump.errors import UsageError
+from hsdump.inputs.options import InputOptions
+from hsdump.options import ModelOptions
+from hsdump.tokens.options import TokenOptions
+
+
+class Settings(ModelOptions, InputOptions, TokenOptions):
+    vllm_args: list[str] = []
+
+
+CLEAN = """\
+model: m
+revision: 1.10
+input_file:
+  - données.jsonl
+  - 2024
+dataset_config: no
+max_seq_len: 512
+trust_remote_code: yes
+template_date: 2024-02-09
+chat_template:
+chat_template_kwargs:
+  enable_thinking: false
+  day: 2024-02-09
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "job.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_config_file(path, Settings.model_fields)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("  ", "\t").replace(": ", ":\t").replace("512", "512\t"),
+        CLEAN.replace("max_seq_len", "--Max-Seq-Len"),
+        "---\n# A job.\n" + CLEAN + "...\n",
+    ],
+)
+def test_values_mean_what_was_typed(read, content):
+    assert Settings(**read(content)) == Settings(
+        model="m",
+        revision="1.10",
+        input_file=["données.jsonl", "2024"],
+        dataset_config="no",
+        max_seq_len=512,
+        trust_remote_code=True,
+        template_date="2024-02-09",
+        chat_template_kwargs='{"enable_thinking": false, "day": "2024-02-09"}',
+    )
+
+
+def test_a_home_folder_in_a_path(read):
+    values = read("input_file: [~/a.jsonl]\nid_column: ~/b")
+    assert values == {"input_file": [os.path.expanduser("~/a.jsonl")], "id_column": "~/b"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """ >\n  --seed 010 --enforce-eager\n  --hf-overrides '{"a": 1}'""",
+        """ [--seed, 010, --enforce-eager, --hf-overrides, '{"a": 1}']""",
+        """\n- --seed 010\n- --enforce-eager\n- '--hf-overrides {"a": 1}'""",
+        "\n- --seed: 010\n- --enforce-eager\n- --hf-overrides\n- {a: 1}",
+        "\n  seed: 010\n  enforce_eager: true\n  hf-overrides: {a: 1}",
+    ],
+)
+def test_vllm_args_are_a_list_of_strings(read, text):
+    expected = ["--seed", "010", "--enforce-eager", "--hf-overrides", '{"a": 1}']
+    assert read("vllm_args:" + text) == {"vllm_args": expected}
+
+
+def test_nothing_set(read):
+    assert read("# empty\n") == {}
+    assert read("vllm_args:\nmodel: null") == {"vllm_args": []}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("max_seq_len: 1\nmodel: m\nmax-seq-len: 2", "set on lines 1 and 3"),
+        ("chat_template_kwargs: {a: 1, a: 2}", "'a' is set on lines 1 and 1"),
+        ("max_seq_length: 1", "did you mean 'max_seq_len'"),
+        ("- model", "name: value"),
+        ("model: [", "line 1"),
+        ("model: a\n---\nmodel: b", "single document"),
+        ("vllm_args: --name 'open", "closing quotation"),
+        ("input_file: &a [*a]", "alias"),
+        ("chat_template_kwargs: {a: !!python/name:os.getcwd ''}", "python/name"),
+        pytest.param("model: " + "[" * 5000, "nested too deep", id="deep"),
+        pytest.param("#" * 2**21, "over 1 MiB", id="large"),
+        (b"model: caf\xe9", "save it as UTF-8"),
+    ],
+)
+def test_refusals_name_the_file_and_the_cause(read, content, message):
+    with pytest.raises(UsageError, match=message) as caught:
+        read(content)
+    assert "job.yaml" in str(caught.value)

@@ -1,0 +1,57 @@
+"""Helpers for mask tests: trl's templates, a small tokenizer, and masks as readable text."""
+
+import importlib.util
+import itertools
+from pathlib import Path
+
+from hsdump.inputs.options import InputOptions
+from hsdump.inputs.rows import parse_row
+from hsdump.options import ModelOptions
+from hsdump.tokens.encoder import Encoder
+from hsdump.tokens.options import TokenOptions
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "inputs"
+# Found without importing trl, which needs a particular version of Transformers.
+TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+
+
+def save_byte_tokenizer(folder, *, markers=(), adds_bos=False, template=None):
+    """One token for each byte or marker, so a mask is exact to the character."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({char: at for at, char in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>", *markers])
+    if adds_bos:
+        bos = ("<s>", backend.token_to_id("<s>"))
+        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[bos])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_encoder(model, **options):
+    return Encoder(ModelOptions(model=model), TokenOptions(**options))
+
+
+def encode_row(encoder, row):
+    return encoder.encode([parse_row(row, InputOptions(input_file="unused"))])[0]
+
+
+def decode(tokenizer, ids):
+    return tokenizer.decode([int(each) for each in ids], clean_up_tokenization_spaces=False)
+
+
+def runs(tokenizer, ids, mask, value=1):
+    """The text of each run of tokens whose mask is `value`."""
+    groups = itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
+    return [decode(tokenizer, [id_ for id_, _ in run]) for key, run in groups if key == value]
+
+
+def trained(encoder, encoded):
+    return runs(encoder.tokenizer, encoded.input_ids, encoded.loss_mask)

@@ -1,0 +1,138 @@
+"""Masks from each of trl's stock templates, against Transformers' masks from its tagged twin."""
+
+import copy
+import json
+import re
+
+import pytest
+
+from hsdump.inputs.rows import RowError
+from support.masks import (
+    TRL_TEMPLATES,
+    decode,
+    encode_row,
+    make_encoder,
+    runs,
+    save_byte_tokenizer,
+    trained,
+)
+from support.twin_chats import ROWS
+
+pytestmark = pytest.mark.slow
+
+NAMES = sorted(
+    path.name.removesuffix("_training.jinja") for path in TRL_TEMPLATES.glob("*_training.jinja")
+)
+THINK_MARKERS = re.compile(r"</?think>|<\|channel>thought|\s")
+NEVER_TRAINED = re.compile(r"(?i)secret|assistant|user|system|model|chatbot|\[INST\]")
+
+# These name a role, but the model itself must write them. The twins train them too.
+WRITTEN_BY_THE_MODEL = {
+    "glm": r"<\|user\|>$",  # its stop token
+    "gptoss": r"(?<=<\|end\|>)<\|start\|>assistant",  # between two parts of one answer
+    "inkling": r"(?<=<\|end_message\|>)<\|(message_model|content_model_end_sampling)\|>",
+    "laguna": r"</assistant>",
+    "muse": r" to=user|(?<=<\|eom\|>)<\|start\|>assistant",
+}
+# Where the twin's mask differs, by template and chat: text only we train, text only it trains.
+# docs/masks.md gives the reasons.
+DIFFERENCES = [
+    ("phi3|phi3_5|phi4_mini|phi4_mini_reasoning", ".*", "", "</s>"),
+    ("laguna|laguna_v2|qwen3_5_nothink", ".*reasoning", "(Some|More)thought.", ""),
+    ("inkling", "tool|tool_last", "", r"<\|content_text\|><\|end_message\|><\|message_model\|>"),
+]
+END_TOKEN = r"<[^<>]*(end|eot)[^<>]*>"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sources = "".join(path.read_text("utf-8") for path in TRL_TEMPLATES.glob("*.jinja"))
+    markers = sorted(set(re.findall(r"<\|[^|<>\s]+\|>", sources)))
+    return save_byte_tokenizer(tmp_path_factory.mktemp("model"), markers=markers)
+
+
+def forms(row):
+    """The ways in which templates want their messages."""
+    for as_parts, as_json_text in ((False, False), (False, True), (True, False)):
+        messages = copy.deepcopy(row["messages"])
+        for message in messages:
+            if "reasoning_content" in message:
+                message["thinking"] = message["reasoning_content"]
+            if as_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            for call in message.get("tool_calls", []) if as_json_text else []:
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+        yield messages
+
+
+def by_transformers(tokenizer, name, row, **kwargs):
+    source = (TRL_TEMPLATES / f"{name}.jinja").read_text("utf-8")
+    for messages in forms(row):
+        try:
+            result = tokenizer.apply_chat_template(
+                messages, tools=row["tools"], chat_template=source, return_dict=True, **kwargs
+            )
+        except Exception:  # noqa: BLE001, S112
+            continue
+        text = decode(tokenizer, result["input_ids"])
+        if "secret" in text and "'type': 'text'" not in text:
+            return result
+    return None
+
+
+def unexplained(name, chat, tokenizer, encoded, twin_mask):
+    pairs = list(zip(encoded.loss_mask, twin_mask, strict=True))
+    ours, theirs = (
+        THINK_MARKERS.sub("", "".join(runs(tokenizer, encoded.input_ids, pairs, value)))
+        for value in ((1, 0), (0, 1))
+    )
+    for names, chats, only_ours, only_theirs in DIFFERENCES:
+        if re.fullmatch(names, name) and re.fullmatch(chats, chat):
+            ours, theirs = re.sub(only_ours, "", ours), re.sub(only_theirs, "", theirs)
+    if chat == "tool" and "dropped_tool_call" in encoded.notes:
+        theirs = re.sub(END_TOKEN, "", theirs, count=1)
+    return ours, theirs
+
+
+def test_the_count_in_the_docs():
+    assert (len(NAMES), len(ROWS)) == (94, 17)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_against_the_twin(name, model, record_property):
+    encoder = make_encoder(model, chat_template=TRL_TEMPLATES / f"{name}.jinja")
+    tokenizer = encoder.tokenizer
+    allowed = next((v for k, v in WRITTEN_BY_THE_MODEL.items() if name.startswith(k)), "$^")
+    for chat, row in ROWS.items():
+        encoded = encode_row(encoder, row)
+        stock = by_transformers(tokenizer, name, row)
+        if isinstance(encoded, RowError):
+            record_property(chat, encoded.reason)
+            if encoded.reason == "no_mask":
+                assert "get_tide" not in decode(tokenizer, stock["input_ids"]).split("question")[1]
+                assert chat == "tool_last"
+            else:
+                assert (encoded.reason, stock) == ("template_error", None), chat
+            continue
+        assert encoded.input_ids.tolist() == stock["input_ids"], chat
+
+        under = trained(encoder, encoded)
+        for run in under:
+            assert not NEVER_TRAINED.search(re.sub(allowed, "", run)), (chat, run)
+        outside = "".join(runs(tokenizer, encoded.input_ids, encoded.loss_mask, 0))
+        for text in ("second answer", "thought.", "Cork", "Oban", "Padded", "Voilà", "Done."):
+            assert text not in outside, chat
+        if chat != "echo":
+            assert "first answer" not in outside, chat
+
+        twin = by_transformers(
+            tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True
+        )
+        if twin is None or twin["input_ids"] != stock["input_ids"]:
+            record_property(chat, "other_text")
+            continue
+        mask = twin["assistant_masks"]
+        assert unexplained(name, chat, tokenizer, encoded, mask) == ("", ""), chat
+        pairs = [ours != theirs for ours, theirs in zip(encoded.loss_mask, mask, strict=True)]
+        differing = THINK_MARKERS.sub("", "".join(runs(tokenizer, encoded.input_ids, pairs)))
+        record_property(chat, "listed" if differing else "equal")
