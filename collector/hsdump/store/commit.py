@@ -109,6 +109,14 @@ def commit_bytes(root: Path, final: Path, data: bytes, *, replace: bool = False)
         return won
 
 
+def commit_if_changed(root: Path, final: Path, data: bytes) -> None:
+    """Bring a derived file up to date. One that already is stays untouched."""
+    with contextlib.suppress(FileNotFoundError):
+        if final.read_bytes() == data:
+            return
+    commit_bytes(root, final, data, replace=True)
+
+
 def remove_dead_temps(root: Path) -> None:
     """Remove what killed writers left behind, and nothing of a live one's."""
     with contextlib.suppress(OSError):

@@ -22,6 +22,7 @@ from hsdump.store.commit import commit_bytes, storage_errors, sync
 from hsdump.store.formats import SUFFIXES, file_stem
 from hsdump.store.norm import FinalNorm
 from hsdump.store.order import Order
+from hsdump.store.row_numbers import RowNumbers, incoming_name
 from hsdump.store.settings import DumpSettings
 from hsdump.store.unit import Conversation
 
@@ -53,6 +54,7 @@ class Dump:
         self._shards = self.settings.format == "shards"
         self._commits = self.root / ("shards" if self._shards else "units")
         self._failures = self.root / "failures"
+        self.row_numbers = RowNumbers(self.root)  # speculators only
 
     def survey(self) -> Survey:
         committed = defaultdict(list)
@@ -101,10 +103,15 @@ class Dump:
 
     def conversation_file(self, unit: int, index: int, conversation_id: str) -> str:
         """Where a writer puts a conversation, under the root, in formats with a file for each."""
-        suffix = SUFFIXES[self.settings.format]
         if self.settings.format == "speculators":
-            return f"incoming/{index}{suffix}"
-        return f"data/{unit:07d}/{file_stem(conversation_id)}{suffix}"
+            return incoming_name(index)
+        return f"data/{unit:07d}/{file_stem(conversation_id)}{SUFFIXES[self.settings.format]}"
+
+    def conversation_path(self, unit: int, index: int, conversation_id: str) -> Path:
+        """Where that file is now: speculators' move when they are published."""
+        if self.settings.format == "speculators":
+            return self.row_numbers(index)
+        return self.root / self.conversation_file(unit, index, conversation_id)
 
     def order(
         self,
@@ -118,9 +125,10 @@ class Dump:
         if self._shards:
             files = [str(self.commit_path(unit, number).relative_to(self.root))]
         else:
-            named = {self.conversation_file(unit, c.index, c.id): c for c in conversations}
-            files = [name for name in named if not (self.root / name).exists()]
-            conversations = [named[name] for name in files]
+            conversations = [
+                c for c in conversations if not self.conversation_path(unit, c.index, c.id).exists()
+            ]
+            files = [self.conversation_file(unit, c.index, c.id) for c in conversations]
         if not conversations:
             return None
         fields = {"format", "layers", "final_state", "dtype", "hidden_size"}
@@ -138,11 +146,12 @@ class Dump:
         marker = self.commit_path(unit, number)
         if self._shards or marker.exists():
             return
-        paths = [self.root / self.conversation_file(unit, c.index, c.id) for c in conversations]
+        paths = [self.conversation_path(unit, c.index, c.id) for c in conversations]
         try:
             with storage_errors(marker):
                 size = sum(path.stat().st_size for path in paths)
-                sync(paths[0].parent)  # an attempt that died may have left names unsynced
+                for folder in {path.parent for path in paths}:
+                    sync(folder)  # an attempt that died may have left names unsynced
         except Exception:
             if marker.exists():  # another worker finished first, and has moved the files on
                 return
