@@ -11,6 +11,13 @@ _EXPORTS = {
     "UsageError": "hsdump.errors",
     "RunConfig": "hsdump.config",
     "run": "hsdump.job",
+    "GenerateConfig": "hsdump.generation.config",
+    "BatchConfig": "hsdump.generation.config",
+    "ReadoutConfig": "hsdump.generation.config",
+    "GenerationSummary": "hsdump.generation.progress",
+    "generate": "hsdump.generation.generate",
+    "batch": "hsdump.generation.batch",
+    "readout": "hsdump.generation.readout",
 }
 __all__ = sorted(_EXPORTS)
 

@@ -38,6 +38,11 @@ class SamplingOptions(Options):
         given = {name: getattr(self, name) for name in values}
         return values | {k: v for k, v in given.items() if v is not None} | NO_PENALTIES
 
+    def sampling_settings(self) -> dict[str, Any]:
+        """What a resumed job must keep."""
+        own = self.model_dump(include={"max_tokens", "n", "thinking"})
+        return self.sampling() | own | {"seed": self.seed_for(0, 0)}
+
     def seed_for(self, row: int, sample: int) -> int | None:
         base = 17 if self.seed is None and self.thinking else self.seed
         return None if base is None else base + row * self.n + sample

@@ -1,0 +1,100 @@
+"""A started server, with what requests need to know about it."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from hsdump.engines.servers import OwnedServer, RunningServer
+from hsdump.errors import HsdumpError, UsageError
+from hsdump.generation.config import JobOptions
+from hsdump.options import ModelOptions
+
+T = TypeVar("T")
+
+
+class WrongReplyError(HsdumpError):
+    """The server answered one request, but not as asked."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    server: RunningServer
+    name: str  # the `model` of requests
+    context: int  # the most tokens in a prompt and its reply
+
+    @classmethod
+    async def start(cls, server: RunningServer) -> Self:
+        await server.start()
+        context = (await server.client.models())[0].get("max_model_len")
+        if not isinstance(context, int):
+            raise UsageError(f"{server.client.name} states no max_model_len: is it a vLLM server?")
+        return cls(server, await server.served_name(), context)
+
+    async def complete(self, prompt: list[int], **fields: Any) -> dict[str, Any]:
+        """The one choice of a completion, with its `token_ids`."""
+        body = {"model": self.name, "prompt": prompt, "return_token_ids": True}
+        body |= {name: value for name, value in fields.items() if value is not None}
+        reply = await self.server.client.post("/v1/completions", body)
+        try:
+            (choice,) = reply["choices"]
+            echo, finish = choice["prompt_token_ids"], choice["finish_reason"]
+            if echo == prompt and choice["token_ids"] and finish not in ("abort", "error"):
+                return choice
+        except (KeyError, TypeError, ValueError):
+            echo = None
+        if echo is None:
+            raise UsageError(f"{self.server.client.name} returns no token ids: it needs vLLM 0.26+")
+        what = f"gave the reply up ({finish})" if echo == prompt else "changed the prompt's tokens"
+        raise WrongReplyError(f"the server {what}")
+
+
+@contextlib.asynccontextmanager
+async def open_servers(options: JobOptions) -> AsyncIterator[list[RunningServer]]:
+    """Our own server is not started yet: a finished job needs none."""
+    servers = [RunningServer(url, options) for url in options.base_url]
+    if options.model and not servers:
+        servers = [OwnedServer(model_options(options, options.model), options)]
+    async with contextlib.AsyncExitStack() as stack:
+        yield [await stack.enter_async_context(server) for server in servers]
+
+
+async def served_model(options: JobOptions, servers: Sequence[RunningServer]) -> str:
+    """The hub name or the path of the weights that will answer."""
+    if options.model and not options.base_url:
+        return os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
+    roots = set()
+    for server in servers:
+        await server.start()
+        card = (await server.client.models())[0]
+        roots.add(str(card.get("root") or card["id"]))
+    if len(roots) > 1:
+        raise UsageError(f"the servers run different models: {', '.join(sorted(roots))}")
+    return roots.pop()
+
+
+def model_options(options: JobOptions, served: str) -> ModelOptions:
+    return ModelOptions(
+        model=options.model or served,
+        revision=options.revision,
+        trust_remote_code=options.trust_remote_code,
+    )
+
+
+async def all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, but the first fault cancels the others."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        await cancel(tasks)
+        raise
+
+
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,170 @@
+"""`generate`: conversations in, the model's own replies out, with their exact tokens."""
+
+import asyncio
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import xxhash
+
+from hsdump.engines.client import RefusedError
+from hsdump.engines.servers import RunningServer
+from hsdump.generation.config import GenerateConfig
+from hsdump.generation.endpoint import (
+    Endpoint,
+    all_or_none,
+    model_options,
+    open_servers,
+    served_model,
+)
+from hsdump.generation.forced import Complete, read_forcing
+from hsdump.generation.job import Job
+from hsdump.generation.progress import GenerationSummary
+from hsdump.generation.prompts import Prompter, prompt_settings
+from hsdump.generation.rewrite import Rewriter, Stretch
+from hsdump.generation.rows import Outcome, Row, id_counter
+from hsdump.inputs.conversation import Chat, RowError, Tokens
+from hsdump.inputs.options import InputOptions
+from hsdump.inputs.rows import parse_row, row_id
+from hsdump.inputs.sources import Source, find_sources
+
+# A sample's later requests step the seed by this, or each would repeat the first one's noise.
+_SEED_STRIDE = 2**40
+
+
+def generate(config: GenerateConfig) -> GenerationSummary:
+    """Rewrite the assistant turns of the input into `output_file`, or resume doing so."""
+    sources = find_sources(config)
+
+    async def run() -> GenerationSummary:
+        async with open_servers(config) as servers:
+            return await generate_on(config, sources, servers)
+
+    return asyncio.run(run())
+
+
+async def generate_on(
+    config: GenerateConfig, sources: Sequence[Source], servers: Sequence[RunningServer]
+) -> GenerationSummary:
+    model = await served_model(config, servers)
+    return await _GenerateJob(config, sources, model).run(servers, model)
+
+
+def generate_settings(config: GenerateConfig) -> dict[str, Any]:
+    columns = {name for name in InputOptions.model_fields if name.endswith("_column")}
+    own = config.model_dump(include=columns | {"max_seq_len", "drop_unfinished"})
+    return {"command": "generate"} | prompt_settings(config) | config.sampling_settings() | own
+
+
+class _GenerateJob(Job):
+    def __init__(self, config: GenerateConfig, sources: Sequence[Source], model: str) -> None:
+        super().__init__(config, sources, config.output_file)
+        self._config, self._sampling = config, config.sampling()
+        self._prompter = Prompter(model_options(config, model), config, thinking=config.thinking)
+        self.ordered, self.limit, self.requests_per_row = config.keep_order, config.limit, config.n
+        # What waits in the server's queue at the deadline must still be finished.
+        self.slots = (
+            256 if config.thinking else max(1, (256 if config.deadline else 1024) // config.n)
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return generate_settings(self._config)
+
+    def prepare(self) -> None:
+        self._prompter.load()
+
+    async def check(self, endpoint: Endpoint) -> None:
+        await self._prompter.check(endpoint)
+
+    def rows(self) -> Iterator[Row]:
+        with id_counter() as count:
+            for row in super().rows():
+                try:
+                    data = row.record.load()
+                except RowError:
+                    yield row
+                    continue
+                given = row_id(data, self._config)
+                row.id = given or _content_id(data)
+                if (times := count(row.id)) > 1 and given:
+                    repeated = RowError("duplicate_id", "an earlier row has this id; rename one")
+                    row.record = dataclasses.replace(row.record, payload=repeated)
+                elif times > 1:  # the same prompt again, for another reply
+                    row.id += f"-{times}"
+                yield row
+
+    async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
+        config, data = self._config, row.record.load()
+        conversation, forcing = self._conversation(data), read_forcing(data, self._prompter)
+        context = min(endpoint.context, config.max_seq_len or endpoint.context)
+
+        async def sample(number: int) -> list[Stretch]:
+            complete = self._completer(endpoint, config.seed_for(row.index, number))
+            rewriter = Rewriter(self._prompter, complete, context, config.max_tokens)
+            if isinstance(conversation, Tokens):
+                return await rewriter.tokens(conversation, forcing)
+            return await rewriter.chat(conversation, forcing)
+
+        try:
+            samples = await all_or_none(map(sample, range(config.n)))
+        except RefusedError as error:
+            if error.status == 400:  # such as an id outside the vocabulary
+                raise RowError("refused", str(error)) from None
+            raise
+        tools = conversation.tools if isinstance(conversation, Chat) else None
+        return self._outcome(row, samples, {"tools": tools} if tools else {})
+
+    def _conversation(self, data: dict[str, Any]) -> Chat | Tokens:
+        """Messages win over ids here: only they let the template close and open turns."""
+        try:
+            use_ids = self._config.input_ids_column is not None
+            return parse_row(data, self._config, need_answer=False, use_ids=use_ids)
+        except RowError as error:
+            if error.reason != "empty":
+                raise
+            return parse_row(data, self._config, need_answer=False)
+
+    def _completer(self, endpoint: Endpoint, seed: int | None) -> Complete:
+        seeds = itertools.repeat(None) if seed is None else itertools.count(seed, _SEED_STRIDE)
+        return lambda prompt, **fields: endpoint.complete(
+            prompt, seed=next(seeds), **self._sampling, **fields
+        )
+
+    def _outcome(self, row: Row, samples: list[list[Stretch]], tools: dict[str, Any]) -> Outcome:
+        outcome = Outcome([])
+        unfinished = dropped = 0
+        for number, stretches in enumerate(samples):
+            name = f"{row.id}:s{number}" if len(samples) > 1 else row.id
+            for stretch in stretches:
+                outcome.samples += stretch.samples
+                unfinished += not stretch.finished
+                dropped += stretch.dropped_turns
+                if stretch.finished or not self._config.drop_unfinished:
+                    own = f"{name}:t{stretch.first_turn}" if len(stretches) > 1 else name
+                    origin = {"id": own, "source_id": row.id, "index": row.index, "sample": number}
+                    outcome.lines.append(origin | tools | _fields(stretch))
+        written = len(outcome.lines)
+        outcome.counts = {"written": written, "unfinished": unfinished, "dropped_turns": dropped}
+        return outcome
+
+
+def _fields(stretch: Stretch) -> dict[str, Any]:
+    return {
+        "messages": stretch.messages,
+        "finished": stretch.finished,
+        "finish_reasons": stretch.finish_reasons,
+        "closed": [sample.closed for sample in stretch.samples],
+        "tokens": [sample.tokens for sample in stretch.samples],
+        "dropped_turns": stretch.dropped_turns,
+        "forced_spans": stretch.forced_spans,
+        "unfired_rules": stretch.unfired_rules,
+        "input_ids": stretch.input_ids,
+        "loss_mask": stretch.loss_mask,
+    }
+
+
+def _content_id(data: dict[str, Any]) -> str:
+    """The same in any file and at any position, so that several outputs can share a dump."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(data, sort_keys=True).encode())[:24]

@@ -1,0 +1,89 @@
+"""What passes through the work loop: a row goes in, an outcome comes out."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import xxhash
+
+from hsdump.inputs.records import Record
+from hsdump.inputs.sources import Source
+
+
+@dataclass
+class Row:
+    index: int  # from 0, over the non-blank rows of all sources
+    file: str
+    record: Record
+    id: str | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, row {self.record.row}"
+
+    @cached_property
+    def digest(self) -> int:
+        """Of the row's content and position."""
+        text = str(self.record.payload).encode(errors="backslashreplace")
+        return xxhash.xxh3_64_intdigest(text, seed=self.index)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One reply, as the progress log counts it."""
+
+    tokens: int
+    closed: bool = True
+    answered: bool | None = None  # None where no answer is looked for
+
+
+@dataclass
+class Outcome:
+    """A row's output lines, which are saved all or not at all."""
+
+    lines: list[dict[str, Any]]
+    samples: list[Sample] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)  # added up in Summary.counts
+
+    @cached_property
+    def data(self) -> bytes:
+        return b"".join(map(json_line, self.lines))
+
+
+def json_line(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":")) + "\n"
+    for separator in "\x85\u2028\u2029":  # str.splitlines would cut the line at these
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+
+
+def read_rows(sources: Iterable[Source], limit: int | None = None) -> Iterator[Row]:
+    records = ((source.name, record) for source in sources for record in source.records())
+    return (Row(index, *found) for index, found in enumerate(islice(records, limit)))
+
+
+@contextlib.contextmanager
+def id_counter() -> Iterator[Callable[[str], int]]:
+    """A function that says how often an id has come so far, this time included.
+
+    The ids are in a temporary file, so that memory does not grow with them.
+    """
+    with contextlib.closing(sqlite3.connect("")) as database:
+        database.execute("CREATE TABLE ids (id BLOB PRIMARY KEY, times INT) WITHOUT ROWID")
+
+        def count(name: str) -> int:
+            key = (xxhash.xxh3_128_digest(name.encode(errors="surrogatepass")),)
+            try:
+                if database.execute("INSERT OR IGNORE INTO ids VALUES (?, 1)", key).rowcount:
+                    return 1
+                database.execute("UPDATE ids SET times = times + 1 WHERE id = ?", key)
+                return database.execute("SELECT times FROM ids WHERE id = ?", key).fetchone()[0]
+            except sqlite3.OperationalError as error:
+                raise OSError(f"cannot keep the ids in $TMPDIR: {error}") from None
+
+        yield count
