@@ -1,0 +1,115 @@
+"""What a dump is, for `hsdump info` and for the dataset card."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hsdump.store.dump import Dump, Survey
+from hsdump.store.engine_record import EngineRecord
+from hsdump.store.formats import POST, PRE, make_layout, slot_label
+from hsdump.store.plan import Plan
+from hsdump.store.settings import DumpSettings
+from hsdump.terminal import printable
+from hsdump.trainers.flags import Advice, advise
+from hsdump.trainers.origin import Origin
+
+GENERATED = "<!-- Written by hsdump. Delete this line to keep your own edits. -->"
+
+
+@dataclass(frozen=True)
+class Description:
+    settings: DumpSettings
+    engine: EngineRecord | None
+    origin: Origin | None
+    counts: dict[str, int]  # planned and dumped conversations; tokens of the dumped ones
+    advice: Advice
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            **self.settings.model_dump(mode="json"),
+            **self.counts,
+            "engine": self.engine and self.engine.engine,
+            "exported_from": self.origin and self.origin.source,
+            "trainer_flags": self.advice.words,
+        }
+
+    def as_text(self) -> str:
+        facts = self._facts()
+        width = max(map(len, facts))
+        lines = [f"{name:<{width}}  {printable(value)}" for name, value in facts.items()]
+        return "\n".join([*lines, "", printable(self.advice.text(), keep="\n")])
+
+    def as_card(self) -> str:
+        front = "---\ntags: [hidden-states, speculative-decoding, hsdump]\nviewer: false\n---"
+        about = (
+            "A model's hidden states, to train speculative-decoding drafters. Row t of every "
+            "tensor belongs to token t, and nothing is shifted."
+        )
+        # Indented, so that Markdown shows names and paths as they are.
+        body = "\n".join(f"    {line}".rstrip() for line in self.as_text().split("\n"))
+        return "\n\n".join([front, GENERATED, "# Hidden states", about, body]) + "\n"
+
+    def _facts(self) -> dict[str, str]:
+        settings, counts, origin = self.settings, self.counts, self.origin
+        kwargs = settings.chat_template_kwargs
+        facts = {
+            "Model": settings.model,
+            "Revision": settings.revision,
+            "LoRA adapter": settings.lora and f"{settings.lora_path} ({settings.lora})",
+            "Size": f"{settings.num_layers} blocks, width {settings.hidden_size:,}, "
+            f"vocabulary {settings.vocab_size:,}",
+            "Format": f"{settings.format} (version {settings.format_version}), {settings.dtype}",
+            "Layers": f"{', '.join(map(str, settings.layers))} (layer k is the state after k blocks)"
+            if settings.layers
+            else "none",
+            "Final state": self._final_state(),
+            "Conversations": f"{counts['dumped']:,} of {counts['planned']:,} planned",
+            "Tokens": f"{counts['tokens']:,}, of which {counts['trained_tokens']:,} are trained on",
+            "Mask": f"--train-on {settings.train_on}",
+            "Length limit": f"{settings.max_seq_len:,} (--on-too-long {settings.on_too_long})",
+            "Chat template": settings.template_hash,
+            "Template date": settings.template_date and str(settings.template_date),
+            "Template arguments": kwargs and json.dumps(kwargs, ensure_ascii=False),
+            "Engine": self.engine and self.engine.engine,
+            "Engine flags": self.engine
+            and ", ".join(f"{name} {value}" for name, value in self.engine.overrides.items()),
+            "Exported from": origin
+            and f"{origin.source} ({', then '.join(origin.earlier_dtypes)})",
+        }
+        return {name: str(value) for name, value in facts.items() if value}
+
+    def _final_state(self) -> str:
+        derivable = not self.engine or self.engine.norm is not None
+        stored = [slot for slot in stored_slots(self.settings, derivable) if slot in (PRE, POST)]
+        return ", and ".join(map(slot_label, stored)) or "none"
+
+
+def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, ...]:
+    shape = settings.layers, settings.final_state, settings.dtype, settings.hidden_size
+    return make_layout(settings.format, *shape, norm_is_derivable=norm_is_derivable).slots
+
+
+def is_dumped(survey: Survey, units: np.ndarray) -> np.ndarray:
+    """For each conversation, given its unit, whether it is committed."""
+    dumped = np.isin(units, [unit for unit in survey.committed if survey.is_complete(unit)])
+    dumped[[index for present in survey.partial.values() for index in present]] = True
+    return dumped
+
+
+def describe(dump: Dump) -> Description:
+    """Reads the plan and the folder's listing, and no state."""
+    survey = dump.survey()  # first, so that the plan holds every unit of it
+    catalog = Plan(dump.root).catalog(["unit", "num_tokens", "num_trained"])
+    units, lengths, trained = (column.to_numpy() for column in catalog.columns)
+    dumped = is_dumped(survey, units)
+    counts = {
+        "planned": len(units),
+        "dumped": int(dumped.sum()),
+        "tokens": int(lengths[dumped].sum(dtype=np.int64)),
+        "trained_tokens": int(trained[dumped].sum(dtype=np.int64)),
+    }
+    advice = advise(dump.root, dump.settings, int(lengths.max(initial=0)))
+    records = EngineRecord.load(dump.root), Origin.load(dump.root)
+    return Description(dump.settings, *records, counts, advice)

@@ -1,0 +1,42 @@
+"""The last step of a run or an export: make the dump ready for its trainer."""
+
+import contextlib
+import os
+import shlex
+from pathlib import Path
+
+from hsdump.store import speculators
+from hsdump.store.commit import commit_if_changed
+from hsdump.store.dump import Dump
+from hsdump.store.plan import Plan
+from hsdump.terminal import printable
+from hsdump.trainers.card import GENERATED, Description, describe
+
+CARD_FILE, FLAGS_FILE = "README.md", "trainer_flags.txt"
+_ATTEMPTS = 3
+
+
+def finish_dump(root: Path) -> str:
+    """Bring the derived files up to date, and return the text that says how to use the dump.
+
+    It may be called after a partial run, again, and by several workers at once.
+    """
+    dump = Dump(root)
+    if dump.settings.format == "speculators":
+        speculators.publish(dump, Plan(dump.root))
+    description = describe(dump)
+    for _ in range(_ATTEMPTS):  # our card may have replaced a newer one
+        _write_files(dump.root, description)
+        written, description = description, describe(dump)
+        if written.counts == description.counts:
+            break
+    return printable(description.advice.text(), keep="\n")
+
+
+def _write_files(root: Path, description: Description) -> None:
+    if words := description.advice.words:
+        commit_if_changed(root, root / FLAGS_FILE, os.fsencode(shlex.join(words) + "\n"))
+    with contextlib.suppress(FileNotFoundError):
+        if GENERATED.encode() not in (root / CARD_FILE).read_bytes():
+            return  # the user's own
+    commit_if_changed(root, root / CARD_FILE, description.as_card().encode())
