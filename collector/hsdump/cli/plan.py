@@ -1,0 +1,25 @@
+import argparse
+
+from hsdump.cli.flags import add_flags, read_flags
+from hsdump.config import RunConfig
+from hsdump.terminal import log
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, RunConfig)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from hsdump.planning.report import describe_plan, plan
+
+    config = read_flags(args, RunConfig)
+    report = plan(config)
+    print(describe_plan(report))
+    status = report.status
+    if status.rows == status.skipped + status.invalid:
+        log("error: no row could be planned" + ("" if status.rows else ": the input has no rows"))
+        return 1
+    if config.strict and status.invalid:
+        log(f"error: --strict, and {status.invalid:,} invalid; `hsdump status --rows` lists them")
+        return 1
+    return 0

@@ -1,0 +1,133 @@
+"""Deciding each input row's fate, in input order, and writing it down."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from hsdump.inputs.conversation import RowError
+from hsdump.planning.part_files import table_of
+from hsdump.planning.scanner import Scanned
+from hsdump.planning.scratch import Holder, Ids
+from hsdump.store.plan import Plan
+from hsdump.store.plan_part import ABSENT, LEDGER_SCHEMA, PLANNED, SUPERSEDED, Tally
+
+ROWS_PER_GROUP = 16384
+_ID_BYTES = 12
+_UNSEEN, _CHANGED, _SEEN = range(3)
+_CHANGED_DETAIL = (
+    "the dump has this id with other tokens or another mask, and keeps that version; give the row "
+    "a new id, or use another --output-dir"
+)
+
+
+class Line(NamedTuple):
+    """A row of LEDGER_SCHEMA."""
+
+    file: str
+    row: int
+    id: str | None
+    status: str
+    reason: str | None
+    detail: str | None
+    conversation_id: str | None
+    planned_index: int | None
+    num_tokens: int | None
+    num_trained: int | None
+    notes: str | None
+    row_hash: bytes | None
+    token_hash: bytes | None
+
+
+class Ledger:
+    def __init__(self, writer: Any, plan: Plan, ids: Ids, files: Sequence[str]) -> None:
+        self._writer, self._plan, self._ids, self._files = writer, plan, ids, files
+        self._lines: list[tuple] = []
+        self._fates = np.full(plan.num_conversations, _UNSEEN, np.uint8)  # of earlier parts
+        self.next_index = plan.num_conversations
+        self.counts: Counter[str] = Counter()
+        self.reasons: dict[str, dict[str, Tally]] = {}
+        self.notes: dict[str, Tally] = {}
+
+    def add(self, source: int, row: int, scanned: Scanned) -> tuple[int, str] | None:
+        """Return the index and the id, if the row is a new conversation."""
+        name, outcome, holder = scanned.id, scanned.outcome, None
+        if name is not None:
+            holder = self._ids.take(name, source, row)
+        elif scanned.row_hash and not outcome.reason:
+            name, holder = self._ids.take_numbered(scanned.row_hash[:_ID_BYTES].hex(), source, row)
+        index, error = None, None
+        if holder:
+            error = self._conflict(holder, outcome.token_hash)
+            index = None if error else holder.planned_index
+        elif outcome.reason:
+            error = RowError(outcome.reason, outcome.detail or "")
+        else:
+            index, self.next_index = self.next_index, self.next_index + 1
+        verdict = (error.status, error.reason, error.detail) if error else (PLANNED, None, None)
+        self._write(
+            Line(
+                self._files[source],
+                row,
+                scanned.id,
+                *verdict,
+                None if error else name,
+                index,
+                outcome.num_tokens,
+                outcome.num_trained,
+                outcome.notes,
+                scanned.row_hash,
+                outcome.token_hash,
+            )
+        )
+        return None if holder or index is None or name is None else (index, name)
+
+    def finish(self) -> None:
+        """List the planned conversations that this input lacks, where they last were."""
+        if (self._fates != _SEEN).any():
+            for table in self._plan.ledger():
+                planned = table.filter(pc.is_valid(table["index"]))
+                fates = self._fates[planned["index"].to_numpy()]
+                missing = planned.filter(fates != _SEEN).to_pydict()
+                for fate, *values in zip(fates[fates != _SEEN], *missing.values(), strict=True):
+                    status = SUPERSEDED if fate == _CHANGED else ABSENT
+                    self._write(Line(*values)._replace(status=status))
+        self._flush()
+
+    def _conflict(self, holder: Holder, token_hash: bytes | None) -> RowError | None:
+        """A row's id is taken. That is fine only if the row is that planned conversation."""
+        index = holder.planned_index
+        if index is not None and self._fates[index] != _SEEN:
+            if token_hash == holder.token_hash:  # also when another row with its id now precedes it
+                self._fates[index] = _SEEN
+                return None
+            if self._fates[index] == _UNSEEN:
+                self._fates[index] = _CHANGED
+                return RowError("changed", _CHANGED_DETAIL)
+        assert holder.source is not None
+        first = f"{self._files[holder.source]} row {holder.row}"
+        return RowError("duplicate_id", f"{first} has the same id; give each row its own")
+
+    def _write(self, line: Line) -> None:
+        self.counts[line.status] += 1
+        if line.reason:
+            _tally(self.reasons.setdefault(line.status, {}), line.reason, line)
+        elif line.notes:
+            for note in line.notes.split(","):
+                _tally(self.notes, note, line)
+        self._lines.append(line)
+        if len(self._lines) >= ROWS_PER_GROUP:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._writer.write_table(table_of(self._lines, LEDGER_SCHEMA))
+        self._lines = []
+
+
+def _tally(tallies: dict[str, Tally], key: str, line: Line) -> None:
+    if key in tallies:
+        tallies[key].count += 1
+    else:
+        tallies[key] = Tally(count=1, file=line.file, row=line.row, detail=line.detail)
