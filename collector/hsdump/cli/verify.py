@@ -1,0 +1,45 @@
+"""`hsdump verify`."""
+
+import argparse
+from collections.abc import Iterator
+
+from hsdump.cli.flags import add_flags, read_flags
+from hsdump.store.formats import slot_label
+from hsdump.terminal import format_bytes, printable
+from hsdump.verification.options import VerifyOptions
+from hsdump.verification.result import VerifyResult
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, VerifyOptions, positional="folder")
+
+
+def execute(args: argparse.Namespace) -> int:
+    options = read_flags(args, VerifyOptions)
+    from hsdump.verification.verifier import verify
+
+    result = verify(**options.model_dump())
+    for line in _report(result, options):
+        print(printable(line))
+    return 0 if result.ok else 1
+
+
+def _report(result: VerifyResult, options: VerifyOptions) -> Iterator[str]:
+    if not options.sample_only:
+        size = format_bytes(result.num_bytes)
+        yield f"Checked {result.num_conversations:,} conversations, {size}."
+    if result.cosines:
+        yield f"Recomputed {result.num_compared:,} with Transformers. Mean cosine, and the lowest:"
+        for slot, cosine in result.cosines.items():
+            yield f"  {slot_label(slot):<31} {cosine:.6f}  {result.worst_cosines[slot]:.6f}"
+    for fault in result.faults:
+        yield f"fault: {fault}"
+    if result.set_aside:
+        yield (
+            f"Set {len(result.set_aside):,} files aside in {result.set_aside[0].parent}. "
+            "The command that made the dump now redoes what they held."
+        )
+    elif result.repairable and not options.repair:
+        yield "With --repair, the damaged files are set aside and the next run redoes them."
+    count = len(result.faults)
+    yield f"{count:,} fault{'s' * (count > 1)}." if count else "No faults."

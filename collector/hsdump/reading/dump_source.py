@@ -1,0 +1,46 @@
+"""The committed conversations of a dump. Opening reads the plan's catalog and one listing."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from hsdump.errors import DamagedError
+from hsdump.reading.states import StateReader
+from hsdump.reading.stored import Stored
+from hsdump.store.dump import Dump
+from hsdump.store.plan import Plan
+
+
+class DumpSource:
+    def __init__(self, root: Path) -> None:
+        dump = Dump(root)
+        self.root, self.settings, self.layers = dump.root, dump.settings, dump.settings.layers
+        self._reader = StateReader(dump)
+        survey = dump.survey()  # before the plan, which a running job may extend
+        self._plan = Plan(root)
+        if (last := max(survey.committed, default=-1)) >= len(self._plan.units):
+            raise DamagedError(f"the plan in {root} has no unit {last}: restore plan/ from a copy")
+        catalog = self._plan.catalog(["id", "unit", "num_tokens"])
+        # Arrays, not lists: forked workers would each copy the pages of a million Python objects.
+        self._ids, self._units = catalog["id"].combine_chunks(), catalog["unit"].to_numpy()
+        present = np.isin(self._units, list(survey.committed.keys() - survey.partial.keys()))
+        for indexes in survey.partial.values():
+            present[list(indexes)] = True
+        self._indexes = np.flatnonzero(present)
+        self.lengths = catalog["num_tokens"].to_numpy()[self._indexes].astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self._indexes)
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return list(self._ids.take(self._indexes).to_pylist())
+
+    def read(self, position: int) -> Stored:
+        index = int(self._indexes[position])
+        unit, name = int(self._units[index]), self._ids[index].as_py()
+        if self.settings.format == "speculators":  # its files hold no mask
+            planned = {c.index: c for c in self._plan.read_unit(unit)}
+            return self._reader.read_planned(unit, planned[index])
+        return self._reader.read(unit, index, name)

@@ -1,0 +1,73 @@
+"""One conversation as a file holds it, whatever the format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from hsdump.errors import DamagedError
+from hsdump.store.formats import POST, PRE
+from hsdump.store.norm import FinalNorm
+
+_BLOCK_VALUES = 1 << 17  # float32 work on this many values stays in the processor's cache
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    id: str | None  # None, like the mask, where the file does not hold it
+    input_ids: torch.Tensor
+    loss_mask: torch.Tensor | None
+    dtype: torch.dtype  # as stored; fp8 has become bf16 below
+    aux: torch.Tensor  # [T, A, H]
+    pre: torch.Tensor | None  # [T, H]
+    post: torch.Tensor | None
+    norm: FinalNorm | None = None
+
+    def __post_init__(self) -> None:
+        ids, mask = self.input_ids, self.loss_mask
+        if ids.ndim != 1 or not len(ids) or ids.is_floating_point():
+            raise DamagedError(f"{self.path} has token ids of {ids.dtype} {list(ids.shape)}")
+        if mask is not None and mask.shape != ids.shape:
+            raise DamagedError(f"{self.path} has a mask {list(mask.shape)} for {len(ids)} tokens")
+        for states in (self.aux, self.pre, self.post):
+            if states is not None and len(states) != len(ids):
+                raise DamagedError(
+                    f"{self.path} has {len(states)} rows of states for {len(ids)} tokens"
+                )
+        if self.norm and self.norm.weight.shape != self.aux.shape[2:]:
+            raise DamagedError(f"{self.path} has states of another width than the final norm")
+
+    def after_norm(self) -> torch.Tensor | None:
+        """The last state after the norm, stored or derived."""
+        if self.post is not None or self.pre is None or self.norm is None:
+            return self.post
+        post = torch.empty_like(self.pre)
+        step = block_rows(self.pre)
+        for source, target in zip(self.pre.split(step), post.split(step), strict=True):
+            target.copy_(self.norm.apply(source))
+        return post
+
+    def slots(self, layers: Sequence[int]) -> dict[str, torch.Tensor]:
+        """Each state [T, H] under its slot's name, given the layers that `aux` holds."""
+        found = dict(zip(map(str, layers), self.aux.unbind(1), strict=True))
+        last = {PRE: self.pre, POST: self.after_norm()}
+        return found | {slot: states for slot, states in last.items() if states is not None}
+
+
+def block_rows(states: torch.Tensor) -> int:
+    return max(_BLOCK_VALUES * len(states) // max(states.numel(), 1), 1)
+
+
+def dequantize(path: Path, states: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """fp8 [T, S, H] times its scales, as bf16."""
+    if scales.shape not in ((*states.shape[:2], 1), (len(states), 1, 1)):
+        raise DamagedError(f"{path} has scales {list(scales.shape)} for {list(states.shape)}")
+    # A table is several times faster than torch's own conversion on a CPU.
+    table = torch.arange(256, dtype=torch.uint8).view(states.dtype).float()
+    result, step = torch.empty(states.shape, dtype=torch.bfloat16), block_rows(states)
+    parts = states.view(torch.uint8).split(step), scales.split(step), result.split(step)
+    for codes, scale, target in zip(*parts, strict=True):
+        target.copy_(table.index_select(0, codes.flatten().int()).view(codes.shape).mul_(scale))
+    return result

@@ -1,0 +1,68 @@
+"""A plan whose files are read in full and must agree with each other."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from hsdump.errors import DamagedError, HsdumpError
+from hsdump.store.plan import Plan
+from hsdump.store.plan_part import LEDGER_SCHEMA
+from hsdump.store.unit import Conversation
+
+
+class CheckedPlan:
+    """Parquet's checksums cover the values. Comparing the files covers footers and part.json."""
+
+    def __init__(self, root: Path) -> None:
+        self._folder = root / "plan"
+        with self._reading():
+            self.plan = plan = Plan(root)
+            self.num_units = len(plan.units)
+            catalog = plan.catalog()
+            self._ids = catalog["id"].combine_chunks()
+            self._units = catalog["unit"].to_numpy()
+            self._lengths = catalog["num_tokens"].to_numpy()
+            sizes = np.bincount(self._units, minlength=self.num_units)
+            self._require(np.array_equal(sizes, plan.units.num_conversations), "catalog and units")
+            counted = len(catalog), self.num_units
+            stated = plan.num_conversations, sum(part.num_units for part in plan.parts)
+            self._require(counted == stated, "catalog and part.json")
+            for table in plan.ledger():
+                self._require(table.column_names == LEDGER_SCHEMA.names, "ledger and its schema")
+
+    def read_unit(self, unit: int) -> list[Conversation]:
+        with self._reading():
+            conversations = self.plan.read_unit(unit)
+            found = [(unit, c.id, len(c), len(c.loss_mask)) for c in conversations]
+            listed = [
+                (self._units[i], self._ids[i].as_py(), self._lengths[i], self._lengths[i])
+                for i in (c.index for c in conversations)
+            ]
+            whole = len(found) == self.plan.units.num_conversations[unit]
+            self._require(whole and found == listed, f"catalog and the tokens of unit {unit}")
+        return conversations
+
+    def places(self) -> Iterator[tuple[int, int, str]]:
+        """Each conversation's unit, index and id."""
+        for index, name in enumerate(self._ids.to_pylist()):
+            yield int(self._units[index]), index, name
+
+    def _require(self, agree: bool, parties: str) -> None:
+        if not agree:
+            raise DamagedError(
+                f"{self._folder} is damaged (its {parties} disagree): restore it from a copy"
+            )
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except HsdumpError:
+            raise
+        except Exception as error:  # a damaged footer gives other columns, of any name and type
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise DamagedError(
+                f"{self._folder} is damaged ({cause}): restore it from a copy"
+            ) from None

@@ -1,0 +1,105 @@
+"""`--reference`: recompute a sample of the conversations and compare every stored state."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from tqdm import tqdm
+
+from hsdump.errors import DamagedError, UsageError
+from hsdump.model_facts import DFLASH_LAYERS, resolve_layers
+from hsdump.reading.dump_source import DumpSource
+from hsdump.reading.folder_source import FolderSource
+from hsdump.reading.stored import Stored
+from hsdump.store.formats import POST, PRE
+from hsdump.verification.diagnosis import Slot, Thresholds, diagnose
+from hsdump.verification.options import VerifyOptions
+from hsdump.verification.reference_model import ReferenceModel
+from hsdump.verification.result import VerifyResult
+from hsdump.verification.scores import Score, pool, score
+
+Source = DumpSource | FolderSource
+_PRESETS = {0: "final", DFLASH_LAYERS: "dflash"}  # by the number of layers that a folder has
+
+
+def check_reference(source: Source, options: VerifyOptions, result: VerifyResult) -> None:
+    if not len(source):
+        result.faults.append(f"{source.root} holds no conversation to compare with the model")
+        return
+    model, fp8 = ReferenceModel(options), False
+    scores: dict[Slot, dict[str, Score]] = defaultdict(dict)
+    for position in tqdm(_sample(source, options.sample), "Recomputing", disable=None, leave=False):
+        try:
+            stored = source.read(position)
+        except DamagedError as error:
+            result.faults.append(str(error))
+            continue
+        layers = _layers(source, stored, model, options)
+        if misfit := _misfit(stored, layers, model):
+            result.faults.append(f"{stored.path} {misfit}: is {options.model} the right model?")
+            break
+        candidates = model.states(stored.input_ids)
+        for slot, states in _slots(stored, layers, model.num_layers):
+            scores[slot][f"{stored.id!r} ({stored.path})"] = score(
+                states, slot.expected, candidates
+            )
+        fp8 |= stored.dtype == torch.float8_e4m3fn
+        result.num_compared += 1
+    thresholds = Thresholds.choose(options, fp8)
+    faults = {slot: diagnose(slot, by_place, thresholds) for slot, by_place in scores.items()}
+    if any(found for slot, found in faults.items() if slot.name == PRE):
+        faults.pop(_DERIVED, None)  # it only repeats what is wrong with its source
+    for slot, by_place in scores.items():
+        every = list(by_place.values())
+        result.cosines[slot.name] = pool(every).fits[slot.expected].cosine
+        result.worst_cosines[slot.name] = min(one.fits[slot.expected].cosine for one in every)
+        result.faults += faults.get(slot, [])
+
+
+_DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final norm")
+
+
+def _sample(source: Source, size: int) -> list[int]:
+    """Evenly spaced, and with the longest conversation, which is the likeliest to be chunked."""
+    size = min(size, len(source))
+    positions = [(2 * i + 1) * len(source) // (2 * size) for i in range(size)]
+    if (
+        isinstance(source, DumpSource)
+        and (longest := int(source.lengths.argmax())) not in positions
+    ):
+        positions[longest * size // len(source)] = longest
+    return positions
+
+
+def _layers(
+    source: Source, stored: Stored, model: ReferenceModel, options: VerifyOptions
+) -> tuple[int, ...]:
+    if source.layers is not None:
+        return source.layers
+    count = stored.aux.shape[1]
+    layers = resolve_layers(options.layers or _PRESETS.get(count, "eagle3"), model.num_layers)
+    if len(layers) != count and stored.aux.shape[2] == model.hidden_size:
+        raise UsageError(f"{stored.path} holds {count} layers: name as many with --layers")
+    return layers
+
+
+def _misfit(stored: Stored, layers: tuple[int, ...], model: ReferenceModel) -> str | None:
+    if (width := stored.aux.shape[2]) != model.hidden_size:
+        return f"has states of width {width}, and the model of {model.hidden_size}"
+    if (deepest := max(layers, default=0)) > model.num_layers:
+        return f"has layer {deepest}, and the model only {model.num_layers} blocks"
+    if not 0 <= stored.input_ids.min() <= stored.input_ids.max() < model.vocab_size:
+        return f"has token ids outside the model's vocabulary of {model.vocab_size}"
+    return None
+
+
+def _slots(
+    stored: Stored, layers: tuple[int, ...], num_layers: int
+) -> Iterator[tuple[Slot, torch.Tensor]]:
+    for at, layer in enumerate(layers):
+        expected = PRE if layer == num_layers else str(layer)
+        yield Slot(str(layer), expected, f"slot {at}"), stored.aux[:, at]
+    if stored.pre is not None:
+        yield Slot(PRE, PRE, "the last state"), stored.pre
+    if (post := stored.after_norm()) is not None:
+        yield _DERIVED if stored.post is None else Slot(POST, POST, "the last state"), post

@@ -1,0 +1,26 @@
+"""Moving damaged files out of sight of runs and trainers. Nothing is deleted."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from hsdump.store.commit import make_folder, storage_errors, sync
+
+FOLDER, SUFFIX = "damaged", ".damaged"
+
+
+def set_aside(root: Path, paths: Iterable[Path]) -> list[Path]:
+    """Move those that exist, in this order, and return where they are now."""
+    moved = []
+    for path in filter(os.path.lexists, paths):
+        # The whole name changes its ending and no folder keeps one: `*.pt` matches folders too.
+        stem = "-".join(path.relative_to(root).parts).encode(errors="replace")[-200:]
+        names = (f"{stem.decode(errors='ignore')}.{n}{SUFFIX}" for n in itertools.count())
+        target = root / FOLDER / next(n for n in names if not os.path.lexists(root / FOLDER / n))
+        with storage_errors(target):
+            make_folder(target.parent)
+            path.rename(target)
+            sync(path.parent)
+        moved.append(target)
+    return moved

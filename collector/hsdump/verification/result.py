@@ -1,0 +1,21 @@
+"""What a verification found."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class VerifyResult:
+    faults: list[str] = field(default_factory=list)
+    num_conversations: int = 0  # those whose files were checked
+    num_bytes: int = 0
+    repairable: bool = False  # whether some fault is one that --repair deals with
+    set_aside: list[Path] = field(default_factory=list)  # where --repair put each file
+    num_compared: int = 0  # conversations that --reference recomputed
+    # By slot: a layer's id such as "15", or "pre" or "post" for the last state around the norm.
+    cosines: dict[str, float] = field(default_factory=dict)  # the mean over the sample's tokens
+    worst_cosines: dict[str, float] = field(default_factory=dict)  # the lowest conversation's
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults

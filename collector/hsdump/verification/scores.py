@@ -1,0 +1,65 @@
+"""How well a stored state fits each state that it could be."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+EARLY, LATE = "early", "late"  # the expected state, but of the next or of the previous token
+_LOST_COSINE = 0.9
+
+
+@dataclass(frozen=True)
+class Fit:
+    cosine: float
+    scale: float  # the stored magnitude over the candidate's
+    distance: float  # 0 to 1. Unlike a cosine it tells a state from its norm when the weights are 1
+
+
+@dataclass(frozen=True)
+class Score:
+    """One slot of one conversation, or of a pool of them."""
+
+    fits: dict[str, Fit]  # by candidate
+    num_tokens: int
+    first_lost_token: int | None = None  # the first that is nothing like the expected state
+
+
+def score(stored: torch.Tensor, expected: str, candidates: Mapping[str, torch.Tensor]) -> Score:
+    truth = candidates[expected]
+    stored = stored.to(truth.device, torch.float32)
+    pairs = {name: (stored, state) for name, state in candidates.items()}
+    if len(stored) > 1:
+        pairs |= {EARLY: (stored[:-1], truth[1:]), LATE: (stored[1:], truth[:-1])}
+    measured = {
+        name: _measure(ours, theirs.to(ours))
+        for name, (ours, theirs) in pairs.items()
+        if ours.shape == theirs.shape
+    }
+    fits = {
+        name: Fit(float(cosine.double().mean()), float(scale.median()), float(distance.mean()))
+        for name, (cosine, scale, distance) in measured.items()
+    }
+    lost = (measured[expected][0] < _LOST_COSINE).nonzero()
+    return Score(fits, len(stored), int(lost[0]) if len(lost) else None)
+
+
+def pool(scores: Sequence[Score]) -> Score:
+    """Every token counts the same."""
+    weights = [one.num_tokens for one in scores]
+    fits = {}
+    for name in scores[0].fits:
+        if all(name in one.fits for one in scores):
+            rows = [(f.cosine, f.scale, f.distance) for f in (one.fits[name] for one in scores)]
+            fits[name] = Fit(*np.average(rows, axis=0, weights=weights).tolist())
+    return Score(fits, sum(weights))
+
+
+def _measure(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Cosine, scale and distance for each token. A NaN is the worst fit, and two zeros the best."""
+    a, b, gap = (torch.linalg.vector_norm(x, dim=-1) for x in (ours, theirs, ours - theirs))
+    same = gap == 0
+    cosine = ((ours * theirs).sum(-1) / (a * b)).nan_to_num(0, 0, 0)
+    scale, distance = (a / b).nan_to_num(0, 0), (gap / (a + b)).nan_to_num(1, 1)
+    return cosine.masked_fill(same, 1), scale.masked_fill(same, 1), distance.masked_fill(same, 0)
