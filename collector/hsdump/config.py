@@ -14,9 +14,11 @@ from pydantic import (
     model_validator,
 )
 
+from hsdump.deadline import DeadlineOptions
 from hsdump.engines.options import ServerOptions
+from hsdump.generation.options import RewriteOptions
 from hsdump.inputs.options import InputOptions
-from hsdump.options import ModelOptions, Options
+from hsdump.options import ModelOptions, Options, flag
 from hsdump.tokens.options import TokenOptions
 
 Format = Literal["shards", "modelopt", "speculators", "specforge", "specforge-dflash", "eagle"]
@@ -29,6 +31,7 @@ def _join_ids(value: Any) -> Any:
 
 Layers = Annotated[str, BeforeValidator(_join_ids)]
 Size = Annotated[ByteSize, Field(gt=0, validate_default=True)]
+MIN_HOST_BUFFER = 1 << 20
 
 
 class ChannelOptions(Options):
@@ -49,7 +52,7 @@ class CaptureOptions(Options):
     """eagle3, dflash, final, or ids such as 2,15,27. Layer k is the state after k blocks."""
     no_final_state: bool = False
     """Keep only --layers, and skip the blocks after the last of them."""
-    host_buffer: Size = "2GiB"  # type: ignore[assignment]
+    host_buffer: Annotated[Size, Field(ge=MIN_HOST_BUFFER)] = "2GiB"  # type: ignore[assignment]
     """Host memory, per engine, for states on their way to the disk."""
 
 
@@ -72,7 +75,16 @@ class ShareOptions(Options):
         return self
 
 
+class DriverOptions(DeadlineOptions):
+    max_restarts: NonNegativeInt = 5
+    """How often in a row an engine may die before the run gives it up."""
+    grace: NonNegativeFloat = 20
+    """Seconds that units in flight get to finish after Ctrl-C, SIGTERM or SIGUSR1."""
+
+
 class RunConfig(
+    RewriteOptions,
+    DriverOptions,
     ShareOptions,
     ChannelOptions,
     ServerOptions,
@@ -103,13 +115,16 @@ class RunConfig(
     """auto takes vLLM where it is installed and there is a GPU."""
     num_engines: PositiveInt | None = None
     """Engines on this machine. Default: one per tensor-parallel group of visible GPUs."""
-    max_restarts: NonNegativeInt = 5
-    """How often in a row an engine may die before the run gives it up."""
-    grace: NonNegativeFloat = 20
-    """Seconds that units in flight get to finish after Ctrl-C, SIGTERM or SIGUSR1."""
+    regenerate: bool = False
+    """First rewrite the assistant turns with the model, as `hsdump generate` does."""
 
     @model_validator(mode="after")
     def _engine_fits(self) -> Self:
         if self.engine == "transformers" and (self.base_url or self.vllm_args):
             raise ValueError("--engine transformers takes neither --base-url nor vLLM's flags")
+        if self.regenerate and (self.engine == "transformers" or self.num_shards > 1):
+            raise ValueError("--regenerate needs vLLM and a single process: run `generate` first")
+        for name, field in RewriteOptions.model_fields.items():
+            if getattr(self, name) != field.default and not self.regenerate:
+                raise ValueError(f"{flag(name)} has no effect without --regenerate")
         return self

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -81,16 +82,18 @@ class OwnedServer(RunningServer):
         options: ServerOptions,
         *,
         default_args: Sequence[str] = (),
+        required_args: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
         log_file: Path | None = None,
+        folder: Path | None = None,
     ) -> None:
         args = list(default_args)
         if options.lora_name and options.lora_path:
             args += lora_flags(options.lora_name, options.lora_path)
-        args += options.vllm_args
+        args += [*options.vllm_args, *required_args]
         self._command = serve_command(model, args)
         self.env = serve_environment(args) | dict(env or {})
-        self.folder = Path(_short_temp_dir(), f"hsdump-{os.urandom(6).hex()}")
+        self.folder = folder or self.new_folder()
         self._socket = self.folder / "socket"
         self.log_file = log_file or self.folder.with_suffix(".log")
         self._keep_log = log_file is not None
@@ -99,10 +102,18 @@ class OwnedServer(RunningServer):
             options = ServerOptions(**dict(options) | {"api_key": key})
         super().__init__("http://localhost", options, str(self._socket))
 
+    @staticmethod
+    def new_folder() -> Path:
+        """A name for the private folder, which is removed whenever the server stops."""
+        temp = tempfile.gettempdir()
+        short = temp if len(os.fsencode(temp)) < 70 else "/tmp"  # a socket's path holds 108 bytes
+        return Path(short, f"hsdump-{os.urandom(6).hex()}")
+
     async def __aexit__(self, *_: object) -> None:
         try:
             self._stop()
         finally:
+            shutil.rmtree(self.folder, ignore_errors=True)
             await super().__aexit__()
         if not self._keep_log:
             self.log_file.unlink(missing_ok=True)
@@ -165,9 +176,3 @@ class OwnedServer(RunningServer):
         causes = [m[1] for m in _ERROR_LINE.finditer(text) if not any(e in m[1] for e in _ECHOES)]
         cause = f": {causes[-1][:600].rstrip('.')}" if causes else ""
         return EngineDownError(f"vLLM {what}{cause}. Its log is {self.log_file}")
-
-
-def _short_temp_dir() -> str:
-    """A socket's path holds about 100 bytes."""
-    folder = tempfile.gettempdir()
-    return folder if len(os.fsencode(folder)) < 70 else "/tmp"

@@ -1,4 +1,4 @@
-"""engine.json: what only a loaded model can tell. The first engine writes it; later ones must agree."""
+"""engine.json: what only a loaded model can tell. The first engine writes it; others must agree."""
 
 from pathlib import Path
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from pydantic import BaseModel
 
+from hsdump.errors import HsdumpError
 from hsdump.store.wire import Float32Array
 
 if TYPE_CHECKING:
@@ -47,6 +48,13 @@ def fit_norm(
 ) -> FinalNorm | None:
     """Find the formula that turns the engine's own `pre` into its `post`, if one does."""
     pre, post = pre.float().cpu(), post.float().cpu()
+    usable = pre.isfinite().all(-1) & post.isfinite().all(-1) & post.any(-1)
+    if not usable.any():
+        raise HsdumpError(
+            "the model's last state is NaN, infinite or zero for every token of a test prompt: "
+            "check its weights and their dtype"
+        )
+    pre, post = pre[usable], post[usable]
 
     def error(norm: FinalNorm) -> float:
         return float(((norm.apply(pre) - post).norm(dim=-1) / post.norm(dim=-1)).max())

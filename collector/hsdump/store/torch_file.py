@@ -101,7 +101,7 @@ class _Tensor:
     def __reduce__(self) -> tuple[Any, ...]:
         shape = self.storage.spec.shape
         strides = tuple(max(math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape)))
-        arguments = self.storage, 0, shape, strides, False, OrderedDict[str, Any]()
+        arguments: tuple[Any, ...] = self.storage, 0, shape, strides, False, OrderedDict()
         return torch._utils._rebuild_tensor_v2, arguments
 
 

@@ -1,0 +1,21 @@
+import argparse
+import os
+
+from hsdump.cli.flags import add_flags, read_flags
+from hsdump.serving import ServeConfig, server_process
+from hsdump.terminal import log
+
+PASSES_UNKNOWN_FLAGS = True
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ServeConfig, positional="model")
+    parser.epilog = "Give the model first. Flags not listed here, and all after --, go to vLLM."
+
+
+def execute(args: argparse.Namespace) -> int:
+    config = read_flags(args, ServeConfig)
+    command, environment = server_process(config)
+    if config.no_final_state:
+        log("With --no-final-state this server skips blocks: the text it generates means nothing.")
+    os.execve(command[0], command, environment)

@@ -1,0 +1,102 @@
+"""A Transformers model with hooks that keep only the wanted states."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from hsdump.config import RunConfig
+from hsdump.errors import UsageError
+from hsdump.store.formats import POST, PRE
+from hsdump.store.norm import FinalNorm, final_norm_modules, fit_norm
+from hsdump.store.settings import DumpSettings
+
+
+class _EnoughError(Exception):
+    """Ends a forward pass once the last wanted layer is known."""
+
+
+class HookedModel:
+    def __init__(self, config: RunConfig, settings: DumpSettings, device: str) -> None:
+        self.device, self._settings = device, settings
+        self._model = _load(config, device)
+        self._states: dict[str, torch.Tensor] = {}
+        self._decoder, blocks = _find_blocks(self._model, settings.num_layers)
+        for layer in settings.layers:
+            if layer < len(blocks):  # layer k is the input of block k
+                hook = partial(self._keep, str(layer))
+                blocks[layer].register_forward_pre_hook(hook, with_kwargs=True)
+        for norm in final_norm_modules(self._decoder):  # if there are several, the last call wins
+            norm.register_forward_pre_hook(partial(self._keep, PRE), with_kwargs=True)
+
+    def forward(self, batch: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
+        """Each slot's states [B, T, H]. Padding goes last, where no causal model looks."""
+        ids = torch.zeros(len(batch), max(map(len, batch)), dtype=torch.long)
+        for row, tokens in zip(ids, batch, strict=True):
+            row[: len(tokens)] = torch.from_numpy(tokens)
+            row[len(tokens) :] = int(tokens[-1])
+        states = self._states = {}
+        try:
+            with torch.inference_mode():
+                states[POST] = self._model(input_ids=ids.to(self.device), use_cache=False)[0]
+        except _EnoughError:
+            return states
+        finally:
+            self._states = {}
+        if PRE not in states:
+            raise UsageError(f"found no final norm in {self._settings.model}: use --engine vllm")
+        return states | {str(self._settings.num_layers): states[PRE]}
+
+    def fit_norm(self, tokens: Sequence[int]) -> FinalNorm | None:
+        states = self.forward([np.array(tokens)])
+        if not self._settings.final_state:
+            return None
+        return fit_norm(self._decoder, states[PRE][0], states[POST][0])
+
+    def _keep(self, slot: str, _: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        self._states[slot] = (args[0] if args else kwargs["hidden_states"]).clone()
+        if not self._settings.final_state and slot == str(self._settings.layers[-1]):
+            raise _EnoughError
+
+
+def _load(config: RunConfig, device: str) -> torch.nn.Module:
+    from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    if device != "cpu":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            config.model,
+            revision=config.revision,
+            trust_remote_code=config.trust_remote_code,
+            # Most CPUs are far slower in 16 bits.
+            dtype=torch.float32 if device == "cpu" else "auto",
+            output_loading_info=True,
+        )
+        if missing := sorted(name for name in report["missing_keys"] if "lm_head" not in name):
+            raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")
+        if config.lora_path:
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, config.lora_path).get_base_model()
+        return model.base_model.to(device).eval()
+    except ImportError as error:
+        remedy = "install hsdump[lora]" if error.name == "peft" else "install what it names"
+        raise UsageError(f"cannot load {config.model}: {error}; {remedy}") from None
+    except Exception as error:  # loaders raise many kinds
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise UsageError(f"cannot load the weights of {config.model}: {cause}") from None
+
+
+def _find_blocks(model: torch.nn.Module, depth: int) -> tuple[torch.nn.Module, torch.nn.ModuleList]:
+    for parent in getattr(model, "language_model", model).modules():
+        for child in parent.children():
+            if isinstance(child, torch.nn.ModuleList) and len(child) == depth:
+                return parent, child
+    raise UsageError(
+        f"found no list of {depth} blocks in {type(model).__name__}: use --engine vllm"
+    )

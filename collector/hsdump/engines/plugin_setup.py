@@ -1,0 +1,49 @@
+"""How a server's plugin is told what to capture: written by the launcher, read by the plugin."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from hsdump.engines.vllm_command import cpu_build, flag_value
+from hsdump.errors import UsageError
+
+ENV_NAME = "HSDUMP_PLUGIN"
+WORKER_CLASS = "hsdump_vllm.worker.CaptureWorker"
+GPU_STEP_TOKENS = 16384
+
+
+class PluginSetup(BaseModel):
+    layers: tuple[int, ...]
+    final_state: bool
+    skip_blocks: bool  # do not run the blocks after the last captured one
+    channel: Path
+    host_buffer: int
+    legacy_meta_file: Path | None = None
+
+    def graph_key(self) -> dict[str, object]:
+        """What changes the compiled graph. vLLM's compile cache hashes `additional_config`."""
+        return self.model_dump(mode="json", include={"layers", "final_state", "skip_blocks"})
+
+    def environment(self) -> dict[str, str]:
+        return {ENV_NAME: self.model_dump_json()}
+
+    def default_flags(self) -> list[str]:
+        """Fast settings, which the user's own flags may override."""
+        if cpu_build():
+            return []
+        return ["--max-num-batched-tokens", str(GPU_STEP_TOKENS), "--max-num-seqs", "256"]
+
+    def required_flags(self, user_args: Sequence[str]) -> list[str]:
+        """These go last."""
+        if flag_value(user_args, "--worker-cls") is not None:
+            raise UsageError("--worker-cls is how hsdump loads its plugin: leave it out")
+        try:
+            config = dict(json.loads(flag_value(user_args, "--additional-config") or "{}"))
+        except (ValueError, TypeError):
+            raise UsageError("--additional-config must be one JSON object") from None
+        config["hsdump"] = self.graph_key()
+        flags = ["--worker-cls", WORKER_CLASS, "--additional-config", json.dumps(config)]
+        # ModelOpt's requests carry no salt, and a cached token has no states.
+        return [*flags, "--no-enable-prefix-caching"] if self.legacy_meta_file else flags

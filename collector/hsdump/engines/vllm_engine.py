@@ -1,0 +1,191 @@
+"""Dumping through a vLLM server: a meta file per attempt, and a one-token completion per slot."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from hsdump.channel import (
+    KEY_ARG,
+    SLOT_ARG,
+    TOUCH_SECONDS,
+    Answer,
+    Channel,
+    Meta,
+    ServerInfo,
+    new_key,
+)
+from hsdump.engines.base import Advance, CrashedOnError
+from hsdump.engines.client import RefusedError
+from hsdump.engines.servers import RunningServer
+from hsdump.errors import EngineDownError, HsdumpError, UsageError
+from hsdump.store.engine_record import EngineRecord
+from hsdump.store.order import Order
+from hsdump.store.receipt import Fault, Receipt
+from hsdump.store.unit import common_prefix
+from hsdump.tasks import cancel_all
+
+MAX_INFLIGHT = 512
+QUEUED_STEPS = 4  # two run under async scheduling, and the next must find a full batch
+OPEN_STEPS, OPEN_ORDERS = 32, 4  # uncommitted work stays under one of these
+POLL_SECONDS = 0.01
+PROBE_TOKENS = list(range(20, 28))
+PROBE_ANSWER_SECONDS = 3
+QUIET_SECONDS = 5  # after this long with every reply but no receipt, check who is there
+
+
+@dataclass
+class _Load:
+    """An open order's tokens to compute: all of them, and those without a reply."""
+
+    total: int
+    queued: int
+
+
+class VllmEngine:
+    def __init__(
+        self, server: RunningServer, channel: Channel, check: Callable[[ServerInfo], None]
+    ) -> None:
+        self._server, self._client, self._channel = server, server.client, channel
+        self._check = check
+        self._window = asyncio.Semaphore(server.options.max_inflight or MAX_INFLIGHT)
+        self._loads: dict[str, _Load] = {}
+        self._answered: set[str] = set()
+        self._listed_at = 0.0
+
+    @property
+    def name(self) -> str:
+        return self._client.name
+
+    async def start(self) -> EngineRecord:
+        await self._server.start()
+        self._model = await self._server.served_name()
+        self.info = await self._probe()
+        self._check(self.info)
+        return self.info.record
+
+    async def restart(self) -> EngineRecord:
+        await self._server.restart()
+        return await self.start()
+
+    def wants_more(self) -> bool:
+        loads, step = self._loads.values(), self.info.step_tokens
+        return sum(load.queued for load in loads) < QUEUED_STEPS * step and (
+            len(loads) < OPEN_ORDERS or sum(load.total for load in loads) < OPEN_STEPS * step
+        )
+
+    async def dump(self, order: Order, advance: Advance, careful: bool) -> Receipt:
+        limit = self.info.max_model_len
+        detail = f"the server's --max-model-len is {limit}, and must exceed a conversation's length"
+        too_long = [slot for slot, c in enumerate(order.conversations) if len(c) >= limit]
+        if too_long:
+            return Receipt(faults=dict.fromkeys(too_long, Fault(reason="refused", detail=detail)))
+        meta = Meta(order=order, instance=self.info.instance, lora=self._server.options.lora_name)
+        with self._posted(meta) as key:
+            sending = asyncio.create_task(self._send_all(key, order, advance, careful))
+            waiting = asyncio.create_task(self._await_answer(key))
+            tasks: list[asyncio.Task] = [sending, waiting]
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                if not waiting.done():
+                    if refused := sending.result():
+                        return Receipt(faults=refused)
+                    tasks.append(watching := asyncio.create_task(self._watch()))
+                    await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
+                    if not waiting.done():
+                        watching.result()
+                return waiting.result()
+            finally:
+                self._loads.pop(key, None)
+                await cancel_all(tasks)
+
+    @contextlib.contextmanager
+    def _posted(self, meta: Meta) -> Iterator[str]:
+        key = new_key()
+        try:
+            self._channel.post(key, meta)
+            yield key
+        finally:
+            self._channel.withdraw(key)
+
+    async def _send_all(
+        self, key: str, order: Order, advance: Advance, careful: bool
+    ) -> dict[int, Fault]:
+        """Return the conversations that the server refused."""
+        conversations, refused = order.conversations, {}
+        share = order.share_prefixes and not careful
+        costs = [len(conversation) for conversation in conversations]
+        for slot in range(1, len(costs) if share else 0):
+            pair = conversations[slot - 1 : slot + 1]
+            costs[slot] -= common_prefix(pair[0].input_ids, pair[1].input_ids) - 1
+        load = self._loads[key] = _Load(sum(costs), sum(costs))
+
+        async def send(slot: int) -> None:
+            # A cached token yields no states. Under a salt that only this attempt uses, every
+            # cached token has been computed for it, so its row is already on its way.
+            salt = key if share else f"{key}-{slot}"
+            try:
+                async with self._window:
+                    await self._complete(conversations[slot].input_ids.tolist(), key, slot, salt)
+            except RefusedError as error:
+                refused[slot] = Fault(reason="refused", detail=str(error))
+            except EngineDownError as error:
+                raise CrashedOnError(str(error), slot) if careful else error from None
+            load.queued -= costs[slot]
+            advance(len(conversations[slot]))
+
+        slots = range(len(conversations))
+        for group in [[slot] for slot in slots] if careful else [list(slots)]:
+            tasks = [asyncio.create_task(send(slot)) for slot in group]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                await cancel_all(tasks)
+        return refused
+
+    async def _complete(self, token_ids: list[int], key: str, slot: int, salt: str) -> None:
+        body = {"model": self._model, "prompt": token_ids, "max_tokens": 1, "temperature": 0}
+        keyed = {"cache_salt": salt, "vllm_xargs": {KEY_ARG: key, SLOT_ARG: slot}}
+        await self._client.post("/v1/completions", body | keyed)
+
+    async def _await_answer(self, key: str) -> Answer:
+        touched_at = time.monotonic()
+        while key not in self._answered:
+            await asyncio.sleep(POLL_SECONDS)
+            now = time.monotonic()
+            if now - self._listed_at >= POLL_SECONDS:  # one listing serves every open order
+                self._answered, self._listed_at = self._channel.answered(), now
+            if now - touched_at > TOUCH_SECONDS:
+                os.utime(self._channel.meta_path(key))
+                touched_at = now
+        return self._channel.read_answer(key)
+
+    async def _watch(self) -> None:
+        """Raise once a receipt is overdue, or the server that owes it is gone."""
+        seconds = self._server.options.timeout
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            await asyncio.sleep(min(QUIET_SECONDS, seconds))
+            if (await self._probe()).instance != self.info.instance:
+                raise EngineDownError(f"{self.name} was restarted")
+        raise EngineDownError(f"{self.name} committed no file in {seconds:g} s (--timeout)")
+
+    async def _probe(self) -> ServerInfo:
+        with self._posted(Meta(order=None)) as key:
+            try:
+                await self._complete(PROBE_TOKENS, key, 0, key)
+                # The plugin answers a probe before the reply leaves.
+                answer = await asyncio.wait_for(self._await_answer(key), PROBE_ANSWER_SECONDS)
+            except RefusedError as error:
+                raise UsageError(f"{self.name} refuses a one-token completion: {error}") from None
+            except TimeoutError:
+                raise UsageError(
+                    f"{self.name} replies, but hsdump's plugin does not answer in "
+                    f"{self._channel.folder}. Start the server with `hsdump serve`, as the same "
+                    "user and with the same --channel-dir and --meta-channel-id"
+                ) from None
+        if answer.server is None:
+            raise HsdumpError(f"{self.name}: {answer.error.detail if answer.error else 'no info'}")
+        return answer.server

@@ -1,0 +1,121 @@
+"""The main job: plan, start the engines, dump what is missing, stop them, and account for it."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hsdump.config import RunConfig
+from hsdump.driving.driver import Driver
+from hsdump.driving.progress import Progress
+from hsdump.driving.work import DumpUnit
+from hsdump.engines.selection import Served, make_engines, open_servers, uses_vllm
+from hsdump.planning.planner import make_plan
+from hsdump.planning.space import check_space
+from hsdump.status import Status, status
+from hsdump.store.commit import remove_dead_temps
+from hsdump.store.dump import Dump, Failure, Survey
+from hsdump.store.plan import Plan
+from hsdump.tasks import interruptible, run_to_end
+from hsdump.trainers.finish import finish_dump
+
+
+@dataclass(frozen=True)
+class RunResult:
+    status: Status  # of the whole dump
+    complete: bool  # every conversation of this process's share is dumped
+    conversations: int  # these four count what this run committed
+    tokens: int
+    computed_tokens: int
+    bytes: int
+    seconds: float  # from the first request to the last commit
+    advice: str  # how to read the dump, or the trainer's flags for it
+
+
+def run(config: RunConfig) -> RunResult:
+    """Dump what is missing. Raises HsdumpError if the run cannot go on; nothing is lost by that."""
+    return run_to_end(_run(config))
+
+
+async def _run(config: RunConfig) -> RunResult:
+    async with contextlib.AsyncExitStack() as stack:
+        served: list[Served] = []
+        if config.regenerate:
+            served = await stack.enter_async_context(open_servers(config))
+            config = await _regenerate(config, served)
+        with interruptible():
+            plan = make_plan(config)
+        dump = Dump(config.output_dir)
+        units = pending_units(config, plan, dump.survey())
+        progress = Progress(None)
+        if units:
+            check_space(config, plan, units)
+            if not served and uses_vllm(config):
+                served = await stack.enter_async_context(open_servers(config))
+            progress = await dump_units(config, dump, plan, units, served)
+    return conclude(config, dump, plan, progress)
+
+
+async def _regenerate(config: RunConfig, served: list[Served]) -> RunConfig:
+    from hsdump.generation.regenerate import dump_config, is_complete, regenerate
+
+    servers = [server for server, _ in served]
+    if not is_complete(config):
+        await asyncio.gather(*(server.start() for server in servers))
+    await regenerate(config, servers)
+    return dump_config(config)
+
+
+def pending_units(config: RunConfig, plan: Plan, survey: Survey) -> list[int]:
+    """This process's share of the units that are not complete, untried ones first.
+
+    Shares go by unit number, so workers agree on them whenever they start.
+    """
+    count = len(plan.units)
+    if config.limit:  # more may be planned already
+        planned = np.cumsum(plan.units.num_conversations)
+        count = min(count, int(np.searchsorted(planned, config.limit)) + 1)
+    share = (unit for unit in range(count) if unit % config.num_shards in config.shard_ids)
+    tried = {failure.unit for failure in survey.failures.values()}
+    return sorted((unit for unit in share if not survey.is_complete(unit)), key=tried.__contains__)
+
+
+async def dump_units(
+    config: RunConfig, dump: Dump, plan: Plan, units: Sequence[int], served: list[Served]
+) -> Progress:
+    """Dump these units on the servers, or without any on the embedded engine."""
+    remove_dead_temps(dump.root)
+    progress = Progress(int(plan.units.num_tokens[list(units)].sum()))
+    engines = make_engines(config, dump.settings, served)
+    driver = Driver(engines, config, progress, lambda record: record.claim(dump.root))
+    try:
+        await driver.drive(_as_work(dump, plan, units))
+    finally:
+        progress.close()
+    return progress
+
+
+def _as_work(dump: Dump, plan: Plan, units: Sequence[int]) -> Iterator[DumpUnit]:
+    failures: dict[int, dict[int, Failure]] = defaultdict(dict)
+    for index, failure in dump.survey().failures.items():
+        failures[failure.unit][index] = failure
+    return (DumpUnit(dump, plan, unit, failures.get(unit, {})) for unit in units)
+
+
+def conclude(config: RunConfig, dump: Dump, plan: Plan, progress: Progress) -> RunResult:
+    remove_dead_temps(dump.root)  # now also those of the servers that were just stopped
+    survey = dump.survey()
+    advice = finish_dump(dump.root) if survey.committed else ""
+    return RunResult(
+        status=status(dump.root),
+        complete=not pending_units(config, plan, survey),
+        conversations=progress.conversations,
+        tokens=progress.tokens,
+        computed_tokens=progress.computed_tokens,
+        bytes=progress.bytes,
+        seconds=progress.seconds,
+        advice=advice,
+    )

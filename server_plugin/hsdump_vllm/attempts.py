@@ -1,0 +1,164 @@
+"""The server's end of the meta channel: from a request's key to a writer, and back to a receipt."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+from hsdump.channel import (
+    KEY_ARG,
+    KEY_PATTERN,
+    SLOT_ARG,
+    Answer,
+    Channel,
+    ChannelError,
+    Meta,
+    ServerInfo,
+)
+from hsdump.errors import HsdumpError
+from hsdump.model_facts import weights_revision
+from hsdump.store.formats import POST, PRE
+from hsdump.store.norm import fit_norm
+from hsdump.store.receipt import Fault, Receipt
+from hsdump.store.writer import UnitWriter
+from hsdump_vllm.runners import NewRequest
+
+COMMIT_THREADS = 8
+SWEEP_SECONDS = 1.0
+ABANDONED_SECONDS = 120  # with no request and no touch of the meta file
+REMEMBERED_KEYS = 4096
+
+
+@dataclass
+class Attempt:
+    writer: UnitWriter
+    lora: str | None = None
+    synchronous: bool = False  # the files must exist before the reply leaves
+    unfinished: set[int] = field(init=False)
+    active_at: float = field(default_factory=time.monotonic)
+    touched_ns: int = 0
+
+    def __post_init__(self) -> None:
+        self.unfinished = set(range(len(self.writer.order.conversations)))
+
+
+@dataclass(frozen=True)
+class Binding:
+    attempt: Attempt
+    slot: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    key: str
+    lora_path: str | None
+
+
+class Attempts:
+    def __init__(
+        self, channel: Channel, info: ServerInfo, decoder: torch.nn.Module, logger: logging.Logger
+    ) -> None:
+        self._channel, self._info, self._decoder, self._logger = channel, info, decoder, logger
+        self._live: dict[str, Attempt] = {}
+        self._ended: OrderedDict[str, None] = OrderedDict()  # a late request must not reopen one
+        self._committer = ThreadPoolExecutor(COMMIT_THREADS, "hsdump-commit")
+        threading.Thread(target=self._sweep_for_ever, name="hsdump-sweep", daemon=True).start()
+
+    def bind(self, request: NewRequest) -> Binding | Probe | None:
+        """Where a request's rows go. A fault is answered through the channel, never raised."""
+        key, slot = request.extra_args[KEY_ARG], request.extra_args.get(SLOT_ARG, 0)
+        if not isinstance(key, str) or not KEY_PATTERN.fullmatch(key):
+            self._logger.warning("hsdump ignores a request whose key is not a plain name")
+            return None
+        attempt = self._live.get(key)
+        if attempt is None and key in self._ended:
+            return None
+        try:
+            if attempt is None:
+                meta = self._channel.read_meta(key)
+                if meta.order is None:
+                    return Probe(key, request.lora_path)
+                attempt = self._open(key, meta)
+            conversations = attempt.writer.order.conversations
+            if not isinstance(slot, int) or not 0 <= slot < len(conversations):
+                raise ChannelError("a request names a slot that its meta file lacks")
+            if not np.array_equal(request.token_ids or [], conversations[slot].input_ids):
+                raise ChannelError(f"the tokens sent for slot {slot} differ from the meta file's")
+            if request.lora != attempt.lora:
+                raise ChannelError(
+                    f"slot {slot} ran with adapter {request.lora}, not {attempt.lora}"
+                )
+        except Exception as error:  # a client's file must never take the engine down
+            fault = Fault(reason="bad_request", detail=str(error))
+            if attempt:
+                attempt.writer.close(fault)
+            else:
+                self._end(key, Answer(error=fault))
+            return None
+        return Binding(attempt, slot)
+
+    def answer_probe(self, probe: Probe, states: Mapping[str, torch.Tensor] | Fault) -> None:
+        """Say what this server captures, checking the final norm against real states."""
+        if isinstance(states, Fault):
+            return self._end(probe.key, Answer(error=states))
+        info = self._info.model_copy(deep=True)
+        if path := probe.lora_path:
+            info.adapter, info.adapter_revision = path, weights_revision(path)
+        try:
+            if info.final_state:
+                info.record.norm = fit_norm(self._decoder, states[PRE], states[POST])
+        except Exception as error:
+            return self._end(probe.key, Answer(error=Fault(reason="probe", detail=str(error))))
+        self._end(probe.key, Answer(server=info))
+
+    def _open(self, key: str, meta: Meta) -> Attempt:
+        order, info = meta.order, self._info
+        assert order is not None
+        if meta.instance not in (None, info.instance):
+            raise ChannelError("the server was restarted, or several stand behind one address")
+        captured = set(order.layers) <= set(info.layers) and order.final_state <= info.final_state
+        if not captured or order.hidden_size != info.hidden_size:
+            raise ChannelError("the meta file asks for states that this server does not capture")
+        attempt = self._live[key] = Attempt(UnitWriter(order, self._committer), meta.lora)
+        attempt.writer.receipt.add_done_callback(partial(self._deliver, key))
+        return attempt
+
+    def _deliver(self, key: str, receipt: Future[Receipt]) -> None:
+        self._end(key, Answer(**dict(receipt.result())))
+
+    def _end(self, key: str, answer: Answer) -> None:
+        self._ended[key] = None
+        self._live.pop(key, None)
+        if len(self._ended) > REMEMBERED_KEYS:
+            self._ended.popitem(last=False)
+        if answer.error:
+            self._logger.warning("hsdump: attempt %s failed: %s", key, answer.error.detail)
+        try:
+            # Without a meta file nobody waits, and any request could litter the folder.
+            if self._channel.meta_path(key).exists():
+                self._channel.answer(key, answer)
+        except (HsdumpError, OSError) as error:
+            self._logger.error("hsdump: %s", error)
+
+    def _sweep_for_ever(self) -> None:
+        while True:
+            time.sleep(SWEEP_SECONDS)
+            for key, attempt in self._live.copy().items():
+                if self._is_abandoned(key, attempt):
+                    attempt.writer.close(Fault(reason="abandoned", detail="its client has gone"))
+
+    def _is_abandoned(self, key: str, attempt: Attempt) -> bool:
+        try:
+            touched_ns = self._channel.meta_path(key).stat().st_mtime_ns
+        except OSError:
+            return True
+        if touched_ns != attempt.touched_ns:  # only a change counts: the hosts' clocks may differ
+            attempt.touched_ns, attempt.active_at = touched_ns, time.monotonic()
+        return time.monotonic() - attempt.active_at > ABANDONED_SECONDS

@@ -1,0 +1,100 @@
+"""ModelOpt's one-file protocol: a request without a key is dumped to where one meta file says."""
+
+import logging
+import os
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hsdump.channel import ChannelError, ServerInfo, explain_malformed, read_own_file
+from hsdump.store.order import Order
+from hsdump.store.receipt import Fault, Receipt
+from hsdump.store.unit import Conversation
+from hsdump.store.writer import UnitWriter
+from hsdump_vllm.attempts import Attempt, Binding
+from hsdump_vllm.runners import NewRequest
+
+_OVERLAP = "two requests without a key overlap, and the meta file could belong to either"
+
+
+class LegacyMeta(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    conversation_id: str
+    output_file: Path
+
+
+@dataclass(frozen=True)
+class _Claim:
+    request_id: str
+    meta: LegacyMeta
+    writer: UnitWriter
+
+
+class LegacyChannel:
+    def __init__(self, meta_file: Path, info: ServerInfo, logger: logging.Logger) -> None:
+        self._meta_file, self._info, self._logger = meta_file, info, logger
+        self._running: set[str] = set()
+        self._just_finished: set[str] = set()
+        self._last: _Claim | None = None
+
+    def finish(self, request_ids: set[str]) -> None:
+        self._just_finished = self._running & request_ids
+        self._running -= request_ids
+
+    def bind(self, request: NewRequest) -> Binding | None:
+        if request.id in self._running:
+            return None
+        others, self._running = self._running, self._running | {request.id}
+        if not os.path.lexists(self._meta_file):
+            return None
+        try:
+            meta = self._read()
+            last = self._last
+            # A request that waited in the queue shows up as its rival finishes.
+            if last and last.meta == meta and last.request_id in others | self._just_finished:
+                self._retract(last)
+                raise ChannelError(_OVERLAP)
+            if others:
+                raise ChannelError(_OVERLAP)
+            order = self._order(meta, request)
+            if (order.root / order.files[0]).exists():
+                raise ChannelError(f"{meta.output_file} exists already")
+        except Exception as error:  # a client's file must never take the engine down
+            self._logger.error("hsdump does not dump this request: %s", error)
+            return None
+        writer = UnitWriter(order)
+        writer.receipt.add_done_callback(self._report)
+        self._last = _Claim(request.id, meta, writer)
+        return Binding(Attempt(writer, synchronous=True), 0)
+
+    def _read(self) -> LegacyMeta:
+        try:
+            return LegacyMeta.model_validate_json(read_own_file(self._meta_file))
+        except ValidationError as error:
+            raise explain_malformed(self._meta_file, error) from None
+
+    def _order(self, meta: LegacyMeta, request: NewRequest) -> Order:
+        ids = np.array(request.token_ids or [], np.int32)
+        output = meta.output_file.absolute()
+        return Order(
+            root=output.parent,
+            files=[output.name],
+            format="modelopt",
+            # This protocol carries no mask.
+            conversations=[Conversation(0, meta.conversation_id, ids, np.ones(len(ids), np.uint8))],
+            **self._info.model_dump(include={"layers", "final_state", "dtype", "hidden_size"}),
+        )
+
+    def _retract(self, claim: _Claim) -> None:
+        claim.writer.close(Fault(reason="overlap", detail=_OVERLAP))
+        if claim.writer.receipt.result().bytes:
+            claim.meta.output_file.unlink(missing_ok=True)
+
+    def _report(self, done: Future[Receipt]) -> None:
+        receipt = done.result()
+        for fault in filter(None, [receipt.error, *receipt.faults.values()]):
+            self._logger.error("hsdump did not dump a request: %s", fault.detail)

@@ -1,0 +1,103 @@
+"""The `--worker-cls` that captures: the platform's own worker, with a tap after each step."""
+
+import os
+from typing import Any
+
+import torch
+import vllm
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+from hsdump.channel import Channel, ServerInfo, new_key
+from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.model_facts import weights_revision
+from hsdump.store.engine_record import EngineRecord
+from hsdump.store.packing import TORCH_DTYPES
+from hsdump_vllm import support
+from hsdump_vllm.attempts import Attempts
+from hsdump_vllm.legacy import LegacyChannel
+from hsdump_vllm.ring import Ring
+from hsdump_vllm.runners import RunnerAdapter
+from hsdump_vllm.tap import Tap
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
+elif current_platform.is_cuda_alike():
+    from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
+else:
+    raise support.UnsupportedError(
+        f"hsdump cannot capture on {current_platform.device_name}: {support.EMBEDDED}"
+    )
+
+logger = init_logger("vllm.hsdump")
+
+
+class CaptureWorker(PlatformWorker):
+    _tap: Tap | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        setup = self._read_setup()
+        self._adapter = RunnerAdapter(self.model_runner)
+        support.check_version(vllm.__version__, self._adapter.missing_names())
+        support.check_config(self.vllm_config, setup)
+        super().load_model(*args, **kwargs)
+
+        info = self._describe(setup)
+        last = {info.num_layers} if setup.final_state else set()
+        layers = tuple(sorted({*setup.layers, *last}))
+        decoder = support.capture_layers(self._adapter.model(), layers, setup.skip_blocks)
+        self._adapter.enable_aux_outputs()
+        if self.rank:  # tensor parallelism replicates the states, and the first rank writes them
+            return
+        num_slots = len(setup.layers) + setup.final_state
+        row_bytes = num_slots * (info.hidden_size * self.model_config.dtype.itemsize + 4)
+        ring = Ring(self.device, info.step_tokens * row_bytes, setup.host_buffer)
+        self._adapter.count_memory(ring.device_bytes)
+        attempts = Attempts(Channel(setup.channel), info, decoder, logger)
+        legacy = None
+        if setup.legacy_meta_file:
+            legacy = LegacyChannel(setup.legacy_meta_file, info, logger)
+        self._tap = Tap(layers, info, ring, attempts, legacy)
+        logger.info("hsdump captures layers %s; its channel is %s", layers, setup.channel)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        output = super().execute_model(scheduler_output)
+        if self._tap:
+            # vLLM's warm-up comes through here too, so internals that no longer fit stop the start.
+            try:
+                step = self._adapter.step(scheduler_output)
+            except AttributeError as error:
+                support.check_version(vllm.__version__, [error.name or str(error)])
+                raise
+            with torch.inference_mode():
+                self._tap.capture(step)
+        return output
+
+    def _read_setup(self) -> PluginSetup:
+        text = os.getenv(ENV_NAME)
+        setup = PluginSetup.model_validate_json(text) if text else None
+        if not setup or self.vllm_config.additional_config.get("hsdump") != setup.graph_key():
+            raise support.UnsupportedError(
+                "hsdump's plugin is not set up: start the server with `hsdump serve`"
+            )
+        return setup
+
+    def _describe(self, setup: PluginSetup) -> ServerInfo:
+        model = self.model_config
+        revision = weights_revision(model.model, model.revision)
+        return ServerInfo(
+            instance=new_key(),
+            model=os.path.abspath(model.model) if os.path.isdir(model.model) else model.model,
+            revision=revision,
+            num_layers=model.hf_text_config.num_hidden_layers,
+            hidden_size=model.get_hidden_size(),
+            layers=setup.layers,
+            final_state=setup.final_state,
+            dtype=next(name for name, dtype in TORCH_DTYPES.items() if dtype == model.dtype),
+            max_model_len=model.max_model_len,
+            step_tokens=self.scheduler_config.max_num_batched_tokens,
+            record=EngineRecord(
+                engine=f"vLLM {vllm.__version__}, {self._adapter.name}",
+                overrides=support.overrides(self.vllm_config),
+            ),
+        )

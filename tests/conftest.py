@@ -1,0 +1,16 @@
+import os
+
+import pytest
+from support.models import SMOL
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+
+@pytest.fixture(scope="session")
+def smol_server():
+    """SmolLM2 on real vLLM, with the plugin, prefix caching and 256 tokens a step."""
+    from support.servers import serve
+
+    with serve(SMOL, "--max-model-len", 2048, "--max-num-batched-tokens", 256) as server:
+        yield server
