@@ -48,6 +48,7 @@ def read(tmp_path):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("  ", "\t").replace(": ", ":\t").replace("512", "512\t"),
         CLEAN.replace("max_seq_len", "--Max-Seq-Len"),
+        CLEAN.replace(" ", "\xa0"),
         "---\n# A job.\n" + CLEAN + "...\n",
     ],
 )

@@ -96,6 +96,13 @@ def test_any_chunk_size_and_any_cut(layout, size, cut):
 @pytest.mark.parametrize("first", ["[1, 2]", "[INFO] saved", "{", '{"a": 1,', '"text"', "null"])
 def test_a_broken_first_line_does_not_change_how_the_rest_is_read(read, first):
     assert read(first + "\n" + LAYOUTS["lines"]) == ["bad_json", *ROWS]
+    assert read(first + "\n42\n" + LAYOUTS["lines"]) == ["bad_json", "bad_json", *ROWS]
+
+
+@pytest.mark.parametrize("layout", ["lines", "array", "indented_array"])
+def test_remarks_around_the_rows_cost_no_row(read, layout):
+    assert read(f"// exported\n{LAYOUTS[layout]}") == ["bad_json", *ROWS]
+    assert read(f"```json\n{LAYOUTS[layout]}\n```\n") == ["bad_json", *ROWS, "bad_json"]
 
 
 @pytest.mark.parametrize("broken", ['{"a": [1,]}', '{"a": oops}', "17", "oops", "{'a': 1}"])
@@ -176,6 +183,15 @@ def test_arrow_adds_no_keys_to_a_tool_call(read):
     assert read(as_bytes(pq.write_table, pa.Table.from_pylist(rows))) == rows
     pairs = pa.array([[("port", "Cork")]], pa.map_(pa.string(), pa.string()))
     assert read(as_bytes(pq.write_table, pa.table({"arguments": pairs}))) == rows[:1]
+
+
+def test_fields_of_mixed_types_as_datasets_stores_them(read):
+    import datasets
+
+    rows = [{"turns": [{"content": "Why?"}, {"content": [{"type": "text", "text": "So."}]}]}]
+    table = datasets.Dataset.from_list(rows, on_mixed_types="use_json").data.table
+    assert read(as_bytes(pq.write_table, table)) == rows
+    assert read(as_bytes(write_ipc, table, opener=pa.ipc.new_stream)) == rows
 
 
 def test_a_damaged_row_group_costs_only_its_rows(read):

@@ -97,6 +97,15 @@ def test_tool_calls(calls):
     assert chat.tools == [{"type": "function", "function": FUNCTION}]
 
 
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [({"high": "é"}, '{"high": "é"}'), ([1], "[1]"), ([{"type": "text", "text": "low"}], "low")],
+)
+def test_a_tools_result(content, text):
+    chat = parse_row({"messages": [ANSWER, {"role": "tool", "content": content}]}, options())
+    assert chat.messages[1]["content"] == text
+
+
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
 def test_reasoning(key):
     chat = parse_row({"messages": [ASK, ANSWER | {key: "Hm."}]}, options())

@@ -41,6 +41,13 @@ DIFFERENCES = [
     ("laguna|laguna_v2|qwen3_5_nothink", ".*reasoning", "(Some|More)thought.", ""),
     ("inkling", "tool|tool_last", "", r"<\|content_text\|><\|end_message\|><\|message_model\|>"),
 ]
+# Where the twin renders other text: what to take out of our trained text, and out of the twin's.
+TEXT_DIFFERENCES = [
+    ("glm.*", ".*", "", r"<\|(user|observation)\|>$"),
+    ("glm.*", "two_answers", "", r"<\|user\|>"),
+    ("olmo3_instruct.*", ".*", "</s>$", r"<\|im_end\|>$"),
+    ("qwen3_5_nothink", "earlier_reasoning", "Morethought.", ""),
+]
 END_TOKEN = r"<[^<>]*(end|eot)[^<>]*>"
 
 
@@ -66,32 +73,50 @@ def forms(row):
 
 
 def by_transformers(tokenizer, name, row, **kwargs):
-    source = (TRL_TEMPLATES / f"{name}.jinja").read_text("utf-8")
+    # Transformers 4.57 misses a tag that opens the text, so one token is put first and taken off.
+    source = "~{# #}\n" + (TRL_TEMPLATES / f"{name}.jinja").read_text("utf-8")
     for messages in forms(row):
         try:
             result = tokenizer.apply_chat_template(
                 messages, tools=row["tools"], chat_template=source, return_dict=True, **kwargs
             )
-        except Exception:  # noqa: BLE001, S112
+        except Exception:
             continue
         text = decode(tokenizer, result["input_ids"])
         if "secret" in text and "'type': 'text'" not in text:
-            return result
+            return {key: values[1:] for key, values in result.items()}
     return None
 
 
-def unexplained(name, chat, tokenizer, encoded, twin_mask):
-    pairs = list(zip(encoded.loss_mask, twin_mask, strict=True))
-    ours, theirs = (
-        THINK_MARKERS.sub("", "".join(runs(tokenizer, encoded.input_ids, pairs, value)))
-        for value in ((1, 0), (0, 1))
-    )
-    for names, chats, only_ours, only_theirs in DIFFERENCES:
+def squeezed(texts):
+    return THINK_MARKERS.sub("", "".join(texts))
+
+
+def without_listed(differences, name, chat, ours, theirs):
+    for names, chats, only_ours, only_theirs in differences:
         if re.fullmatch(names, name) and re.fullmatch(chats, chat):
             ours, theirs = re.sub(only_ours, "", ours), re.sub(only_theirs, "", theirs)
-    if chat == "tool" and "dropped_tool_call" in encoded.notes:
-        theirs = re.sub(END_TOKEN, "", theirs, count=1)
     return ours, theirs
+
+
+def compare(name, chat, tokenizer, encoded, twin):
+    """Fails on a difference that is not listed. Returns the row of the docs' table."""
+    ids, mask = encoded.input_ids.tolist(), encoded.loss_mask
+    if twin["input_ids"] == ids:
+        pairs = list(zip(mask, twin["assistant_masks"], strict=True))
+        found = [squeezed(runs(tokenizer, ids, pairs, only)) for only in ((1, 0), (0, 1))]
+        ours, theirs = without_listed(DIFFERENCES, name, chat, *found)
+        if chat == "tool" and "dropped_tool_call" in encoded.notes:
+            theirs = re.sub(END_TOKEN, "", theirs, count=1)
+        assert (ours, theirs) == ("", ""), chat
+        return "listed" if any(found) else "equal"
+    twin_runs = runs(tokenizer, twin["input_ids"], twin["assistant_masks"])
+    found = [squeezed(runs(tokenizer, ids, mask)), squeezed(twin_runs)]
+    ours, theirs = without_listed(TEXT_DIFFERENCES, name, chat, *found)
+    if "dropped_reasoning" in encoded.notes:
+        theirs = theirs.replace("Somethought.", "")
+    assert ours == theirs, chat
+    return "other_text_equal" if found[0] == found[1] else "other_text_listed"
 
 
 def test_the_count_in_the_docs():
@@ -100,7 +125,9 @@ def test_the_count_in_the_docs():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_against_the_twin(name, model, record_property):
-    encoder = make_encoder(model, chat_template=TRL_TEMPLATES / f"{name}.jinja")
+    path = TRL_TEMPLATES / f"{name}.jinja"
+    encoder = make_encoder(model, chat_template=path)
+    last_only = make_encoder(model, chat_template=path, train_on="last")
     tokenizer = encoder.tokenizer
     allowed = next((v for k, v in WRITTEN_BY_THE_MODEL.items() if name.startswith(k)), "$^")
     for chat, row in ROWS.items():
@@ -125,14 +152,10 @@ def test_against_the_twin(name, model, record_property):
         if chat != "echo":
             assert "first answer" not in outside, chat
 
+        if chat in ("multi_turn", "two_tools"):
+            assert trained(last_only, encode_row(last_only, row)) == under[-1:], chat
+
         twin = by_transformers(
             tokenizer, f"{name}_training", row, return_assistant_tokens_mask=True
         )
-        if twin is None or twin["input_ids"] != stock["input_ids"]:
-            record_property(chat, "other_text")
-            continue
-        mask = twin["assistant_masks"]
-        assert unexplained(name, chat, tokenizer, encoded, mask) == ("", ""), chat
-        pairs = [ours != theirs for ours, theirs in zip(encoded.loss_mask, mask, strict=True)]
-        differing = THINK_MARKERS.sub("", "".join(runs(tokenizer, encoded.input_ids, pairs)))
-        record_property(chat, "listed" if differing else "equal")
+        record_property(chat, compare(name, chat, tokenizer, encoded, twin))

@@ -19,6 +19,10 @@ from hsdump.errors import UsageError
 
 _MAX_BYTES = 2**20
 _PATH_KEY = re.compile(r"model|chat_template|.*_(dir|file)")
+# YAML wants plain spaces in these places, but editors put tabs there and web pages no-break ones.
+_SPACING = re.compile(
+    r"^[ \t\xa0]*(?:[\w-]+:|-)?[ \t\xa0]*|(?<![ \t])[ \t]+(?=\r?$|#)", re.MULTILINE
+)
 _FLAG_AND_VALUE = re.compile(r"(--?[A-Za-z][\w.-]*)\s+(.+)", re.DOTALL)
 
 
@@ -38,7 +42,7 @@ def _refuse_repeats(node: yaml.MappingNode) -> None:
     for key, _ in node.value:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
-            raise ValueError(f"line {line} has a key that is not a name")  # noqa: TRY004
+            raise ValueError(f"line {line} has a key that is not a name")
         if (name := _name(key.value)) in lines:
             raise ValueError(f"{key.value!r} is set on lines {lines[name]} and {line}; keep one")
         lines[name] = line
@@ -72,15 +76,14 @@ def _read(path: Path) -> dict[str, Any]:
     if len(raw) > _MAX_BYTES:
         raise ValueError("it is over 1 MiB; is it a settings file?")
     text = raw.decode(json.detect_encoding(raw)).rstrip("\x1a\x00")
-    # YAML forbids tabs as indentation and PyYAML also after a colon, but editors put them there.
-    text = re.sub(r"(?m)^[ \t]*(?:-|[\w-]+:)?[ \t]*|(?<![ \t])[ \t]+(?=\r?$|#)", _untabbed, text)
+    text = _SPACING.sub(_as_spaces, text)
     loader = _Loader(text)
     loader.name = str(path)
     document = loader.get_single_node()
     if document is None:
         return {}
     if not isinstance(document, yaml.MappingNode):
-        raise ValueError("it must hold settings as `name: value` lines")  # noqa: TRY004
+        raise ValueError("it must hold settings as `name: value` lines")
     values = {}
     for key, node in document.value:
         name = _name(key.value)
@@ -91,8 +94,8 @@ def _read(path: Path) -> dict[str, Any]:
     return values
 
 
-def _untabbed(match: re.Match[str]) -> str:
-    return match[0].replace("\t", "    ")
+def _as_spaces(match: re.Match[str]) -> str:
+    return match[0].replace("\t", "    ").replace("\xa0", " ")
 
 
 def _value(loader: _Loader, node: yaml.Node, *, is_path: bool = False) -> Any:

@@ -12,7 +12,8 @@ from hsdump.inputs.text_stream import StreamDamage
 _BLANK = " \t\r\n\f\v\xa0\ufeff\x1a\x00"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _NOT_SEPARATOR = re.compile(f"[^{_BLANK},]")
-_TWO_LINES = re.compile(r"([^\r\n]*+)[\r\n]\s*+(\S)")
+_TWO_LINES = re.compile(f"([^\r\n]*+)[\r\n][{_BLANK}]*+(.)")
+_REMARK = re.compile(r"(```|//|#)[^\r\n]{0,1000}[\r\n]")
 _STRUCTURE = re.compile(r'\\.?|"|[\[{]+|[\]}]+|,', re.DOTALL)
 _LOOKAHEAD = 1 << 20
 
@@ -58,26 +59,16 @@ class _Window:
 
 def split_rows(chunks: Iterator[str]) -> Iterator[Payload]:
     window = _Window(chunks)
+    # A remark above an array is a bad row, but must not make the rest read as lines.
+    while window.seek(_NOT_BLANK) and (remark := _REMARK.match(window.text, window.at)):
+        window.at = remark.end()
+        yield remark[0]
     unfinished = False
-    if window.seek(_NOT_BLANK):
-        while not (head := _TWO_LINES.match(window.text, window.at)):
-            if len(window.text) > _LOOKAHEAD or not window.grow():
-                break
-        first, second = (head[1].rstrip(), head[2]) if head else (window.text[window.at :], "")
-        # In one JSON document, no line can open a value right after another has ended.
-        one_a_line = second in ("{", "[") and not first.endswith(("[", ",", ":"))
-        if first.startswith("[") and not one_a_line:
-            window.at += 1
-            rows = _values(window, in_array=True)
-        elif first.startswith("{") and second == '"' and first.endswith(("{", ",")):
-            rows = _values(window, in_array=False)
+    for row in _reader(window):
+        if row is None:
+            unfinished = True
         else:
-            rows = _lines(window, "\r" if head and "\n" not in window.text else "\n")
-        for row in rows:
-            if row is None:
-                unfinished = True
-            else:
-                yield row
+            yield row
     if window.damage or unfinished:
         cause = window.damage or "it ends inside a JSON value"
         yield RowError(
@@ -85,6 +76,22 @@ def split_rows(chunks: Iterator[str]) -> Iterator[Payload]:
             f"the file is cut or corrupt ({cause}), and any rows from here on are lost; "
             "copy or download it again",
         )
+
+
+def _reader(window: _Window) -> Iterator[Payload | None]:
+    """Tell the layout from the first line and the start of the second."""
+    while not (head := _TWO_LINES.match(window.text, window.at)):
+        if len(window.text) > _LOOKAHEAD or not window.grow():
+            break
+    first, second = (head[1].rstrip(), head[2]) if head else (window.text[window.at :], "")
+    is_unclosed = first.endswith(("[", "{", ",", ":"))
+    goes_on = is_unclosed or (second in ("]", "}", ",") and not _is_json(first))
+    if first.startswith("[") and (goes_on or second in ("", "`")):
+        window.at += 1
+        return _values(window, in_array=True)
+    if first.startswith("{") and is_unclosed and second == '"':
+        return _values(window, in_array=False)
+    return _lines(window, "\r" if head and "\n" not in window.text else "\n")
 
 
 def _lines(window: _Window, newline: str) -> Iterator[Payload | None]:
@@ -125,7 +132,7 @@ def _values(window: _Window, *, in_array: bool) -> Iterator[Payload | None]:
         row = _next_value(window)
         if isinstance(row, RowError):
             found = _skip_brackets(window) if indent is None else _skip_lines(window, indent)
-            if not found and row.reason == "bad_json":
+            if not found and row.reason == "bad_json" and (is_open or not in_array):
                 yield None
                 return
         yield row

@@ -78,7 +78,7 @@ def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
             raise _too_deep()
         chars += len(value)
         if isinstance(value, list):
-            if not value or isinstance(value[0], int | float):
+            if set(map(type, value)) <= {int, float, bool}:
                 return value
             if not isinstance(value[0], tuple):
                 return [clean(item, depth + 1) for item in value]

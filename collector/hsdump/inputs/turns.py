@@ -1,5 +1,6 @@
 """From the many ways to write turns and tools to the one that `Chat` holds."""
 
+import json
 import math
 import re
 import reprlib
@@ -92,6 +93,8 @@ def read_turn(turn: Any, where: str) -> dict[str, Any]:
         what = "no role" if given is None else f"the role {reprlib.repr(given)}"
         raise RowError("unknown_role", f"{where} has {what}; use system, user, assistant or tool")
     content = found.get("content", found.get("value", found.get("text", "")))
+    if role == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False)
     message = {"role": role, "content": _text(content, where)}
     if not found.keys() <= _PLAIN_KEYS:
         message |= _extras(found, role, where)
@@ -118,6 +121,14 @@ def _extras(found: dict[str, Any], role: str, where: str) -> dict[str, Any]:
     if not has_text and (unknown := sorted(key for key in found.keys() - _TURN_KEYS if found[key])):
         raise unsupported(f"{where} has {unknown[0]!r} but no 'content'; put its text there")
     return extras
+
+
+def _is_data(content: Any) -> bool:
+    """Whether a tool's result is a JSON value of its own rather than content parts."""
+    return not isinstance(content, str) and not any(
+        isinstance(item, dict) and fields(item).keys() & {"type", *_MEDIA_KEYS}
+        for item in (content if isinstance(content, list) else [content])
+    )
 
 
 def _text(content: Any, where: str) -> str:

@@ -39,7 +39,7 @@ class Encoder:
         self._model = model
         self._options = options
         self._date = options.template_date or datetime.date.today()
-        self._maskers: dict[str, Masker] = {}
+        self._templates: dict[str, tuple[Template, Masker]] = {}
 
     @property
     def tokenizer(self) -> Any:
@@ -69,7 +69,7 @@ class Encoder:
                 if isinstance(each, Tokens):
                     results[index] = self._given(each)
                 else:
-                    template = self._masker(each).template
+                    template, _ = self._template_for(each)
                     chats.append((index, each, template.render(each.messages, each.tools)))
             except RowError as error:
                 results[index] = error
@@ -84,7 +84,7 @@ class Encoder:
 
     def prompt_ids(self, chat: Chat) -> list[int]:
         """The chat and the generation prompt. Raises RowError if the template refuses it."""
-        template = self._masker(chat).template
+        template, _ = self._template_for(chat)
         text = template.render(chat.messages, chat.tools, prompt=True)
         return self._text_tokenizer.with_one_bos(self._text_tokenizer.whole(text).ids)
 
@@ -104,9 +104,9 @@ class Encoder:
         source = getattr(self._tokenizer, "chat_template", None) or {}
         return {"default": source} if isinstance(source, str) else source
 
-    def _masker(self, chat: Chat) -> Masker:
+    def _template_for(self, chat: Chat) -> tuple[Template, Masker]:
         name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
-        if name not in self._maskers:
+        if name not in self._templates:
             tokenizer = self.tokenizer
             if name not in self._sources:
                 raise UsageError(
@@ -115,8 +115,8 @@ class Encoder:
             kwargs = self._options.chat_template_kwargs
             template = Template(tokenizer, self._sources[name], kwargs, self._date)
             added_tokens = tokenizer.get_added_vocab()
-            self._maskers[name] = Masker(template, added_tokens, self._options.train_on)
-        return self._maskers[name]
+            self._templates[name] = template, Masker(template, added_tokens, self._options.train_on)
+        return self._templates[name]
 
     def _given(self, tokens: Tokens) -> Encoded:
         mask = tokens.loss_mask
@@ -139,7 +139,8 @@ class Encoder:
     def _masked(self, chat: Chat, text: str, tokens: Tokenized) -> Encoded:
         ids = self._text_tokenizer.with_one_bos(tokens.ids)
         self._check_length(len(ids), is_exact=tokens.is_whole)
-        spans, notes = self._masker(chat).spans(chat, text)
+        _, masker = self._template_for(chat)
+        spans, notes = masker.spans(chat, text)
         mask = np.full(len(ids), self._options.train_on == "all", np.uint8)
         shift = len(ids) - len(tokens.ids)
         for start, end in spans:

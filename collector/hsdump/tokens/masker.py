@@ -32,7 +32,7 @@ class _Outline:
 
 class Masker:
     def __init__(self, template: Template, added_tokens: Collection[str], train_on: str) -> None:
-        self.template = template
+        self._template = template
         self._frame = Frame(template, added_tokens)
         self._train_on = train_on
         self._outline = lru_cache(maxsize=1024)(self._make_outline)
@@ -42,7 +42,7 @@ class Masker:
         return self._from_outline(chat, text) or self._from_sentinels(chat, text)
 
     def _from_sentinels(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
-        located = locate(self.template, chat, text)
+        located = locate(self._template, chat, text)
         notes = dropped(chat, located)
         if self._train_on == "all":
             return [], notes  # the mask is all ones, a BOS that the text lacks included
@@ -51,11 +51,11 @@ class Masker:
         turns = set(wanted[-1:] if self._train_on == "last" else wanted)
         if not turns:
             raise RowError("no_assistant", "no answer with a weight above 0; remove the row")
-        if self.template.has_tags and len(turns) == len(answers):
+        if self._template.has_tags and len(turns) == len(answers):
             spans = tagged_spans(self._frame, text, located, None)
         elif unmarked := turns.intersection(located.unmarked):
             raise no_mask(f"the template's output changes when turn {min(unmarked)} is marked")
-        elif self.template.has_tags:
+        elif self._template.has_tags:
             spans = tagged_spans(self._frame, text, located, turns)
         else:
             spans = derived_spans(self._frame, chat, text, located, turns)
@@ -96,7 +96,7 @@ class Masker:
             for turn, (role, before, has_text, after) in enumerate(shape)
         ]
         try:
-            text = self.template.render(messages)
+            text = self._template.render(messages)
             spans, notes = self._from_sentinels(Chat(messages), text)
         except RowError:
             return None

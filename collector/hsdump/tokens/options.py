@@ -18,7 +18,7 @@ class TemplateOptions(Options):
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_from_json)] = {}
     """JSON passed to the template, such as '{"enable_thinking": false}'."""
     template_date: datetime.date | None = None
-    """The date that the template prints. Default: the day of the first run."""
+    """The date that the template prints, as YYYY-MM-DD. Default: the day of the first run."""
 
 
 class TokenOptions(TemplateOptions):

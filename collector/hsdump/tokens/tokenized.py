@@ -39,11 +39,15 @@ class TextTokenizer:
         cut = (enough + _CUT_MARGIN) * _CHARS_PER_TOKEN
         results = self._tokenize([text[:cut] for text in texts])
         for index, (text, result) in enumerate(zip(texts, results, strict=True)):
-            if len(text) > cut and len(result.ids) > enough + _CUT_MARGIN:
-                results[index] = Tokenized(result.ids, result.covering, is_whole=False)
-            elif len(text) > cut:
-                results[index] = self.whole(text)
+            if len(text) > cut:
+                results[index] = self._far_enough(text, result, cut, enough + _CUT_MARGIN)
         return results
+
+    def _far_enough(self, text: str, start: Tokenized, cut: int, count: int) -> Tokenized:
+        while len(start.ids) <= count and cut < len(text):
+            cut *= 4
+            start = self.whole(text[:cut])
+        return Tokenized(start.ids, start.covering, is_whole=cut >= len(text))
 
     def whole(self, text: str) -> Tokenized:
         return self._tokenize([text])[0]
