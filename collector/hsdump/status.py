@@ -98,14 +98,14 @@ def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
 
 def describe(status: Status) -> str:
     """The summary for people. It accounts for every row."""
-    lines = [f"{status.rows:,} rows: " + ", ".join(f"{getattr(status, s):,} {s}" for s in STATUSES)]
+    lines = [f"{_rows(status.rows)}: " + ", ".join(f"{getattr(status, s):,} {s}" for s in STATUSES)]
     for name in STATUSES:
         for reason, tally in status.reasons.get(name, {}).items():
             lines.append(f"  {tally.count:,} {name}, {reason}. {_example(tally)}: {tally.detail}")
     for note, tally in status.notes.items():
-        lines.append(f"  In {tally.count:,} rows: {NOTES.get(note, note)}. {_example(tally)}")
+        lines.append(f"  In {_rows(tally.count)}: {NOTES.get(note, note)}. {_example(tally)}")
     if status.absent:
-        lines.append(f"  {status.absent:,} rows come from an earlier input, and stay in the dump")
+        lines.append(f"  Kept from an earlier input, and not in the latest: {_rows(status.absent)}")
     lines.append(
         f"{status.planned_tokens:,} tokens planned, {status.trained_tokens:,} of them trained; "
         f"{status.tokens:,} dumped, in {format_bytes(status.bytes)}"
@@ -116,6 +116,10 @@ def describe(status: Status) -> str:
             f"{status.stored_rows:,} tokens are stored"
         )
     return "\n".join(map(printable, lines))
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def _example(tally: Tally) -> str:

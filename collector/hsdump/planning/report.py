@@ -66,7 +66,7 @@ def _histogram(lengths: np.ndarray) -> dict[int, int]:
 
 def _length_bars(report: PlanReport) -> str:
     most = max(report.lengths.values())
-    lines = [f"Conversations by length in tokens ({report.num_units:,} units):"]
+    lines = [f"Units: {report.num_units:,}. Conversations by length in tokens:"]
     for top, count in report.lengths.items():
         bar = "#" * -(-count * _BAR_WIDTH // most)
         lines.append(f"  {f'{top // 2 + 1:,}-{top:,}':>15} {count:>11,} {bar}".rstrip())

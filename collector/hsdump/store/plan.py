@@ -6,7 +6,7 @@ docs/planning.md describes the files.
 
 import contextlib
 import errno
-import itertools
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,12 +43,7 @@ class Plan:
 
     def __init__(self, root: Path) -> None:
         self.root = Path(root).absolute()
-        self.parts: list[Part] = []
-        for number in itertools.count():
-            if not (folder := part_folder(self.root, number)).exists():
-                break
-            with _reading(folder / layout.PART):
-                self.parts.append(Part.model_validate_json((folder / layout.PART).read_bytes()))
+        self.parts = [_read_part(part_folder(self.root, n)) for n in range(_num_parts(self.root))]
         self.num_conversations = sum(part.num_conversations for part in self.parts)
         table = self._table(layout.UNITS, layout.UNITS_SCHEMA, layout.UNITS_SCHEMA.names)
         self.units = Units(
@@ -66,8 +61,13 @@ class Plan:
                 file_number, group = divmod(offset, part.units_per_file)
                 path = part_folder(self.root, part_number) / layout.tokens_file(file_number)
                 with _parquet(path) as file:
-                    rows = file.read_row_group(group, use_threads=False).to_pylist()
-                return [_conversation(**row) for row in rows]
+                    table = file.read_row_group(group, use_threads=False)
+                    if table.schema != layout.TOKENS_SCHEMA:  # checksums cover only the pages
+                        raise ValueError("other columns")
+                    conversations = [_conversation(**row) for row in table.to_pylist()]
+                    if sum(map(len, conversations)) != self.units.num_tokens[number]:
+                        raise ValueError(f"unit {number} has another number of tokens")
+                    return conversations
         raise IndexError(f"the plan has no unit {number}")
 
     def catalog(self, columns: Sequence[str] = layout.CATALOG_SCHEMA.names) -> pa.Table:
@@ -89,9 +89,8 @@ class Plan:
                     for path in part_folder(self.root, number).iterdir():
                         shutil.copyfile(path, temp / path.name)
                     commit_part(temp, final)
-            with _reading(final / layout.PART):
-                if Part.model_validate_json((final / layout.PART).read_bytes()) != part:
-                    raise UsageError(f"{other_root} holds another plan: use another --output-dir")
+            if _read_part(final) != part:
+                raise UsageError(f"{other_root} holds another plan: use another --output-dir")
 
     def _table(self, name: str, schema: pa.Schema, columns: Sequence[str]) -> pa.Table:
         tables = [schema.empty_table().select(list(columns))]
@@ -138,6 +137,20 @@ def commit_part(temp: Path, final: Path) -> bool:
     return True
 
 
+def _num_parts(root: Path) -> int:
+    """From the highest number, so that a lost part is an error and not the end of the plan."""
+    try:
+        names = os.listdir(root / "plan")
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    return max((int(name) + 1 for name in names if name.isdecimal()), default=0)
+
+
+def _read_part(folder: Path) -> Part:
+    with _reading(folder / layout.PART):
+        return Part.model_validate_json((folder / layout.PART).read_bytes())
+
+
 def _conversation(index: int, id: str, input_ids: bytes, loss_mask: bytes) -> Conversation:
     ids = np.frombuffer(input_ids, "<i4").astype(np.int32)  # a copy, which torch can take
     return Conversation(index, id, ids, np.frombuffer(loss_mask, np.uint8).copy())
@@ -159,6 +172,6 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except PermissionError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (OSError, ValueError, IndexError, pa.ArrowException) as error:
+    except (OSError, ValueError, TypeError, IndexError, pa.ArrowException) as error:
         cause = (str(error).splitlines() or [type(error).__name__])[0]
         raise DamagedError(f"{path} is damaged ({cause}): restore it from a copy") from None
