@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from support.models import SMOL
+
 _SPARE = "<jupyter_script>"
 
 # Like the templates of thinking models, it drops the reasoning of earlier turns.

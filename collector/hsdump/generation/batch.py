@@ -1,6 +1,5 @@
 """`batch`: an OpenAI or a Dynamo batch file, told apart by its first row."""
 
-import asyncio
 import contextlib
 import os
 import tempfile
@@ -21,12 +20,13 @@ from hsdump.generation.openai_job import OpenAIJob
 from hsdump.generation.progress import GenerationSummary
 from hsdump.inputs.sources import Source, file_source
 from hsdump.store.commit import storage_errors
+from hsdump.tasks import interruptible, run_to_end
 from hsdump.terminal import log
 
 
 def batch(config: BatchConfig) -> GenerationSummary:
     """Answer each row of a batch file exactly once, however often this is stopped and rerun."""
-    return asyncio.run(_batch(config))
+    return run_to_end(_batch(config))
 
 
 async def _batch(config: BatchConfig) -> GenerationSummary:
@@ -41,7 +41,8 @@ async def _batch(config: BatchConfig) -> GenerationSummary:
 
 
 async def _answer(config: BatchConfig, source: Source) -> GenerationSummary:
-    is_dynamo, digest = inspect_batch(source)
+    with interruptible():
+        is_dynamo, digest = inspect_batch(source)
     if not is_dynamo and config.request_template:
         raise UsageError('--request-template is for {"text"} rows; these have their own bodies')
     if not is_dynamo and config.output_file is None:

@@ -81,7 +81,7 @@ def _line(row: Row) -> str:
     payload = row.record.payload
     with (
         contextlib.suppress(OSError),
-        open(row.file, encoding="utf-8-sig", errors="replace") as file,
+        open(row.file, encoding="utf-8-sig", errors="surrogateescape") as file,
     ):
         filled = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         for number, line in islice(filled, row.record.row, row.record.row + 1):

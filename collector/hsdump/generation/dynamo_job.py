@@ -78,7 +78,7 @@ class DynamoJob(BatchJob):
             except RefusedError as refusal:
                 if "context length" not in str(refusal):
                     raise
-        # vLLM refuses a limit above the room that the prompt leaves; with none, it takes that room.
+        # None means the room left. vLLM 0.26 refuses more than that; later ones, the context.
         return await endpoint.server.client.post("/v1/chat/completions", body | {_LIMIT: None})
 
     def _count(self, text: str, given: Any) -> int:

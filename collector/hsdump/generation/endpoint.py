@@ -11,6 +11,7 @@ from hsdump.engines.servers import OwnedServer, RunningServer
 from hsdump.errors import HsdumpError, UsageError
 from hsdump.generation.config import JobOptions
 from hsdump.options import ModelOptions
+from hsdump.tasks import cancel_all
 
 T = TypeVar("T")
 
@@ -89,12 +90,5 @@ async def all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     try:
         return await asyncio.gather(*tasks)
     except BaseException:
-        await cancel(tasks)
+        await cancel_all(tasks)
         raise
-
-
-async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
-    tasks = list(tasks)
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,6 +1,5 @@
 """`generate`: conversations in, the model's own replies out, with their exact tokens."""
 
-import asyncio
 import dataclasses
 import itertools
 import json
@@ -29,6 +28,7 @@ from hsdump.inputs.conversation import Chat, RowError, Tokens
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import Source, find_sources
+from hsdump.tasks import run_to_end
 
 # A sample's later requests step the seed by this, or each would repeat the first one's noise.
 _SEED_STRIDE = 2**40
@@ -42,7 +42,7 @@ def generate(config: GenerateConfig) -> GenerationSummary:
         async with open_servers(config) as servers:
             return await generate_on(config, sources, servers)
 
-    return asyncio.run(run())
+    return run_to_end(run())
 
 
 async def generate_on(

@@ -15,13 +15,14 @@ from tqdm import tqdm
 from hsdump.engines.servers import RunningServer
 from hsdump.errors import UsageError
 from hsdump.generation.config import JobOptions
-from hsdump.generation.endpoint import Endpoint, all_or_none, cancel
+from hsdump.generation.endpoint import Endpoint, all_or_none
 from hsdump.generation.journal import Journal, errors_path, progress_path
 from hsdump.generation.loop import Result, WorkLoop
 from hsdump.generation.progress import GenerationSummary, Progress, keep_log
 from hsdump.generation.rows import Outcome, Row, read_rows
 from hsdump.inputs.conversation import RowError
 from hsdump.inputs.sources import Source
+from hsdump.tasks import cancel_all, interruptible
 from hsdump.terminal import log
 
 ERRORS_SHOWN = 10
@@ -75,13 +76,12 @@ class Job(ABC):
 
     async def run(self, servers: Sequence[RunningServer], model: str) -> GenerationSummary:
         options, summary = self.options, self.summary
-        settings = self.settings() | {"model": model, "revision": options.revision}
+        settings = self.settings() | options.model_dump(include={"revision", "lora"})
+        settings["model"] = model
         with Journal(self.output) as self._journal:
-            summary.rows = self._journal.resume(
-                settings | {"lora": options.lora},
-                read_rows(self.sources, self.limit),
-                overwrite=options.overwrite,
-            )
+            with interruptible():
+                rows = read_rows(self.sources, self.limit)
+                summary.rows = self._journal.resume(settings, rows, overwrite=options.overwrite)
             summary.done = self._journal.num_done
             summary.pending = summary.rows - summary.done
             if summary.done:
@@ -119,7 +119,7 @@ class Job(ABC):
             with self.bar() as self._bar:
                 await loop.run(self.endpoints)
         finally:
-            await cancel(logs)
+            await cancel_all(logs)
         summary.submitted = loop.submitted
         summary.seconds = time.time() - summary.t0
         summary.tok_per_s = summary.gen_tokens / max(summary.seconds, 1e-9)

@@ -11,9 +11,10 @@ from typing import Any
 from hsdump.engines.client import RefusedError
 from hsdump.engines.servers import OwnedServer
 from hsdump.errors import EngineDownError
-from hsdump.generation.endpoint import Endpoint, WrongReplyError, cancel
+from hsdump.generation.endpoint import Endpoint, WrongReplyError
 from hsdump.generation.rows import Outcome, Row
 from hsdump.inputs.conversation import RowError
+from hsdump.tasks import cancel_all
 from hsdump.terminal import log
 
 MAX_RESTARTS = 3  # in a row, with no answer in between
@@ -71,7 +72,7 @@ class WorkLoop:
                 elif self._running:
                     self._collect(await self._ended.get())
         finally:
-            await cancel(self._running)
+            await cancel_all(self._running)
 
     def _has_work(self) -> bool:
         expired = self._deadline is not None and time.time() >= self._deadline

@@ -1,6 +1,5 @@
 """`readout`: how likely the model finds each option, at once or after a chain of thought."""
 
-import asyncio
 import math
 import re
 import time
@@ -25,6 +24,7 @@ from hsdump.generation.prompts import END_THINK, THINK, Prompter, prompt_setting
 from hsdump.generation.rows import Outcome, Row, Sample
 from hsdump.inputs.conversation import RowError
 from hsdump.inputs.sources import Source, file_source
+from hsdump.tasks import run_to_end
 from hsdump.terminal import log
 
 
@@ -37,7 +37,7 @@ def readout(config: ReadoutConfig) -> GenerationSummary:
             model = await served_model(config, servers)
             return await _ReadoutJob(config, sources, model).run(servers, model)
 
-    return asyncio.run(run())
+    return run_to_end(run())
 
 
 async def read_letters(endpoint: Endpoint, prompt: list[int], letters: list[int]) -> list[float]:

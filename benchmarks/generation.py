@@ -1,0 +1,231 @@
+"""Output tokens/s of `hsdump generate` and `hsdump batch`, against in-process `LLM.generate`.
+
+    python benchmarks/generation.py --model DIR --out generation.json
+
+DIR holds a config.json and a tokenizer with a chat template; the weights are random. The engine
+and the server start side by side with the same settings, and are timed in turn on the same prompts
+and sampling. The peer gets its prompts already tokenized and writes no file.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import hsdump
+from hsdump.engines.vllm_command import cpu_build, serve_command, serve_environment
+from hsdump.generation.options import NO_PENALTIES, PLAIN_SAMPLING
+from hsdump.options import ModelOptions
+
+PEER = "LLM.generate"
+SAMPLING = PLAIN_SAMPLING | NO_PENALTIES
+WORDS = (
+    *("explain", "why", "the", "river", "model", "of", "a", "small", "city", "changes", "when"),
+    *(
+        "people",
+        "write",
+        "about",
+        "light",
+        "and",
+        "water",
+        "in",
+        "winter",
+        "with",
+        "three",
+        "rules",
+    ),
+)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--go", type=Path, help="Create GO.ready when warm, then wait for GO.")
+    parser.add_argument("--seconds", type=float, default=6, help="About how long one timing takes.")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--budget", type=float, default=100, help="Seconds for all the timings.")
+    parser.add_argument("--max-num-seqs", type=int, default=128)
+    parser.add_argument("--max-tokens", type=int, default=320)
+    parser.add_argument("--kv-gib", type=float, default=8, help="Each engine's KV cache.")
+    return parser.parse_args()
+
+
+def engine_settings(args):
+    return {
+        "load_format": "dummy",
+        "dtype": "bfloat16",
+        "max_model_len": 1024,
+        "max_num_seqs": args.max_num_seqs,
+        "max_num_batched_tokens": 1024 if cpu_build() else 8192,
+        "kv_cache_memory_bytes": int(args.kv_gib * 2**30),
+        "gpu_memory_utilization": 0.05,
+        "generation_config": "vllm",
+    }
+
+
+@contextlib.contextmanager
+def server(args, log):
+    """Yield a function that waits for the server and returns its address."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in engine_settings(args).items()]
+    flags += ["--no-enable-prefix-caching", f"--port={port}"]
+    with log.open("wb") as sink:
+        process = subprocess.Popen(
+            serve_command(ModelOptions(model=args.model), flags),
+            env=serve_environment(flags),
+            stdout=sink,
+            stderr=sink,
+            start_new_session=True,
+        )
+
+    def address():
+        url = f"http://127.0.0.1:{port}"
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        while process.poll() is None:
+            with contextlib.suppress(OSError), direct.open(f"{url}/health", timeout=5):
+                return url
+            time.sleep(0.25)
+        raise SystemExit(f"The server exited:\n{log.read_text(errors='replace')[-4000:]}")
+
+    try:
+        yield address
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+class Contenders:
+    """Each takes the prompts of `load`, and returns its tokens, seconds and whole-call seconds."""
+
+    def __init__(self, args, llm, url, folder):
+        self.args, self.llm, self.folder = args, llm, folder
+        self.common = {"base_url": url, "output_file": folder / "out.jsonl", "overwrite": True}
+
+    def by_name(self):
+        return {
+            PEER: self.in_process,
+            "generate": self.generate,
+            "batch (completions)": lambda: self.batch("completions"),
+            "batch (chat)": lambda: self.batch("chat"),
+        }
+
+    def load(self, count, max_tokens):
+        rng, tokenizer = random.Random(0), self.llm.get_tokenizer()
+        texts = [" ".join(rng.choices(WORDS, k=rng.randint(20, 80))) for _ in range(count)]
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+        self.ids = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
+        self.sampling = SAMPLING | {"max_tokens": max_tokens}
+        self.write("generate", [{"id": at, "messages": chat} for at, chat in enumerate(chats)])
+        for name, url, bodies in (
+            ("completions", "/v1/completions", [{"prompt": ids} for ids in self.ids]),
+            ("chat", "/v1/chat/completions", [{"messages": chat} for chat in chats]),
+        ):
+            rows = [
+                {"custom_id": str(at), "method": "POST", "url": url, "body": body | self.sampling}
+                for at, body in enumerate(bodies)
+            ]
+            self.write(name, rows)
+
+    def write(self, name, rows):
+        (self.folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def in_process(self):
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": ids} for ids in self.ids]
+        started = time.perf_counter()
+        results = self.llm.generate(prompts, SamplingParams(**self.sampling), use_tqdm=False)
+        seconds = time.perf_counter() - started
+        return sum(len(result.outputs[0].token_ids) for result in results), seconds, seconds
+
+    def generate(self):
+        config = hsdump.GenerateConfig(
+            input_file=self.folder / "generate.jsonl",
+            model=self.args.model,
+            max_tokens=self.sampling["max_tokens"],
+            **self.common,
+        )
+        return self.timed(hsdump.generate, config)
+
+    def batch(self, name):
+        config = hsdump.BatchConfig(input_file=self.folder / f"{name}.jsonl", **self.common)
+        return self.timed(hsdump.batch, config)
+
+    def timed(self, command, config):
+        """A summary's seconds run from the first row read to the last row written."""
+        started = time.perf_counter()
+        summary = command(config)
+        whole = time.perf_counter() - started
+        if summary.done != len(self.ids) or summary.counts.get("error_rows"):
+            raise SystemExit(f"Not every row was answered: {summary}")
+        return summary.gen_tokens, summary.seconds, whole
+
+
+def measure(args, contenders, facts):
+    started = time.perf_counter()
+    contenders.load(args.max_num_seqs, args.max_tokens)
+    waves = max(1, round(args.seconds / contenders.in_process()[1]))
+    contenders.load(waves * args.max_num_seqs, args.max_tokens)
+    facts |= {"prompts": len(contenders.ids), "prompt_tokens": sum(map(len, contenders.ids))}
+    runs = {name: [] for name in contenders.by_name()}
+    for _ in range(args.repeats):
+        round_started = time.perf_counter()
+        for name, run in contenders.by_name().items():
+            tokens, seconds, whole = run()
+            runs[name].append({"tokens": tokens, "seconds": seconds, "whole_call_seconds": whole})
+        rates = {
+            name: statistics.median(run["tokens"] / run["seconds"] for run in timings)
+            for name, timings in runs.items()
+        }
+        ratios = {name: rate / rates[PEER] for name, rate in rates.items()}
+        report = facts | {"tokens_per_s": rates, "ratio": ratios, "runs": runs}
+        args.out.write_text(json.dumps(report, indent=2) + "\n")
+        if 2 * time.perf_counter() - round_started - started > args.budget:
+            break
+    for name, rate in rates.items():
+        print(f"{name:20} {rate:9,.0f} tokens/s  {ratios[name]:.3f}  ({len(runs[name])} runs)")
+
+
+def main():
+    args = parse_arguments()
+    os.environ.update(serve_environment(["--kv-cache-memory-bytes", "set"]))
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    log = args.out.with_suffix(".server.log")
+    with tempfile.TemporaryDirectory() as folder, server(args, log) as address:
+        import torch
+        import vllm
+
+        settings = engine_settings(args) | {"enable_prefix_caching": False}
+        llm = vllm.LLM(args.model, enforce_eager=cpu_build(), **settings)
+        contenders = Contenders(args, llm, address(), Path(folder))
+        contenders.load(args.max_num_seqs, 8)
+        for warm_up in contenders.by_name().values():
+            warm_up()
+        device = "CPU" if cpu_build() else torch.cuda.get_device_name()
+        facts = {"device": device, "vllm": vllm.__version__, "model": args.model}
+        facts |= {"engine": settings, "sampling": SAMPLING | {"max_tokens": args.max_tokens}}
+        if args.go:
+            Path(f"{args.go}.ready").touch()
+            while not args.go.exists():
+                time.sleep(0.1)
+        measure(args, contenders, facts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""No row is lost or repeated, wherever a command is stopped."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+
+from hsdump.errors import UsageError
+from hsdump.generation.journal import Journal, journal_path
+from hsdump.generation.rows import Outcome, Row
+from hsdump.inputs.records import Record
+from support.generation import read_lines, request, write_rows
+
+ROWS = [Row(at, "in", Record(at, f"row {at}")) for at in range(4)]
+SETTINGS = {"command": "test"}
+KILLED = {
+    "generate": (lambda at: {"id": at, "prompt": "Hi"}, "source_id", ("--max-tokens", 2)),
+    "batch": (lambda at: request(at, prompt="Hi", max_tokens=2), "custom_id", ()),
+    "readout": (lambda at: {"id": at, "question": "?", "options": ["a", "b"]}, "id", ()),
+}
+
+
+def write_missing(path):
+    with Journal(path) as journal:
+        journal.resume(SETTINGS, ROWS, overwrite=False)
+        for row, count in zip(ROWS, (1, 0, 3, 1), strict=True):
+            if row.index not in journal:
+                journal.save(row, Outcome([{"é": row.index, "n": n} for n in range(count)]))
+    return path.read_bytes()
+
+
+def token_rows(count):
+    return [{"id": at, "input_ids": [1, at]} for at in range(count)]
+
+
+def test_either_file_may_end_at_any_byte(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    path = tmp_path / "out.jsonl"
+    whole, entries = write_missing(path), journal_path(path).read_bytes()
+    header = entries.index(b"\n") + 1  # synced before any row is written
+    for size in range(len(whole)):
+        for padding in (b"", b"\0" * (len(whole) - size)):
+            path.write_bytes(whole[:size] + padding)
+            assert write_missing(path) == whole
+    for size in range(header, len(entries)):
+        journal_path(path).write_bytes(entries[:size])
+        assert write_missing(path) == whole
+    assert journal_path(path).read_bytes() == entries
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KILLED)
+def test_a_killed_command_resumes(command, thinker, name):
+    make_row, key, flags = KILLED[name]
+    write_rows(command.input, map(make_row, range(12)))
+    arguments = command.arguments(name, *thinker.flags, *flags, "--max-inflight", 1)
+    with subprocess.Popen([sys.executable, "-m", "hsdump", *arguments]) as process:
+        while not command.output.exists() or command.output.read_bytes().count(b"\n") < 3:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.kill()
+    kept = command.output.read_bytes().splitlines(keepends=True)
+    assert len(kept) < 12
+    command.output.write_bytes(b"".join(kept)[:-9])
+    assert command.status(name, None, *thinker.flags, *flags) == 0
+    assert sorted(int(line[key]) for line in read_lines(command.output)) == list(range(12))
+    assert command.output.read_bytes().startswith(b"".join(kept[:-1]))
+
+
+def test_new_and_mended_rows_are_added(command, stub):
+    rows = token_rows(5)
+    assert command.status("generate", [rows[0], {"id": 1}, rows[2]], "--base-url", stub.url) == 0
+    assert command.status("generate", rows, "--base-url", stub.url) == 0
+    assert sorted(line["index"] for line in read_lines(command.output)) == list(range(5))
+    assert stub.count == 5 and not command.errors.exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "message"),
+    [
+        (token_rows(3)[::-1], (), "changed, moved or left"),
+        (token_rows(2), (), "changed, moved or left"),
+        (token_rows(3), ("--top-k", 5), "--top-k: 0 then, 5 now"),
+    ],
+)
+def test_a_resume_that_would_mix_results_is_refused(command, stub, capsys, rows, flags, message):
+    before = command.lines("generate", token_rows(3), "--base-url", stub.url)
+    assert command.status("generate", rows, "--base-url", stub.url, *flags) == 2
+    assert message in capsys.readouterr().err
+    assert read_lines(command.output) == before
+
+
+def test_files_that_are_not_its_own_work_are_left_alone(command, stub, capsys):
+    lines = command.lines("generate", token_rows(3), "--base-url", stub.url)
+    for message in ("was edited at or after line 1", "no journal"):
+        write_rows(command.output, lines[::-1])
+        assert command.status("generate", None, "--base-url", stub.url) == 2
+        assert message in capsys.readouterr().err
+        assert read_lines(command.output) == lines[::-1]
+        journal_path(command.output).unlink()
+    command.output = command.input
+    assert command.status("generate", None, "--base-url", stub.url, "--overwrite") == 2
+    assert read_lines(command.input) == token_rows(3)
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    with Journal(tmp_path / "out"), pytest.raises(UsageError, match="another process"):
+        write_missing(tmp_path / "out")

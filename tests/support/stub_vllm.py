@@ -1,0 +1,77 @@
+"""A stand-in for vLLM and for a file store, for faults and timings that a real one won't show."""
+
+import asyncio
+import contextlib
+import threading
+
+from aiohttp import web
+
+
+class Stub:
+    """Answers every completion with `tokens`. `before` may wait, or return a reply of its own."""
+
+    def __init__(self, model="stub", tokens=(5, 6, 2)):
+        self.model, self.tokens = model, list(tokens)
+        self.before = None
+        self.is_up = True
+        self.count = self.in_flight = self.peak = 0
+        self.files, self.file_statuses, self.file_requests = {}, [], []
+
+    @contextlib.contextmanager
+    def serving(self):
+        app = web.Application()
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/v1/completions", self._answer)
+        app.router.add_post("/v1/chat/completions", self._answer)
+        app.router.add_route("*", "/files/{name}", self._file)
+        loop, runner = asyncio.new_event_loop(), web.AppRunner(app, shutdown_timeout=0.1)
+        loop.run_until_complete(runner.setup())
+        loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start())
+        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        thread = threading.Thread(target=loop.run_forever)
+        thread.start()
+        try:
+            yield self
+        finally:
+            asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()
+
+    async def _health(self, _):
+        return web.Response(status=200 if self.is_up else 503)
+
+    async def _models(self, _):
+        card = {"id": "stub", "root": self.model, "max_model_len": 10_000}
+        return web.json_response({"data": [card]})
+
+    async def _answer(self, request):
+        body = await request.json()
+        self.count += 1
+        self.in_flight += 1
+        self.peak = max(self.peak, self.in_flight)
+        try:
+            own = await self.before(body) if self.before else None
+        finally:
+            self.in_flight -= 1
+        if own is not None or not self.is_up:
+            return refusal(500, "the engine is dead") if own is None else own
+        choice = {"finish_reason": "stop", "message": {"content": "Fine."}}
+        choice |= {"prompt_token_ids": body.get("prompt"), "token_ids": self.tokens}
+        usage = {"completion_tokens": len(self.tokens)}
+        return web.json_response({"choices": [choice], "usage": usage})
+
+    async def _file(self, request):
+        self.file_requests.append((request.method, request.headers.get("Authorization")))
+        name, data = request.match_info["name"], await request.read()
+        if self.file_statuses and (status := self.file_statuses.pop(0)) != 200:
+            return web.Response(status=status)
+        if request.method == "PUT":
+            self.files[name] = data
+            return web.Response(status=201)
+        return web.Response(body=self.files.get(name), status=200 if name in self.files else 404)
+
+
+def refusal(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
