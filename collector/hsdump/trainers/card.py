@@ -53,7 +53,7 @@ class Description:
 
     def _facts(self) -> dict[str, str]:
         settings, counts, origin = self.settings, self.counts, self.origin
-        kwargs = settings.chat_template_kwargs
+        kwargs, layers = settings.chat_template_kwargs, ", ".join(map(str, settings.layers))
         facts = {
             "Model": settings.model,
             "Revision": settings.revision,
@@ -61,9 +61,7 @@ class Description:
             "Size": f"{settings.num_layers} blocks, width {settings.hidden_size:,}, "
             f"vocabulary {settings.vocab_size:,}",
             "Format": f"{settings.format} (version {settings.format_version}), {settings.dtype}",
-            "Layers": f"{', '.join(map(str, settings.layers))} (layer k is the state after k blocks)"
-            if settings.layers
-            else "none",
+            "Layers": f"{layers} (layer k is the state after k blocks)" if layers else "none",
             "Final state": self._final_state(),
             "Conversations": f"{counts['dumped']:,} of {counts['planned']:,} planned",
             "Tokens": f"{counts['tokens']:,}, of which {counts['trained_tokens']:,} are trained on",
@@ -110,6 +108,6 @@ def describe(dump: Dump) -> Description:
         "tokens": int(lengths[dumped].sum(dtype=np.int64)),
         "trained_tokens": int(trained[dumped].sum(dtype=np.int64)),
     }
-    advice = advise(dump.root, dump.settings, int(lengths.max(initial=0)))
+    advice = advise(dump.root, dump.settings, lengths, trained)
     records = EngineRecord.load(dump.root), Origin.load(dump.root)
     return Description(dump.settings, *records, counts, advice)

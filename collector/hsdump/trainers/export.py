@@ -1,6 +1,5 @@
 """Rewriting a dump for a trainer. The export is a dump itself, with the same plan and units."""
 
-import shutil
 import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
@@ -11,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from hsdump.errors import DamagedError, StorageError, UsageError
+from hsdump.planning.space import bytes_free
 from hsdump.reading.states import StateReader
 from hsdump.store.dump import Dump, Failure, Survey
 from hsdump.store.engine_record import EngineRecord
@@ -80,7 +80,7 @@ def _check_space(target: Dump, plan: Plan, units: list[int]) -> None:
     shards = target.settings.format == "shards"
     rows = plan.units.num_stored_rows if shards else plan.units.num_tokens
     needed = int(rows[units].sum()) * target.settings.row_bytes()
-    if needed > (free := shutil.disk_usage(target.root).free):
+    if (free := bytes_free(Plan(target.root))) is not None and needed > free:
         raise StorageError(
             f"the export needs {format_bytes(needed)} and {target.root} has {format_bytes(free)} "
             "free. Free some space, keep fewer --layers, or pass --ignore-free-space"

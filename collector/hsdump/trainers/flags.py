@@ -6,6 +6,8 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from hsdump.model_facts import DFLASH_LAYERS
 from hsdump.store.settings import DumpSettings
 
@@ -25,17 +27,17 @@ class Advice:
         return "\n".join(filter(None, [self.lead, command, *self.notes]))
 
 
-def advise(root: Path, settings: DumpSettings, longest: int) -> Advice:
-    """`longest` is the length of the longest conversation."""
+def advise(root: Path, settings: DumpSettings, lengths: np.ndarray, trained: np.ndarray) -> Advice:
+    """The arrays hold each planned conversation's number of tokens, and of trained tokens."""
     match settings.format:
         case "shards":
             return _shards(root)
         case "modelopt":
-            advice = _modelopt(root, settings, longest)
+            advice = _modelopt(root, settings, int(lengths.max(initial=0)))
         case "speculators":
             advice = _speculators(root, settings)
         case "specforge" | "specforge-dflash":
-            advice = _specforge(root, settings)
+            advice = _specforge(root, settings, int((trained < 2).sum()))
         case "eagle":
             advice = _eagle(root)
     if settings.lora:
@@ -97,7 +99,7 @@ def _speculators(root: Path, settings: DumpSettings) -> Advice:
     return Advice("Train with `python -m speculators.train` and these flags:", flags)
 
 
-def _specforge(root: Path, settings: DumpSettings) -> Advice:
+def _specforge(root: Path, settings: DumpSettings, barely_trained: int) -> Advice:
     ids, notes = _block_ids(settings, "SpecForge")
     if settings.format == "specforge":
         strategy, key = "eagle3", "eagle_config.eagle_aux_hidden_state_layer_ids"
@@ -106,8 +108,13 @@ def _specforge(root: Path, settings: DumpSettings) -> Advice:
         strategy, key = "dflash", "dflash_config.target_layer_ids"
         notes.append(f"Its draft config must have {key} = {ids}.")
         notes.append("Leave model.draft_num_hidden_layers unset: it replaces those ids.")
-        others = "domino and dspark read" if settings.final_state else "domino reads"
-        notes.append(f"The same files are what {others}.")
+        others = "domino or dspark" if settings.final_state else "domino"
+        notes.append(f"The strategy can also be {others}.")
+        if barely_trained:
+            notes.append(
+                "Warning: SpecForge stops at a conversation without two consecutive trained "
+                f"tokens, and this dump has at least {barely_trained:,}. Leave such rows out."
+            )
     overrides = [
         f"model.target_model_path={settings.model}",
         f"data.hidden_states_path={root}",

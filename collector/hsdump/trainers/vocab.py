@@ -1,5 +1,6 @@
 """A draft vocabulary: the tokens that are trained on most often, in each trainer's files."""
 
+import contextlib
 import io
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,8 @@ import numpy as np
 from tqdm import tqdm
 
 from hsdump.errors import HsdumpError, UsageError
-from hsdump.store.commit import commit_if_changed
+from hsdump.store import settings
+from hsdump.store.commit import TEMP_FOLDER, commit_if_changed
 from hsdump.store.dump import Dump
 from hsdump.store.plan import Plan
 from hsdump.trainers.flags import Advice, yaml_text
@@ -43,6 +45,9 @@ def vocab(config: VocabConfig) -> Vocabulary:
         contents[folder / "token_freq.pt"] = _torch_bytes(frequencies)
     for path, data in contents.items():
         commit_if_changed(folder, path, data)
+    if not (folder / settings.FILE_NAME).exists():  # in a dump, writers may be using it
+        with contextlib.suppress(OSError):
+            (folder / TEMP_FOLDER).rmdir()
     return Vocabulary(token_ids, counts[token_ids].sum() / counts.sum(), list(contents), advice)
 
 
