@@ -14,7 +14,6 @@ import torch
 
 MIN_MAPPED_BYTES = 1 << 17  # below this a plain read is cheaper
 MAX_MAPPINGS = 16384  # Linux allows a process 65,530; later items are copied instead
-_POPULATE_READ = 22  # Linux 5.14: fill the page tables in one call, not in a fault every 64 KiB
 
 _LIBC = ctypes.CDLL(None)
 _LIBC.mmap.restype = ctypes.c_ssize_t
@@ -53,7 +52,8 @@ def _map(descriptor: int, offset: int, size: int) -> torch.Tensor | None:
     buffer = (ctypes.c_uint8 * size).from_address(address + lead)
     _live.add(address)
     weakref.finalize(buffer, _unmap, address, length).atexit = False
-    if sys.platform != "linux" or _LIBC.madvise(address, length, _POPULATE_READ):
+    # Linux then reads ahead in megabytes, and maps as much at each fault.
+    if sys.platform != "linux" or _LIBC.madvise(address, length, mmap.MADV_HUGEPAGE):
         _LIBC.madvise(address, length, mmap.MADV_WILLNEED)
     return torch.frombuffer(buffer, dtype=torch.uint8)
 

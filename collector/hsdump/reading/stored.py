@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from hsdump.errors import DamagedError
 from hsdump.store.formats import POST, PRE
 from hsdump.store.norm import FinalNorm
 
-_BLOCK_VALUES = 1 << 17  # float32 work on this many values stays in the processor's cache
+_BLOCK_VALUES = 1 << 18  # float32 work on this many values stays in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Stored:
         """The last state after the norm, stored or derived."""
         if self.post is not None or self.pre is None or self.norm is None:
             return self.post
-        post = torch.empty_like(self.pre)
-        step = block_rows(self.pre)
+        post = _empty(self.pre.shape, self.pre.dtype)
+        step = _block_rows(self.pre)
         for source, target in zip(self.pre.split(step), post.split(step), strict=True):
             target.copy_(self.norm.apply(source))
         return post
@@ -56,18 +57,23 @@ class Stored:
         return found | {slot: states for slot, states in last.items() if states is not None}
 
 
-def block_rows(states: torch.Tensor) -> int:
-    return max(_BLOCK_VALUES * len(states) // max(states.numel(), 1), 1)
-
-
 def dequantize(path: Path, states: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """fp8 [T, S, H] times its scales, as bf16."""
     if scales.shape not in ((*states.shape[:2], 1), (len(states), 1, 1)):
         raise DamagedError(f"{path} has scales {list(scales.shape)} for {list(states.shape)}")
     # A table is several times faster than torch's own conversion on a CPU.
     table = torch.arange(256, dtype=torch.uint8).view(states.dtype).float()
-    result, step = torch.empty(states.shape, dtype=torch.bfloat16), block_rows(states)
+    result, step = _empty(states.shape, torch.bfloat16), _block_rows(states)
     parts = states.view(torch.uint8).split(step), scales.split(step), result.split(step)
     for codes, scale, target in zip(*parts, strict=True):
         target.copy_(table.index_select(0, codes.flatten().int()).view(codes.shape).mul_(scale))
     return result
+
+
+def _block_rows(states: torch.Tensor) -> int:
+    return max(_BLOCK_VALUES * len(states) // max(states.numel(), 1), 1)
+
+
+def _empty(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """From NumPy, which asks for huge pages: faults on fresh memory cost more than the norm."""
+    return torch.from_numpy(np.empty(shape, f"i{dtype.itemsize}")).view(dtype)

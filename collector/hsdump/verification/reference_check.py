@@ -12,6 +12,7 @@ from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
 from hsdump.reading.stored import Stored
 from hsdump.store.formats import POST, PRE
+from hsdump.trainers.origin import Origin
 from hsdump.verification.diagnosis import Slot, Thresholds, diagnose
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_model import ReferenceModel
@@ -20,13 +21,15 @@ from hsdump.verification.scores import Score, pool, score
 
 Source = DumpSource | FolderSource
 _PRESETS = {0: "final", DFLASH_LAYERS: "dflash"}  # by the number of layers that a folder has
+_DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final norm")
 
 
 def check_reference(source: Source, options: VerifyOptions, result: VerifyResult) -> None:
     if not len(source):
         result.faults.append(f"{source.root} holds no conversation to compare with the model")
         return
-    model, fp8 = ReferenceModel(options), False
+    origin = Origin.load(source.root) if isinstance(source, DumpSource) else None
+    model, fp8 = ReferenceModel(options), bool(origin and "fp8" in origin.earlier_dtypes)
     scores: dict[Slot, dict[str, Score]] = defaultdict(dict)
     for position in tqdm(_sample(source, options.sample), "Recomputing", disable=None, leave=False):
         try:
@@ -54,9 +57,6 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
         result.cosines[slot.name] = pool(every).fits[slot.expected].cosine
         result.worst_cosines[slot.name] = min(one.fits[slot.expected].cosine for one in every)
         result.faults += faults.get(slot, [])
-
-
-_DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final norm")
 
 
 def _sample(source: Source, size: int) -> list[int]:

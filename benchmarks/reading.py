@@ -1,0 +1,160 @@
+"""How fast `hsdump.open` reads, against `torch.load` of the same conversations as .pt files.
+
+    python benchmarks/reading.py --work-dir /scratch
+
+The states are random, as wide as an 8B model's, and written by hsdump's own writer. Every
+conversation starts with the same 32 tokens, so each is stored as two ranges of rows. Both sides
+read in one shuffled order and sum every byte of every tensor; the sums must be equal. Only hsdump's
+side also has to compute the final norm. Prints one JSON object.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import LlamaConfig
+
+import hsdump
+from hsdump.planning.planner import make_plan
+from hsdump.store.dump import Dump
+from hsdump.store.engine_record import EngineRecord
+from hsdump.store.norm import FinalNorm
+from hsdump.store.writer import UnitWriter
+
+SHARED_TOKENS, VOCABULARY = 32, 1000
+TENSORS = "input_ids", "loss_mask", "aux_hidden_states", "hidden_states"
+OPEN = """
+import sys, time, hsdump
+open_dump, start = hsdump.open, time.perf_counter()
+dataset = open_dump(sys.argv[1])
+count, tokens, last = len(dataset), dataset.lengths.sum(), dataset.by_id(dataset.ids[-1])
+print(count, time.perf_counter() - start)
+"""
+
+
+def make_dump(folder: Path, lengths: np.ndarray, width: int, shard_size: int) -> Path:
+    random = np.random.default_rng(0)
+    shape = {"hidden_size": width, "num_attention_heads": 1, "num_hidden_layers": 32}
+    LlamaConfig(vocab_size=VOCABULARY, **shape).save_pretrained(folder / "model")
+    with (folder / "rows.jsonl").open("w") as file:
+        for number, length in enumerate(lengths.tolist()):
+            own = random.integers(VOCABULARY, size=length - SHARED_TOKENS).tolist()
+            ids = [*range(SHARED_TOKENS), *own]
+            print(
+                json.dumps({"id": number, "input_ids": ids, "loss_mask": [1] * length}), file=file
+            )
+    root = folder / "dump"
+    places = {"model": folder / "model", "input_file": folder / "rows.jsonl", "output_dir": root}
+    plan = make_plan(hsdump.RunConfig(**places, dtype="bf16", shard_size=shard_size))
+    norm = FinalNorm(kind="rms", eps=1e-5, weight=random.uniform(0.5, 2, width))
+    EngineRecord(engine="random numbers", norm=norm).claim(root)
+    dump, states = Dump(root), torch.randn(4, int(lengths.max()), width, dtype=torch.bfloat16)
+    for unit in range(len(plan.units)):
+        order = dump.order(unit, 0, plan.read_unit(unit), norm, share_prefixes=True)
+        writer = UnitWriter(order)
+        for slot in range(len(order.conversations)):
+            writer.add(slot, dict(zip(order.layout.slots, states, strict=True)))
+        writer.close()
+        if error := writer.receipt.result().error:
+            sys.exit(error.detail)
+    return root
+
+
+def touch(item: dict[str, Any]) -> int:
+    """As 64-bit words: the cheapest way to read every byte, so that the loader is what is timed."""
+    return sum(int(item[name].view(torch.int64).sum()) for name in TENSORS) % 2**64
+
+
+def timed(load: Callable[[int], dict[str, Any]], order: list[int]) -> tuple[float, list[int]]:
+    start = time.perf_counter()
+    sums = [touch(load(position)) for position in order]
+    return time.perf_counter() - start, sums
+
+
+def evict(folder: Path) -> None:
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def compare_reading(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
+    random = np.random.default_rng(1)
+    lengths = random.integers(args.tokens // 4, args.tokens * 7 // 4, args.conversations)
+    dataset = hsdump.open(make_dump(folder, lengths, args.hidden_size, 2**30))
+    files = [folder / f"{position}.pt" for position in range(len(dataset))]
+    for item, path in zip(dataset, files, strict=True):  # ModelOpt's layout
+        item["aux_hidden_states"] = item["aux_hidden_states"].flatten(1).contiguous()
+        torch.save(item, path)
+    size = sum(path.stat().st_size for path in files)
+    loaders = {
+        "hsdump": dataset.__getitem__,
+        "torch_load": lambda at: torch.load(files[at], weights_only=True),
+        "torch_load_mmap": lambda at: torch.load(files[at], weights_only=True, mmap=True),
+    }
+    report: dict[str, Any] = {"conversations": len(dataset), "gigabytes": round(size / 1e9, 2)}
+    for cache in ("cold", "warm"):
+        seconds: dict[str, list[float]] = {name: [] for name in loaders}
+        for _ in range(args.repeats):
+            order, answers = random.permutation(len(dataset)).tolist(), []
+            for name, load in loaders.items():
+                evict(folder) if cache == "cold" else timed(load, order)
+                elapsed, sums = timed(load, order)
+                seconds[name].append(elapsed)
+                answers.append(sums)
+            if any(sums != answers[0] for sums in answers):
+                sys.exit("the loaders returned different bytes")
+        rates = {name: size / 1e9 / statistics.median(times) for name, times in seconds.items()}
+        report[cache] = {f"{name}_gb_per_s": round(rate, 2) for name, rate in rates.items()}
+        report[cache]["hsdump_over_torch_load"] = round(rates["hsdump"] / rates["torch_load"], 2)
+    evict(folder)
+    for cache in ("cold", "warm"):
+        start = time.perf_counter()
+        result = hsdump.verify(folder / "dump")
+        if not result.ok:
+            sys.exit(result.faults[0])
+        rate = result.num_bytes / 1e9 / (time.perf_counter() - start)
+        report[cache]["verify_gb_per_s"] = round(rate, 2)
+    return report
+
+
+def time_opening(folder: Path, count: int) -> dict[str, Any]:
+    """Narrow states, in as many shards as an 8B model's: 32 conversations each."""
+    width, own_tokens = 8, 8
+    shard_size = (SHARED_TOKENS + 32 * own_tokens) * 4 * width * 2
+    root = make_dump(folder, np.full(count, SHARED_TOKENS + own_tokens), width, shard_size)
+    evict(folder)
+    found, seconds = subprocess.check_output([sys.executable, "-c", OPEN, root]).split()
+    shards = len(os.listdir(root / "shards"))
+    return {"conversations": int(found), "shards": shards, "seconds": round(float(seconds), 3)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--work-dir", help="on the disk to measure; needs about 4 GB")
+    parser.add_argument("--conversations", type=int, default=48)
+    parser.add_argument("--tokens", type=int, default=1024, help="a conversation's mean length")
+    parser.add_argument("--hidden-size", type=int, default=4096)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--open-conversations", type=int, default=100_000, help="0 skips that part")
+    args = parser.parse_args()
+    torch.set_num_threads(1)  # as in a DataLoader's worker
+    with tempfile.TemporaryDirectory(dir=args.work_dir) as folder:
+        report = {"reading": compare_reading(Path(folder, "reading"), args)}
+        if args.open_conversations:
+            report["opening"] = time_opening(Path(folder, "opening"), args.open_conversations)
+    print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()
