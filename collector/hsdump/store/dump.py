@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from hsdump.errors import DamagedError
@@ -45,6 +46,12 @@ class Survey:
 
     def is_complete(self, unit: int) -> bool:
         return unit in self.committed and unit not in self.partial
+
+    def is_dumped(self, units: np.ndarray) -> np.ndarray:
+        """For each conversation of the plan, given its unit, whether it is committed."""
+        dumped = np.isin(units, [unit for unit in self.committed if self.is_complete(unit)])
+        dumped[[index for present in self.partial.values() for index in present]] = True
+        return dumped
 
 
 class Dump:

@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from hsdump.errors import DamagedError
 from hsdump.store import arrow_dataset
 from hsdump.store.commit import commit_bytes, make_folder, storage_errors, sync
 from hsdump.store.dump import Dump
 from hsdump.store.formats import SUFFIXES
 from hsdump.store.plan import Plan
-from hsdump.store.row_numbers import INCOMING, PUBLISHED, RowNumbers, incoming_name
+from hsdump.store.row_numbers import ADDITIONS, INCOMING, PUBLISHED, RowNumbers, incoming_name
 
 PIECE_TOKENS = 2**24  # an Arrow file, built in memory, takes 5 bytes a token
 
@@ -97,11 +98,15 @@ def _arrow_tables(numbers: RowNumbers, wanted: Sequence[int]) -> Iterator[tuple[
     plan = Plan(numbers.root)  # anew: another worker may have numbered rows of a later part
     units = plan.catalog(["unit"])["unit"].to_numpy()
     for number in wanted:
-        indexes = numbers.additions[number]
-        by_index = {
-            c.index: c for unit in set(units[indexes].tolist()) for c in plan.read_unit(unit)
-        }
-        yield number, arrow_dataset.to_table([by_index[index] for index in indexes.tolist()])
+        indexes = numbers.additions[number].tolist()
+        places = {index: place for place, index in enumerate(indexes)}
+        holders = set(units[[index for index in indexes if index < len(units)]].tolist())
+        # Where prefixes are shared, these are scattered over many units: keep only what is ours.
+        read = (c for unit in holders for c in plan.read_unit(unit))
+        ours = sorted((c for c in read if c.index in places), key=lambda c: places[c.index])
+        if len(ours) != len(indexes):
+            raise DamagedError(f"{numbers.root / ADDITIONS} does not fit the plan: restore it")
+        yield number, arrow_dataset.to_table(ours)
 
 
 def _move_files(numbers: RowNumbers) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hsdump.store.dump import Dump, Survey
+from hsdump.store.dump import Dump
 from hsdump.store.engine_record import EngineRecord
 from hsdump.store.formats import POST, PRE, make_layout, slot_label
 from hsdump.store.plan import Plan
@@ -89,19 +89,12 @@ def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, 
     return make_layout(settings.format, *shape, norm_is_derivable=norm_is_derivable).slots
 
 
-def is_dumped(survey: Survey, units: np.ndarray) -> np.ndarray:
-    """For each conversation, given its unit, whether it is committed."""
-    dumped = np.isin(units, [unit for unit in survey.committed if survey.is_complete(unit)])
-    dumped[[index for present in survey.partial.values() for index in present]] = True
-    return dumped
-
-
 def describe(dump: Dump) -> Description:
     """Reads the plan and the folder's listing, and no state."""
     survey = dump.survey()  # first, so that the plan holds every unit of it
     catalog = Plan(dump.root).catalog(["unit", "num_tokens", "num_trained"])
     units, lengths, trained = (column.to_numpy() for column in catalog.columns)
-    dumped = is_dumped(survey, units)
+    dumped = survey.is_dumped(units)
     counts = {
         "planned": len(units),
         "dumped": int(dumped.sum()),

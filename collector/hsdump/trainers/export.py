@@ -21,7 +21,6 @@ from hsdump.store.receipt import Fault
 from hsdump.store.unit import Conversation
 from hsdump.store.writer import UnitWriter
 from hsdump.terminal import format_bytes
-from hsdump.trainers.card import is_dumped
 from hsdump.trainers.export_setup import create_export
 from hsdump.trainers.finish import finish_dump
 from hsdump.trainers.options import ExportConfig
@@ -65,7 +64,7 @@ def export(config: ExportConfig) -> ExportResult:
     after, ours = target.survey(), set(share)
     unit_of = plan.catalog(["unit"])["unit"].to_numpy()
     in_share = np.isin(unit_of, share)
-    had, has = (int(is_dumped(survey, unit_of)[in_share].sum()) for survey in (before, after))
+    had, has = (int(survey.is_dumped(unit_of)[in_share].sum()) for survey in (before, after))
     return ExportResult(
         planned=int(in_share.sum()),
         exported=has,
