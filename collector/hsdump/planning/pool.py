@@ -5,6 +5,7 @@ script, which therefore needs no `__main__` guard.
 """
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -93,6 +94,7 @@ def _fork_workers(pool: ProcessPoolExecutor) -> None:
 def _start_worker(scanner: Scanner, parent: int) -> None:
     global _scanner
     _scanner = scanner
+    gc.freeze()  # a collection would copy every inherited page that it visits
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for number in _PARENTS_SIGNALS:

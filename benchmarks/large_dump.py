@@ -1,0 +1,158 @@
+"""Time, memory and file operations of `status` and of the start of a resume, on a huge dump.
+
+    python benchmarks/large_dump.py [--conversations 10000000]
+
+The dump is synthetic, at the Qwen3-8B shape with 2,000 tokens a conversation. It has a whole ledger
+and catalog, empty shards for nine units in ten, and some failures. Only the first pending units
+have tokens. Each case is a fresh process, timed with its imports. The resume is `hsdump run` up to
+the point where the driver holds its first unit; no engine starts.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+LENGTH, PER_UNIT, NUM_FAILURES = 2000, 32, 100
+MODEL = {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "vocab_size": 151936}
+
+
+def flags(folder):
+    names = {"--model": "model", "--input-file": "rows.jsonl", "--output-dir": "dump"}
+    return [part for flag, name in names.items() for part in (flag, str(folder / name))]
+
+
+def build(folder, count):
+    """Plan one real row, then swap the part's tables for those of `count` conversations."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    from hsdump.cli.main import main
+    from hsdump.store.dump import Dump, Failure
+    from hsdump.store.plan import Plan, part_folder
+
+    (folder / "model").mkdir()
+    (folder / "model" / "config.json").write_text(json.dumps(MODEL))
+    row = {"input_ids": list(range(LENGTH)), "loss_mask": [1] * LENGTH}
+    (folder / "rows.jsonl").write_text(json.dumps(row))
+    assert main(["plan", *flags(folder)]) == 0
+    dump = Dump(folder / "dump")
+    [part] = Plan(dump.root).parts
+    num_units = count // PER_UNIT
+    first_pending = num_units * 9 // 10
+    # Sorting by tokens scatters the input's rows over the units.
+    members = np.random.default_rng(0).permutation(count).reshape(num_units, PER_UNIT)
+    part.num_conversations, part.num_units, part.counts = count, num_units, {"planned": count}
+    write_part(part_folder(dump.root, 0), part, members, first_pending)
+
+    dump.commit_path(0).parent.mkdir()
+    for unit in range(first_pending):
+        dump.commit_path(unit).touch()
+    for unit in range(0, first_pending, first_pending // NUM_FAILURES)[:NUM_FAILURES]:
+        dump.record_failure(int(members[unit, 0]), Failure(unit, "refused", "synthetic"))
+        save_file({"conversation_index": members[unit, 1:]}, dump.commit_path(unit))
+
+
+def write_part(folder, part, members, first_pending):
+    import numpy as np
+    import pyarrow as pa
+
+    from hsdump.planning.ledger import ROWS_PER_GROUP
+    from hsdump.planning.part_files import parquet_writer, table_of, write_catalog
+    from hsdump.store import plan_part as layout
+
+    for path in list(folder.iterdir()):
+        path.unlink()
+    (folder / layout.PART).write_text(part.model_dump_json())
+    with parquet_writer(folder / layout.UNITS, layout.UNITS_SCHEMA) as writer:
+        sizes = [(PER_UNIT, *[PER_UNIT * LENGTH] * 3)] * part.num_units
+        writer.write_table(table_of(sizes, layout.UNITS_SCHEMA))
+    with parquet_writer(folder / layout.LEDGER, layout.LEDGER_SCHEMA) as writer:
+        for start in range(0, members.size, ROWS_PER_GROUP):
+            rows = np.arange(start, min(start + ROWS_PER_GROUP, members.size))
+            hashes = [os.urandom(16) for _ in rows]
+            ids = pa.array([value.hex() for value in hashes])
+            same = {"file": "rows.jsonl", "status": "planned"}
+            same |= {"num_tokens": LENGTH, "num_trained": LENGTH}
+            columns = {name: [same.get(name)] * len(rows) for name in layout.LEDGER_SCHEMA.names}
+            columns |= {"row": rows, "index": rows, "id": ids, "conversation_id": ids}
+            columns |= {"row_hash": hashes, "token_hash": hashes}
+            writer.write_table(pa.table(columns, layout.LEDGER_SCHEMA))
+    write_catalog(folder, 0, (members.ravel().argsort() // PER_UNIT).astype(np.int32))
+    number = first_pending // part.units_per_file
+    with parquet_writer(folder / layout.tokens_file(number), layout.TOKENS_SCHEMA) as writer:
+        for unit in members[number * part.units_per_file :][: part.units_per_file].tolist():
+            rows = [(index, str(index), bytes(4 * LENGTH), b"\1" * LENGTH) for index in unit]
+            writer.write_table(table_of(rows, layout.TOKENS_SCHEMA))
+
+
+def child(case, folder):
+    dump, operations = str(folder / "dump"), {"open": 0, "list": 0, "stat": 0}
+    events = {"open": "open", "os.listdir": "list", "os.scandir": "list"}
+
+    def count(kind, path):
+        operations[kind] += str(path).startswith(dump)
+
+    def counted_stat(path, *args, stat=os.stat, **kwargs):
+        count("stat", path)
+        return stat(path, *args, **kwargs)
+
+    def report():
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        cpu, memory = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**10
+        print(f"{cpu:.1f} s CPU, {memory:.0f} MiB, file operations {operations}", flush=True)
+        os._exit(0)
+
+    async def take_first_unit(driver, work):
+        assert len(next(iter(work)).next_order(None).conversations) == PER_UNIT
+        report()
+
+    sys.addaudithook(lambda event, args: event in events and count(events[event], args[0]))
+    os.stat = counted_stat
+    from hsdump.cli.main import main
+
+    if case == "status":
+        assert main(["status", dump, "--json"]) == 0
+        report()
+    from hsdump.driving.driver import Driver
+
+    Driver.drive = take_first_unit
+    main(["run", *flags(folder), "--engine", "transformers", "--ignore-free-space"])
+    sys.exit("the run ended before its first unit")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--conversations", type=int, default=10_000_000)
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    count = args.conversations // PER_UNIT * PER_UNIT
+    if args.child:
+        case, folder = args.child
+        return build(Path(folder), count) if case == "build" else child(case, Path(folder))
+    print(f"{count:,} conversations in {count // PER_UNIT:,} units")
+    with tempfile.TemporaryDirectory() as folder:
+        for case in ("build", "status", "resume"):
+            argv = [
+                sys.executable,
+                __file__,
+                "--conversations",
+                str(count),
+                "--child",
+                case,
+                folder,
+            ]
+            start = time.perf_counter()
+            output = subprocess.check_output(argv, text=True).strip()
+            if case != "build":
+                wall, load = time.perf_counter() - start, os.getloadavg()[0]
+                print(f"{case}: {wall:.1f} s wall at load average {load:.1f}\n{output}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
