@@ -11,6 +11,8 @@ _EXPORTS = {
     "UsageError": "hsdump.errors",
     "RunConfig": "hsdump.config",
     "run": "hsdump.job",
+    "SubmitConfig": "hsdump.cluster.options",
+    "submit": "hsdump.cluster.slurm",
     "open": "hsdump.reading.dataset",
     "LengthBucketSampler": "hsdump.reading.batching",
     "PadCollator": "hsdump.reading.batching",

@@ -82,7 +82,15 @@ class DriverOptions(DeadlineOptions):
     """Seconds that units in flight get to finish after Ctrl-C, SIGTERM or SIGUSR1."""
 
 
+class MetricsOptions(Options):
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """Serve the whole job's progress for Prometheus on this port."""
+    metrics_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address that the metrics are served on."""
+
+
 class RunConfig(
+    MetricsOptions,
     RewriteOptions,
     DriverOptions,
     ShareOptions,
@@ -114,7 +122,11 @@ class RunConfig(
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """auto takes vLLM where it is installed and there is a GPU."""
     num_engines: PositiveInt | None = None
-    """Engines on this machine. Default: one per tensor-parallel group of visible GPUs."""
+    """Engines on this machine, or on Ray. Default: one per tensor-parallel group of GPUs."""
+    launcher: Literal["local", "ray"] = "local"
+    """Where the engines run: on this machine, or as actors on a Ray cluster."""
+    ray_address: str | None = None
+    """A Ray cluster's HOST:PORT. Default: $RAY_ADDRESS, else a running cluster, else a new one."""
     regenerate: bool = False
     """First rewrite the assistant turns with the model, as `hsdump generate` does."""
 
@@ -124,6 +136,12 @@ class RunConfig(
             raise ValueError("--engine transformers takes neither --base-url nor vLLM's flags")
         if self.regenerate and (self.engine == "transformers" or self.num_shards > 1):
             raise ValueError("--regenerate needs vLLM and a single process: run `generate` first")
+        if self.launcher == "ray" and self.regenerate:
+            raise ValueError("--regenerate needs a single process: run `generate` first")
+        if self.launcher == "ray" and self.base_url:
+            raise ValueError("Ray's actors start their own engines: drop --base-url or --launcher")
+        if self.ray_address and self.launcher != "ray":
+            raise ValueError("--ray-address has no effect without --launcher ray")
         for name, field in RewriteOptions.model_fields.items():
             if getattr(self, name) != field.default and not self.regenerate:
                 raise ValueError(f"{flag(name)} has no effect without --regenerate")

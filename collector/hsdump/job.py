@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hsdump.cluster.activity import reporting
+from hsdump.cluster.metrics import serving_metrics
+from hsdump.cluster.watching import Monitor
 from hsdump.config import RunConfig
 from hsdump.driving.driver import Driver
 from hsdump.driving.progress import Progress
@@ -37,7 +40,8 @@ class RunResult:
 
 def run(config: RunConfig) -> RunResult:
     """Dump what is missing. Raises HsdumpError if the run cannot go on; nothing is lost by that."""
-    return run_to_end(_run(config))
+    with serving_metrics(Monitor(config.output_dir), config):
+        return run_to_end(_run(config))
 
 
 async def _run(config: RunConfig) -> RunResult:
@@ -53,10 +57,16 @@ async def _run(config: RunConfig) -> RunResult:
         progress = Progress(None)
         if units:
             check_space(config, plan, units)
+        if units and config.launcher == "ray":
+            from hsdump.cluster.ray_job import dump_on_ray
+
+            with interruptible():
+                progress = dump_on_ray(config, dump, plan, units)
+        elif units:
             if not served and uses_vllm(config):
                 served = await stack.enter_async_context(open_servers(config))
             progress = await dump_units(config, dump, plan, units, served)
-    return conclude(config, dump, plan, progress)
+    return conclude(dump, units, progress)
 
 
 async def _regenerate(config: RunConfig, served: list[Served]) -> RunConfig:
@@ -92,26 +102,28 @@ async def dump_units(
     engines = make_engines(config, dump.settings, served)
     driver = Driver(engines, config, progress, lambda record: record.claim(dump.root))
     try:
-        await driver.drive(_as_work(dump, plan, units))
+        with reporting(dump.root, progress):
+            await driver.drive(as_work(dump, plan, units, dump.survey()))
     finally:
         progress.close()
+    progress.stopped = driver.stop.requested
     return progress
 
 
-def _as_work(dump: Dump, plan: Plan, units: Sequence[int]) -> Iterator[DumpUnit]:
+def as_work(dump: Dump, plan: Plan, units: Sequence[int], survey: Survey) -> Iterator[DumpUnit]:
     failures: dict[int, dict[int, Failure]] = defaultdict(dict)
-    for index, failure in dump.survey().failures.items():
+    for index, failure in survey.failures.items():
         failures[failure.unit][index] = failure
     return (DumpUnit(dump, plan, unit, failures.get(unit, {})) for unit in units)
 
 
-def conclude(config: RunConfig, dump: Dump, plan: Plan, progress: Progress) -> RunResult:
+def conclude(dump: Dump, units: Sequence[int], progress: Progress) -> RunResult:
     remove_dead_temps(dump.root)  # now also those of the servers that were just stopped
     survey = dump.survey()
     advice = finish_dump(dump.root) if survey.committed else ""
     return RunResult(
         status=status(dump.root),
-        complete=not pending_units(config, plan, survey),
+        complete=all(map(survey.is_complete, units)),
         conversations=progress.conversations,
         tokens=progress.tokens,
         computed_tokens=progress.computed_tokens,

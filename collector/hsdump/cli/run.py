@@ -2,6 +2,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from hsdump.cli.flags import add_flags, read_flags
+from hsdump.cluster.options import SubmitConfig
 from hsdump.config import RunConfig
 from hsdump.terminal import format_bytes, log
 
@@ -16,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from hsdump.job import run
 
-    config = read_flags(args, RunConfig)
+    config = read_flags(args, SubmitConfig).run_config
     return report(config, run(config))
 
 

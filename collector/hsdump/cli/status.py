@@ -1,6 +1,12 @@
 import argparse
+import contextlib
 import json
+import threading
 from pathlib import Path
+
+from hsdump.config import MetricsOptions
+from hsdump.errors import UsageError
+from hsdump.options import flag
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -8,12 +14,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="Print the counts as one object.")
     output.add_argument("--rows", action="store_true", help="Print a JSON line per input row.")
+    output.add_argument(
+        "--watch", action="store_true", help="Follow the job: workers' rates and the time left."
+    )
+    for name, field in MetricsOptions.model_fields.items():
+        parser.add_argument(
+            flag(name), default=field.default, metavar="VALUE", help=field.description
+        )
 
 
 def execute(args: argparse.Namespace) -> int:
     from hsdump.status import STATUSES, describe, row_statuses, status
 
-    if args.rows:
+    if args.watch or args.metrics_port:
+        _follow(args)
+    elif args.rows:
         for line in row_statuses(args.dump):
             print(json.dumps(line))
     elif args.json:
@@ -22,3 +37,19 @@ def execute(args: argparse.Namespace) -> int:
     else:
         print(describe(status(args.dump)))
     return 0
+
+
+def _follow(args: argparse.Namespace) -> None:
+    from hsdump.cluster.metrics import serving_metrics
+    from hsdump.cluster.watching import Monitor, watch
+
+    if args.json or args.rows:
+        raise UsageError("--metrics-port keeps running, so it takes neither --json nor --rows")
+    options = MetricsOptions(metrics_port=args.metrics_port, metrics_host=args.metrics_host)
+    monitor = Monitor(args.dump)
+    monitor.snapshot()  # refuses a folder that is no dump
+    with contextlib.suppress(KeyboardInterrupt), serving_metrics(monitor, options):
+        if args.watch:
+            watch(monitor)
+        if options.metrics_port:
+            threading.Event().wait()

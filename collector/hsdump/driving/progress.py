@@ -12,14 +12,20 @@ LOG_FILE_INTERVAL_SECONDS = 30
 
 
 class Progress:
-    def __init__(self, total_tokens: int | None) -> None:
+    def __init__(self, total_tokens: int | None, *, quiet: bool = False) -> None:
         self.conversations = self.tokens = self.bytes = 0  # committed by this run
         self.computed_tokens = 0  # fewer than `tokens` where prefixes were cached
         self.failed = 0
+        self.position = 0  # the bar's: `tokens`, and those computed for units still in flight
+        self.stopped = False  # by a signal
         self.seconds = 0.0  # from the first order to the last commit, so without start-up
-        self._total_tokens = total_tokens
+        self._total_tokens, self._quiet = total_tokens, quiet
         self._started = 0.0
         self._bar: tqdm | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._bar is not None
 
     def start(self) -> None:
         if self._bar is None:
@@ -31,10 +37,12 @@ class Progress:
                 smoothing=0.05,
                 mininterval=0.2 if sys.stderr.isatty() else LOG_FILE_INTERVAL_SECONDS,
                 postfix="0.00 GB/s",
+                disable=self._quiet,
             )
 
     def advance(self, tokens: int) -> None:
         """Move the bar: forward as tokens are computed, and back when an attempt is lost."""
+        self.position += tokens
         if self._bar is not None:
             self._bar.update(tokens)
 
