@@ -53,7 +53,7 @@ class SendConfig(DriverOptions, ChannelOptions, ShareOptions, TemplateOptions):
     """A server started with `hsdump serve`."""
     openai_api_key: SecretStr | None = None
     """The server's key. Default: $VLLM_API_KEY, else $OPENAI_API_KEY."""
-    max_seq_len: PositiveInt = 2048
+    max_seq_len: PositiveInt = 3072
     """Longer conversations are skipped."""
     debug_max_num_conversations: PositiveInt | None = None
     """Take only the first N rows of each input file."""

@@ -32,3 +32,27 @@ def token_rows(count, seed=0, lengths=(12, 60), prefix=()):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def dump_rows(folder, rows, **options):
+    """Run hsdump on these rows into folder/dump, and return the result."""
+    import hsdump
+
+    folder.mkdir(exist_ok=True)
+    rows_file = write_jsonl(folder / "rows.jsonl", rows)
+    config = hsdump.RunConfig(input_file=rows_file, output_dir=folder / "dump", **options)
+    return hsdump.run(config)
+
+
+def assert_matches_transformers(root, rows, **options):
+    """The dump holds exactly these rows, and every state is Transformers' own in float32."""
+    import hsdump
+
+    stored = [
+        (item["conversation_id"], item["input_ids"].tolist(), item["loss_mask"].tolist())
+        for item in hsdump.open(root)
+    ]
+    assert sorted(stored) == sorted((r["id"], r["input_ids"], r["loss_mask"]) for r in rows)
+    result = hsdump.verify(root, reference=True, sample=len(rows), **options)
+    assert (result.faults, result.num_compared) == ([], len(rows))
+    print(f"lowest mean cosine of a layer: {min(result.cosines.values()):.6f}")

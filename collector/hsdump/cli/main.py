@@ -1,4 +1,4 @@
-"""The `hsdump` command. Each subcommand is a module with `configure(parser)` and `execute(args)`."""
+"""The `hsdump` command. A subcommand is a module with `configure(parser)` and `execute(args)`."""
 
 import argparse
 import importlib

@@ -1,0 +1,217 @@
+"""Time `hsdump run` beside plain prefill, vLLM's connector and the disk, on one 80 GB GPU.
+
+docs/performance.md has the method. It needs 45 GB of disk and 30 GB of shared memory.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import psutil
+from contestants import Pass, connector, disk, dump, one_at_a_time, prefill
+from fleet import Server, running
+from report import chart, table
+from workloads import Workload, log_normal, single
+
+import hsdump
+
+SECTIONS = "dump", "peers", "cache"
+SLOW_FROM, SLOW_UNTIL = 12, 22  # seconds into the long dump
+
+
+def verify_and_remove(folder: Path) -> list[str]:
+    faults = hsdump.verify(folder, workers=8).faults if (folder / "dump.json").exists() else []
+    shutil.rmtree(folder, ignore_errors=True)
+    return faults
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, work: Path, memory: Path) -> None:
+        self.args, self.work = args, work
+        self.places = {"disk": work, "memory": memory}
+        self.results: dict = {"passes": {}, "faults": [], "verified": 0}
+        self.verifier = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
+        self.checks: dict[str, Future] = {}
+        self.started = time.monotonic()
+        self.plain = log_normal("plain", args.conversations, 1480)
+        self.shared = log_normal("shared", args.conversations * 3 // 5, 1000, prefixes=8)
+
+    def time(
+        self,
+        name: str | None,
+        contestant: Callable[..., Pass],
+        server: Server,
+        workload: Workload,
+        place: str = "memory",
+        beside_check: bool = False,
+    ) -> None:
+        """Time one pass; without a name it is a warm-up.
+
+        Reading a dump back from the disk takes as long as writing it, so that check may run
+        beside one of hsdump's own passes to memory. It never runs beside a peer's.
+        """
+        self.settle([place] if beside_check else list(self.checks))
+        out = self.places[place] / "out"
+        try:
+            tokens, seconds, size = contestant(server, workload, out)
+        except Exception as error:  # the other cases are still worth having
+            self.results["faults"].append(f"{name or 'warm-up'} on {server.name}: {error!r}")
+            shutil.rmtree(out, ignore_errors=True)
+            return self.say(self.results["faults"][-1])
+        self.results["verified"] += bool(name) and (out / "dump.json").exists()
+        self.checks[place] = self.verifier.submit(verify_and_remove, out)
+        if name:
+            entry = {"tokens": tokens, "seconds": seconds, "bytes": size}
+            self.results["passes"].setdefault(name, []).append(entry)
+        self.say(f"{name or 'warm-up'}: {tokens / seconds:,.0f} tokens/s in {seconds:.2f} s")
+
+    def settle(self, places: list[str]) -> None:
+        for place in places:
+            if check := self.checks.pop(place, None):
+                self.results["faults"] += check.result()
+                if place == "disk":
+                    os.sync()
+
+    def say(self, message: str) -> None:
+        print(f"[{time.monotonic() - self.started:4.0f} s] {message}", flush=True)
+        (self.args.out / "results.json").write_text(json.dumps(self.results))
+
+    def server(self, kind: str, shape: str, cache_gib: int | None) -> Server:
+        return Server(self.work, kind, shape, cache_gib)
+
+    def section_dump(self) -> None:
+        """Plain prefill and hsdump, interleaved, and the small model."""
+        sizes = [
+            ("plain", "8B", 7),
+            ("hsdump", "8B", 7),
+            ("hsdump", "1.7B", 5),
+            ("connector", "1.7B", 6),
+        ]
+        plain, shared, time_ = self.plain, self.shared, self.time
+        short = log_normal("short", self.args.conversations * 4, 150)
+        longest = single("longest", 32768)
+        as_pt, as_fp8 = partial(dump, format="modelopt"), partial(dump, dtype="fp8")
+        synced = partial(connector, synced=True)
+        with running(*(self.server(*size) for size in sizes)) as (stock, ours, small, peer):
+            for contestant, server in (
+                (prefill, stock),
+                (dump, ours),
+                (as_fp8, small),
+                (connector, peer),
+            ):
+                time_(None, contestant, server, plain.head(40))
+            for _ in range(self.args.repeats):
+                time_("8B plain: prefill", prefill, stock, plain)
+                time_("8B plain: shards to memory", dump, ours, plain)
+                time_("8B plain: disk alone", disk, ours, plain.head(120), "disk")
+                time_("8B plain: shards to disk", dump, ours, plain, "disk")
+                time_("8B plain: .pt to memory", as_pt, ours, plain, beside_check=True)
+                time_("8B plain: .pt to disk", as_pt, ours, plain, "disk")
+                time_("8B short: shards to memory", dump, ours, short, beside_check=True)
+                time_("8B shared: shards to memory", dump, ours, shared, beside_check=True)
+                time_("8B longest: shards to memory", dump, ours, longest, beside_check=True)
+                time_("8B short: prefill", prefill, stock, short)
+                time_("8B longest: prefill", prefill, stock, longest)
+                time_("8B shared: prefill", prefill, stock, shared.head(60))
+                time_(
+                    "8B plain: one at a time to disk", one_at_a_time, stock, plain.head(24), "disk"
+                )
+                time_("1.7B plain: connector to disk", synced, peer, plain, "disk")
+                time_("1.7B plain: fp8 to disk", as_fp8, small, plain, "disk")
+                time_("8B shared: shards to disk", dump, ours, shared, "disk")
+            if self.args.long_dump_gb:
+                self.watch_memory(ours)
+
+    def section_peers(self) -> None:
+        sizes = [("connector", "8B", 24), ("hsdump-aux", "8B", 10)]
+        aux, synced = partial(dump, no_final_state=True), partial(connector, synced=True)
+        with running(*(self.server(*size) for size in sizes)) as (peer, ours):
+            self.time(None, connector, peer, self.shared.head(80))
+            self.time(None, aux, ours, self.plain.head(40))
+            for _ in range(self.args.repeats):
+                self.time("8B plain: connector to memory", connector, peer, self.plain)
+                self.time("8B plain: no final state to memory", aux, ours, self.plain)
+                self.time("8B shared: connector to memory", connector, peer, self.shared)
+                self.time("8B shared: connector to disk", synced, peer, self.shared, "disk")
+
+    def section_cache(self) -> None:
+        for kind in ("plain", "hsdump"):
+            with running(self.server(kind, "8B", None)) as (server,):
+                self.results.setdefault("cache_tokens", {})[kind] = server.cache_tokens()
+                self.say(f"{kind} has a KV cache of {server.cache_tokens():,} tokens")
+
+    def watch_memory(self, server: Server) -> None:
+        """Sample the server's, the client's and unwritten memory; slow the disk for a while."""
+        self.settle(list(self.checks))
+        workload = log_normal("long", round(self.args.long_dump_gb * 1e9 / 32768 / 1440), 1480)
+        workload.file(self.work)
+        root = psutil.Process(server.process.pid)
+        processes = [psutil.Process(), root, *root.children(recursive=True)]
+        probe = self.results["passes"]["8B plain: disk alone"][0]
+        samples, done, started = [], threading.Event(), time.monotonic()
+
+        def sample() -> None:
+            while not done.wait(0.5):
+                now = time.monotonic() - started
+                if SLOW_FROM <= now < SLOW_UNTIL:
+                    server.slow_flag.write_text(str(probe["bytes"] / probe["seconds"] / 10))
+                else:
+                    server.slow_flag.unlink(missing_ok=True)
+                lines = Path("/proc/meminfo").read_text().splitlines()
+                dirty = sum(
+                    int(x.split()[1]) for x in lines if x.startswith(("Dirty:", "Writeback:"))
+                )
+                resident = sum(process.memory_info().rss for process in processes)
+                samples.append([round(now, 1), resident + dirty * 1024, server.slow_flag.exists()])
+
+        thread = threading.Thread(target=sample)
+        thread.start()
+        try:
+            _, _, size = dump(server, workload, self.work / "out")
+        finally:
+            done.set()
+            thread.join()
+            server.slow_flag.unlink(missing_ok=True)
+        self.results["memory"] = {"bytes": size, "samples": samples}
+        self.checks["disk"] = self.verifier.submit(verify_and_remove, self.work / "out")
+        self.say(f"long dump: {size / 1e9:.1f} GB")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("out/bench"))
+    parser.add_argument("--disk", type=Path, help="a folder on the disk to time (default: --out)")
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--conversations", type=int, default=400)
+    parser.add_argument("--long-dump-gb", type=float, default=41)
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=(args.disk or args.out).absolute()) as work,
+        tempfile.TemporaryDirectory(dir="/dev/shm") as memory,
+    ):
+        bench = Bench(args, Path(work), Path(memory))
+        try:
+            for section in args.sections:
+                getattr(bench, f"section_{section}")()
+            bench.settle(list(bench.checks))
+        finally:
+            shutil.copytree(Path(work, "logs"), args.out / "logs", dirs_exist_ok=True)
+    bench.say("done")
+    print(table(bench.results))
+    chart(bench.results, args.out / "throughput.svg")
+    return bool(bench.results["faults"])
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,122 @@
+"""A stand-in for vLLM, for the faults that a real one will not show on demand.
+
+It speaks real HTTP and runs the real plugin. Its "model" is a formula, which `expected_states`
+repeats. Run as a script, it takes the place of the server that `hsdump run` starts.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+
+import torch
+from aiohttp import web
+
+from hsdump.channel import Channel, ServerInfo, new_key
+from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.model_facts import weights_revision
+from hsdump.store.engine_record import EngineRecord
+from hsdump_vllm.attempts import Attempts
+from hsdump_vllm.ring import Ring
+from hsdump_vllm.runners import NewRequest, Span, Step
+from hsdump_vllm.tap import Tap
+
+LAYERS, DEPTH, WIDTH = (2, 4, 5), 8, 128  # as in the tiny models
+CRASH_TOKEN, HANG_ONCE_TOKEN = 501, 502  # for the script
+
+
+def expected_states(ids, layer):
+    running = torch.tensor(ids).cumsum(0)[:, None]
+    return ((running * (layer + 1) + torch.arange(WIDTH)) % 61 + 1).bfloat16()
+
+
+class FaultyServer:
+    """`fault(server, ids)` may return a reply of its own, and `spoil(ids, aux)` edit the states."""
+
+    def __init__(self, model, channel, fault=None, spoil=None, key=None):
+        self.model, self.channel = str(model), Channel(channel)
+        self.fault, self.spoil, self.key = fault, spoil, key
+        self.prompts = []  # probes aside
+        self.down = False
+        self.boot()
+
+    def boot(self):
+        info = ServerInfo(
+            instance=new_key(),
+            model=self.model,
+            revision=weights_revision(self.model),
+            num_layers=DEPTH,
+            hidden_size=WIDTH,
+            layers=LAYERS,
+            final_state=True,
+            dtype="bf16",
+            max_model_len=300,
+            step_tokens=128,
+            record=EngineRecord(engine="a stand-in"),
+        )
+        self.decoder = torch.nn.Sequential(torch.nn.RMSNorm(WIDTH, eps=1e-6)).requires_grad_(False)
+        attempts = Attempts(self.channel, info, self.decoder, logging.getLogger("stand-in"))
+        self.tap = Tap((*LAYERS, DEPTH), info, Ring(torch.device("cpu"), 1 << 17, 1 << 20), attempts)
+
+    async def handle(self, request):
+        if self.down:
+            return web.Response(status=503)
+        if request.path == "/health":
+            return web.Response()
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return web.Response(status=401)
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": self.model}]})
+        body = await request.json()
+        ids = body["prompt"]
+        aux = [expected_states(ids, layer) for layer in (*LAYERS, DEPTH)]
+        if len(ids) > 10:
+            self.prompts.append(ids)
+            if self.fault and (reply := await self.fault(self, ids)) is not None:
+                return reply
+            if self.spoil:
+                aux = self.spoil(ids, aux)
+        name = new_key()
+        new, span = NewRequest(name, ids, body["vllm_xargs"]), Span(name, 0, 0, len(ids))
+        self.tap.capture(Step(set(), [new], [span], aux, self.decoder(aux[-1].float()).bfloat16()))
+        return web.json_response({})
+
+    def app(self):
+        app = web.Application()
+        app.router.add_route("*", "/{route:.*}", self.handle)
+        return app
+
+
+@contextlib.contextmanager
+def listening(server):
+    """Serve from a thread, and yield the address."""
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(server.app(), handler_cancellation=True, shutdown_timeout=0.1)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+async def _scripted_fault(_, ids):
+    if CRASH_TOKEN in ids:
+        os.kill(os.getpid(), 9)
+    marker = Path(os.environ["HUNG_ONCE"])
+    if HANG_ONCE_TOKEN in ids and not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), 19)  # SIGSTOP
+
+
+if __name__ == "__main__":
+    setup = PluginSetup.model_validate_json(os.environ[ENV_NAME])
+    web.run_app(FaultyServer(sys.argv[1], setup.channel, _scripted_fault).app(), path=sys.argv[-1])
