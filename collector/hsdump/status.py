@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -44,14 +43,14 @@ def status(root: str | os.PathLike[str]) -> Status:
     plan = Plan(dump.root)
     last = plan.parts[-1] if plan.parts else None
     counts, reasons = (last.counts, dict(last.reasons)) if last else ({}, {})
-    complete = _complete_units(plan, survey)
+    complete = [u for u in survey.committed if u < len(plan.units) and survey.is_complete(u)]
     dumped = int(plan.units.num_conversations[complete].sum())
     tokens = int(plan.units.num_tokens[complete].sum())
     if in_partial := sorted(set().union(*survey.partial.values())):
         dumped += len(in_partial)
         tokens += int(plan.catalog(["num_tokens"])[0].to_numpy()[in_partial].sum())
     if counts.get(SUPERSEDED):  # their rows are counted as `changed`
-        is_dumped = _dumped_conversations(plan, survey)
+        is_dumped = survey.is_dumped(plan.catalog(["unit"])[0].to_numpy())
         for table in plan.ledger(["status", "index"]):
             hidden = table.filter(pc.equal(table["status"], SUPERSEDED))
             dumped -= int(is_dumped[hidden["index"].to_numpy()].sum())
@@ -82,7 +81,7 @@ def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
     """The lines of `hsdump status --rows`."""
     survey = Dump(root).survey()
     plan = Plan(root)
-    is_dumped = _dumped_conversations(plan, survey)
+    is_dumped = survey.is_dumped(plan.catalog(["unit"])[0].to_numpy())
     columns = ["file", "row", "id", "status", "reason", "conversation_id", "detail", "index"]
     for table in plan.ledger(columns):
         for line in table.filter(pc.not_equal(table["status"], SUPERSEDED)).to_pylist():
@@ -124,18 +123,6 @@ def _rows(count: int) -> str:
 
 def _example(tally: Tally) -> str:
     return f"First at {tally.file} row {tally.row}"
-
-
-def _complete_units(plan: Plan, survey: Survey) -> np.ndarray:
-    complete = np.zeros(len(plan.units), bool)
-    complete[[u for u in survey.committed if u < len(complete) and survey.is_complete(u)]] = True
-    return complete
-
-
-def _dumped_conversations(plan: Plan, survey: Survey) -> np.ndarray:
-    dumped = _complete_units(plan, survey)[plan.catalog(["unit"])[0].to_numpy()]
-    dumped[sorted(set().union(*survey.partial.values()))] = True
-    return dumped
 
 
 def _failure_tallies(plan: Plan, survey: Survey) -> dict[str, Tally]:

@@ -1,6 +1,7 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
+from hsdump.cluster.options import SubmitConfig
 from hsdump.config import RunConfig
 from hsdump.terminal import log
 
@@ -12,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from hsdump.planning.report import describe_plan, plan
 
-    config = read_flags(args, RunConfig)
+    config = read_flags(args, SubmitConfig).run_config  # so that submit's config file serves too
     report = plan(config)
     print(describe_plan(report))
     status = report.status

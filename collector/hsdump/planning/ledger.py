@@ -66,13 +66,14 @@ class Ledger:
             error = RowError(outcome.reason, outcome.detail or "")
         else:
             index, self.next_index = self.next_index, self.next_index + 1
-        verdict = (error.status, error.reason, error.detail) if error else (PLANNED, None, None)
         self._write(
             Line(
                 self._files[source],
                 row,
                 scanned.id,
-                *verdict,
+                error.status if error else PLANNED,
+                error.reason if error else None,
+                error.detail if error else None,
                 None if error else name,
                 index,
                 outcome.num_tokens,
