@@ -5,7 +5,9 @@
 The states are random, as wide as an 8B model's, and written by hsdump's own writer. Every
 conversation starts with the same 32 tokens, so each is stored as two ranges of rows. Both sides
 read in one shuffled order and sum every byte of every tensor; the sums must be equal. Only hsdump's
-side also has to compute the final norm. Prints one JSON object.
+side also has to compute the final norm. "cold" reads from the disk, by the wall clock.
+"warm" reads from the page cache, by the process's CPU time, which other jobs disturb less. Prints
+one JSON object.
 """
 
 import argparse
@@ -75,10 +77,12 @@ def touch(item: dict[str, Any]) -> int:
     return sum(int(item[name].view(torch.int64).sum()) for name in TENSORS) % 2**64
 
 
-def timed(load: Callable[[int], dict[str, Any]], order: list[int]) -> tuple[float, list[int]]:
-    start = time.perf_counter()
+def timed(
+    load: Callable[[int], dict[str, Any]], order: list[int], clock: Callable[[], float]
+) -> tuple[float, list[int]]:
+    start = clock()
     sums = [touch(load(position)) for position in order]
-    return time.perf_counter() - start, sums
+    return clock() - start, sums
 
 
 def evict(folder: Path) -> None:
@@ -103,13 +107,13 @@ def compare_reading(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
         "torch_load_mmap": lambda at: torch.load(files[at], weights_only=True, mmap=True),
     }
     report: dict[str, Any] = {"conversations": len(dataset), "gigabytes": round(size / 1e9, 2)}
-    for cache in ("cold", "warm"):
+    for cache, clock in (("cold", time.perf_counter), ("warm", time.process_time)):
         seconds: dict[str, list[float]] = {name: [] for name in loaders}
         for _ in range(args.repeats):
             order, answers = random.permutation(len(dataset)).tolist(), []
             for name, load in loaders.items():
-                evict(folder) if cache == "cold" else timed(load, order)
-                elapsed, sums = timed(load, order)
+                evict(folder) if cache == "cold" else timed(load, order, clock)
+                elapsed, sums = timed(load, order, clock)
                 seconds[name].append(elapsed)
                 answers.append(sums)
             if any(sums != answers[0] for sums in answers):

@@ -2,27 +2,35 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
 
 from hsdump.errors import DamagedError
 from hsdump.reading.tensor_file import TensorFile
+from hsdump.store.container import TensorSpec
+from hsdump.store.safetensors_file import SafetensorsFile
 
-STATES = torch.arange(40 * 5000, dtype=torch.float32).view(40, 2, 2500)  # 7 rows get mapped
 SPANS = st.integers(0, 39).flatmap(lambda row: st.tuples(st.just(row), st.integers(1, 40 - row)))
 
 
-@pytest.fixture(scope="module")
-def file(tmp_path_factory):
+def states(width):
+    return torch.arange(40 * width, dtype=torch.float32).view(40, width)  # 7 rows get mapped
+
+
+@pytest.fixture(scope="module", params=[5000, 5120], ids=["odd rows", "rows of whole pages"])
+def file(tmp_path_factory, request):
     path = tmp_path_factory.mktemp("tensors") / "states.safetensors"
-    save_file({"states": STATES}, path)
+    container = SafetensorsFile({"states": TensorSpec("fp32", (40, request.param))}, {})
+    ((_, header),) = container.framing({})
+    path.write_bytes(header + states(request.param).numpy().tobytes())
     return TensorFile(path)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.lists(SPANS, min_size=1, max_size=4))
 def test_any_ranges_are_joined_in_order(file, ranges):
-    wanted = torch.cat([STATES[row : row + count] for row, count in ranges])
-    assert torch.equal(file.rows("states", ranges), wanted)
+    whole = states(file.entry("states").shape[1])
+    joined = file.rows("states", ranges)
+    joined += 1  # must reach neither the file nor a second copy of the same row
+    assert torch.equal(joined - 1, torch.cat([whole[row : row + count] for row, count in ranges]))
 
 
 @pytest.mark.parametrize("ranges", [[], [(39, 2)], [(-1, 2)], [(0, 0)], [(0, 2**62)]])

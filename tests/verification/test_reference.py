@@ -127,7 +127,7 @@ def test_another_model_fails(capsys):
 
 def test_the_recorded_adapter_is_applied(tmp_path):
     adapter, other = (make_adapter(tiny_model(), tmp_path / str(n), seed=n) for n in (0, 1))
-    dump_rows(tmp_path / "dump", ROWS[:2], lora_path=adapter)
+    dump_rows(tmp_path / "dump", ROWS[:2], lora=f"tuned={adapter}")
     assert hsdump.verify(tmp_path / "dump", reference=True).faults == []
     assert not hsdump.verify(tmp_path / "dump", reference=True, lora_path=other).ok
 

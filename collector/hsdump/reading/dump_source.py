@@ -24,10 +24,7 @@ class DumpSource:
         catalog = self._plan.catalog(["id", "unit", "num_tokens"])
         # Arrays, not lists: forked workers would each copy the pages of a million Python objects.
         self._ids, self._units = catalog["id"].combine_chunks(), catalog["unit"].to_numpy()
-        present = np.isin(self._units, list(survey.committed.keys() - survey.partial.keys()))
-        for indexes in survey.partial.values():
-            present[list(indexes)] = True
-        self._indexes = np.flatnonzero(present)
+        self._indexes = np.flatnonzero(survey.is_dumped(self._units))
         self.lengths = catalog["num_tokens"].to_numpy()[self._indexes].astype(np.int64)
 
     def __len__(self) -> int:

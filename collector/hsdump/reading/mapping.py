@@ -1,4 +1,4 @@
-"""A range of a file as a tensor of bytes that the caller may change freely.
+"""Parts of a file, joined, as a tensor of bytes that the caller may change freely.
 
 Each call makes its own copy-on-write mapping, so a change reaches neither the file nor another
 read. Python's mmap would hold a descriptor for as long as the tensor lives; this holds none.
@@ -9,29 +9,42 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+
+Extent = tuple[int, int]  # an offset and a size
 
 MIN_MAPPED_BYTES = 1 << 17  # below this a plain read is cheaper
 MAX_MAPPINGS = 16384  # Linux allows a process 65,530; later items are copied instead
+_MAP_FIXED, _FAILED = 0x10, -1
 
 _LIBC = ctypes.CDLL(None)
 _LIBC.mmap.restype = ctypes.c_ssize_t
 _LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_live: set[int] = set()
+_live: set[int] = set()  # the address of every mapped extent
 
 
-def private_bytes(descriptor: int, offset: int, size: int) -> torch.Tensor:
-    """The range must lie within the file: touching a mapping past its end kills the process."""
-    if size >= MIN_MAPPED_BYTES and len(_live) < MAX_MAPPINGS:
-        mapped = _map(descriptor, offset, size)
-        if mapped is not None:
-            return mapped
-    data = torch.empty(size, dtype=torch.uint8)
-    read_into(descriptor, offset, data)
+def private_bytes(descriptor: int, extents: Sequence[Extent]) -> torch.Tensor:
+    """The extents must lie within the file: touching a mapping past its end kills the process."""
+    total = sum(size for _, size in extents)
+    # Pages can be mapped side by side, so a shared prefix costs no copy if rows are whole pages.
+    joinable = len(extents) == 1 or not any(n % mmap.PAGESIZE for pair in extents for n in pair)
+    affordable = total >= MIN_MAPPED_BYTES and len(_live) + len(extents) <= MAX_MAPPINGS
+    if joinable and affordable and (mapped := _map(descriptor, extents, total)) is not None:
+        return mapped
+    data = fresh_bytes(total)
+    for (offset, _), part in zip(extents, data.split([n for _, n in extents]), strict=True):
+        read_into(descriptor, offset, part)
     return data
+
+
+def fresh_bytes(size: int) -> torch.Tensor:
+    """From NumPy, which asks for huge pages: faults on new memory cost more than filling it."""
+    return torch.from_numpy(np.empty(size, np.uint8))
 
 
 def read_into(descriptor: int, offset: int, target: torch.Tensor) -> None:
@@ -43,21 +56,30 @@ def read_into(descriptor: int, offset: int, target: torch.Tensor) -> None:
         view, offset = view[count:], offset + count
 
 
-def _map(descriptor: int, offset: int, size: int) -> torch.Tensor | None:
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    length, access = lead + size, mmap.PROT_READ | mmap.PROT_WRITE
-    address = _LIBC.mmap(None, length, access, mmap.MAP_PRIVATE, descriptor, offset - lead)
-    if address == -1:  # some object-store mounts cannot map
+def _map(descriptor: int, extents: Sequence[Extent], total: int) -> torch.Tensor | None:
+    """None if the system refuses, as some object-store mounts do."""
+    lead = extents[0][0] % mmap.PAGESIZE  # zero when there are several extents
+    length, access = lead + total, mmap.PROT_READ | mmap.PROT_WRITE
+    # Placed for the last extent, as a rule the longest, so that its huge pages line up.
+    origin = max(extents[-1][0] + extents[-1][1] - length, 0)
+    base = _LIBC.mmap(None, length, access, mmap.MAP_PRIVATE, descriptor, origin)
+    if base == _FAILED:
         return None
-    buffer = (ctypes.c_uint8 * size).from_address(address + lead)
-    _live.add(address)
-    weakref.finalize(buffer, _unmap, address, length).atexit = False
+    buffer = (ctypes.c_uint8 * total).from_address(base + lead)
+    places = (base + np.cumsum([0, *(size for _, size in extents[:-1])])).tolist()
+    _live.update(places)
+    weakref.finalize(buffer, _unmap, places, length).atexit = False
+    for place, (offset, size) in zip(places, extents, strict=True):
+        if offset - lead != origin + place - base:
+            flags = mmap.MAP_PRIVATE | _MAP_FIXED  # replaces part of our own mapping
+            if _LIBC.mmap(place, size, access, flags, descriptor, offset) == _FAILED:
+                return None
     # Linux then reads ahead in megabytes, and maps as much at each fault.
-    if sys.platform != "linux" or _LIBC.madvise(address, length, mmap.MADV_HUGEPAGE):
-        _LIBC.madvise(address, length, mmap.MADV_WILLNEED)
+    if sys.platform != "linux" or _LIBC.madvise(base, length, mmap.MADV_HUGEPAGE):
+        _LIBC.madvise(base, length, mmap.MADV_WILLNEED)
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-def _unmap(address: int, length: int) -> None:
-    _live.discard(address)
-    _LIBC.munmap(address, length)
+def _unmap(places: list[int], length: int) -> None:
+    _live.difference_update(places)
+    _LIBC.munmap(places[0], length)

@@ -9,7 +9,7 @@ import torch
 
 from hsdump.errors import DamagedError
 from hsdump.reading.shard import Shard, open_shard
-from hsdump.reading.stored import Stored
+from hsdump.reading.stored import MismatchError, Stored
 from hsdump.reading.trainer_files import read_speculators_file, read_torch_file
 from hsdump.store.dump import Dump
 from hsdump.store.engine_record import EngineRecord
@@ -17,10 +17,6 @@ from hsdump.store.formats import POST, PRE
 from hsdump.store.norm import FinalNorm
 from hsdump.store.packing import TORCH_DTYPES
 from hsdump.store.unit import Conversation
-
-
-class MismatchError(DamagedError):
-    """A file is whole but contradicts the dump's records. Either side may be the wrong one."""
 
 
 class StateReader:

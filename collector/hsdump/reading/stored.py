@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from hsdump.errors import DamagedError
+from hsdump.reading.mapping import fresh_bytes
 from hsdump.store.formats import POST, PRE
 from hsdump.store.norm import FinalNorm
 
-_BLOCK_VALUES = 1 << 18  # float32 work on this many values stays in the processor's cache
+_BLOCK_VALUES = 1 << 19  # float32 work on this many values stays in the processor's cache
+
+
+class MismatchError(DamagedError):
+    """A file is whole but contradicts the dump's records. Either side may be the wrong one."""
 
 
 @dataclass(frozen=True)
@@ -75,5 +79,4 @@ def _block_rows(states: torch.Tensor) -> int:
 
 
 def _empty(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    """From NumPy, which asks for huge pages: faults on fresh memory cost more than the norm."""
-    return torch.from_numpy(np.empty(shape, f"i{dtype.itemsize}")).view(dtype)
+    return fresh_bytes(shape.numel() * dtype.itemsize).view(dtype).view(shape)

@@ -1,11 +1,8 @@
 """Reading a safetensors file by rows, without keeping it open."""
 
-import contextlib
-import itertools
 import json
 import math
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +11,7 @@ import torch
 from zlib_ng import zlib_ng
 
 from hsdump.errors import DamagedError
-from hsdump.reading.mapping import private_bytes, read_into
+from hsdump.reading.mapping import Extent, private_bytes
 from hsdump.store.safetensors_file import METADATA_KEY
 from hsdump.store.unit import Ranges
 
@@ -65,9 +62,7 @@ class TensorFile:
 
     def read(self, name: str) -> torch.Tensor:
         entry = self.entry(name)
-        with self._opened() as descriptor:
-            data = private_bytes(descriptor, entry.start, entry.stop - entry.start)
-        return _typed(data, entry.dtype, entry.shape)
+        return self._load([(entry.start, entry.stop - entry.start)], entry.dtype, entry.shape)
 
     def read_checked(self, name: str) -> torch.Tensor:
         tensor = self.read(name)
@@ -85,32 +80,23 @@ class TensorFile:
         if not ranges or any(row < 0 or n <= 0 or row + n > limit for row, n in ranges):
             raise DamagedError(f"{self.path} points at rows that {name!r} does not have")
         width, total = (entry.stop - entry.start) // limit, sum(count for _, count in ranges)
-        starts = itertools.accumulate((count for _, count in ranges), initial=0)
-        spans = [(row, count, at) for (row, count), at in zip(ranges, starts, strict=False)]
-        # Map the longest range with room around it, and read only the others into that room.
-        row, _, at = max(spans, key=lambda span: span[1])
-        first = row - at
-        with self._opened() as descriptor:
-            if 0 <= first <= limit - total:
-                data = private_bytes(descriptor, entry.start + first * width, total * width)
-                spans = [span for span in spans if span[0] - span[2] != first]
-            else:
-                data = torch.empty(total * width, dtype=torch.uint8)
-            for row, count, at in spans:
-                room = data[at * width : (at + count) * width]
-                read_into(descriptor, entry.start + row * width, room)
-        return _typed(data, entry.dtype, (total, *entry.shape[1:]))
+        extents = [(entry.start + row * width, count * width) for row, count in ranges]
+        return self._load(extents, entry.dtype, (total, *entry.shape[1:]))
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[int]:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            self._check_size(os.fstat(descriptor).st_size)
-            yield descriptor
-        except EOFError:
-            raise DamagedError(f"{self.path} is cut short") from None
-        finally:
-            os.close(descriptor)
+    def _load(
+        self, extents: list[Extent], dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> torch.Tensor:
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=dtype)
+        with self.path.open("rb", buffering=0) as file:
+            self._check_size(os.fstat(file.fileno()).st_size)
+            try:
+                data = private_bytes(file.fileno(), extents)
+            except EOFError:
+                raise DamagedError(f"{self.path} is cut short") from None
+        if data.data_ptr() % dtype.itemsize:
+            data = data.clone()
+        return data.view(dtype).view(shape)
 
     def _check_size(self, size: int) -> None:
         if size != self._size:
@@ -135,11 +121,3 @@ def _parse(header: bytes) -> tuple[dict[str, Entry], dict[str, Any], int]:
             raise ValueError("the tensors do not tile the file")
         entries[name], end = Entry(dtype, shape, start, stop), stop
     return entries, facts, end
-
-
-def _typed(data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    if not data.numel():
-        return torch.empty(shape, dtype=dtype)
-    if data.data_ptr() % dtype.itemsize:
-        data = data.clone()
-    return data.view(dtype).view(shape)

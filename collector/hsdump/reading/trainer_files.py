@@ -11,7 +11,7 @@ import torch
 
 from hsdump.config import Format
 from hsdump.errors import DamagedError, UsageError
-from hsdump.reading.stored import Stored, dequantize
+from hsdump.reading.stored import MismatchError, Stored, dequantize
 from hsdump.reading.tensor_file import TensorFile
 from hsdump.store.formats import POST, make_layout
 from hsdump.store.norm import FinalNorm
@@ -43,9 +43,13 @@ def read_torch_file(path: Path, format: Format, hidden_size: int | None) -> Stor
         lacking = "input_ids" if ids is None else planes[0].name
         raise DamagedError(f"{path} has no {lacking!r}, which {format} needs")
     if hidden_size is None:
-        raise UsageError(f"{path} has no final state, so the width of a layer is unknown")
+        raise UsageError(
+            f"{path} has no final state, so the width of a layer is unknown "
+            "(`hsdump verify` takes it from --model)"
+        )
     if not hidden_size or aux.shape[1] % hidden_size:
-        raise DamagedError(f"{path} has aux states {aux.shape[1]} wide, in layers of {hidden_size}")
+        kind = MismatchError if last is None else DamagedError
+        raise kind(f"{path} has aux states {aux.shape[1]} wide, in layers of {hidden_size}")
     aux = aux.reshape(len(aux), aux.shape[1] // hidden_size, hidden_size)
     pre, post = (last, None) if document.get("hidden_states_prenorm") is True else (None, last)
     name = document.get("conversation_id")

@@ -13,7 +13,7 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from hsdump.errors import DamagedError, HsdumpError
-from hsdump.reading.states import MismatchError
+from hsdump.reading.stored import MismatchError
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -8,7 +8,8 @@ import torch
 
 from hsdump.errors import DamagedError
 from hsdump.reading.shard import Shard
-from hsdump.reading.states import MismatchError, StateReader, check_tokens
+from hsdump.reading.states import StateReader, check_tokens
+from hsdump.reading.stored import MismatchError
 from hsdump.reading.tensor_file import TensorFile
 from hsdump.store.dump import Dump
 from hsdump.store.formats import PRE, slot_label
