@@ -1,0 +1,114 @@
+"""`hsdump run --launcher ray` on real Ray.
+
+Ray listens on every interface, so it runs only in a network namespace that has nothing but
+loopback. That needs root.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hsdump.cluster.activity import live_workers
+from support.clusters import WAIT_SECONDS, assert_whole_and_right, job_flags, shards, wait_until
+from support.models import edited_model, tiny_model
+
+pytestmark = pytest.mark.slow
+ISOLATED = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+TOKEN = os.urandom(32).hex()  # of the clusters that these tests start
+RUN = [sys.executable, "-m", "hsdump", "run", "--launcher", "ray"]
+
+
+@contextlib.contextmanager
+def started(command, log_file):
+    with tempfile.TemporaryDirectory() as scratch, log_file.open("wb") as log:
+        env = os.environ | {"RAY_TMPDIR": scratch, "RAY_USAGE_STATS_ENABLED": "0"}
+        env["RAY_AUTH_TOKEN"] = TOKEN
+        env.pop("RAY_ADDRESS", None)
+        process = psutil.Popen(command, env=env, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                for member in family:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        member.kill()
+                process.wait()
+
+
+@pytest.fixture(scope="module")
+def run_on_cluster(tmp_path_factory):
+    """The command that runs a job on an existing cluster, which claims to have two GPUs."""
+    log = tmp_path_factory.mktemp("ray") / "log"
+    head = [str(Path(sys.executable).with_name("ray")), "start", "--head", "--block"]
+    head += ["--include-dashboard=false", "--num-cpus=2", "--num-gpus=2", "--port=6379"]
+    with started([*ISOLATED, "env", "PYTHONUNBUFFERED=1", *head], log) as ray:
+        wait_until(lambda: "Ray runtime started" in log.read_text() or is_gone(ray), log.read_text)
+        assert not is_gone(ray), log.read_text()
+        yield ["nsenter", f"--target={ray.pid}", "--net", *RUN, "--ray-address", "127.0.0.1:6379"]
+
+
+def await_dumping(run, root, log, num_actors):
+    """Return the actors' processes once units are being committed."""
+
+    def actors():
+        assert run.poll() is None, log.read_text()
+        workers = live_workers(root)
+        return len(shards(root)) > 3 and len(workers) == num_actors and workers
+
+    workers = wait_until(actors, log.read_text)
+    return [psutil.Process(int(worker.name.rpartition(":")[2])) for worker in workers]
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_an_actor_per_gpu_and_one_of_them_killed(run_on_cluster, tmp_path):
+    root, log = tmp_path / "dump", tmp_path / "log"
+    with started([*run_on_cluster, *job_flags(tmp_path, root, 1200)], log) as run:
+        actors = await_dumping(run, root, log, num_actors=2)
+        actors[0].kill()
+        before = shards(root)
+        assert run.wait(WAIT_SECONDS) == 0, log.read_text()
+    assert "Ray actors: 2, with 1 GPU each" in log.read_text()
+    assert before.items() < shards(root).items()
+    assert_whole_and_right(root, 1200)
+
+
+def test_an_actors_fault_is_one_message(run_on_cluster, tmp_path):
+    model = edited_model(tiny_model(), tmp_path / "model", lambda w: w.pop("model.norm.weight"))
+    flags = [*job_flags(tmp_path, tmp_path / "dump", 4), "--model", str(model)]
+    with started([*run_on_cluster, *flags], log := tmp_path / "log") as run:
+        assert run.wait(WAIT_SECONDS) == 2, log.read_text()
+    assert "its files lack 1 weights" in log.read_text()
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.vllm
+def test_vllm_lives_and_dies_with_its_actor_on_a_local_cluster(tmp_path):
+    root, log = tmp_path / "dump", tmp_path / "log"
+    flags = [*job_flags(tmp_path, root, 600, engine="vllm"), "--max-seq-len", "128"]
+    with started([*ISOLATED, *RUN, *flags], log) as run:
+        (actor,) = await_dumping(run, root, log, num_actors=1)
+        servers = actor.children(recursive=True)
+        actor.send_signal(signal.SIGKILL)
+        before = shards(root)
+        wait_until(lambda: len(shards(root)) > len(before) + 8 or is_gone(run), log.read_text)
+        assert len(servers) > 2 and all(map(is_gone, servers))
+        everything = run.children(recursive=True)
+        assert run.wait(WAIT_SECONDS) == 0, log.read_text()
+        wait_until(lambda: all(map(is_gone, everything)), lambda: everything)
+    assert len(list((root / "logs").glob("vllm-*"))) == 2  # one start an actor, not one a batch
+    assert before.items() < shards(root).items()
+    assert_whole_and_right(root, 600)

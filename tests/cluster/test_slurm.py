@@ -1,0 +1,129 @@
+"""`hsdump submit` on a real Slurm cluster."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from hsdump.cli.main import main
+from support.clusters import assert_whole_and_right, job_flags, shards, wait_until
+from support.models import tiny_model
+from support.slurm import await_state, cancel_every_job, field, release, slurm, slurm_cluster
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm_cluster():
+        yield
+
+
+@pytest.fixture
+def submit(cluster, capsys):
+    def submit(*flags):
+        assert main(["submit", "--gpus-per-task", "0", *flags]) == 0
+        return re.search(r"Submitted job (\d+)", capsys.readouterr().out)[1]
+
+    yield submit
+    cancel_every_job()
+
+
+def log_of(root, task):
+    return (root / "logs" / f"slurm-{task}.log").read_text()
+
+
+def test_a_task_warned_of_its_time_limit_commits_requeues_and_finishes(submit, tmp_path):
+    root = tmp_path / "dump"
+    job = submit(*job_flags(tmp_path, root, 1200), "--tasks", "2")
+    (tmp_path / "rows.jsonl").unlink()  # tasks go by the plan
+    wait_until(lambda: 0 in shards(root), lambda: log_of(root, f"{job}_0"))
+
+    slurm("scancel", "--batch", "--signal=USR1", f"{job}_0")
+    await_state(f"{job}_0", "PENDING", restarts=1)
+    before = shards(root)
+    assert "Stopping." in log_of(root, f"{job}_0")
+    release(f"{job}_0")
+    await_state(f"{job}_0", "COMPLETED", restarts=1)
+    await_state(f"{job}_1", "COMPLETED", restarts=0)
+
+    logs = log_of(root, f"{job}_0") + log_of(root, f"{job}_1")
+    counts = [int(count) for count in re.findall(r"This run dumped (\d+)", logs)]
+    assert len(counts) == 3 and sum(counts) == 1200
+    assert before.items() <= shards(root).items()
+    assert_whole_and_right(root, 1200)
+
+
+def test_pre_emption_requeues_scancel_does_not_and_the_rest_is_dealt_anew(submit, tmp_path):
+    root = tmp_path / "dump"
+    flags = job_flags(tmp_path, root, 3000)
+    task = submit(*flags) + "_0"
+    wait_until(lambda: shards(root), lambda: log_of(root, task))
+
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    await_state(task, "PENDING", restarts=1)
+    done = len(shards(root))
+    release(task)
+    wait_until(lambda: len(shards(root)) > done, lambda: log_of(root, task))
+    slurm("scancel", task)
+    await_state(task, "CANCELLED", restarts=1)
+    assert log_of(root, task).count("This run dumped") == 2  # both times it ended in good order
+    assert list((root / ".partial").iterdir()) == []
+
+    (first,) = (root / "submissions").iterdir()
+    (planned,) = json.loads(first.read_text())["units"]
+    submit(*flags, "--tasks", "3", "--sbatch-option", "hold")
+    (second,) = set((root / "submissions").iterdir()) - {first}
+    shares = json.loads(second.read_text())["units"]
+    assert sorted(u for share in shares for u in share) == sorted(set(planned) - set(shards(root)))
+    assert len(shares) == 3 and max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_a_task_refuses_weights_that_changed_while_it_waited(submit, tmp_path):
+    root, model = tmp_path / "dump", tmp_path / "model"
+    flags = job_flags(tmp_path, root, 10)
+    shutil.copytree(flags[1], model)
+    setup = f"cp {tiny_model(seed=1)}/model.safetensors {model}"
+    task = submit(*flags, "--model", str(model), "--setup", setup) + "_0"
+    await_state(task, "FAILED", restarts=0)
+    assert field(task, "ExitCode") == "2:0"
+    assert "are not those that" in log_of(root, task) and not shards(root)
+
+
+def test_requeues_are_bounded_and_only_for_a_task_that_was_stopped(submit, tmp_path):
+    root = tmp_path / "dump"
+    exits = "sh -c 'exit $((SLURM_ARRAY_TASK_ID ? 1 : 138))'"
+    flags = "--tasks", "2", "--container", exits, "--max-requeues", "1"
+    job = submit(*job_flags(tmp_path, root, 20), *flags)
+    await_state(f"{job}_0", "PENDING", restarts=1)
+    release(f"{job}_0")
+    await_state(f"{job}_0", "FAILED", restarts=1)
+    await_state(f"{job}_1", "FAILED", restarts=0)
+    assert "--max-requeues (1) is used up" in log_of(root, f"{job}_0")
+
+
+@pytest.mark.parametrize("name", ["a 'b' \"c\" #d 5%j $HOME `e` {f} é", "a\\b\n#SBATCH --hold"])
+def test_users_text_stays_text(submit, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    comment = 'it\'s "5%" of $HOME \\ #1'
+    flags = "--container", r"printf '<%s>'", "--sbatch-option", f"comment={comment}"
+    job = submit(*job_flags(tmp_path, name, 10), *flags, "--setup", "echo one\r\necho two")
+    assert slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%k") == comment
+    await_state(f"{job}_0", "COMPLETED", restarts=0)
+    (job_file,) = (tmp_path / name / "submissions").iterdir()
+    arguments = f"<python3><-P><-m><hsdump.cluster.task><{job_file}><0>"
+    assert log_of(tmp_path / name, f"{job}_0") == "one\ntwo\n" + arguments
+
+
+def test_a_failed_set_up_line_fails_the_task(submit, tmp_path):
+    root = tmp_path / "dump"
+    task = submit(*job_flags(tmp_path, root, 10), "--setup", "false") + "_0"
+    await_state(task, "FAILED", restarts=0)
+    assert not shards(root)
+
+
+def test_slurms_refusal_is_passed_on(cluster, tmp_path, capsys):
+    flags = job_flags(tmp_path, tmp_path / "dump", 10)
+    assert main(["submit", *flags, "--gpus-per-task", "0", "--partition", "none"]) == 2
+    assert "invalid partition" in capsys.readouterr().err.lower()

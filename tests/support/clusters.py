@@ -1,0 +1,37 @@
+"""What the tests on Slurm and on Ray share."""
+
+import time
+
+import hsdump
+from support.data import token_rows, write_jsonl
+from support.models import tiny_model
+
+WAIT_SECONDS = 600
+
+
+def wait_until(condition, explain=lambda: "timed out"):
+    deadline = time.monotonic() + WAIT_SECONDS
+    while not (found := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.05)
+    return found
+
+
+def job_flags(folder, root, num_rows, engine="transformers"):
+    """A unit holds about five rows."""
+    rows = write_jsonl(folder / "rows.jsonl", token_rows(num_rows))
+    flags = ["--model", tiny_model(), "--input-file", rows, "--output-dir", root]
+    return [*map(str, flags), "--shard-size", "200KB", "--engine", engine]
+
+
+def shards(root):
+    """Each committed unit's file, as its inode and the time of its last change."""
+    stats = {int(path.stem[5:]): path.stat() for path in (root / "shards").glob("unit-*")}
+    return {unit: (stat.st_ino, stat.st_mtime_ns) for unit, stat in stats.items()}
+
+
+def assert_whole_and_right(root, num_rows):
+    assert hsdump.open(root).ids == [row["id"] for row in token_rows(num_rows)]
+    result = hsdump.verify(root, reference=True)
+    assert result.faults == []
+    assert result.num_conversations == num_rows and result.num_compared > 0
