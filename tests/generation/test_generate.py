@@ -98,7 +98,7 @@ def test_forced_content_matches_a_token_by_token_loop(command, thinker, referenc
     assert forced[:3] == [["1) ", "2) "], [" well,", " then", "!"], []]
     assert [row["unfired_rules"] for row in lines] == [[2], [], [0, 1], [], [1], [1], []]
     assert forced[6] == ["<|im_end|>"]
-    assert [lines[at]["finish_reasons"] for at in (0, 3, 4)] == [["stop"], ["length"], ["stop"]]
+    assert [lines[at]["finish_reasons"] for at in (3, 4, 6)] == [["length"], ["stop"], ["stop"]]
 
 
 def test_dropped_reasoning_makes_a_row_per_turn(command, thinker, reference):
@@ -174,7 +174,7 @@ def test_another_models_tokenizer_is_refused(command, thinker, capsys):
 def test_run_regenerate_dumps_the_sampled_tokens(tmp_path, smol_server, capsys):
     rows = [{"name": name, "ask": f"Tell me about {name}"} for name in ("rain", "snow", "fog")]
     source, dump = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "dump"
-    line = ["run", "--model", SMOL, "--base-url", smol_server.url, "--input-file", str(source)]
+    line = ["run", "--model", SMOL, *smol_server.flags, "--input-file", str(source)]
     line += ["--output-dir", str(dump), "--id-column", "name", "--prompt-column", "ask"]
     line += ["--regenerate", "--max-tokens", "4", "--n", "2", "--limit", "2"]
     assert main([*line, "--deadline", "0s"]) == 1

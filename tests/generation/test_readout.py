@@ -31,7 +31,7 @@ def test_readout_is_the_log_softmax_over_the_letters(command, reference, request
     from transformers import AutoTokenizer
 
     if mode == "raw_logprobs":  # in bfloat16, whose logits come in steps of 1/8 here
-        url, tolerance = request.getfixturevalue("smol_server").url, 0.3
+        url, tolerance = request.getfixturevalue("smol_server").url, 0.2
         tokenizer = AutoTokenizer.from_pretrained(SMOL)
     else:
         url, tolerance = request.getfixturevalue("thinker").url, 1e-3
@@ -43,8 +43,8 @@ def test_readout_is_the_log_softmax_over_the_letters(command, reference, request
         ids = prompt_ids(tokenizer, text)
         expected = letter_scores(reference.model, tokenizer, ids, count)
         assert line["logprobs"] == pytest.approx(expected, abs=tolerance)
-        assert max(expected) - min(expected) > 3 * tolerance
         assert line["prompt_tokens"] == len(ids) - 1  # SmolLM2's BOS opens every turn
+    assert max(many["logprobs"]) - min(many["logprobs"]) > 10 * tolerance
 
 
 def test_readout_after_a_supplied_chain(command, thinker, reference):

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import hsdump
 from hsdump.errors import UsageError
 from hsdump.generation.journal import Journal, journal_path
 from hsdump.generation.rows import Outcome, Row
@@ -103,6 +104,22 @@ def test_files_that_are_not_its_own_work_are_left_alone(command, stub, capsys):
     command.output = command.input
     assert command.status("generate", None, "--base-url", stub.url, "--overwrite") == 2
     assert read_lines(command.input) == token_rows(3)
+
+
+def test_batch_sets_another_tools_output_aside(command, stub):
+    command.output.write_text("earlier\n")
+    assert command.status("batch", [request(0, prompt=[1])], "--base-url", stub.url) == 0
+    assert read_lines(command.output)[0]["custom_id"] == "0"
+    assert command.output.with_name("out.jsonl.1.bak").read_text() == "earlier\n"
+
+
+def test_an_output_in_the_input_folder_is_not_input(tmp_path, stub):
+    (folder := tmp_path / "data").mkdir()
+    write_rows(folder / "rows.jsonl", [*token_rows(2), "invalid"])
+    config = hsdump.GenerateConfig(
+        input_file=folder, output_file=folder / "own.jsonl", base_url=stub.url
+    )
+    assert [hsdump.generate(config).rows for _ in range(2)] == [3, 3]
 
 
 def test_a_second_writer_is_refused(tmp_path):

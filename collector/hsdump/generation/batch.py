@@ -1,6 +1,7 @@
 """`batch`: an OpenAI or a Dynamo batch file, told apart by its first row."""
 
 import contextlib
+import itertools
 import os
 import tempfile
 from dataclasses import replace
@@ -60,6 +61,8 @@ async def _answer(config: BatchConfig, source: Source) -> GenerationSummary:
             if is_dynamo
             else OpenAIJob(config, source, output)
         )
+        if not config.overwrite:
+            _set_aside(output)
         metrics = serve_metrics(job, config.host, config.port)
         async with metrics if config.enable_metrics else contextlib.nullcontext():
             summary = await job.run(servers, model)
@@ -70,6 +73,15 @@ async def _answer(config: BatchConfig, source: Source) -> GenerationSummary:
             for path in (output, journal_path(output), errors_path(output)):
                 path.unlink(missing_ok=True)
     return summary
+
+
+def _set_aside(output: Path) -> None:
+    """Both original tools replace an earlier output. We keep one that is not ours to resume."""
+    if output.is_file() and output.stat().st_size and not journal_path(output).exists():
+        names = (output.with_name(f"{output.name}.{number}.bak") for number in itertools.count(1))
+        with storage_errors(output):
+            kept = output.rename(next(name for name in names if not name.exists()))
+        log(f"{output} has no journal to resume; it is now {kept}.")
 
 
 def _staging(config: BatchConfig) -> Path:

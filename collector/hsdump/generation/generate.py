@@ -19,7 +19,7 @@ from hsdump.generation.endpoint import (
     served_model,
 )
 from hsdump.generation.forced import Complete, read_forcing
-from hsdump.generation.job import Job
+from hsdump.generation.job import Job, is_written
 from hsdump.generation.progress import GenerationSummary
 from hsdump.generation.prompts import Prompter, prompt_settings
 from hsdump.generation.rewrite import Rewriter, Stretch
@@ -36,13 +36,24 @@ _SEED_STRIDE = 2**40
 
 def generate(config: GenerateConfig) -> GenerationSummary:
     """Rewrite the assistant turns of the input into `output_file`, or resume doing so."""
-    sources = find_sources(config)
+    sources = input_sources(config)
 
     async def run() -> GenerationSummary:
         async with open_servers(config) as servers:
             return await generate_on(config, sources, servers)
 
     return run_to_end(run())
+
+
+def input_sources(config: GenerateConfig) -> list[Source]:
+    """An output inside an input folder must not become input when the job resumes."""
+    sources = find_sources(config)
+    others = [
+        source
+        for source in sources
+        if source.name in config.input_file or not is_written(source, config.output_file)
+    ]
+    return others or sources
 
 
 async def generate_on(

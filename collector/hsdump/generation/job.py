@@ -29,6 +29,14 @@ ERRORS_SHOWN = 10
 SPARE_DESCRIPTORS = 128
 
 
+def is_written(source: Source, output: Path) -> bool:
+    """Whether the source is one of the files that a job with this output writes."""
+    paths = (output, errors_path(output), progress_path(output))
+    return os.path.isfile(source.name) and any(
+        p.exists() and p.samefile(source.name) for p in paths
+    )
+
+
 class Job(ABC):
     """A command says how one row is answered, and `run` does the rest."""
 
@@ -44,12 +52,10 @@ class Job(ABC):
         self.endpoints: list[Endpoint] = []
         self._progress = Progress(self.summary, options.deadline)
         for source in sources:
-            for path in (output, errors_path(output), progress_path(output)):
-                if path.exists() and os.path.isfile(source.name) and path.samefile(source.name):
-                    raise UsageError(
-                        f"{source.name} would be both input and output: rename it, or choose an "
-                        "--output-file outside the input"
-                    )
+            if is_written(source, output):
+                raise UsageError(
+                    f"{source.name} would be both input and output: choose another --output-file"
+                )
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from hsdump.config import RunConfig
 from hsdump.engines.servers import RunningServer
 from hsdump.errors import HsdumpError
 from hsdump.generation.config import GenerateConfig
-from hsdump.generation.generate import generate_on, generate_settings
+from hsdump.generation.generate import generate_on, generate_settings, input_sources
 from hsdump.generation.journal import errors_path
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.sources import Source, find_sources
+from hsdump.inputs.sources import Source
+from hsdump.model_facts import read_model_facts
 from hsdump.store.commit import commit_bytes
 from hsdump.terminal import log
 
@@ -24,7 +25,8 @@ def is_complete(config: RunConfig) -> bool:
     """Whether this input was regenerated to its end with these settings. Needs no server."""
     with contextlib.suppress(FileNotFoundError):
         stored = (config.output_dir / _RECEIPT).read_bytes()
-        return stored == _receipt(_generate_config(config), find_sources(config))
+        own = _generate_config(config)
+        return stored == _receipt(own, input_sources(own))
     return False
 
 
@@ -33,7 +35,7 @@ async def regenerate(config: RunConfig, servers: Sequence[RunningServer]) -> Pat
     own = _generate_config(config)
     if is_complete(config):
         return own.output_file
-    sources = find_sources(config)
+    sources = input_sources(own)
     try:
         for server in servers:
             server.client.timeout = own.timeout
@@ -61,8 +63,11 @@ def dump_config(config: RunConfig) -> RunConfig:
 
 
 def _generate_config(config: RunConfig) -> GenerateConfig:
-    shared = GenerateConfig.model_fields.keys() & config.model_fields_set | {"max_seq_len"}
+    shared = GenerateConfig.model_fields.keys() & config.model_fields_set
     values = {name: getattr(config, name) for name in shared}
+    # The dump's server has room for one token more than the dump can take.
+    positions = read_model_facts(config).max_positions
+    values["max_seq_len"] = min(config.max_seq_len, positions or config.max_seq_len)
     return GenerateConfig(**values, output_file=config.output_dir / FILE_NAME)
 
 
