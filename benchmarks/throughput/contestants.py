@@ -17,6 +17,7 @@ from workloads import Workload
 
 import hsdump
 from hsdump.engines.client import Client
+from hsdump.engines.plugin_setup import GPU_STEP_TOKENS
 from hsdump.engines.vllm_engine import MAX_INFLIGHT
 
 Pass = tuple[int, float, int]
@@ -28,9 +29,11 @@ async def _send(
     workload: Workload,
     extra: Callable[[int], dict] = lambda _: {},
     after: Callable[[int], None] = lambda _: None,
-    in_flight: int = MAX_INFLIGHT,
+    in_flight: int | None = None,
 ) -> None:
-    window = asyncio.Semaphore(in_flight)
+    # Enough to fill eight steps. More would only delay the first one.
+    enough = 8 * GPU_STEP_TOKENS * len(workload.prompts) // workload.num_tokens
+    window = asyncio.Semaphore(in_flight or min(max(enough, 128), MAX_INFLIGHT))
     async with Client(server.url, timeout=60) as client:
 
         async def one(number: int, prompt: list[int]) -> None:

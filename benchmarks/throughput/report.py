@@ -75,8 +75,9 @@ def table(results: dict) -> str:
             add(name, peer.partition(": ")[2], median[name] / median[peer], goal)
     for name, peer, goal in BYTE_GOALS:
         if median.keys() >= {name, peer}:
-            ours, theirs = (results["passes"][key][0]["bytes"] for key in (name, peer))
-            add(name, "the connector's bytes", ours / theirs, goal, -1)
+            firsts = (results["passes"][key][0] for key in (name, peer))
+            ours, theirs = (entry["bytes"] / entry["tokens"] for entry in firsts)
+            add(name, "the connector's bytes per token", ours / theirs, goal, -1)
     if len(cache := results.get("cache_tokens", {})) == 2:
         name = f"KV cache, {cache['hsdump']:,} tokens"
         add(name, f"plain vLLM's {cache['plain']:,}", cache["hsdump"] / cache["plain"], 0.98)

@@ -1,9 +1,10 @@
 """Time `hsdump run` beside plain prefill, vLLM's connector and the disk, on one 80 GB GPU.
 
-docs/performance.md has the method. It needs 45 GB of disk and 30 GB of shared memory.
+docs/performance.md has the method. It needs 45 GB of disk and 60 GB of shared memory.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -29,7 +30,7 @@ SLOW_FROM, SLOW_UNTIL = 12, 22  # seconds into the long dump
 
 
 def verify_and_remove(folder: Path) -> list[str]:
-    faults = hsdump.verify(folder, workers=8).faults if (folder / "dump.json").exists() else []
+    faults = hsdump.verify(folder, workers=4).faults if (folder / "dump.json").exists() else []
     shutil.rmtree(folder, ignore_errors=True)
     return faults
 
@@ -39,11 +40,11 @@ class Bench:
         self.args, self.work = args, work
         self.places = {"disk": work, "memory": memory}
         self.results: dict = {"passes": {}, "faults": [], "verified": 0}
-        self.verifier = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
-        self.checks: dict[str, Future] = {}
+        self.verifier = ProcessPoolExecutor(3, multiprocessing.get_context("spawn"))
+        self.checks: dict[str, list[tuple[Future, bool]]] = {"disk": [], "memory": []}
         self.started = time.monotonic()
         self.plain = log_normal("plain", args.conversations, 1480)
-        self.shared = log_normal("shared", args.conversations * 3 // 5, 1000, prefixes=8)
+        self.shared = log_normal("shared", args.conversations, 1000, prefixes=8)
 
     def time(
         self,
@@ -52,34 +53,39 @@ class Bench:
         server: Server,
         workload: Workload,
         place: str = "memory",
-        beside_check: bool = False,
     ) -> None:
         """Time one pass; without a name it is a warm-up.
 
-        Reading a dump back from the disk takes as long as writing it, so that check may run
-        beside one of hsdump's own passes to memory. It never runs beside a peer's.
+        Verifying a dump takes about as long as writing it, so it may run beside hsdump's own next
+        passes. It never runs beside a peer's, nor on a disk that is being timed.
         """
-        self.settle([place] if beside_check else list(self.checks))
-        out = self.places[place] / "out"
+        ours = server.name.startswith("hsdump")
+        self.settle(*(["memory", "disk"] if not ours else ["disk"] if place == "disk" else []))
+        out = self.places[place] / os.urandom(4).hex()
+        gc.freeze()  # a full collection of this process's heap would land on whoever runs
         try:
             tokens, seconds, size = contestant(server, workload, out)
         except Exception as error:  # the other cases are still worth having
             self.results["faults"].append(f"{name or 'warm-up'} on {server.name}: {error!r}")
             shutil.rmtree(out, ignore_errors=True)
             return self.say(self.results["faults"][-1])
-        self.results["verified"] += bool(name) and (out / "dump.json").exists()
-        self.checks[place] = self.verifier.submit(verify_and_remove, out)
+        self.check(place, out, counted=bool(name) and ours)
         if name:
             entry = {"tokens": tokens, "seconds": seconds, "bytes": size}
             self.results["passes"].setdefault(name, []).append(entry)
         self.say(f"{name or 'warm-up'}: {tokens / seconds:,.0f} tokens/s in {seconds:.2f} s")
 
-    def settle(self, places: list[str]) -> None:
+    def check(self, place: str, out: Path, counted: bool) -> None:
+        self.checks[place].append((self.verifier.submit(verify_and_remove, out), counted))
+
+    def settle(self, *places: str) -> None:
         for place in places:
-            if check := self.checks.pop(place, None):
+            while self.checks[place]:
+                check, counted = self.checks[place].pop()
                 self.results["faults"] += check.result()
-                if place == "disk":
-                    os.sync()
+                self.results["verified"] += counted
+        if "disk" in places:
+            os.sync()
 
     def say(self, message: str) -> None:
         print(f"[{time.monotonic() - self.started:4.0f} s] {message}", flush=True)
@@ -98,7 +104,7 @@ class Bench:
         ]
         plain, shared, time_ = self.plain, self.shared, self.time
         short = log_normal("short", self.args.conversations * 4, 150)
-        longest = single("longest", 32768)
+        longest, few = single("longest", 32768), plain.head(24)
         as_pt, as_fp8 = partial(dump, format="modelopt"), partial(dump, dtype="fp8")
         synced = partial(connector, synced=True)
         with running(*(self.server(*size) for size in sizes)) as (stock, ours, small, peer):
@@ -109,39 +115,41 @@ class Bench:
                 (connector, peer),
             ):
                 time_(None, contestant, server, plain.head(40))
+            time_(None, prefill, stock, short.head(500))
+            time_(None, dump, ours, short.head(500))
             for _ in range(self.args.repeats):
-                time_("8B plain: prefill", prefill, stock, plain)
-                time_("8B plain: shards to memory", dump, ours, plain)
-                time_("8B plain: disk alone", disk, ours, plain.head(120), "disk")
-                time_("8B plain: shards to disk", dump, ours, plain, "disk")
-                time_("8B plain: .pt to memory", as_pt, ours, plain, beside_check=True)
-                time_("8B plain: .pt to disk", as_pt, ours, plain, "disk")
-                time_("8B short: shards to memory", dump, ours, short, beside_check=True)
-                time_("8B shared: shards to memory", dump, ours, shared, beside_check=True)
-                time_("8B longest: shards to memory", dump, ours, longest, beside_check=True)
                 time_("8B short: prefill", prefill, stock, short)
                 time_("8B longest: prefill", prefill, stock, longest)
                 time_("8B shared: prefill", prefill, stock, shared.head(60))
-                time_(
-                    "8B plain: one at a time to disk", one_at_a_time, stock, plain.head(24), "disk"
-                )
+                time_("8B plain: one at a time to disk", one_at_a_time, stock, few, "disk")
                 time_("1.7B plain: connector to disk", synced, peer, plain, "disk")
-                time_("1.7B plain: fp8 to disk", as_fp8, small, plain, "disk")
+                time_("8B plain: disk alone", disk, stock, plain.head(120), "disk")
+                time_("8B plain: prefill", prefill, stock, plain)
+                time_("8B plain: shards to disk", dump, ours, plain, "disk")
+                time_("8B plain: shards to memory", dump, ours, plain)
+                time_("8B plain: .pt to disk", as_pt, ours, plain, "disk")
+                time_("8B plain: .pt to memory", as_pt, ours, plain)
                 time_("8B shared: shards to disk", dump, ours, shared, "disk")
+                time_("8B shared: shards to memory", dump, ours, shared)
+                time_("1.7B plain: fp8 to disk", as_fp8, small, plain, "disk")
+                time_("8B short: shards to memory", dump, ours, short)
+                time_("8B longest: shards to memory", dump, ours, longest)
             if self.args.long_dump_gb:
                 self.watch_memory(ours)
 
     def section_peers(self) -> None:
         sizes = [("connector", "8B", 24), ("hsdump-aux", "8B", 10)]
+        some_shared = self.shared.head(self.args.conversations * 2 // 5)  # the disk bounds this one
         aux, synced = partial(dump, no_final_state=True), partial(connector, synced=True)
         with running(*(self.server(*size) for size in sizes)) as (peer, ours):
             self.time(None, connector, peer, self.shared.head(80))
             self.time(None, aux, ours, self.plain.head(40))
             for _ in range(self.args.repeats):
                 self.time("8B plain: connector to memory", connector, peer, self.plain)
-                self.time("8B plain: no final state to memory", aux, ours, self.plain)
                 self.time("8B shared: connector to memory", connector, peer, self.shared)
-                self.time("8B shared: connector to disk", synced, peer, self.shared, "disk")
+                self.time("8B shared: connector to disk", synced, peer, some_shared, "disk")
+            for _ in range(self.args.repeats):
+                self.time("8B plain: no final state to memory", aux, ours, self.plain)
 
     def section_cache(self) -> None:
         for kind in ("plain", "hsdump"):
@@ -151,7 +159,7 @@ class Bench:
 
     def watch_memory(self, server: Server) -> None:
         """Sample the server's, the client's and unwritten memory; slow the disk for a while."""
-        self.settle(list(self.checks))
+        self.settle("memory", "disk")
         workload = log_normal("long", round(self.args.long_dump_gb * 1e9 / 32768 / 1440), 1480)
         workload.file(self.work)
         root = psutil.Process(server.process.pid)
@@ -182,7 +190,7 @@ class Bench:
             thread.join()
             server.slow_flag.unlink(missing_ok=True)
         self.results["memory"] = {"bytes": size, "samples": samples}
-        self.checks["disk"] = self.verifier.submit(verify_and_remove, self.work / "out")
+        self.check("disk", self.work / "out", counted=False)
         self.say(f"long dump: {size / 1e9:.1f} GB")
 
 
@@ -204,7 +212,7 @@ def main() -> int:
         try:
             for section in args.sections:
                 getattr(bench, f"section_{section}")()
-            bench.settle(list(bench.checks))
+            bench.settle("memory", "disk")
         finally:
             shutil.copytree(Path(work, "logs"), args.out / "logs", dirs_exist_ok=True)
     bench.say("done")

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 
@@ -55,7 +56,9 @@ def log_normal(name: str, count: int, mean: int, prefixes: int = 0) -> Workload:
     """With `prefixes`, each conversation starts with one of that many 2,000-token prefixes."""
     rng = np.random.default_rng(0)
     starts = rng.integers(0, VOCAB_SIZE, (prefixes, 2000)).tolist() or [[]]
-    lengths = rng.lognormal(np.log(mean) - SIGMA**2 / 2, SIGMA, count)
+    # Evenly spaced quantiles, shuffled, so that a few hundred lengths have the stated mean.
+    normal = NormalDist(np.log(mean) - SIGMA**2 / 2, SIGMA)
+    lengths = np.exp([normal.inv_cdf((rank + 0.5) / count) for rank in rng.permutation(count)])
     lengths = lengths.clip(16, 8192 - len(starts[0])).astype(int)
     owners = rng.permutation(count) % len(starts)
     pairs = zip(owners, lengths, strict=True)

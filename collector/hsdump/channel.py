@@ -20,8 +20,10 @@ from hsdump.store.engine_record import EngineRecord
 from hsdump.store.order import Order
 from hsdump.store.receipt import Receipt
 
-KEY_ARG, SLOT_ARG = "hsdump_meta", "hsdump_slot"  # in a request's vllm_xargs
+# In a request's vllm_xargs: the key, its first prompt's slot, and how many prompts it has.
+KEY_ARG, SLOT_ARG, COUNT_ARG = "hsdump_meta", "hsdump_slot", "hsdump_count"
 KEY_PATTERN = re.compile(r"[0-9a-zA-Z_-]{1,64}")
+RESTARTED = "restarted"  # the reason given when an order was meant for another server
 MAX_FILE_BYTES = 1 << 30
 TOUCH_SECONDS = 10  # how often a client shows that it still waits
 

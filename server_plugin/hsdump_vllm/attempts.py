@@ -4,17 +4,18 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import torch
 
 from hsdump.channel import (
+    COUNT_ARG,
     KEY_ARG,
     KEY_PATTERN,
+    RESTARTED,
     SLOT_ARG,
     Answer,
     Channel,
@@ -27,6 +28,7 @@ from hsdump.model_facts import weights_revision
 from hsdump.store.formats import POST, PRE
 from hsdump.store.norm import fit_norm
 from hsdump.store.receipt import Fault, Receipt
+from hsdump.store.unit import Conversation
 from hsdump.store.writer import UnitWriter
 from hsdump_vllm.runners import NewRequest
 
@@ -73,7 +75,7 @@ class Attempts:
 
     def bind(self, request: NewRequest) -> Binding | Probe | None:
         """Where a request's rows go. A fault is answered through the channel, never raised."""
-        key, slot = request.extra_args[KEY_ARG], request.extra_args.get(SLOT_ARG, 0)
+        key = request.extra_args[KEY_ARG]
         if not isinstance(key, str) or not KEY_PATTERN.fullmatch(key):
             self._logger.warning("hsdump ignores a request whose key is not a plain name")
             return None
@@ -85,12 +87,12 @@ class Attempts:
                 meta = self._channel.read_meta(key)
                 if meta.order is None:
                     return Probe(key, request.lora_path)
+                if meta.instance not in (None, self._info.instance):
+                    detail = "was restarted, or several servers stand behind its address"
+                    self._end(key, Answer(error=Fault(reason=RESTARTED, detail=detail)))
+                    return None
                 attempt = self._open(key, meta)
-            conversations = attempt.writer.order.conversations
-            if not isinstance(slot, int) or not 0 <= slot < len(conversations):
-                raise ChannelError("a request names a slot that its meta file lacks")
-            if not np.array_equal(request.token_ids or [], conversations[slot].input_ids):
-                raise ChannelError(f"the tokens sent for slot {slot} differ from the meta file's")
+            slot = _find_slot(request, attempt.writer.order.conversations)
             if request.lora != attempt.lora:
                 raise ChannelError(
                     f"slot {slot} ran with adapter {request.lora}, not {attempt.lora}"
@@ -121,8 +123,6 @@ class Attempts:
     def _open(self, key: str, meta: Meta) -> Attempt:
         order, info = meta.order, self._info
         assert order is not None
-        if meta.instance not in (None, info.instance):
-            raise ChannelError("the server was restarted, or several stand behind one address")
         captured = set(order.layers) <= set(info.layers) and order.final_state <= info.final_state
         if not captured or order.hidden_size != info.hidden_size:
             raise ChannelError("the meta file asks for states that this server does not capture")
@@ -162,3 +162,15 @@ class Attempts:
         if touched_ns != attempt.touched_ns:  # only a change counts: the hosts' clocks may differ
             attempt.touched_ns, attempt.active_at = touched_ns, time.monotonic()
         return time.monotonic() - attempt.active_at > ABANDONED_SECONDS
+
+
+def _find_slot(request: NewRequest, conversations: Sequence[Conversation]) -> int:
+    first, count = request.extra_args.get(SLOT_ARG, 0), request.extra_args.get(COUNT_ARG, 1)
+    whole = isinstance(first, int) and isinstance(count, int)
+    if not whole or not 0 <= first < first + count <= len(conversations):
+        raise ChannelError("a request names a slot that its meta file lacks")
+    sent = request.token_ids or []
+    for slot in range(first, first + count):
+        if len(conversations[slot]) == len(sent) and conversations[slot].input_ids.tolist() == sent:
+            return slot
+    raise ChannelError(f"the tokens sent for slot {first} differ from the meta file's")

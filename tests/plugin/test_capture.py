@@ -76,6 +76,14 @@ def test_shared_prefixes_are_computed_and_stored_once(server, tmp_path):
     assert result.bytes < 0.3 * result.tokens * 4096
 
 
+def test_short_conversations_share_requests(server, tmp_path):
+    rows = token_rows(40, lengths=(11, 14))
+    rows.append(token_row("twin", rows[0]["input_ids"]))
+    before = server.metric("http_requests_total")
+    dump_and_check(server, tmp_path, rows)
+    assert 0 < server.metric("http_requests_total") - before < 30
+
+
 def test_evicted_prefixes_cost_no_row(server, tmp_path):
     rows = [
         row

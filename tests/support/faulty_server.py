@@ -17,6 +17,7 @@ from aiohttp import web
 
 from hsdump.channel import Channel, ServerInfo, new_key
 from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.engines.vllm_engine import PROBE_TOKENS
 from hsdump.model_facts import weights_revision
 from hsdump.store.engine_record import EngineRecord
 from hsdump_vllm.attempts import Attempts
@@ -59,7 +60,9 @@ class FaultyServer:
         )
         self.decoder = torch.nn.Sequential(torch.nn.RMSNorm(WIDTH, eps=1e-6)).requires_grad_(False)
         attempts = Attempts(self.channel, info, self.decoder, logging.getLogger("stand-in"))
-        self.tap = Tap((*LAYERS, DEPTH), info, Ring(torch.device("cpu"), 1 << 17, 1 << 20), attempts)
+        self.tap = Tap(
+            (*LAYERS, DEPTH), info, Ring(torch.device("cpu"), 1 << 17, 1 << 20), attempts
+        )
 
     async def handle(self, request):
         if self.down:
@@ -71,17 +74,17 @@ class FaultyServer:
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": self.model}]})
         body = await request.json()
-        ids = body["prompt"]
-        aux = [expected_states(ids, layer) for layer in (*LAYERS, DEPTH)]
-        if len(ids) > 10:
-            self.prompts.append(ids)
-            if self.fault and (reply := await self.fault(self, ids)) is not None:
-                return reply
-            if self.spoil:
-                aux = self.spoil(ids, aux)
-        name = new_key()
-        new, span = NewRequest(name, ids, body["vllm_xargs"]), Span(name, 0, 0, len(ids))
-        self.tap.capture(Step(set(), [new], [span], aux, self.decoder(aux[-1].float()).bfloat16()))
+        for ids in body["prompt"]:
+            if len(ids) > len(PROBE_TOKENS):
+                self.prompts.append(ids)
+                if self.fault and (reply := await self.fault(self, ids)) is not None:
+                    return reply
+        for ids in body["prompt"]:
+            aux = [expected_states(ids, layer) for layer in (*LAYERS, DEPTH)]
+            aux = self.spoil(ids, aux) if self.spoil else aux
+            name, post = new_key(), self.decoder(aux[-1].float()).bfloat16()
+            new, span = NewRequest(name, ids, body["vllm_xargs"]), Span(name, 0, 0, len(ids))
+            self.tap.capture(Step(set(), [new], [span], aux, post))
         return web.json_response({})
 
     def app(self):

@@ -83,7 +83,9 @@ def _load(config: RunConfig, device: str) -> torch.nn.Module:
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, config.lora_path).get_base_model()
-        return model.base_model.to(device).eval()
+        # The LM head is never run. Some classes name themselves as their base.
+        body = model.model if model.base_model is model else model.base_model
+        return body.to(device).eval()
     except ImportError as error:
         remedy = "install hsdump[lora]" if error.name == "peft" else "install what it names"
         raise UsageError(f"cannot load {config.model}: {error}; {remedy}") from None

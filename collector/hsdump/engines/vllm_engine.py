@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hsdump.channel import (
+    COUNT_ARG,
     KEY_ARG,
+    RESTARTED,
     SLOT_ARG,
     TOUCH_SECONDS,
     Answer,
@@ -24,12 +27,13 @@ from hsdump.errors import EngineDownError, HsdumpError, UsageError
 from hsdump.store.engine_record import EngineRecord
 from hsdump.store.order import Order
 from hsdump.store.receipt import Fault, Receipt
-from hsdump.store.unit import common_prefix
+from hsdump.store.unit import Conversation, common_prefix
 from hsdump.tasks import cancel_all
 
 MAX_INFLIGHT = 512
 QUEUED_STEPS = 4  # two run under async scheduling, and the next must find a full batch
 OPEN_STEPS, OPEN_ORDERS = 32, 4  # uncommitted work stays under one of these
+BUNDLES_PER_STEP = 8
 POLL_SECONDS = 0.01
 PROBE_TOKENS = list(range(20, 28))
 PROBE_ANSWER_SECONDS = 3
@@ -96,7 +100,10 @@ class VllmEngine:
                     await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
                     if not waiting.done():
                         watching.result()
-                return waiting.result()
+                answer = waiting.result()
+                if answer.error and answer.error.reason == RESTARTED:
+                    raise EngineDownError(f"{self.name} {answer.error.detail}")
+                return answer
             finally:
                 self._loads.pop(key, None)
                 await cancel_all(tasks)
@@ -122,33 +129,36 @@ class VllmEngine:
             costs[slot] -= common_prefix(pair[0].input_ids, pair[1].input_ids) - 1
         load = self._loads[key] = _Load(sum(costs), sum(costs))
 
-        async def send(slot: int) -> None:
+        async def send(slots: range) -> None:
             # A cached token yields no states. Under a salt that only this attempt uses, every
             # cached token has been computed for it, so its row is already on its way.
-            salt = key if share else f"{key}-{slot}"
+            salt = key if share else f"{key}-{slots.start}"
             try:
                 async with self._window:
-                    await self._complete(conversations[slot].input_ids.tolist(), key, slot, salt)
+                    prompts = [conversations[slot].input_ids.tolist() for slot in slots]
+                    await self._complete(prompts, key, slots.start, salt)
             except RefusedError as error:
-                refused[slot] = Fault(reason="refused", detail=str(error))
+                if len(slots) > 1:  # find out which
+                    return await _all(send(range(slot, slot + 1)) for slot in slots)
+                refused[slots.start] = Fault(reason="refused", detail=str(error))
             except EngineDownError as error:
-                raise CrashedOnError(str(error), slot) if careful else error from None
-            load.queued -= costs[slot]
-            advance(len(conversations[slot]))
+                raise CrashedOnError(str(error), slots.start) if careful else error from None
+            load.queued -= sum(costs[slot] for slot in slots)
+            advance(sum(len(conversations[slot]) for slot in slots))
 
-        slots = range(len(conversations))
-        for group in [[slot] for slot in slots] if careful else [list(slots)]:
-            tasks = [asyncio.create_task(send(slot)) for slot in group]
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                await cancel_all(tasks)
+        # A request has one salt, so only conversations that share their rows can share it.
+        requests = _bundle(conversations, self.info.step_tokens // BUNDLES_PER_STEP if share else 0)
+        if careful:
+            for slots in requests:
+                await send(slots)
+        else:
+            await _all(map(send, requests))
         return refused
 
-    async def _complete(self, token_ids: list[int], key: str, slot: int, salt: str) -> None:
-        body = {"model": self._model, "prompt": token_ids, "max_tokens": 1, "temperature": 0}
-        keyed = {"cache_salt": salt, "vllm_xargs": {KEY_ARG: key, SLOT_ARG: slot}}
-        await self._client.post("/v1/completions", body | keyed)
+    async def _complete(self, prompts: list[list[int]], key: str, slot: int, salt: str) -> None:
+        body = {"model": self._model, "prompt": prompts, "max_tokens": 1, "temperature": 0}
+        keyed = {KEY_ARG: key, SLOT_ARG: slot, COUNT_ARG: len(prompts)}
+        await self._client.post("/v1/completions", body | {"cache_salt": salt, "vllm_xargs": keyed})
 
     async def _await_answer(self, key: str) -> Answer:
         touched_at = time.monotonic()
@@ -175,7 +185,7 @@ class VllmEngine:
     async def _probe(self) -> ServerInfo:
         with self._posted(Meta(order=None)) as key:
             try:
-                await self._complete(PROBE_TOKENS, key, 0, key)
+                await self._complete([PROBE_TOKENS], key, 0, key)
                 # The plugin answers a probe before the reply leaves.
                 answer = await asyncio.wait_for(self._await_answer(key), PROBE_ANSWER_SECONDS)
             except RefusedError as error:
@@ -189,3 +199,28 @@ class VllmEngine:
         if answer.server is None:
             raise HsdumpError(f"{self.name}: {answer.error.detail if answer.error else 'no info'}")
         return answer.server
+
+
+def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[range]:
+    """Group short neighbours: vLLM's front end cannot keep a GPU busy with a request for each.
+
+    The plugin tells a request's prompts apart by their tokens, so twins never travel together.
+    """
+    start, size, seen = 0, 0, set[bytes]()
+    for slot, conversation in enumerate(conversations):
+        tokens = conversation.input_ids.tobytes()
+        if seen and (size + len(conversation) > budget or tokens in seen):
+            yield range(start, slot)
+            start, size, seen = slot, 0, set()
+        size += len(conversation)
+        seen.add(tokens)
+    yield range(start, len(conversations))
+
+
+async def _all(sends: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run them at once. The first fault ends the others."""
+    tasks = [asyncio.create_task(send) for send in sends]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)

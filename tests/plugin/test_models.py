@@ -1,0 +1,76 @@
+"""Other models and settings on real vLLM. Here `hsdump run` starts and stops the server."""
+
+import json
+
+import psutil
+import pytest
+
+import hsdump
+from support.commands import call
+from support.data import (
+    assert_matches_transformers,
+    dump_rows,
+    random_tokens,
+    token_row,
+    token_rows,
+    write_jsonl,
+)
+from support.lora import make_adapter
+from support.models import tiny_model
+
+pytestmark = pytest.mark.vllm
+ROWS = token_rows(4, lengths=(11, 400)) + token_rows(3, seed=1, prefix=random_tokens(200))
+CHUNKED = ["--max-num-batched-tokens", "128", "--max-num-seqs", "8"]
+
+
+@pytest.fixture(autouse=True)
+def no_server_is_left():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def dump_and_check(folder, model, rows=ROWS, **options):
+    settings = {"engine": "vllm", "max_seq_len": 512, "vllm_args": CHUNKED, "max_restarts": 0}
+    assert dump_rows(folder, rows, model=model, **settings | options).complete
+    assert_matches_transformers(folder / "dump", rows)
+
+
+def test_experts_with_tensor_parallelism(tmp_path):
+    # In float32, since rounding makes a random router choose other experts.
+    model = tiny_model("qwen3_moe", dtype="float32")
+    dump_and_check(tmp_path, model, vllm_args=[*CHUNKED, "-tp", "2", "--dtype", "float32"])
+    (log,) = (tmp_path / "dump" / "logs").iterdir()
+    assert "tensor_parallel_size=2" in log.read_text()
+
+
+def test_latent_attention(tmp_path):
+    dump_and_check(tmp_path, tiny_model("deepseek_v2", initializer_range=0.02), vllm_args=[])
+
+
+def test_a_hybrid_of_linear_and_full_attention(tmp_path):
+    dump_and_check(tmp_path, tiny_model("qwen3_next", initializer_range=0.02))
+
+
+def test_an_adapter_without_the_last_blocks_at_the_models_full_length(tmp_path):
+    model = tiny_model(max_position_embeddings=512)
+    rows = [*ROWS, token_row("full", random_tokens(512))]
+    adapter = make_adapter(model, tmp_path / "adapter")
+    dump_and_check(tmp_path, model, rows, lora=f"tuned={adapter}", no_final_state=True)
+
+    settings = json.loads((tmp_path / "dump" / "dump.json").read_text())
+    (tmp_path / "dump" / "dump.json").write_text(
+        json.dumps(settings | {"lora": None, "lora_path": None})
+    )
+    assert max(hsdump.verify(tmp_path / "dump", reference=True).cosines.values()) < 0.99
+
+
+def test_an_architecture_without_aux_outputs_is_refused_and_the_way_out_works(tmp_path, capsys):
+    model = tiny_model("gemma2", initializer_range=0.02)
+    places = "--input-file", write_jsonl(tmp_path / "rows.jsonl", ROWS), "--output-dir"
+    flags = "--model", model, "--engine", "vllm", "--max-seq-len", 512
+    outcome = call(capsys, "run", *places, tmp_path / "dump", *flags)
+    (error,) = outcome.errors
+    assert outcome.status == 1 and "Gemma2ForCausalLM does not expose its layers" in error
+    assert "--model-impl transformers" in error
+    dump_and_check(tmp_path, model, vllm_args=[*CHUNKED, "--model-impl", "transformers"])
