@@ -47,7 +47,9 @@ print(count, time.perf_counter() - start)
 def make_dump(folder: Path, lengths: np.ndarray, width: int, shard_size: int) -> Path:
     random = np.random.default_rng(0)
     shape = {"hidden_size": width, "num_attention_heads": 1, "num_hidden_layers": 32}
-    LlamaConfig(vocab_size=VOCABULARY, **shape).save_pretrained(folder / "model")
+    LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=8192, **shape).save_pretrained(
+        folder / "model"
+    )
     with (folder / "rows.jsonl").open("w") as file:
         for number, length in enumerate(lengths.tolist()):
             own = random.integers(VOCABULARY, size=length - SHARED_TOKENS).tolist()
@@ -146,8 +148,8 @@ def time_opening(folder: Path, count: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--work-dir", help="on the disk to measure; needs about 4 GB")
-    parser.add_argument("--conversations", type=int, default=48)
-    parser.add_argument("--tokens", type=int, default=1024, help="a conversation's mean length")
+    parser.add_argument("--conversations", type=int, default=24)
+    parser.add_argument("--tokens", type=int, default=2048, help="a conversation's mean length")
     parser.add_argument("--hidden-size", type=int, default=4096)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--open-conversations", type=int, default=100_000, help="0 skips that part")

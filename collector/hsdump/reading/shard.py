@@ -76,7 +76,7 @@ class Shard:
         numbers = {"weight": self._table("norm_weight", torch.float32).numpy()}
         if "norm_bias" in self.file.entries:
             numbers["bias"] = self._table("norm_bias", torch.float32).numpy()
-        return FinalNorm(**self.file.facts["norm"], **numbers)
+        return FinalNorm.model_validate(self.file.facts["norm"] | numbers)
 
 
 def open_shard(path: Path) -> Shard:

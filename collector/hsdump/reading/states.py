@@ -82,7 +82,7 @@ class StateReader:
     def check_layout(self, stored: Stored) -> None:
         settings = self.dump.settings
         has_final = stored.pre is not None or stored.post is not None
-        found = *stored.aux.shape[1:], stored.dtype, has_final
+        found = stored.aux.shape[1], stored.aux.shape[2], stored.dtype, has_final
         dtype = TORCH_DTYPES[settings.dtype]
         wanted = len(settings.layers), settings.hidden_size, dtype, settings.final_state
         if found != wanted:

@@ -1,6 +1,7 @@
 """Checking a folder of a trainer's files that has no plan to compare them with."""
 
 from collections import Counter
+from pathlib import Path
 
 from hsdump.errors import DamagedError
 from hsdump.reading.folder_source import FolderSource
@@ -26,7 +27,8 @@ def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyRes
             return findings, _describe(stored)
         return findings, None
 
-    damaged, kinds, first_of_kind = [], Counter[str](), {}
+    damaged: list[Path] = []
+    kinds, first_of_kind = Counter[str](), dict[str, Path]()
     outcomes = check_all(check, range(len(source)), options.workers, "file")
     for name, (findings, kind) in zip(source.names, outcomes, strict=True):
         result.num_conversations += findings.num_conversations

@@ -39,7 +39,8 @@ class ReferenceModel:
             raise HsdumpError(f"no memory to recompute {ids.numel()} tokens: {_TOO_BIG}") from None
         if len(output.hidden_states) != self.num_layers + 1:
             raise UsageError("--reference cannot tell this model's layers apart in Transformers")
-        post = output.last_hidden_state
+        # In Transformers 4, Gemma 3's `base_model` is the whole model, whose output lacks the name.
+        post = output.get("last_hidden_state", output.hidden_states[-1])
         norm, pre = self._last_norm or (torch.nn.Identity(), post)
         states = {str(k): state for k, state in enumerate(output.hidden_states[:-1])}
         states |= {PRE: pre, POST: post}

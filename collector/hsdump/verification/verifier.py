@@ -1,6 +1,7 @@
 """`hsdump.verify`: every check of a dump, or of a folder that another tool wrote."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from hsdump.errors import DamagedError, UsageError
@@ -23,7 +24,7 @@ def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:
 
     What is wrong with the dump is returned in `.faults`. Only a wrong call raises.
     """
-    options, result = VerifyOptions(folder=folder, **flags), VerifyResult()
+    options, result = VerifyOptions(folder=Path(folder), **flags), VerifyResult()
     try:
         if (options.folder / FILE_NAME).exists():
             _verify_dump(options, result)
