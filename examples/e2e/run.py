@@ -1,0 +1,172 @@
+"""From prompts to a drafter that is accepted, on a CPU. The same line again resumes.
+
+The target writes the conversations, vLLM dumps them, and speculators' trainer fits two EAGLE-3
+drafters: one on the right layers, one on layers that are off by one. Both are then scored on the
+right layers of held-out conversations, beside an untrained drafter.
+"""
+
+import argparse
+import contextlib
+import json
+import shlex
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+import prompts
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RIGHT = "2,15,27"
+WRONG = "1,14,26"  # what taking ModelOpt's ids for speculators' gives
+CAPTURE = ["--layers", f"{RIGHT},{WRONG}"]
+DRAFTERS = {"untrained": "right", "trained": "right", "trained-on-wrong-layers": "wrong"}
+HERE = Path(__file__).parent
+HSDUMP = [sys.executable, "-m", "hsdump"]
+
+
+def call(*command: object, log: Path | None = None) -> None:
+    words = list(map(str, command))
+    print("$", shlex.join(words), file=sys.stderr, flush=True)
+    with log.open("a") if log else contextlib.nullcontext() as sink:
+        status = subprocess.call(words, stdout=sink or sys.stderr, stderr=sink)
+    if status:
+        sys.exit(f"That command failed with status {status}" + (f": see {log}" if log else ""))
+
+
+@contextlib.contextmanager
+def vllm_server(log: Path) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--port", str(port), "--dtype", "float32", "--max-model-len", "256"]
+    print(f"Starting vLLM; its log is {log}", file=sys.stderr)
+    with log.open("a") as sink:
+        command = [*HSDUMP, "serve", MODEL, *CAPTURE, *flags]
+        server = subprocess.Popen(command, stdout=sink, stderr=sink)
+    try:
+        while not answers(f"http://127.0.0.1:{port}/health"):
+            if server.poll() is not None:
+                sys.exit(f"vLLM did not start: see {log}")
+            time.sleep(1)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def answers(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), direct.open(url, timeout=5):
+        return True
+    return False
+
+
+def generate_and_dump(work: Path, args: argparse.Namespace) -> None:
+    splits = {"train": prompts.TRAINING_TOPICS, "held-out": prompts.HELD_OUT_TOPICS}
+    with vllm_server(work / "vllm.log") as url:
+        server = ["--model", MODEL, "--base-url", url]
+        for name, topics in splits.items():
+            asked, answered = work / f"{name}-prompts.jsonl", work / f"{name}.jsonl"
+            if not asked.exists():
+                rows = prompts.rows(topics[: args.topics])
+                asked.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            greedy = ["--temperature", 0, "--max-tokens", args.max_tokens, "--max-inflight", 128]
+            call(*HSDUMP, "generate", *server, "-i", asked, "-o", answered, *greedy, "--keep-order")
+            files = ["--input-file", answered, "--output-dir", work / f"{name}-shards"]
+            call(*HSDUMP, "run", *server, *files, *CAPTURE, "--max-seq-len", 256)
+
+
+def export(work: Path, args: argparse.Namespace) -> None:
+    call(*HSDUMP, "verify", work / "train-shards", "--reference")
+    exports = [("train", "right", RIGHT), ("train", "wrong", WRONG), ("held-out", "right", RIGHT)]
+    for split, name, layers in exports:
+        output = work / f"{split}-{name}"
+        wanted = ["--format", "speculators", "--layers", layers, "--output-dir", output]
+        call(*HSDUMP, "export", work / f"{split}-shards", *wanted)
+        if split == "train":
+            call(*HSDUMP, "vocab", output, "--size", args.draft_vocab_size)
+
+
+def train(work: Path, name: str, args: argparse.Namespace) -> None:
+    # Every drafter is told that it gets the right layers, as a user with a wrong dump would say.
+    flags = shlex.split((work / "train-right" / "trainer_flags.txt").read_text())
+    flags += ["--data-path", work / f"train-{DRAFTERS[name]}", "--save-path", work / name]
+    flags += ["--draft-vocab-size", args.draft_vocab_size, "--epochs", args.epochs]
+    flags += ["--ttt-steps", 1, "--train-data-ratio", 0.98, "--log-freq", 20, "--log-dir", work]
+    flags += ["--dry-run"] if name == "untrained" else []
+    call(sys.executable, HERE / "train_on_cpu.py", *flags, log=work / f"{name}.log")
+
+
+def checkpoint(work: Path, name: str, args: argparse.Namespace) -> Path:
+    return work / name if name == "untrained" else work / name / str(args.epochs - 1)
+
+
+def serve(work: Path, args: argparse.Namespace) -> str:
+    result, log = work / "served.json", work / "served.log"
+    if not result.exists():
+        given = MODEL, checkpoint(work, "trained", args), work / "held-out.jsonl", result
+        try:
+            call(sys.executable, HERE / "serve_drafter.py", *given, log=log)
+        except SystemExit:
+            return f"This build of vLLM could not serve the drafter: see {log}"
+    served = json.loads(result.read_text())
+    return (
+        f"Served in vLLM, it had {served['acceptance']:.1%} of {served['drafted']:,} draft tokens "
+        f"accepted. {served['same_replies']} of {served['replies']} replies were unchanged."
+    )
+
+
+def report(work: Path, args: argparse.Namespace) -> bool:
+    from acceptance import first_token_acceptance
+
+    held_out = work / "held-out-right"
+    scores = {n: first_token_acceptance(checkpoint(work, n, args), held_out) for n in DRAFTERS}
+    (work / "acceptance.json").write_text(json.dumps(scores, indent=2))
+    print("| Drafter | First-token acceptance | 95% interval |\n| --- | --- | --- |")
+    for name, score in scores.items():
+        low, high = score["interval"]
+        print(f"| {name} | {score['acceptance']:.1%} | {low:.1%} to {high:.1%} |")
+    trained = scores["trained"]
+    print(
+        f"{trained['drafted']:,} held-out tokens, {trained['in_vocabulary']:.1%} of them in the "
+        "draft vocabulary.",
+        flush=True,
+    )
+    return trained["interval"][0] > scores["untrained"]["interval"][1]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work-dir", type=Path, default=Path("out/e2e"))
+    parser.add_argument("--topics", type=int, help="Use only this many, as a trial.")
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--draft-vocab-size", type=int, default=2048)
+    parser.add_argument("--epochs", type=int, default=3)
+    args = parser.parse_args()
+    work = vars(args).pop("work_dir").absolute()
+    work.mkdir(parents=True, exist_ok=True)
+    settings = work / "settings.json"
+    if settings.exists() and json.loads(settings.read_text()) != vars(args):
+        sys.exit(f"{work} was begun with other settings ({settings}): use another --work-dir")
+    settings.write_text(json.dumps(vars(args)))
+    stages = {
+        "dump": lambda: generate_and_dump(work, args),
+        "export": lambda: export(work, args),
+        **{name: lambda name=name: train(work, name, args) for name in DRAFTERS},
+    }
+    for name, stage in stages.items():
+        if not (done := work / f"{name}.done").exists():
+            stage()
+            done.touch()
+    learned = report(work, args)
+    print(serve(work, args))
+    if not learned:
+        print("The trained drafter is no better than the untrained one.", file=sys.stderr)
+    return 0 if learned else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
