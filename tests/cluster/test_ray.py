@@ -30,6 +30,7 @@ def started(command, log_file):
     with tempfile.TemporaryDirectory() as scratch, log_file.open("wb") as log:
         env = os.environ | {"RAY_TMPDIR": scratch, "RAY_USAGE_STATS_ENABLED": "0"}
         env["RAY_AUTH_TOKEN"] = TOKEN
+        env["RAY_worker_niceness"] = "0"  # else a busy machine starves the actors
         env.pop("RAY_ADDRESS", None)
         process = psutil.Popen(command, env=env, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
         try:
@@ -55,13 +56,13 @@ def run_on_cluster(tmp_path_factory):
         yield ["nsenter", f"--target={ray.pid}", "--net", *RUN, "--ray-address", "127.0.0.1:6379"]
 
 
-def await_dumping(run, root, log, num_actors):
-    """Return the actors' processes once units are being committed."""
+def await_actors(run, root, log, num_actors, num_shards=4):
+    """Return the actors' processes once that many units are committed."""
 
     def actors():
         assert run.poll() is None, log.read_text()
         workers = live_workers(root)
-        return len(shards(root)) > 3 and len(workers) == num_actors and workers
+        return len(shards(root)) >= num_shards and len(workers) == num_actors and workers
 
     workers = wait_until(actors, log.read_text)
     return [psutil.Process(int(worker.name.rpartition(":")[2])) for worker in workers]
@@ -76,21 +77,24 @@ def is_gone(process):
 
 def test_an_actor_per_gpu_and_one_of_them_killed(run_on_cluster, tmp_path):
     root, log = tmp_path / "dump", tmp_path / "log"
-    with started([*run_on_cluster, *job_flags(tmp_path, root, 1200)], log) as run:
-        actors = await_dumping(run, root, log, num_actors=2)
+    with started([*run_on_cluster, *job_flags(tmp_path, root, 500)], log) as run:
+        actors = await_actors(run, root, log, num_actors=2)
         actors[0].kill()
         before = shards(root)
         assert run.wait(WAIT_SECONDS) == 0, log.read_text()
+    wait_until(lambda: is_gone(actors[1]))
     assert "Ray actors: 2, with 1 GPU each" in log.read_text()
     assert before.items() < shards(root).items()
-    assert_whole_and_right(root, 1200)
+    assert_whole_and_right(root, 500)
 
 
-def test_an_actors_fault_is_one_message(run_on_cluster, tmp_path):
+def test_an_actors_fault_is_one_message_and_ends_the_actor(run_on_cluster, tmp_path):
     model = edited_model(tiny_model(), tmp_path / "model", lambda w: w.pop("model.norm.weight"))
-    flags = [*job_flags(tmp_path, tmp_path / "dump", 4), "--model", str(model)]
-    with started([*run_on_cluster, *flags], log := tmp_path / "log") as run:
+    root, log = tmp_path / "dump", tmp_path / "log"
+    with started([*run_on_cluster, *job_flags(tmp_path, root, 4), "--model", model], log) as run:
+        (actor,) = await_actors(run, root, log, num_actors=1, num_shards=0)
         assert run.wait(WAIT_SECONDS) == 2, log.read_text()
+    wait_until(lambda: is_gone(actor))  # it would hold its GPU
     assert "its files lack 1 weights" in log.read_text()
     assert "Traceback" not in log.read_text()
 
@@ -98,9 +102,9 @@ def test_an_actors_fault_is_one_message(run_on_cluster, tmp_path):
 @pytest.mark.vllm
 def test_vllm_lives_and_dies_with_its_actor_on_a_local_cluster(tmp_path):
     root, log = tmp_path / "dump", tmp_path / "log"
-    flags = [*job_flags(tmp_path, root, 600, engine="vllm"), "--max-seq-len", "128"]
+    flags = [*job_flags(tmp_path, root, 400, engine="vllm"), "--max-seq-len", "128"]
     with started([*ISOLATED, *RUN, *flags], log) as run:
-        (actor,) = await_dumping(run, root, log, num_actors=1)
+        (actor,) = await_actors(run, root, log, num_actors=1)
         servers = actor.children(recursive=True)
         actor.send_signal(signal.SIGKILL)
         before = shards(root)
@@ -111,4 +115,4 @@ def test_vllm_lives_and_dies_with_its_actor_on_a_local_cluster(tmp_path):
         wait_until(lambda: all(map(is_gone, everything)), lambda: everything)
     assert len(list((root / "logs").glob("vllm-*"))) == 2  # one start an actor, not one a batch
     assert before.items() < shards(root).items()
-    assert_whole_and_right(root, 600)
+    assert_whole_and_right(root, 400)

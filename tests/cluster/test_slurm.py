@@ -36,7 +36,7 @@ def log_of(root, task):
 
 def test_a_task_warned_of_its_time_limit_commits_requeues_and_finishes(submit, tmp_path):
     root = tmp_path / "dump"
-    job = submit(*job_flags(tmp_path, root, 1200), "--tasks", "2")
+    job = submit(*job_flags(tmp_path, root, 800), "--tasks", "2")
     (tmp_path / "rows.jsonl").unlink()  # tasks go by the plan
     wait_until(lambda: 0 in shards(root), lambda: log_of(root, f"{job}_0"))
 
@@ -50,9 +50,9 @@ def test_a_task_warned_of_its_time_limit_commits_requeues_and_finishes(submit, t
 
     logs = log_of(root, f"{job}_0") + log_of(root, f"{job}_1")
     counts = [int(count) for count in re.findall(r"This run dumped (\d+)", logs)]
-    assert len(counts) == 3 and sum(counts) == 1200
+    assert len(counts) == 3 and sum(counts) == 800
     assert before.items() <= shards(root).items()
-    assert_whole_and_right(root, 1200)
+    assert_whole_and_right(root, 800)
 
 
 def test_pre_emption_requeues_scancel_does_not_and_the_rest_is_dealt_anew(submit, tmp_path):

@@ -1,10 +1,11 @@
 """A Ray actor: one engine, started once, and the driver over each batch of units."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+import weakref
+from typing import Any
 
 from hsdump.cluster.activity import reporting
 from hsdump.cluster.remote import open_dump
@@ -21,7 +22,7 @@ from hsdump.store.order import Order
 from hsdump.store.plan import Plan
 from hsdump.store.receipt import Receipt
 
-T = TypeVar("T")
+CLOSE_SECONDS = 20
 COUNTS = "conversations", "tokens", "computed_tokens", "bytes"
 
 
@@ -48,12 +49,19 @@ class _StartedOnce:
         return await self._engine.dump(order, advance, careful)
 
 
+def _close(stack: contextlib.AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None:
+    """Stop the server in good order. If the actor is killed instead, its guard steps in."""
+    concurrent.futures.wait([asyncio.run_coroutine_threadsafe(stack.aclose(), loop)], CLOSE_SECONDS)
+
+
 class DumpActor:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._stack = contextlib.AsyncExitStack()
         # A loop that lasts as long as the engine's connections, and leaves signals to Ray.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        # Not __del__: at exit that can run after the loop's thread has been frozen.
+        weakref.finalize(self, _close, self._stack, self._loop)
         self._config = RunConfig(**settings)
         self._progress = Progress(None, quiet=True)
         self._engines: list[Engine] = []
@@ -62,19 +70,13 @@ class DumpActor:
         """Return what the batch added. A fault is returned too: Ray would print a traceback."""
         progress, message, exit_status = self._progress, "", 0
         before = {name: getattr(progress, name) for name in COUNTS}
+        work = self._dump_batch([int(unit) for unit in batch["units"]])
         try:
-            self._wait_for(self._dump_batch([int(unit) for unit in batch["units"]]))
+            asyncio.run_coroutine_threadsafe(work, self._loop).result()
         except (HsdumpError, OSError) as error:
             message, exit_status = str(error), getattr(error, "exit_status", 1)
         added = {name: getattr(progress, name) - before[name] for name in COUNTS}
         return added | {"seconds": progress.seconds, "error": message, "exit_status": exit_status}
-
-    def __del__(self) -> None:
-        """Ray Data's way to close an actor. If it is killed, the server's guard steps in."""
-        self._wait_for(self._stack.aclose())
-
-    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _dump_batch(self, units: list[int]) -> None:
         if not self._engines:

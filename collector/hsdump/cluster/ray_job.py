@@ -74,15 +74,14 @@ def _outcomes(
     dataset = ray.data.from_items(batches, override_num_blocks=len(batches))
     context = dataset.context
     context.enable_progress_bars = context.print_on_execution_start = False
+    # Ray restarts actors without end, so this is what bounds a job that cannot get on.
     waits = config.startup_timeout + config.timeout
     context.execution_no_progress_timeout_s = waits * (config.max_restarts + 1)
     dataset = dataset.map(
         DumpActor,
         fn_constructor_args=[settings | {"num_engines": 1}],
         compute=ray.data.ActorPoolStrategy(size=num_actors, max_tasks_in_flight_per_actor=1),
-        num_cpus=1,
-        num_gpus=gpus,
-        max_task_retries=config.max_restarts,
+        num_gpus=gpus or None,
         runtime_env={"env_vars": _ACTOR_ENVIRONMENT},
     )
     try:
