@@ -95,7 +95,7 @@ def measure(case, model, path, dump):
             with contextlib.suppress(psutil.Error):
                 workers = sum(worker.memory_full_info().uss for worker in process.children())
                 peak = max(peak, process.memory_info().rss + workers)
-            time.sleep(0.25)
+            time.sleep(1)  # reading the page tables is not free
         tokens, wall, cpu, own = json.loads(process.stdout.read())
     times = f"{wall:7.1f} s wall {cpu:7.1f} s CPU ({own:5.1f} in the parent)"
     print(f"{case:16} {tokens:>12,} tokens {times} {peak / 2**20:6.0f} MiB")
