@@ -1,6 +1,7 @@
 import os
 
 import pytest
+
 from support.models import SMOL
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -16,3 +17,11 @@ def smol_server():
 
     with serve(SMOL, "--max-model-len", 2048, "--max-num-batched-tokens", 256) as server:
         yield server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep a file's tests on one worker, and also all that share SmolLM2's servers."""
+    for item in items:
+        shares = "smol_server" in item.fixturenames or item.path.parent.name == "generation"
+        item.add_marker(pytest.mark.xdist_group("servers" if shares else item.path.stem))

@@ -45,6 +45,7 @@ class ServerInfo(BaseModel):
     dtype: Dtype
     max_model_len: int
     step_tokens: int
+    skips_blocks: bool = False
     adapter: str | None = None  # the folder of the LoRA adapter that the probe named
     adapter_revision: str | None = None
     record: EngineRecord

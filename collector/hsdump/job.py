@@ -1,6 +1,5 @@
 """The main job: plan, start the engines, dump what is missing, stop them, and account for it."""
 
-import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hsdump.channel import ServerInfo
 from hsdump.cluster.activity import reporting
 from hsdump.cluster.metrics import serving_metrics
 from hsdump.cluster.watching import Monitor
@@ -16,13 +16,15 @@ from hsdump.driving.driver import Driver
 from hsdump.driving.progress import Progress
 from hsdump.driving.work import DumpUnit
 from hsdump.engines.selection import Served, make_engines, open_servers, uses_vllm
+from hsdump.engines.vllm_engine import VllmEngine
+from hsdump.errors import UsageError
 from hsdump.planning.planner import make_plan
 from hsdump.planning.space import check_space
 from hsdump.status import Status, status
 from hsdump.store.commit import remove_dead_temps
 from hsdump.store.dump import Dump, Failure, Survey
 from hsdump.store.plan import Plan
-from hsdump.tasks import interruptible, run_to_end
+from hsdump.tasks import interruptible, run_all, run_to_end
 from hsdump.trainers.finish import finish_dump
 
 
@@ -74,9 +76,15 @@ async def _regenerate(config: RunConfig, served: list[Served]) -> RunConfig:
 
     servers = [server for server, _ in served]
     if not is_complete(config):
-        await asyncio.gather(*(server.start() for server in servers))
+        # The probe finds a server that could not dump before hours go into generating.
+        await run_all(VllmEngine(*pair, _runs_every_block).start() for pair in served)
     await regenerate(config, servers)
     return dump_config(config)
+
+
+def _runs_every_block(info: ServerInfo) -> None:
+    if info.skips_blocks:
+        raise UsageError("--regenerate needs a server that was started without --no-final-state")
 
 
 def pending_units(config: RunConfig, plan: Plan, survey: Survey) -> list[int]:

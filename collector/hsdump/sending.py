@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -218,9 +219,13 @@ class _Names:
         self._ids.add(conversation_id)
         name = f"{conversation_id}.pt"
         plain = name.isprintable() and "/" not in name and len(name.encode()) <= 255
-        if name not in self._existing and (not plain or name.casefold() in self._folded):
-            name = f"{file_stem(name + '~')}.pt"
-        self._folded.add(name.casefold())
+        if name not in self._existing and (not plain or _fold(name) in self._folded):
+            name = f"{file_stem(name + '~')}.pt"  # with a tilde it always gets a hash
+        self._folded.add(_fold(name))
         if name in self._existing:
             raise FileExistsError(name)
         return name
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()

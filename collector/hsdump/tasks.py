@@ -19,6 +19,15 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def run_all(works: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """Run them at once. The first fault ends the others."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
+
+
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Let Ctrl-C end blocking code in a coroutine; asyncio would wait for the next `await`."""

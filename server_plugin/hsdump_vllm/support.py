@@ -40,7 +40,7 @@ def check_config(config: Any, setup: PluginSetup) -> None:
             parallel.prefill_context_parallel_size > 1
         ),
         "sequence parallelism: set enable_sp to false in --compilation-config": (
-            parallel.tensor_parallel_size > 1 and passes.enable_sp
+            parallel.tensor_parallel_size > 1 and getattr(passes, "enable_sp", False)  # in 0.26
         ),
         "speculative decoding: leave out --speculative-config": config.speculative_config,
         "--kv-sharing-fast-prefill, which skips prompt tokens": cache.kv_sharing_fast_prefill,

@@ -93,6 +93,7 @@ class CaptureWorker(PlatformWorker):
             hidden_size=model.get_hidden_size(),
             layers=setup.layers,
             final_state=setup.final_state,
+            skips_blocks=setup.skip_blocks,
             dtype=next(name for name, dtype in TORCH_DTYPES.items() if dtype == model.dtype),
             max_model_len=model.max_model_len,
             step_tokens=self.scheduler_config.max_num_batched_tokens,

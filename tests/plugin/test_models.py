@@ -49,7 +49,9 @@ def test_latent_attention(tmp_path):
 
 
 def test_a_hybrid_of_linear_and_full_attention(tmp_path):
-    dump_and_check(tmp_path, tiny_model("qwen3_next", initializer_range=0.02))
+    # Every expert is used, since rounding makes a random router choose others.
+    model = tiny_model("qwen3_next", initializer_range=0.02, num_experts_per_tok=4)
+    dump_and_check(tmp_path, model)
 
 
 def test_an_adapter_without_the_last_blocks_at_the_models_full_length(tmp_path):

@@ -17,5 +17,5 @@ def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, ServeConfig)
     command, environment = server_process(config)
     if config.no_final_state:
-        log("With --no-final-state this server skips blocks: the text it generates means nothing.")
+        log("With --no-final-state this server skips blocks: it can dump, but not generate.")
     os.execve(command[0], command, environment)

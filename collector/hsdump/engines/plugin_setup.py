@@ -39,11 +39,18 @@ class PluginSetup(BaseModel):
         """These go last."""
         if flag_value(user_args, "--worker-cls") is not None:
             raise UsageError("--worker-cls is how hsdump loads its plugin: leave it out")
+        # The worker refuses it too, but only after the time that vLLM takes to get that far.
+        if flag_value(user_args, "--pipeline-parallel-size", "-pp") not in (None, "1"):
+            raise UsageError(
+                "hsdump cannot capture with pipeline parallelism: use --tensor-parallel-size"
+            )
         try:
             config = dict(json.loads(flag_value(user_args, "--additional-config") or "{}"))
         except (ValueError, TypeError):
             raise UsageError("--additional-config must be one JSON object") from None
         config["hsdump"] = self.graph_key()
         flags = ["--worker-cls", WORKER_CLASS, "--additional-config", json.dumps(config)]
+        if self.skip_blocks:  # what such a model samples means nothing
+            flags += ["--override-generation-config", '{"max_new_tokens": 1}']
         # ModelOpt's requests carry no salt, and a cached token has no states.
         return [*flags, "--no-enable-prefix-caching"] if self.legacy_meta_file else flags

@@ -24,8 +24,8 @@ from hsdump.terminal import log
 STOP_SECONDS = 10
 LOG_TAIL_BYTES = 200_000
 _ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): (.+)")
-# What vLLM's other processes say about a fault that began elsewhere.
-_ECHOES = ("See root cause", "See stack trace", "initialization failed", "cancelled")
+# Warnings, and what vLLM's other processes say about a fault that began elsewhere.
+_NOT_CAUSES = ("WARNING", "See root cause", "See stack trace", "initialization failed", "cancelled")
 
 
 class RunningServer:
@@ -173,6 +173,7 @@ class OwnedServer(RunningServer):
         with self.log_file.open("rb") as file:
             file.seek(max(self._log_start, self.log_file.stat().st_size - LOG_TAIL_BYTES))
             text = file.read().decode(errors="replace")
-        causes = [m[1] for m in _ERROR_LINE.finditer(text) if not any(e in m[1] for e in _ECHOES)]
+        lines = [line for line in text.splitlines() if not any(n in line for n in _NOT_CAUSES)]
+        causes = [match[1] for match in map(_ERROR_LINE.search, lines) if match]
         cause = f": {causes[-1][:600].rstrip('.')}" if causes else ""
         return EngineDownError(f"vLLM {what}{cause}. Its log is {self.log_file}")

@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from hsdump.channel import (
     COUNT_ARG,
@@ -28,7 +27,7 @@ from hsdump.store.engine_record import EngineRecord
 from hsdump.store.order import Order
 from hsdump.store.receipt import Fault, Receipt
 from hsdump.store.unit import Conversation, common_prefix
-from hsdump.tasks import cancel_all
+from hsdump.tasks import cancel_all, run_all
 
 MAX_INFLIGHT = 512
 QUEUED_STEPS = 4  # two run under async scheduling, and the next must find a full batch
@@ -139,7 +138,7 @@ class VllmEngine:
                     await self._complete(prompts, key, slots.start, salt)
             except RefusedError as error:
                 if len(slots) > 1:  # find out which
-                    return await _all(send(range(slot, slot + 1)) for slot in slots)
+                    return await run_all(send(range(slot, slot + 1)) for slot in slots)
                 refused[slots.start] = Fault(reason="refused", detail=str(error))
             except EngineDownError as error:
                 raise CrashedOnError(str(error), slots.start) if careful else error from None
@@ -152,7 +151,7 @@ class VllmEngine:
             for slots in requests:
                 await send(slots)
         else:
-            await _all(map(send, requests))
+            await run_all(map(send, requests))
         return refused
 
     async def _complete(self, prompts: list[list[int]], key: str, slot: int, salt: str) -> None:
@@ -215,12 +214,3 @@ def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[rang
         size += len(conversation)
         seen.add(tokens)
     yield range(start, len(conversations))
-
-
-async def _all(sends: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """Run them at once. The first fault ends the others."""
-    tasks = [asyncio.create_task(send) for send in sends]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        await cancel_all(tasks)
