@@ -1,13 +1,14 @@
 """From prompts to a drafter that is accepted, on a CPU. The same line again resumes.
 
-The target writes the conversations, vLLM dumps them, and speculators' trainer fits two EAGLE-3
-drafters: one on the right layers, one on layers that are off by one. Both are then scored on the
-right layers of held-out conversations, beside an untrained drafter.
+The target writes the conversations, vLLM dumps them, and speculators' trainer fits EAGLE-3
+drafters: on the right states, on layers that are off by one, and on the wrong norm. All are then
+scored on the right states of held-out conversations, beside an untrained drafter.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import shlex
 import socket
 import subprocess
@@ -23,7 +24,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RIGHT = "2,15,27"
 WRONG = "1,14,26"  # what taking ModelOpt's ids for speculators' gives
 CAPTURE = ["--layers", f"{RIGHT},{WRONG}"]
-DRAFTERS = {"untrained": "right", "trained": "right", "trained-on-wrong-layers": "wrong"}
+DRAFTERS = ("untrained", "trained", "trained-on-wrong-layers", "trained-on-wrong-norm")
 HERE = Path(__file__).parent
 HSDUMP = [sys.executable, "-m", "hsdump"]
 
@@ -91,12 +92,20 @@ def export(work: Path, args: argparse.Namespace) -> None:
 
 
 def train(work: Path, name: str, args: argparse.Namespace) -> None:
-    # Every drafter is told that it gets the right layers, as a user with a wrong dump would say.
+    # Every drafter is told that it gets the right states, as a user with a wrong dump would say.
     flags = shlex.split((work / "train-right" / "trainer_flags.txt").read_text())
-    flags += ["--data-path", work / f"train-{DRAFTERS[name]}", "--save-path", work / name]
+    flags += ["--save-path", work / name]
     flags += ["--draft-vocab-size", args.draft_vocab_size, "--epochs", args.epochs]
     flags += ["--ttt-steps", 1, "--train-data-ratio", 0.98, "--log-freq", 20, "--log-dir", work]
-    flags += ["--dry-run"] if name == "untrained" else []
+    if name == "untrained":
+        flags += ["--dry-run"]
+    elif name == "trained-on-wrong-layers":
+        flags += ["--data-path", work / "train-wrong"]
+    elif name == "trained-on-wrong-norm":
+        from wrong_norm import write_wrong_norm
+
+        write_wrong_norm(work / "train-right", work / "train-wrong-norm")
+        flags += ["--hidden-states-path", work / "train-wrong-norm"]
     call(sys.executable, HERE / "train_on_cpu.py", *flags, log=work / f"{name}.log")
 
 
@@ -120,6 +129,7 @@ def serve(work: Path, args: argparse.Namespace) -> str:
 
 
 def report(work: Path, args: argparse.Namespace) -> bool:
+    os.environ.setdefault("LOGURU_LEVEL", "ERROR")  # speculators logs every file that it opens
     from acceptance import first_token_acceptance
 
     held_out = work / "held-out-right"
