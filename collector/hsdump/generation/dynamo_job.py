@@ -70,8 +70,8 @@ class DynamoJob(BatchJob):
         log(f"Saved row {row.index}: {tokens} tokens out, {self.summary.done} done")
 
     async def _chat(self, endpoint: Endpoint, text: str) -> Any:
-        body = {"model": endpoint.name, "messages": [{"role": "user", "content": text}]}
-        body |= self._template
+        messages = [{"role": "user", "content": text}]
+        body: dict[str, Any] = {"model": endpoint.name, "messages": messages, **self._template}
         if self._template[_LIMIT] < endpoint.context:
             try:
                 return await endpoint.server.client.post("/v1/chat/completions", body)

@@ -65,7 +65,8 @@ def _from_environment() -> dict[str, Any]:
         variable = f"THINK_{name.upper()}"
         if text := os.getenv(variable):
             try:
-                values[name] = getattr(SamplingOptions(**{name: text}), name)
+                given: dict[str, Any] = {name: text}
+                values[name] = getattr(SamplingOptions(**given), name)
             except UsageError as error:
                 raise UsageError(f"${variable} is not a valid {error}") from None
     return values
