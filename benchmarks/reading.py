@@ -149,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--work-dir", help="on the disk to measure; needs about 4 GB")
     parser.add_argument("--conversations", type=int, default=24)
-    parser.add_argument("--tokens", type=int, default=2048, help="a conversation's mean length")
+    parser.add_argument("--tokens", type=int, default=1450, help="a conversation's mean length")
     parser.add_argument("--hidden-size", type=int, default=4096)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--open-conversations", type=int, default=100_000, help="0 skips that part")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 MAX_ERROR = 0.015  # relative, per token; bf16 rounding alone gives about 0.003
+_BLOCK_VALUES = 1 << 19
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 
 
@@ -26,15 +27,24 @@ class FinalNorm(BaseModel):
         """[..., H] before the norm to after it, computed in float32 and returned in pre's type."""
         import torch
 
-        x = pre.to(torch.float32, copy=True)
-        if self.kind == "layer":
-            x -= x.mean(-1, keepdim=True)
-        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
-        x *= torch.rsqrt(mean_square + self.eps)
-        x *= torch.from_numpy(self.weight)
-        if self.bias is not None:
-            x += torch.from_numpy(self.bias)
-        return x.to(pre.dtype)
+        width = pre.shape[-1]
+        rows = pre.reshape(-1, width)
+        # NumPy's memory comes in huge pages, and a block of the scratch stays in the cache.
+        memory = torch.from_numpy(np.empty(rows.numel() * pre.itemsize, np.uint8))
+        post = memory.view(pre.dtype).view(rows.shape)
+        step = max(_BLOCK_VALUES // width, 1)
+        scratch = torch.empty_like(post[:step], dtype=torch.float32)
+        weight = torch.from_numpy(self.weight)
+        for source, target in zip(rows.split(step), post.split(step), strict=True):
+            x = scratch[: len(source)].copy_(source)
+            if self.kind == "layer":
+                x -= x.mean(-1, keepdim=True)
+            mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(width)
+            x.mul_(mean_square.add_(self.eps).rsqrt_()).mul_(weight)
+            if self.bias is not None:
+                x += torch.from_numpy(self.bias)
+            target.copy_(x)
+        return post.view(pre.shape)
 
     def same_as(self, other: "FinalNorm") -> bool:
         """Equal up to the rounding of a 16-bit load."""
