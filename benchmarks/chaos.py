@@ -12,6 +12,7 @@ with 1 on any fault.
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -25,6 +26,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import safe_open
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -37,7 +39,7 @@ from hsdump.store.commit import TEMP_FOLDER
 FORK = multiprocessing.get_context("fork")  # workers inherit the imports, which take seconds
 VOCABULARY, UNIT_BYTES = 512, 200_000
 EARLY_SHARE = 0.15  # of kills: timed from the worker's start, and not from its first write
-EARLY_SECONDS, WRITING_SECONDS = 0.4, 0.08
+EARLY_SECONDS, WRITING_SECONDS = 0.4, 0.15  # of the worker's CPU time, whatever the machine's load
 MIN_PENDING, NEW_ROWS = 120, 200
 WAIT_SECONDS = 600
 FAULTS = "lost", "duplicated", "wrong", "rewritten", "redone", "worker_errors", "verify_faults"
@@ -118,17 +120,22 @@ class Trial:
             worker = self.start(**share if split else {})
             fuses[worker] = self.rng.uniform(0, WRITING_SECONDS)
             if self.rng.random() < EARLY_SHARE:
-                due[worker] = time.monotonic() + self.rng.uniform(0, EARLY_SECONDS)
+                due[worker] = self.rng.uniform(0, EARLY_SECONDS)
         give_up_at = time.monotonic() + WAIT_SECONDS
         while fuses:
-            time.sleep(0.003)
-            now, writing = time.monotonic(), self.writers()
+            time.sleep(0.005)
+            writing, hung = self.writers(), time.monotonic() > give_up_at
             for worker in list(fuses):
-                if worker.pid in writing:
-                    due.setdefault(worker, now + fuses[worker])
-                if now >= due.get(worker, give_up_at) or not worker.is_alive():
+                if not worker.is_alive():
                     del fuses[worker]
-                    self.kill(worker, hung=now >= give_up_at)
+                    self.counts["worker_errors"] += worker.exitcode != 0
+                    continue
+                age = sum(psutil.Process(worker.pid).cpu_times()[:2])
+                if worker.pid in writing:
+                    due.setdefault(worker, age + fuses[worker])
+                if age >= due.get(worker, math.inf) or hung:
+                    del fuses[worker]
+                    self.kill(worker, hung)
         self.counts["rounds"] += 1
         self.take_stock()
 
@@ -169,6 +176,7 @@ class Trial:
         return copies
 
     def finish(self) -> None:
+        self.counts["dumped_before_the_last_run"] = len(self.copies())
         for root in (self.root, self.folder / "clean"):
             worker = self.start(output_dir=root)
             worker.join(WAIT_SECONDS)

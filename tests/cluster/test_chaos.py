@@ -17,5 +17,6 @@ def test_sixteen_kills_cost_no_conversation_and_no_committed_file(tmp_path):
     assert set(results) == {"shards", "modelopt"}
     for result in results.values():
         assert result["kills"] == 8 and result["kills_while_writing"] > 0
+        assert result["dumped_before_the_last_run"] > 0
         assert result["lost"] == result["duplicated"] == result["wrong"] == 0
         assert result["rewritten"] == result["redone"] == result["temporary_files_left"] == 0

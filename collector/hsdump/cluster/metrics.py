@@ -1,7 +1,7 @@
 """`--metrics-port`: what `status --watch` shows, for Prometheus."""
 
 import contextlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -48,7 +48,7 @@ class _JobCollector(Collector):
         status = snapshot.status
         rows = {name: getattr(status, name) for name in STATUSES}
         failed = {reason: t.count for reason, t in status.reasons.get("failed", {}).items()}
-        rates: dict[str, float] = Counter()
+        rates: dict[str, float] = defaultdict(float)
         for worker in snapshot.workers:
             rates[worker.name] += worker.tokens_per_second
         yield _labelled("rows", "Input rows.", "status", rows)

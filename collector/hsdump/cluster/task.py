@@ -25,8 +25,9 @@ async def run_task(job_file: Path, task: int) -> int:
     dump = open_dump(config)
     plan, progress = Plan(dump.root), Progress(None)
     if units := [unit for unit in pending_units(config, plan, dump.survey()) if unit in share]:
-        servers = open_servers(config) if uses_vllm(config) else contextlib.nullcontext([])
-        async with servers as served:
+        async with contextlib.AsyncExitStack() as stack:
+            vllm = uses_vllm(config)
+            served = await stack.enter_async_context(open_servers(config)) if vllm else []
             progress = await dump_units(config, dump, plan, units, served)
     result = conclude(dump, units, progress)
     status = report(config, result)
