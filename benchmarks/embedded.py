@@ -54,9 +54,8 @@ def main():
             rates["hsdump"].append(result.tokens / result.seconds)
             rates["loop"].append(result.tokens / loop(model, prompts, folder))
     for label, values in rates.items():
-        print(
-            f"{label}: {statistics.median(values):.0f} tokens/s ({min(values):.0f} to {max(values):.0f})"
-        )
+        spread = f"{min(values):.0f} to {max(values):.0f}"
+        print(f"{label}: {statistics.median(values):.0f} tokens/s ({spread})")
     print(f"ratio: {statistics.median(rates['hsdump']) / statistics.median(rates['loop']):.3f}")
 
 

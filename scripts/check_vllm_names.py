@@ -30,7 +30,8 @@ NAMES = {
     "v1/core/sched/output.py": {
         "SchedulerOutput": "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens "
         "total_num_scheduled_tokens finished_req_ids",
-        "NewRequestData": "req_id prompt_token_ids sampling_params lora_request num_computed_tokens",
+        "NewRequestData": "req_id prompt_token_ids sampling_params lora_request "
+        "num_computed_tokens",
         "CachedRequestData": "req_ids num_computed_tokens",
     },
     "sampling_params.py": {"SamplingParams": "extra_args"},

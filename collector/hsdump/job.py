@@ -1,6 +1,7 @@
 """The main job: plan, start the engines, dump what is missing, stop them, and account for it."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -92,13 +93,18 @@ def pending_units(config: RunConfig, plan: Plan, survey: Survey) -> list[int]:
 
     Shares go by unit number, so workers agree on them whenever they start.
     """
-    count = len(plan.units)
-    if config.limit:  # more may be planned already
-        planned = np.cumsum(plan.units.num_conversations)
-        count = min(count, int(np.searchsorted(planned, config.limit)) + 1)
-    share = (unit for unit in range(count) if unit % config.num_shards in config.shard_ids)
+    wanted = _trial_units(plan, config.limit) if config.limit else range(len(plan.units))
+    share = (unit for unit in wanted if unit % config.num_shards in config.shard_ids)
     tried = {failure.unit for failure in survey.failures.values()}
     return sorted((unit for unit in share if not survey.is_complete(unit)), key=tried.__contains__)
+
+
+def _trial_units(plan: Plan, limit: int) -> list[int]:
+    """Far more than --limit may be planned: take the first units, and what a trial has added."""
+    leading = np.searchsorted(np.cumsum(plan.units.num_conversations), limit) + 1
+    last = plan.parts[-1]
+    added = last.first_unit if (last.input.limit or math.inf) <= limit else math.inf
+    return [unit for unit in range(len(plan.units)) if unit < leading or unit >= added]
 
 
 async def dump_units(

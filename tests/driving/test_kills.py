@@ -46,8 +46,6 @@ def assert_completes(capsys, folder, args, rows=ROWS):
 # Runs the command once per step, in a child that is killed just before its Nth step.
 KILL_AT_EACH_STEP = """
 import itertools, os, sys
-import transformers.models.llama.modeling_llama, hsdump.job, hsdump.engines.transformers_engine
-from transformers import AutoModelForCausalLM, AutoTokenizer
 from hsdump.cli.main import main
 
 def die_before(step):
@@ -59,6 +57,7 @@ def die_before(step):
     for name in ("fsync", "link", "rename", "replace", "unlink"):
         setattr(os, name, wrap(getattr(os, name)))
 
+main([*sys.argv[2:], "--output-dir", sys.argv[1] + "-warm"])  # so that no child has to import
 for step in itertools.count():
     if not os.fork():
         die_before(step)
@@ -76,7 +75,7 @@ def test_a_kill_at_each_step_of_every_commit(tmp_path, capsys, format):
     rows = ROWS[:2]
     args = command(tmp_path, "--format", format, rows=rows)
     steps = tmp_path / "steps"
-    subprocess.run([sys.executable, "-c", KILL_AT_EACH_STEP, steps, *args], check=True)
+    subprocess.run([sys.executable, "-c", KILL_AT_EACH_STEP, steps, *args], check=True, timeout=900)
     assert len(list(steps.iterdir())) > 20
     for folder in steps.iterdir():
         assert_completes(capsys, folder, [*args, "--output-dir", folder / "dump"], rows)

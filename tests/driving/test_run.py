@@ -76,6 +76,13 @@ def test_a_rerun_dumps_only_what_is_new(run, tmp_path, format):
     assert_matches_transformers(root, grown)
 
 
+def test_a_trial_stays_small_after_a_full_plan_and_takes_new_rows(run, tmp_path):
+    run("--shard-size", 1, "--deadline", time.time() - 1)  # plans, and dumps nothing
+    assert "This run dumped 2 conversations" in run("--limit", 2).out
+    assert "This run dumped 2 conversations" in run("--limit", 2, rows=token_rows(5, seed=1)).out
+    assert hsdump.open(tmp_path / "dump").by_id("s1-c1")
+
+
 def test_shares_are_disjoint_and_cover_the_dump(run, tmp_path):
     assert run("--num-shards", 4, "--shard-id-step", 2).status == 0
     first = len(hsdump.open(tmp_path / "dump"))

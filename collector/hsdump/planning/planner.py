@@ -139,5 +139,5 @@ def _settings(
 def _adapter_revision(folder: str) -> str:
     """Never None: that would read as no adapter, and let a resume mix the two."""
     if not os.path.isdir(folder) or not (revision := weights_revision(folder)):
-        raise UsageError(f"--lora-path {folder}: expected a folder with an adapter's weights")
+        raise UsageError(f"--lora {folder}: expected a folder with an adapter's weights")
     return revision
