@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hsdump.accounting import Status, status
 from hsdump.channel import ServerInfo
 from hsdump.cluster.activity import reporting
 from hsdump.cluster.metrics import serving_metrics
@@ -21,7 +22,6 @@ from hsdump.engines.vllm_engine import VllmEngine
 from hsdump.errors import UsageError
 from hsdump.planning.planner import make_plan
 from hsdump.planning.space import check_space
-from hsdump.status import Status, status
 from hsdump.store.commit import remove_dead_temps
 from hsdump.store.dump import Dump, Failure, Survey
 from hsdump.store.plan import Plan

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hsdump.accounting import STATUSES, describe, status
 from hsdump.planning import ledger
-from hsdump.status import STATUSES, describe, status
 from support.plans import ROW_BYTES, Job, chat, tokens
 
 IDS = st.sampled_from([None, None, 0, "0", "a", "A", "../a", "", "a\0b", "é"])

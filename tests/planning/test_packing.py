@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hsdump.accounting import describe, status
 from hsdump.planning import packing, part_builder, part_files
 from hsdump.planning.packing import Entry, pack, sort_on_disk
-from hsdump.status import describe, status
 from hsdump.store.unit import Conversation, assign_rows
 from support.plans import ROW_BYTES, tokens
 

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hsdump.accounting import describe, status
 from hsdump.errors import UsageError
 from hsdump.inputs.sources import Source
 from hsdump.planning.part_builder import PartBuilder
-from hsdump.status import describe, status
 from hsdump.store.settings import DumpSettings
 from support.plans import MAX_POSITIONS, TEMPLATE, VOCAB_SIZE, Job, chat, save_model, tokens
 

@@ -5,9 +5,9 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
+from hsdump.accounting import row_statuses
 from hsdump.config import RunConfig
 from hsdump.planning.planner import make_plan
-from hsdump.status import row_statuses
 from hsdump.store.dump import Dump, Failure
 from hsdump.store.plan import Plan
 from support.masks import save_byte_tokenizer

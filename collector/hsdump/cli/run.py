@@ -23,7 +23,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def report(config: RunConfig, result: "RunResult") -> int:
     """Print the summary and return the exit status."""
-    from hsdump.status import describe
+    from hsdump.accounting import describe
 
     status = result.status
     print(describe(status))

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.status import STATUSES, describe, row_statuses, status
+    from hsdump.accounting import STATUSES, describe, row_statuses, status
 
     if args.watch or args.metrics_port:
         _follow(args)

@@ -16,8 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    from hsdump.accounting import describe
     from hsdump.cluster.slurm import submit
-    from hsdump.status import describe
 
     config = read_flags(args, SubmitConfig)
     submission = submit(config, dry_run=args.dry_run)

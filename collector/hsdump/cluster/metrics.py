@@ -8,10 +8,10 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from hsdump.accounting import STATUSES
 from hsdump.cluster.watching import Monitor
 from hsdump.config import MetricsOptions
 from hsdump.errors import HsdumpError, UsageError
-from hsdump.status import STATUSES
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import xxhash
 
+from hsdump.accounting import Status, status
 from hsdump.cluster.activity import live_workers
 from hsdump.cluster.options import SubmitConfig
 from hsdump.cluster.remote import worker_settings
@@ -16,7 +17,6 @@ from hsdump.errors import HsdumpError, UsageError
 from hsdump.job import pending_units
 from hsdump.planning.planner import make_plan
 from hsdump.planning.space import check_space
-from hsdump.status import Status, status
 from hsdump.store.commit import commit_bytes, make_folder, storage_errors
 from hsdump.store.dump import Dump
 from hsdump.terminal import log

@@ -8,8 +8,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from hsdump.accounting import Status, describe, status
 from hsdump.cluster.activity import Worker, live_workers
-from hsdump.status import Status, describe, status
 from hsdump.terminal import format_bytes, printable
 
 REFRESH_SECONDS = 2.0

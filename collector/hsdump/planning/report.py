@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hsdump.accounting import Status, describe, status
 from hsdump.config import Dtype, RunConfig
 from hsdump.planning.planner import make_plan
 from hsdump.planning.showing import Placed, Run, decode_runs, planned_conversations, render
 from hsdump.planning.space import bytes_free, bytes_needed
-from hsdump.status import Status, describe, status
 from hsdump.store.dump import Dump
 from hsdump.terminal import format_bytes
 
