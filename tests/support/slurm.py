@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -26,13 +27,19 @@ def field(task, name):
 
 def await_state(task, state, restarts):
     def reached():
-        return (field(task, "JobState"), field(task, "Restarts")) == (state, str(restarts))
+        now = field(task, "JobState")
+        if (now, field(task, "Restarts")) == (state, str(restarts)):
+            return True
+        assert now not in ("COMPLETED", "FAILED", "CANCELLED"), slurm(
+            "scontrol", "show", "job", task
+        )
 
     wait_until(reached, lambda: slurm("scontrol", "show", "job", task))
 
 
 def release(task):
     """A requeued task would wait for two minutes."""
+    time.sleep(2)  # a node refuses a launch in the second in which it revoked the job's credential
     slurm("scontrol", "update", f"jobid={task}", "StartTime=now")
 
 

@@ -55,7 +55,7 @@ def _connected(address: str | None) -> Iterator[None]:
         if not ray.is_initialized():  # else it is the caller's, and stays
             try:
                 ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
-            except (ConnectionError, ValueError, RuntimeError) as error:
+            except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
                 raise HsdumpError(f"cannot reach Ray; check --ray-address: {error}") from None
             stack.callback(ray.shutdown)
         yield
