@@ -138,7 +138,7 @@ class Bench:
                 self.watch_memory(ours)
 
     def section_peers(self) -> None:
-        sizes = [("connector", "8B", 24), ("hsdump-aux", "8B", 10)]
+        sizes = [("connector", "8B", 18), ("hsdump-aux", "8B", 7)]
         some_shared = self.shared.head(self.args.conversations * 2 // 5)  # the disk bounds this one
         aux, synced = partial(dump, no_final_state=True), partial(connector, synced=True)
         with running(*(self.server(*size) for size in sizes)) as (peer, ours):

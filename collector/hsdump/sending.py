@@ -161,7 +161,7 @@ class _Reader:
         self._encoder = Encoder(
             model, TokenOptions(**config.model_dump(include=set(TokenOptions.model_fields)))
         )
-        self._columns = InputOptions(input_file=config.input_file)
+        self._columns = InputOptions(input_file=[str(config.input_file)])
         self._num_logged = 0
 
     def units(self, file: tuple[Path, str]) -> Iterator[Work]:

@@ -196,6 +196,11 @@ def test_the_key_is_sent_and_neither_shown_nor_stored(job):
     assert not any(b"right-key" in path.read_bytes() for path in files)
 
 
+def test_a_key_never_goes_to_a_server_whose_log_is_kept(job):
+    outcome = job.run("--", "--api-key", "secret")
+    assert outcome.status == 2 and "secret" not in outcome.err
+
+
 @pytest.fixture
 def own_server(monkeypatch, tmp_path):
     """Have `run` start this command in place of vLLM; afterwards nothing of it may be left."""

@@ -98,8 +98,8 @@ class OwnedServer(RunningServer):
         self.log_file = log_file or self.folder.with_suffix(".log")
         self._keep_log = log_file is not None
         self._guard: subprocess.Popen[bytes] | None = None
-        if key := flag_value(args, "--api-key"):
-            options = ServerOptions(**dict(options) | {"api_key": key})
+        if flag_value(args, "--api-key") is not None:  # vLLM could copy it into its log
+            raise UsageError("a server that hsdump starts is private: leave out vLLM's --api-key")
         super().__init__("http://localhost", options, str(self._socket))
 
     @staticmethod

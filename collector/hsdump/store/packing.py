@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from hsdump.config import Dtype
 from hsdump.store.container import PAGE, round_up
 from hsdump.store.formats import Layout, slot_label
 
-TORCH_DTYPES = {
+TORCH_DTYPES: dict[Dtype, torch.dtype] = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
     "fp32": torch.float32,
