@@ -44,7 +44,7 @@ class Bench:
         self.checks: dict[str, list[tuple[Future, bool]]] = {"disk": [], "memory": []}
         self.started = time.monotonic()
         self.plain = log_normal("plain", args.conversations, 1480)
-        self.shared = log_normal("shared", args.conversations, 1000, prefixes=8)
+        self.shared = log_normal("shared", args.conversations * 3 // 4, 1000, prefixes=8)
 
     def time(
         self,
@@ -103,7 +103,7 @@ class Bench:
             ("connector", "1.7B", 6),
         ]
         plain, shared, time_ = self.plain, self.shared, self.time
-        short = log_normal("short", self.args.conversations * 4, 150)
+        short = log_normal("short", self.args.conversations * 3, 150)
         longest, few = single("longest", 32768), plain.head(24)
         as_pt, as_fp8 = partial(dump, format="modelopt"), partial(dump, dtype="fp8")
         synced = partial(connector, synced=True)
@@ -120,7 +120,7 @@ class Bench:
             for _ in range(self.args.repeats):
                 time_("8B short: prefill", prefill, stock, short)
                 time_("8B longest: prefill", prefill, stock, longest)
-                time_("8B shared: prefill", prefill, stock, shared.head(60))
+                time_("8B shared: prefill", prefill, stock, shared.head(48))
                 time_("8B plain: one at a time to disk", one_at_a_time, stock, few, "disk")
                 time_("1.7B plain: connector to disk", synced, peer, plain, "disk")
                 time_("8B plain: disk alone", disk, stock, plain.head(120), "disk")
