@@ -200,7 +200,7 @@ def main() -> int:
     parser.add_argument("--disk", type=Path, help="a folder on the disk to time (default: --out)")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--conversations", type=int, default=400)
+    parser.add_argument("--conversations", type=int, default=320)
     parser.add_argument("--long-dump-gb", type=float, default=41)
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)

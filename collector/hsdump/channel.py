@@ -9,7 +9,7 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -26,6 +26,8 @@ KEY_PATTERN = re.compile(r"[0-9a-zA-Z_-]{1,64}")
 RESTARTED = "restarted"  # the reason given when an order was meant for another server
 MAX_FILE_BYTES = 1 << 30
 TOUCH_SECONDS = 10  # how often a client shows that it still waits
+
+Message = TypeVar("Message", bound=BaseModel)
 
 
 class ChannelError(HsdumpError):
@@ -68,7 +70,7 @@ def new_key() -> str:
     return os.urandom(16).hex()
 
 
-def read_own_file(path: Path) -> bytes:
+def _read_own_file(path: Path) -> bytes:
     """Read a regular file of this user's. It names where we write, so nobody else's will do."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -82,10 +84,13 @@ def read_own_file(path: Path) -> bytes:
         raise ChannelError(f"cannot read {path}: {error.strerror}") from None
 
 
-def explain_malformed(path: Path, error: ValidationError) -> ChannelError:
-    first = error.errors()[0]
-    place = ".".join(map(str, first["loc"]))
-    return ChannelError(f"{path} is malformed: {place + ': ' if place else ''}{first['msg']}")
+def read_message(path: Path, kind: type[Message]) -> Message:
+    try:
+        return kind.model_validate_json(_read_own_file(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"{part}: " for part in first["loc"])
+        raise ChannelError(f"{path} is malformed: {place}{first['msg']}") from None
 
 
 class Channel:
@@ -110,11 +115,7 @@ class Channel:
         self._write(self.meta_path(key), meta)
 
     def read_meta(self, key: str) -> Meta:
-        path = self.meta_path(key)
-        try:
-            return Meta.model_validate_json(read_own_file(path))
-        except ValidationError as error:
-            raise explain_malformed(path, error) from None
+        return read_message(self.meta_path(key), Meta)
 
     def answer(self, key: str, answer: Answer) -> None:
         self._write(self.receipt_path(key), answer)
@@ -125,11 +126,7 @@ class Channel:
         return {name.removesuffix(".receipt") for name in names if name.endswith(".receipt")}
 
     def read_answer(self, key: str) -> Answer:
-        path = self.receipt_path(key)
-        try:
-            return Answer.model_validate_json(read_own_file(path))
-        except ValidationError as error:
-            raise explain_malformed(path, error) from None
+        return read_message(self.receipt_path(key), Answer)
 
     def withdraw(self, key: str) -> None:
         """End an attempt. If it is unfinished, the plugin discards its files."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from hsdump.channel import ChannelError, ServerInfo, explain_malformed, read_own_file
+from hsdump.channel import ChannelError, ServerInfo, read_message
 from hsdump.store.order import Order
 from hsdump.store.receipt import Fault, Receipt
 from hsdump.store.unit import Conversation
@@ -52,7 +52,7 @@ class LegacyChannel:
         if not os.path.lexists(self._meta_file):
             return None
         try:
-            meta = self._read()
+            meta = read_message(self._meta_file, LegacyMeta)
             last = self._last
             # A request that waited in the queue shows up as its rival finishes.
             if last and last.meta == meta and last.request_id in others | self._just_finished:
@@ -70,12 +70,6 @@ class LegacyChannel:
         writer.receipt.add_done_callback(self._report)
         self._last = _Claim(request.id, meta, writer)
         return Binding(Attempt(writer, synchronous=True), 0)
-
-    def _read(self) -> LegacyMeta:
-        try:
-            return LegacyMeta.model_validate_json(read_own_file(self._meta_file))
-        except ValidationError as error:
-            raise explain_malformed(self._meta_file, error) from None
 
     def _order(self, meta: LegacyMeta, request: NewRequest) -> Order:
         ids = np.array(request.token_ids or [], np.int32)

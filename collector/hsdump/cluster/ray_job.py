@@ -10,9 +10,10 @@ from importlib import util
 from typing import Any
 
 from hsdump.cluster.ray_actor import COUNTS, DumpActor
-from hsdump.cluster.remote import gpus_per_engine, worker_settings
+from hsdump.cluster.remote import worker_settings
 from hsdump.config import RunConfig
 from hsdump.driving.progress import Progress
+from hsdump.engines.vllm_command import gpus_per_engine
 from hsdump.errors import HsdumpError, UsageError
 from hsdump.store.dump import Dump
 from hsdump.store.plan import Plan
@@ -93,7 +94,7 @@ def _outcomes(
 
 def pool_shape(config: RunConfig, gpus_by_node: Sequence[int], num_units: int) -> tuple[int, int]:
     """The number of actors, and the GPUs of each."""
-    gpus = gpus_per_engine(config) if any(gpus_by_node) else 0
+    gpus = gpus_per_engine(config.vllm_args) if any(gpus_by_node) else 0
     room = sum(count // gpus for count in gpus_by_node) if gpus else 1
     if not room:
         raise UsageError(

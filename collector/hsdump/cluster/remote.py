@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from hsdump.config import MetricsOptions, RunConfig, ShareOptions
-from hsdump.engines.vllm_command import flag_value
 from hsdump.errors import UsageError
 from hsdump.inputs.options import InputOptions
 from hsdump.model_facts import weights_revision
@@ -49,10 +48,3 @@ def open_dump(config: RunConfig) -> Dump:
                     "restore them, or use another --output-dir"
                 )
     return dump
-
-
-def gpus_per_engine(config: RunConfig) -> int:
-    size = flag_value(config.vllm_args, "--tensor-parallel-size", "-tp") or "1"
-    if not size.isdecimal() or not int(size):
-        raise UsageError(f"--tensor-parallel-size {size!r} is not a number of GPUs")
-    return int(size)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from hsdump.cluster.options import SubmitConfig
-from hsdump.cluster.remote import gpus_per_engine
+from hsdump.engines.vllm_command import gpus_per_engine
 
 # A task that is stopped with work left exits as if the signal had killed it, as an early one does.
 STOPPED_STATUS = 128 + signal.SIGUSR1
@@ -43,7 +43,9 @@ def batch_script(config: SubmitConfig, job_file: Path, num_tasks: int, log_folde
     # Slurm's file patterns cannot spell a backslash, nor can its directives a line break.
     slurm_can_log = not re.search(r"[\\\r\n]", str(log_folder))
     log_pattern = str(log_folder).replace("%", "%%") + "/slurm-%A_%a.log"
-    gpus = gpus_per_engine(config) if config.gpus_per_task is None else config.gpus_per_task
+    gpus = (
+        gpus_per_engine(config.vllm_args) if config.gpus_per_task is None else config.gpus_per_task
+    )
     ours = {
         "job-name": "hsdump",
         "array": f"0-{num_tasks - 1}",

@@ -12,7 +12,7 @@ from hsdump.config import RunConfig
 from hsdump.engines.base import Engine
 from hsdump.engines.plugin_setup import PluginSetup
 from hsdump.engines.servers import OwnedServer, RunningServer
-from hsdump.engines.vllm_command import cpu_build, flag_value, vllm_installed
+from hsdump.engines.vllm_command import cpu_build, gpus_per_engine, vllm_installed
 from hsdump.engines.vllm_engine import VllmEngine
 from hsdump.errors import UsageError
 from hsdump.model_facts import captured_layers, read_model_facts
@@ -67,11 +67,9 @@ async def open_servers(config: RunConfig) -> AsyncIterator[list[Served]]:
                 (await stack.enter_async_context(RunningServer(url, config)), Channel.of(config))
             )
         if not config.base_url:
-            size = flag_value(config.vllm_args, "--tensor-parallel-size", "-tp") or "1"
-            if not size.isdecimal() or not int(size):
-                raise UsageError(f"--tensor-parallel-size {size!r} is not a number of GPUs")
+            size = gpus_per_engine(config.vllm_args)
             gpus = [] if cpu_build() else visible_gpus()
-            for number, group in enumerate(gpu_groups(gpus, int(size), config.num_engines)):
+            for number, group in enumerate(gpu_groups(gpus, size, config.num_engines)):
                 server, channel = _own_server(config, number, group)
                 served.append((await stack.enter_async_context(server), channel))
         yield served

@@ -39,6 +39,13 @@ def flag_value(args: Sequence[str], *names: str) -> str | None:
     return found
 
 
+def gpus_per_engine(args: Sequence[str]) -> int:
+    size = flag_value(args, "--tensor-parallel-size", "-tp") or "1"
+    if not size.isdecimal() or not int(size):
+        raise UsageError(f"--tensor-parallel-size {size!r} is not a number of GPUs")
+    return int(size)
+
+
 def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
     """`vllm serve` on loopback. Later flags win, so `args` can override every default."""
     if not vllm_installed():
