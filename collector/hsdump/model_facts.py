@@ -2,17 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
-
-import xxhash
 
 from hsdump.config import CaptureOptions, Dtype
 from hsdump.errors import UsageError
 from hsdump.options import ModelOptions
+from hsdump.weights import weights_revision
 
 DFLASH_LAYERS = 5
 _DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_SAMPLES, _SAMPLE_BYTES = 8, 16384
 
 
 @dataclass(frozen=True)
@@ -48,29 +45,6 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         getattr(text, "max_position_embeddings", None),
         _DTYPES.get(dtype, "bf16"),
     )
-
-
-def weights_revision(model: str, revision: str | None = None) -> str | None:
-    """Identify a model's or an adapter's weights: a hub commit, or a hash of samples of them."""
-    if not os.path.isdir(model):
-        from huggingface_hub import try_to_load_from_cache
-
-        config = try_to_load_from_cache(model, "config.json", revision=revision)
-        return Path(config).parent.name if isinstance(config, str) else None
-    folder = Path(model).absolute()
-    if folder.parent.name == "snapshots":  # the hub's cache names the folder after the commit
-        return folder.name
-    files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin"))
-    if not files:
-        return None
-    digest = xxhash.xxh3_128()
-    for path in [*files, *sorted(folder.glob("adapter_config.json")), *folder.glob("config.json")]:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return f"files:{digest.hexdigest()}"
 
 
 def resolve_layers(spec: str, num_layers: int) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """`hsdump send`: the flags, folders and file names of ModelOpt's script, on hsdump's driver."""
 
 import itertools
+import json
 import os
 import unicodedata
 from collections import Counter
@@ -122,7 +123,8 @@ def _claim_folder(config: SendConfig, info: ServerInfo) -> None:
         raise UsageError(
             "ModelOpt needs the final state: start the server without --no-final-state"
         )
-    facts = f'{{"model": "{info.revision}", "layers": {list(info.layers)}}}\n'
+    states = {"model": info.revision or info.model, "layers": info.layers, "dtype": info.dtype}
+    facts = json.dumps(states | info.record.overrides) + "\n"
     path = config.output_dir / STATES_FILE
     if not path.exists():
         commit_bytes(config.output_dir, path, facts.encode())

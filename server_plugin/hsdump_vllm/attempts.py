@@ -24,7 +24,7 @@ from hsdump.channel import (
     ServerInfo,
 )
 from hsdump.errors import HsdumpError
-from hsdump.model_facts import weights_revision
+from hsdump.weights import weights_revision
 from hsdump.store.formats import POST, PRE
 from hsdump.store.norm import fit_norm
 from hsdump.store.receipt import Fault, Receipt

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 
 from hsdump.channel import Channel, ServerInfo, new_key
 from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
-from hsdump.model_facts import weights_revision
+from hsdump.weights import weights_revision
 from hsdump.store.engine_record import EngineRecord
 from hsdump.store.packing import TORCH_DTYPES
 from hsdump_vllm import support
@@ -99,6 +99,7 @@ class CaptureWorker(PlatformWorker):
             step_tokens=self.scheduler_config.max_num_batched_tokens,
             record=EngineRecord(
                 engine=f"vLLM {vllm.__version__}, {self._adapter.name}",
+                revision=revision,
                 overrides=support.overrides(self.vllm_config),
             ),
         )

@@ -6,7 +6,7 @@ from typing import Any
 from hsdump.config import MetricsOptions, RunConfig, ShareOptions
 from hsdump.errors import UsageError
 from hsdump.inputs.options import InputOptions
-from hsdump.model_facts import weights_revision
+from hsdump.weights import weights_revision
 from hsdump.store.dump import Dump
 from hsdump.tokens.options import TemplateOptions
 

@@ -17,6 +17,7 @@ from hsdump.store.order import Order
 from hsdump.store.receipt import Fault, Receipt
 from hsdump.store.settings import DumpSettings
 from hsdump.store.writer import UnitWriter
+from hsdump.weights import weights_revision
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 16384
 MOST_PADDING = 0.1
@@ -33,7 +34,12 @@ class TransformersEngine:
     async def start(self) -> EngineRecord:
         self._model = await asyncio.to_thread(HookedModel, *self._arguments)
         norm = await asyncio.to_thread(self._model.fit_norm, PROBE_TOKENS)
-        return EngineRecord(engine=f"Transformers {metadata.version('transformers')}", norm=norm)
+        config = self._arguments[0]
+        return EngineRecord(
+            engine=f"Transformers {metadata.version('transformers')}",
+            revision=weights_revision(config.model, config.revision),
+            norm=norm,
+        )
 
     restart = start
 

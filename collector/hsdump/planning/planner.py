@@ -8,7 +8,8 @@ from hsdump.config import RunConfig
 from hsdump.errors import UsageError
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.sources import Source, find_sources
-from hsdump.model_facts import ModelFacts, captured_layers, read_model_facts, weights_revision
+from hsdump.model_facts import ModelFacts, captured_layers, read_model_facts
+from hsdump.weights import weights_revision
 from hsdump.planning.part_builder import OvertakenError, PartBuilder
 from hsdump.planning.scanner import Scanner
 from hsdump.store.commit import commit_bytes, remove_dead_temps

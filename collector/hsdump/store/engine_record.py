@@ -13,6 +13,7 @@ FILE_NAME = "engine.json"
 
 class EngineRecord(BaseModel):
     engine: str  # its name and version, for people
+    revision: str | None = None  # dump.json lacks it when the plan was made without the weights
     overrides: dict[str, str] = {}  # vLLM's flags that change the states
     norm: FinalNorm | None = None  # None without a final state, or when no formula fits
 
@@ -36,6 +37,10 @@ class EngineRecord(BaseModel):
             for name in sorted(stored.overrides.keys() | self.overrides.keys())
             if stored.overrides.get(name) != self.overrides.get(name)
         ]
+        if stored.revision and self.revision and stored.revision != self.revision:
+            differences.append(
+                f"  the model's weights: {stored.revision} in the dump, {self.revision} now"
+            )
         if stored.norm and not (self.norm and stored.norm.same_as(self.norm)):
             differences.append("  the weights of the model's final norm differ")
         if differences:

@@ -56,7 +56,7 @@ class Description:
         kwargs, layers = settings.chat_template_kwargs, ", ".join(map(str, settings.layers))
         facts = {
             "Model": settings.model,
-            "Revision": settings.revision,
+            "Revision": settings.revision or (self.engine and self.engine.revision),
             "LoRA adapter": settings.lora and f"{settings.lora_path} ({settings.lora})",
             "Size": f"{settings.num_layers} blocks, width {settings.hidden_size:,}, "
             f"vocabulary {settings.vocab_size:,}",

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from hsdump.errors import DamagedError, UsageError
-from hsdump.model_facts import read_model_facts, weights_revision
+from hsdump.model_facts import read_model_facts
+from hsdump.weights import weights_revision
 from hsdump.options import ModelOptions
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
