@@ -24,12 +24,12 @@ from hsdump.channel import (
     ServerInfo,
 )
 from hsdump.errors import HsdumpError
-from hsdump.weights import weights_revision
 from hsdump.store.formats import POST, PRE
 from hsdump.store.norm import fit_norm
 from hsdump.store.receipt import Fault, Receipt
 from hsdump.store.unit import Conversation
 from hsdump.store.writer import UnitWriter
+from hsdump.weights import weights_revision
 from hsdump_vllm.runners import NewRequest
 
 COMMIT_THREADS = 8

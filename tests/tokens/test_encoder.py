@@ -91,7 +91,9 @@ def test_one_bos(with_template, prefix, adds_bos, count):
     start = "<s>" * count + "<|user|>A secret question?</s><|assistant|>"
     assert text_of(encoder, ROWS["plain"]) == start + "The first answer.</s>"
     assert trained_in(encoder, ASK, ANSWER) == ["The first answer.</s>"]
-    assert decode(encoder.tokenizer, encoder.prompt_ids(Chat([ASK]))) == start
+    assert (
+        decode(encoder.tokenizer, encoder.ids_of_prompt(encoder.prompt_text(Chat([ASK])))) == start
+    )
 
 
 def test_length_limits(with_template):

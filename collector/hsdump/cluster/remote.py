@@ -6,9 +6,9 @@ from typing import Any
 from hsdump.config import MetricsOptions, RunConfig, ShareOptions
 from hsdump.errors import UsageError
 from hsdump.inputs.options import InputOptions
-from hsdump.weights import weights_revision
 from hsdump.store.dump import Dump
 from hsdump.tokens.options import TemplateOptions
+from hsdump.weights import weights_revision
 
 # What only the process that plans has a use for.
 _LEFT_OUT = {

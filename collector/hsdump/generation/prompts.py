@@ -13,9 +13,9 @@ from hsdump.errors import UsageError
 from hsdump.generation.endpoint import Endpoint
 from hsdump.inputs.conversation import Chat
 from hsdump.options import ModelOptions
-from hsdump.tokens.encoder import Encoder
 from hsdump.tokens.loading import read_template_file
-from hsdump.tokens.options import TemplateOptions, TokenOptions
+from hsdump.tokens.options import TemplateOptions
+from hsdump.tokens.renderer import Renderer
 from hsdump.tokens.template import PROBE_USER
 
 THINK, END_THINK = "<think>", "</think>"
@@ -51,25 +51,20 @@ def prompt_settings(options: TemplateOptions) -> dict[str, Any]:
     }
 
 
-class Prompter(Encoder):
-    """The dump's encoder, with thinking switched on or off."""
+class Prompter(Renderer):
+    """The dump's renderer, with thinking switched on or off."""
 
     def __init__(self, model: ModelOptions, options: TemplateOptions, *, thinking: bool) -> None:
-        values = {name: getattr(options, name) for name in TemplateOptions.model_fields}
         given = options.chat_template_kwargs
         switch = given.get("enable_thinking", given.get("thinking", thinking))
-        values["chat_template_kwargs"] = {"enable_thinking": switch, "thinking": switch} | given
-        super().__init__(model, TokenOptions(**values))
+        kwargs = {"enable_thinking": switch, "thinking": switch} | given
+        super().__init__(model, options.model_copy(update={"chat_template_kwargs": kwargs}))
         self._alone: dict[int, str] = {}
 
     def load(self) -> None:
         """Load the tokenizer and compile the template, where the model has them."""
         if self.has_tokenizer and self.template_hash:
             self.ids_of_prompt(self.prompt_text(Chat([PROBE_USER])))
-
-    @property
-    def has_tokenizer(self) -> bool:
-        return self._tokenizer is not None
 
     async def check(self, endpoint: Endpoint) -> None:
         """With another model's ids, the server would answer nonsense and raise no error."""
@@ -83,17 +78,8 @@ class Prompter(Encoder):
             return  # as behind a proxy that passes only /v1
         if isinstance(reply, dict) and reply.get("tokens") != self.ids_of(_PROBE_TEXT):
             raise UsageError(
-                f"{client.name} has another tokenizer than {self._model.model}: check --model"
+                f"{client.name} has another tokenizer than {self.model.model}: check --model"
             )
-
-    def prompt_text(self, chat: Chat) -> str:
-        return self._template_for(chat)[0].render(chat.messages, chat.tools, prompt=True)
-
-    def ids_of_prompt(self, text: str) -> list[int]:
-        return self._text_tokenizer.with_one_bos(self.ids_of(text))
-
-    def ids_of(self, text: str) -> list[int]:
-        return self._text_tokenizer.whole(text).ids
 
     def text_of(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -131,7 +117,7 @@ class Prompter(Encoder):
 
         try:
             config = GenerationConfig.from_pretrained(
-                self._model.model, revision=self._model.revision
+                self.model.model, revision=self.model.revision
             )
             more: Any = config.eos_token_id
         except (OSError, ValueError):

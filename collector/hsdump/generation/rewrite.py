@@ -10,6 +10,7 @@ from hsdump.generation.forced import Complete, Forcing, Reply, sample_reply
 from hsdump.generation.prompts import Parts, Prompter, split_chain
 from hsdump.generation.rows import Sample
 from hsdump.inputs.conversation import Chat, RowError, Tokens
+from hsdump.tokens.tokenized import shared_length
 
 Message = dict[str, Any]
 _CONTEXT_TOKENS = 8  # enough for a decoder to know whether a word begins
@@ -78,7 +79,7 @@ class Rewriter:
             stretch = stretches[-1]
             stretch.add_context(prompt if added is None else added)
             if own.prefix:
-                shared = _shared_length(prompter.ids_of_prompt(text), prompt)
+                shared = shared_length(prompter.ids_of_prompt(text), prompt)
                 stretch.forced_spans.append((len(sent) - (len(prompt) - shared), len(sent)))
             parts = split_chain(text, self._text(sent, reply, own.prefix))
             stretch.add_reply(reply, closed=parts.closed)
@@ -154,11 +155,6 @@ def _turns(messages: list[Message]) -> list[tuple[list[Message], list[Message]]]
     if not turns:
         raise RowError("empty", "no user turn to answer; add one")
     return turns
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 def _asks(messages: list[Message]) -> bool:

@@ -1,24 +1,18 @@
 """Conversations to token ids and loss masks."""
 
-import datetime
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
-import xxhash
 
-from hsdump.errors import UsageError
 from hsdump.inputs.conversation import Chat, RowError, Tokens
 from hsdump.options import ModelOptions
-from hsdump.tokens.loading import load_tokenizer, read_template_file
 from hsdump.tokens.masker import Masker
 from hsdump.tokens.options import TokenOptions
+from hsdump.tokens.renderer import Renderer
 from hsdump.tokens.spans import DROPPED
 from hsdump.tokens.template import Template
-from hsdump.tokens.tokenized import TextTokenizer, Tokenized
+from hsdump.tokens.tokenized import Tokenized
 
 MIN_TOKENS = 11
 
@@ -32,33 +26,11 @@ class Encoded:
     notes: tuple[str, ...] = ()  # keys of NOTES
 
 
-class Encoder:
-    """Loads the tokenizer only when a chat, or a question about the template, needs it."""
-
+class Encoder(Renderer):
     def __init__(self, model: ModelOptions, options: TokenOptions) -> None:
-        self._model = model
+        super().__init__(model, options)
         self._options = options
-        self._date = options.template_date or datetime.date.today()
-        self._templates: dict[str, tuple[Template, Masker]] = {}
-
-    @property
-    def tokenizer(self) -> Any:
-        if self._tokenizer is None:
-            raise UsageError(
-                f"{self._model.model} has no tokenizer files, so not even --chat-template can turn "
-                "text into tokens; add them, or give rows with input_ids and loss_mask"
-            )
-        return self._tokenizer
-
-    @property
-    def template_hash(self) -> str | None:
-        if not self._sources:
-            return None
-        return xxhash.xxh3_128_hexdigest(json.dumps(self._sources, sort_keys=True).encode())
-
-    @property
-    def uses_date(self) -> bool:
-        return any("strftime_now" in source for source in self._sources.values())
+        self._maskers: dict[Template, Masker] = {}
 
     def encode(self, conversations: Sequence[Chat | Tokens]) -> list[Encoded | RowError]:
         """A result for each conversation, in order. A fault of the settings is a UsageError."""
@@ -69,12 +41,12 @@ class Encoder:
                 if isinstance(each, Tokens):
                     results[index] = self._given(each)
                 else:
-                    template, _ = self._template_for(each)
-                    chats.append((index, each, template.render(each.messages, each.tools)))
+                    text = self.template_for(each).render(each.messages, each.tools)
+                    chats.append((index, each, text))
             except RowError as error:
                 results[index] = error
         texts = [text for _, _, text in chats]
-        tokenized = self._text_tokenizer(texts, self._options.max_seq_len) if texts else []
+        tokenized = self.text_tokenizer(texts, self._options.max_seq_len) if texts else []
         for (index, chat, text), tokens in zip(chats, tokenized, strict=True):
             try:
                 results[index] = self._masked(chat, text, tokens)
@@ -82,41 +54,11 @@ class Encoder:
                 results[index] = error
         return [results[index] for index in range(len(conversations))]
 
-    def prompt_ids(self, chat: Chat) -> list[int]:
-        """The chat and the generation prompt. Raises RowError if the template refuses it."""
-        template, _ = self._template_for(chat)
-        text = template.render(chat.messages, chat.tools, prompt=True)
-        return self._text_tokenizer.with_one_bos(self._text_tokenizer.whole(text).ids)
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return load_tokenizer(self._model)
-
-    @cached_property
-    def _text_tokenizer(self) -> TextTokenizer:
-        return TextTokenizer(self.tokenizer)
-
-    @cached_property
-    def _sources(self) -> dict[str, str]:
-        """Templates by name. Some models have a second one for chats with tools."""
-        if self._options.chat_template:
-            return {"default": read_template_file(self._options.chat_template)}
-        source = getattr(self._tokenizer, "chat_template", None) or {}
-        return {"default": source} if isinstance(source, str) else source
-
-    def _template_for(self, chat: Chat) -> tuple[Template, Masker]:
-        name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
-        if name not in self._templates:
-            tokenizer = self.tokenizer
-            if name not in self._sources:
-                raise UsageError(
-                    f"{self._model.model} has no chat template; give one with --chat-template FILE"
-                )
-            kwargs = self._options.chat_template_kwargs
-            template = Template(tokenizer, self._sources[name], kwargs, self._date)
-            added_tokens = tokenizer.get_added_vocab()
-            self._templates[name] = template, Masker(template, added_tokens, self._options.train_on)
-        return self._templates[name]
+    def _masker_for(self, chat: Chat) -> Masker:
+        if (template := self.template_for(chat)) not in self._maskers:
+            added_tokens = self.tokenizer.get_added_vocab()
+            self._maskers[template] = Masker(template, added_tokens, self._options.train_on)
+        return self._maskers[template]
 
     def _given(self, tokens: Tokens) -> Encoded:
         mask = tokens.loss_mask
@@ -137,10 +79,9 @@ class Encoder:
         return self._fitted(tokens.input_ids, mask, [])
 
     def _masked(self, chat: Chat, text: str, tokens: Tokenized) -> Encoded:
-        ids = self._text_tokenizer.with_one_bos(tokens.ids)
+        ids = self.text_tokenizer.with_one_bos(tokens.ids)
         self._check_length(len(ids), is_exact=tokens.is_whole)
-        _, masker = self._template_for(chat)
-        spans, notes = masker.spans(chat, text)
+        spans, notes = self._masker_for(chat).spans(chat, text)
         mask = np.full(len(ids), self._options.train_on == "all", np.uint8)
         shift = len(ids) - len(tokens.ids)
         for start, end in spans:

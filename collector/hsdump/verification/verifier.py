@@ -6,7 +6,6 @@ from typing import Any
 
 from hsdump.errors import DamagedError, UsageError
 from hsdump.model_facts import read_model_facts
-from hsdump.weights import weights_revision
 from hsdump.options import ModelOptions
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
@@ -18,6 +17,7 @@ from hsdump.verification.folder_check import check_folder
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_check import check_reference
 from hsdump.verification.result import VerifyResult
+from hsdump.weights import weights_revision
 
 
 def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:
