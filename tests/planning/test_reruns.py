@@ -69,6 +69,15 @@ def test_identical_rows_without_ids_are_all_kept_also_when_more_come(job):
     assert status(job.root).rows == 5
 
 
+@pytest.mark.parametrize("columns", [{"id": "a"}, {}], ids=["with an id", "without"])
+def test_tools_whose_keys_have_moved_are_other_tokens(tmp_path, columns):
+    model = save_model(tmp_path / "model", "{{ tools | tojson }}" + TEMPLATE)
+    job, tool = Job(model, tmp_path), {"name": "f", "description": "d"}
+    job.plan([chat("x", tools=[tool], **columns)])
+    job.plan([chat("x", tools=[dict(reversed(tool.items()))], **columns)])
+    assert job.rows("status", "reason") == [("invalid", "changed")]
+
+
 def test_a_given_id_that_looks_made_up_takes_no_row_away(job, tmp_path):
     made_up = job.plan([chat("x")]).read_unit(0)[0].id
     job.plan([chat("y", id=made_up), chat("x")], output_dir=tmp_path / "other")

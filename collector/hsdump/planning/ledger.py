@@ -15,7 +15,6 @@ from hsdump.store.plan import Plan
 from hsdump.store.plan_part import ABSENT, LEDGER_SCHEMA, PLANNED, SUPERSEDED, Tally
 
 ROWS_PER_GROUP = 16384
-_ID_BYTES = 12
 _UNSEEN, _CHANGED, _SEEN = range(3)
 _CHANGED_DETAIL = (
     "the dump has this id with other tokens or another mask, and keeps that version; give the row "
@@ -56,8 +55,8 @@ class Ledger:
         name, outcome, holder = scanned.id, scanned.outcome, None
         if name is not None:
             holder = self._ids.take(name, source, row)
-        elif scanned.row_hash and not outcome.reason:
-            name, holder = self._ids.take_numbered(scanned.row_hash[:_ID_BYTES].hex(), source, row)
+        elif scanned.content_id and not outcome.reason:
+            name, holder = self._ids.take_numbered(scanned.content_id, source, row)
         index, error = None, None
         if holder:
             error = self._conflict(holder, outcome.token_hash)

@@ -14,11 +14,14 @@ from hsdump.model_facts import ModelFacts
 from hsdump.planning.scratch import KnownRows, Outcome
 from hsdump.tokens.encoder import Encoded, Encoder
 
+_ID_BYTES = 12
+
 
 @dataclass(slots=True)
 class Scanned:
     id: str | None = None  # the row's own
     row_hash: bytes | None = None  # of the id and the parsed conversation; None if it has none
+    content_id: str | None = None  # for a conversation that has no id of its own
     outcome: Outcome = field(default_factory=Outcome)
     tokens: tuple[bytes, bytes] | None = None  # big-endian ids and the mask; None if it was known
 
@@ -42,6 +45,8 @@ class Scanner:
                 result.outcome = _refused(error)
                 continue
             result.row_hash = _row_hash(result.id, conversation)
+            if result.id is None:
+                result.content_id = _content_id(conversation, result.row_hash)
             if self.known and (outcome := self.known.get(result.row_hash)):
                 result.outcome = outcome
             else:
@@ -84,11 +89,25 @@ def _refused(error: RowError) -> Outcome:
     return Outcome(reason=error.reason, detail=detail)
 
 
-def _row_hash(own_id: str | None, conversation: Chat | Tokens) -> bytes:
-    """Blind to how the row was saved: its columns' names, the order of keys, other columns."""
+def _content_id(conversation: Chat | Tokens, row_hash: bytes) -> str:
+    """Blind also to the order of keys in tools and their arguments."""
+    digest = _row_hash(None, conversation, any_order=True) if _has_tools(conversation) else row_hash
+    return digest[:_ID_BYTES].hex()
+
+
+def _has_tools(conversation: Chat | Tokens) -> bool:
+    return isinstance(conversation, Chat) and bool(
+        conversation.tools or any("tool_calls" in turn for turn in conversation.messages)
+    )
+
+
+def _row_hash(own_id: str | None, conversation: Chat | Tokens, *, any_order: bool = False) -> bytes:
+    """Blind to how the row was saved, but not to what a template prints: tools, key by key."""
     if isinstance(conversation, Chat):
         content = [own_id, conversation.messages, conversation.tools]
-        return xxhash.xxh3_128_digest(json.dumps(content, sort_keys=True, default=str).encode())
+        sort_keys = any_order or not _has_tools(conversation)
+        text = json.dumps(content, sort_keys=sort_keys, default=str)
+        return xxhash.xxh3_128_digest(text.encode())
     ids, mask = conversation.input_ids, conversation.loss_mask
     head = json.dumps([own_id, len(ids)]).encode()
     tail = b"" if mask is None else mask.tobytes()
