@@ -11,7 +11,7 @@ from hsdump.reading.mapping import fresh_bytes
 from hsdump.store.formats import POST, PRE
 from hsdump.store.norm import FinalNorm
 
-_BLOCK_VALUES = 1 << 19  # float32 work on this many values stays in the processor's cache
+COMPILED_VALUES = 1 << 18  # from this size, a tensor is worth a compiled pass
 
 
 class MismatchError(DamagedError):
@@ -48,10 +48,13 @@ class Stored:
         """The last state after the norm, stored or derived."""
         if self.post is not None or self.pre is None or self.norm is None:
             return self.post
-        post = _empty(self.pre.shape, self.pre.dtype)
-        step = _block_rows(self.pre)
-        for source, target in zip(self.pre.split(step), post.split(step), strict=True):
-            target.copy_(self.norm.apply(source))
+        pre, norm = self.pre, self.norm
+        usual = pre.dtype == torch.bfloat16 and norm.kind == "rms" and norm.bias is None
+        if not usual or pre.numel() < COMPILED_VALUES:
+            return norm.apply(pre)
+        from hsdump.reading import kernels
+
+        kernels.rms_norm(pre, norm.weight, norm.eps, post := _empty(pre.shape))
         return post
 
     def slots(self, layers: Sequence[int]) -> dict[str, torch.Tensor]:
@@ -65,18 +68,13 @@ def dequantize(path: Path, states: torch.Tensor, scales: torch.Tensor) -> torch.
     """fp8 [T, S, H] times its scales, as bf16."""
     if scales.shape not in ((*states.shape[:2], 1), (len(states), 1, 1)):
         raise DamagedError(f"{path} has scales {list(scales.shape)} for {list(states.shape)}")
-    # A table is several times faster than torch's own conversion on a CPU.
-    table = torch.arange(256, dtype=torch.uint8).view(states.dtype).float()
-    result, step = _empty(states.shape, torch.bfloat16), _block_rows(states)
-    parts = states.view(torch.uint8).split(step), scales.split(step), result.split(step)
-    for codes, scale, target in zip(*parts, strict=True):
-        target.copy_(table.index_select(0, codes.flatten().int()).view(codes.shape).mul_(scale))
+    if states.numel() < COMPILED_VALUES:
+        return (states.float() * scales).bfloat16()
+    from hsdump.reading import kernels
+
+    kernels.dequantize(states, scales, result := _empty(states.shape))
     return result
 
 
-def _block_rows(states: torch.Tensor) -> int:
-    return max(_BLOCK_VALUES * len(states) // max(states.numel(), 1), 1)
-
-
-def _empty(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    return fresh_bytes(shape.numel() * dtype.itemsize).view(dtype).view(shape)
+def _empty(shape: torch.Size) -> torch.Tensor:
+    return fresh_bytes(2 * shape.numel()).view(torch.bfloat16).view(shape)

@@ -1,0 +1,44 @@
+"""The compiled passes, which only states of a real model's size take, against plain torch."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from hsdump.reading.stored import COMPILED_VALUES, Stored, dequantize
+from hsdump.store.norm import FinalNorm
+
+WIDTH = 1001  # no multiple of a vector's length
+COUNT = COMPILED_VALUES // WIDTH + 1
+
+
+def random_values(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(("kind", "biased"), [("rms", False), ("rms", True), ("layer", False)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_norm_is_right_to_the_last_place(kind, biased, dtype):
+    states = (random_values(COUNT, 3, WIDTH) + 0.5).to(dtype)
+    pre, weight = states[:, 2], random_values(WIDTH)
+    pre[0, 7], pre[1], pre[2, 5] = 25_000, 0, torch.nan
+    bias = weight.flip(0).numpy() if biased else None
+    norm = FinalNorm(kind=kind, eps=1e-2, weight=weight.numpy(), bias=bias)
+    ids = torch.arange(COUNT)
+    post = Stored(Path(), None, ids, None, dtype, states[:, :2], pre, None, norm).after_norm()
+    x = pre.double() - (pre.double().mean(-1, keepdim=True) if kind == "layer" else 0)
+    exact = x * (x.square().mean(-1, keepdim=True) + 1e-2).rsqrt() * weight
+    exact = (exact + torch.from_numpy(bias) if biased else exact).to(dtype)
+    torch.testing.assert_close(post, exact, rtol=torch.finfo(dtype).eps, atol=1e-5, equal_nan=True)
+    assert (post[3:] == exact[3:]).double().mean() > 0.99
+
+
+@pytest.mark.parametrize("count", [1, COUNT])
+@pytest.mark.parametrize("scales_per_token", [1, 2])
+def test_every_fp8_code_reads_as_torch_has_it(count, scales_per_token):
+    codes = torch.arange(count * 2 * WIDTH).to(torch.uint8).view(count, 2, WIDTH)
+    states = codes.view(torch.float8_e4m3fn)
+    scales = random_values(count, scales_per_token, 1).mul(10).exp()
+    expected = (states.float() * scales).bfloat16()
+    found = dequantize(Path(), states, scales)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
