@@ -18,13 +18,15 @@ from hsdump.store.unit import Conversation, Ranges
 @dataclass(frozen=True)
 class Contents:
     container: Container
-    known: dict[str, np.ndarray]  # the tensors that need no engine
+    # The small tensors, which are written last. fp8's scales are filled in as their rows come:
+    # a buffered write among the direct ones would hold those up.
+    held: dict[str, np.ndarray]
 
 
 def shard_contents(order: Order, ranges: Sequence[Ranges], num_rows: int) -> Contents:
     conversations, norm = order.conversations, order.norm
     ids = [conversation.id.encode() for conversation in conversations]
-    known = {
+    held = {
         "conversation_index": np.array([c.index for c in conversations], np.int64),
         "id_offsets": _offsets(ids),
         "token_offsets": _offsets(conversations),
@@ -35,38 +37,42 @@ def shard_contents(order: Order, ranges: Sequence[Ranges], num_rows: int) -> Con
     facts = _facts(order.layout)
     if norm:
         facts["norm"] = {"kind": norm.kind, "eps": norm.eps}
-        known["norm_weight"] = norm.weight
+        held["norm_weight"] = norm.weight
         if norm.bias is not None:
-            known["norm_bias"] = norm.bias
-    known["loss_mask"] = np.concatenate([c.loss_mask for c in conversations]).astype(np.uint8)
-    known["id_bytes"] = np.frombuffer(b"".join(ids), np.uint8)
-    return Contents(SafetensorsFile(_specs(order.layout, num_rows, known), facts), known)
+            held["norm_bias"] = norm.bias
+    held["loss_mask"] = np.concatenate([c.loss_mask for c in conversations]).astype(np.uint8)
+    held["id_bytes"] = np.frombuffer(b"".join(ids), np.uint8)
+    held |= _scales(order.layout, num_rows)
+    return Contents(SafetensorsFile(_specs(order.layout, num_rows, held), facts), held)
 
 
 def conversation_contents(order: Order, conversation: Conversation) -> Contents:
     layout, ids = order.layout, conversation.input_ids.astype(np.int64)
     if order.format == "speculators":
-        known = {"token_ids": ids}
-        specs = _specs(layout, len(ids), known)
-        return Contents(SafetensorsFile(specs, _facts(layout)), known)
-    known = {"input_ids": ids, "loss_mask": conversation.loss_mask.astype(np.int64)}
+        held = {"token_ids": ids} | _scales(layout, len(ids))
+        specs = _specs(layout, len(ids), held)
+        return Contents(SafetensorsFile(specs, _facts(layout)), held)
+    held = {"input_ids": ids, "loss_mask": conversation.loss_mask.astype(np.int64)}
     texts = {"conversation_id": conversation.id}
-    return Contents(TorchFile(_specs(layout, len(ids), known), texts), known)
+    return Contents(TorchFile(_specs(layout, len(ids), held), texts), held)
 
 
 def _facts(layout: Layout) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "slots": layout.slots}
 
 
-def _specs(layout: Layout, num_rows: int, known: dict[str, np.ndarray]) -> dict[str, TensorSpec]:
+def _scales(layout: Layout, num_rows: int) -> dict[str, np.ndarray]:
+    name = layout.scales_name
+    return {name: np.zeros((num_rows, len(layout.slots), 1), np.float32)} if name else {}
+
+
+def _specs(layout: Layout, num_rows: int, held: dict[str, np.ndarray]) -> dict[str, TensorSpec]:
     specs = {
         plane.name: TensorSpec(layout.dtype, plane.shape(num_rows, layout.hidden_size))
         for plane in layout.planes
     }
-    for name, array in known.items():
+    for name, array in held.items():
         specs[name] = TensorSpec(array.dtype.name.replace("float", "fp"), array.shape)
-    if layout.scales_name:
-        specs[layout.scales_name] = TensorSpec("fp32", (num_rows, len(layout.slots), 1))
     width = {"int64": 8, "int32": 4, "fp32": 4}
     planes = {plane.name for plane in layout.planes}
     # States first, on the page after the header; then by element size, which keeps all aligned.

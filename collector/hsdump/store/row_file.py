@@ -37,7 +37,9 @@ class RowFile:
                 if self._temp is None:
                     self._open()
             for name, rows in tensors.items():
-                if rows.size:
+                if (held := self._contents.held.get(name)) is not None:
+                    held[first_row : first_row + len(rows), :, 0] = rows.view(held.dtype)
+                elif rows.size:
                     offset = self._contents.container.offsets[name] + first_row * rows.shape[1]
                     crc = zlib_ng.crc32(rows.data)
                     self._write_through(rows, offset)
@@ -54,7 +56,7 @@ class RowFile:
                 for name, extents in self._extents.items():
                     for _, size, crc in sorted(extents):
                         crcs[name] = zlib_ng.crc32_combine(crcs[name], crc, size)
-                for name, array in self._contents.known.items():
+                for name, array in self._contents.held.items():
                     data = array.tobytes()
                     crcs[name] = zlib_ng.crc32(data)
                     _write_all(descriptor, data, container.offsets[name])
