@@ -137,14 +137,14 @@ def test_a_failed_conversation_is_left_out(format, tmp_path):
 @pytest.mark.parametrize("format", ["shards", "modelopt", "speculators"])
 def test_live_items_hold_no_file_open_and_free_their_mappings(format, monkeypatch):
     monkeypatch.setattr(mapping, "MIN_MAPPED_BYTES", 1)
-    monkeypatch.setattr(mapping, "MAX_MAPPINGS", len(mapping._live) + 40)
     dataset, process = hsdump.open(shared_dump(format)), psutil.Process()
 
     def mappings():
         return sum("/dump/" in m.path for m in process.memory_maps(grouped=False))
 
-    assert dataset[0]
+    assert all(dataset)  # each shard's tables are cached from here on
     gc.collect()
+    monkeypatch.setattr(mapping, "MAX_MAPPINGS", len(mapping._live) + 40)
     descriptors, before = process.num_fds(), mappings()
     items = [dataset[position % len(dataset)] for position in range(100)]
     assert process.num_fds() == descriptors

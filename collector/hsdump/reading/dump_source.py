@@ -38,6 +38,5 @@ class DumpSource:
         index = int(self._indexes[position])
         unit, name = int(self._units[index]), self._ids[index].as_py()
         if self.settings.format == "speculators":  # its files hold no mask
-            planned = {c.index: c for c in self._plan.read_unit(unit)}
-            return self._reader.read_planned(unit, planned[index])
+            return self._reader.read_planned(unit, self._plan.read_conversation(unit, index))
         return self._reader.read(unit, index, name)

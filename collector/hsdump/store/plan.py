@@ -56,19 +56,16 @@ class Plan:
 
     def read_unit(self, number: int) -> list[Conversation]:
         """In the order in which a shard stores them."""
-        for part_number, part in enumerate(self.parts):
-            if 0 <= (offset := number - part.first_unit) < part.num_units:
-                file_number, group = divmod(offset, part.units_per_file)
-                path = part_folder(self.root, part_number) / layout.tokens_file(file_number)
-                with _parquet(path) as file:
-                    table = file.read_row_group(group, use_threads=False)
-                    if table.schema != layout.TOKENS_SCHEMA:  # checksums cover only the pages
-                        raise ValueError("other columns")
-                    conversations = [_conversation(**row) for row in table.to_pylist()]
-                    if sum(map(len, conversations)) != self.units.num_tokens[number]:
-                        raise ValueError(f"unit {number} has another number of tokens")
-                    return conversations
-        raise IndexError(f"the plan has no unit {number}")
+        with self._unit_table(number) as table:
+            conversations = [_conversation(**row) for row in table.to_pylist()]
+            if sum(map(len, conversations)) != self.units.num_tokens[number]:
+                raise ValueError(f"unit {number} has another number of tokens")
+            return conversations
+
+    def read_conversation(self, unit: int, index: int) -> Conversation:
+        with self._unit_table(unit) as table:
+            (at,) = np.flatnonzero(table["index"].to_numpy() == index)
+            return _conversation(**table.slice(at, 1).to_pylist()[0])
 
     def catalog(self, columns: Sequence[str] = layout.CATALOG_SCHEMA.names) -> pa.Table:
         """Row i is about conversation i: `id`, `unit`, `num_tokens` and `num_trained`."""
@@ -91,6 +88,21 @@ class Plan:
                     commit_part(temp, final)
             if _read_part(final) != part:
                 raise UsageError(f"{other_root} holds another plan: use another --output-dir")
+
+    @contextlib.contextmanager
+    def _unit_table(self, number: int) -> Iterator[pa.Table]:
+        """A ValueError inside counts as damage to the file."""
+        for part_number, part in enumerate(self.parts):
+            if 0 <= (offset := number - part.first_unit) < part.num_units:
+                file_number, group = divmod(offset, part.units_per_file)
+                path = part_folder(self.root, part_number) / layout.tokens_file(file_number)
+                with _parquet(path) as file:
+                    table = file.read_row_group(group, use_threads=False)
+                    if table.schema != layout.TOKENS_SCHEMA:  # checksums cover only the pages
+                        raise ValueError("other columns")
+                    yield table
+                return
+        raise IndexError(f"the plan has no unit {number}")
 
     def _table(self, name: str, schema: pa.Schema, columns: Sequence[str]) -> pa.Table:
         tables = [schema.empty_table().select(list(columns))]
