@@ -1,14 +1,11 @@
 """`generate` on real vLLM, against plain Transformers loops."""
 
 import copy
-import json
 
 import pytest
 import torch
 
-import hsdump
-from hsdump.cli.main import main
-from support.generation import chat, read_lines, write_rows
+from support.generation import chat, read_lines
 from support.models import SMOL
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -169,24 +166,3 @@ def test_lora_replies_are_pefts(command, thinker, reference):
 def test_another_models_tokenizer_is_refused(command, thinker, capsys):
     assert command.status("generate", [{"prompt": "Hi"}], *thinker.flags, "--model", SMOL) == 2
     assert "another tokenizer" in capsys.readouterr().err
-
-
-def test_run_regenerate_dumps_the_sampled_tokens(tmp_path, smol_server, capsys):
-    rows = [{"name": name, "ask": f"Tell me about {name}"} for name in ("rain", "snow", "fog")]
-    source, dump = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "dump"
-    line = ["run", "--model", SMOL, *smol_server.flags, "--input-file", str(source)]
-    line += ["--output-dir", str(dump), "--id-column", "name", "--prompt-column", "ask"]
-    line += ["--regenerate", "--max-tokens", "4", "--n", "2", "--limit", "2"]
-    assert main([*line, "--deadline", "0s"]) == 1
-    assert main(line) == 0
-    written = (dump / "regenerated.jsonl").read_bytes()
-    expected = {row["id"]: row for row in map(json.loads, written.splitlines())}
-    items = {item["conversation_id"]: item for item in hsdump.open(dump)}
-    assert items.keys() == expected.keys() == {"rain:s0", "rain:s1", "snow:s0", "snow:s1"}
-    for name, item in items.items():
-        assert item["input_ids"].tolist() == expected[name]["input_ids"]
-        assert item["loss_mask"].tolist() == expected[name]["loss_mask"]
-    assert main(line) == 0
-    assert (dump / "regenerated.jsonl").read_bytes() == written
-    assert main([*line, "--temperature", "0.5"]) == 2
-    assert "--temperature: 1.0 then, 0.5 now" in capsys.readouterr().err

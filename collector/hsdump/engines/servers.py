@@ -138,6 +138,7 @@ class OwnedServer(RunningServer):
     def _spawn(self) -> None:
         log(f"Starting vLLM; its log is {self.log_file}")
         self.folder.mkdir(mode=0o700, exist_ok=True)
+        self._socket.unlink(missing_ok=True)  # left behind if the last guard was killed
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
         guard = [sys.executable, "-IS", str(Path(__file__).with_name("guard.py")), str(self.folder)]
         with self.log_file.open("ab") as sink:
