@@ -1,10 +1,10 @@
 """Output tokens/s of `hsdump generate` and `hsdump batch`, against in-process `LLM.generate`.
 
-    python benchmarks/generation.py --model DIR --out generation.json
+    python benchmarks/generation.py --model Qwen/Qwen3-8B --out generation.json
 
-DIR holds a config.json and a tokenizer with a chat template; the weights are random. The engine
-and the server start side by side with the same settings, and are timed in turn on the same prompts
-and sampling. The peer gets its prompts already tokenized and writes no file.
+Only the model's config.json and tokenizer are read; the weights are random. The engine and the
+server start side by side with the same settings, and are timed in turn on the same prompts and
+sampling. The peer gets its prompts already tokenized and writes no file.
 """
 
 import argparse
@@ -28,29 +28,13 @@ from hsdump.options import ModelOptions
 
 PEER = "LLM.generate"
 SAMPLING = PLAIN_SAMPLING | NO_PENALTIES
-WORDS = (
-    *("explain", "why", "the", "river", "model", "of", "a", "small", "city", "changes", "when"),
-    *(
-        "people",
-        "write",
-        "about",
-        "light",
-        "and",
-        "water",
-        "in",
-        "winter",
-        "with",
-        "three",
-        "rules",
-    ),
-)
+WORDS = "explain why the river of a small city changes when people write about light in winter"
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", required=True)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--go", type=Path, help="Create GO.ready when warm, then wait for GO.")
     parser.add_argument("--seconds", type=float, default=6, help="About how long one timing takes.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--budget", type=float, default=100, help="Seconds for all the timings.")
@@ -126,7 +110,7 @@ class Contenders:
 
     def load(self, count, max_tokens):
         rng, tokenizer = random.Random(0), self.llm.get_tokenizer()
-        texts = [" ".join(rng.choices(WORDS, k=rng.randint(20, 80))) for _ in range(count)]
+        texts = [" ".join(rng.choices(WORDS.split(), k=rng.randint(20, 80))) for _ in range(count)]
         chats = [[{"role": "user", "content": text}] for text in texts]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
         self.ids = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
@@ -202,29 +186,39 @@ def measure(args, contenders, facts):
         print(f"{name:20} {rate:9,.0f} tokens/s  {ratios[name]:.3f}  ({len(runs[name])} runs)")
 
 
+@contextlib.contextmanager
+def in_process(args):
+    import vllm
+
+    llm = vllm.LLM(
+        args.model, enforce_eager=cpu_build(), enable_prefix_caching=False, **engine_settings(args)
+    )
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()  # else Python waits for that process at exit
+
+
 def main():
     args = parse_arguments()
     os.environ.update(serve_environment(["--kv-cache-memory-bytes", "set"]))
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    log = args.out.with_suffix(".server.log")
-    with tempfile.TemporaryDirectory() as folder, server(args, log) as address:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        server(args, args.out.with_suffix(".server.log")) as address,
+        in_process(args) as llm,
+    ):
         import torch
         import vllm
 
-        settings = engine_settings(args) | {"enable_prefix_caching": False}
-        llm = vllm.LLM(args.model, enforce_eager=cpu_build(), **settings)
         contenders = Contenders(args, llm, address(), Path(folder))
         contenders.load(args.max_num_seqs, 8)
         for warm_up in contenders.by_name().values():
             warm_up()
         device = "CPU" if cpu_build() else torch.cuda.get_device_name()
         facts = {"device": device, "vllm": vllm.__version__, "model": args.model}
-        facts |= {"engine": settings, "sampling": SAMPLING | {"max_tokens": args.max_tokens}}
-        if args.go:
-            Path(f"{args.go}.ready").touch()
-            while not args.go.exists():
-                time.sleep(0.1)
-        measure(args, contenders, facts)
+        sampling = SAMPLING | {"max_tokens": args.max_tokens}
+        measure(args, contenders, facts | {"engine": engine_settings(args), "sampling": sampling})
 
 
 if __name__ == "__main__":
