@@ -1,7 +1,7 @@
 """`hsdump run --launcher ray` on real Ray.
 
 Ray listens on every interface, so it runs only in a network namespace that has nothing but
-loopback. That needs root.
+loopback. Without root, that takes a user namespace too.
 """
 
 import contextlib
@@ -16,11 +16,20 @@ import psutil
 import pytest
 
 from hsdump.cluster.activity import live_workers
-from support.clusters import WAIT_SECONDS, assert_whole_and_right, job_flags, shards, wait_until
+from support.clusters import (
+    WAIT_SECONDS,
+    assert_whole_and_right,
+    job_flags,
+    shards,
+    wait_until,
+    with_system_programs,
+)
 from support.models import edited_model, tiny_model
 
 pytestmark = pytest.mark.slow
-ISOLATED = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+OWN_USER = ["--map-root-user"] if os.geteuid() else []
+SAME_USER = ["--user", "--preserve-credentials"] if os.geteuid() else []
+ISOLATED = ["unshare", *OWN_USER, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 TOKEN = os.urandom(32).hex()  # of the clusters that these tests start
 RUN = [sys.executable, "-m", "hsdump", "run", "--launcher", "ray"]
 
@@ -28,7 +37,7 @@ RUN = [sys.executable, "-m", "hsdump", "run", "--launcher", "ray"]
 @contextlib.contextmanager
 def started(command, log_file):
     with tempfile.TemporaryDirectory() as scratch, log_file.open("wb") as log:
-        env = os.environ | {"RAY_TMPDIR": scratch, "RAY_USAGE_STATS_ENABLED": "0"}
+        env = with_system_programs() | {"RAY_TMPDIR": scratch, "RAY_USAGE_STATS_ENABLED": "0"}
         env["RAY_AUTH_TOKEN"] = TOKEN
         env["RAY_worker_niceness"] = "0"  # else a busy machine starves the actors
         env.pop("RAY_ADDRESS", None)
@@ -53,7 +62,8 @@ def run_on_cluster(tmp_path_factory):
     with started([*ISOLATED, "env", "PYTHONUNBUFFERED=1", *head], log) as ray:
         wait_until(lambda: "Ray runtime started" in log.read_text() or is_gone(ray), log.read_text)
         assert not is_gone(ray), log.read_text()
-        yield ["nsenter", f"--target={ray.pid}", "--net", *RUN, "--ray-address", "127.0.0.1:6379"]
+        inside = ["nsenter", f"--target={ray.pid}", *SAME_USER, "--net"]
+        yield [*inside, *RUN, "--ray-address", "127.0.0.1:6379"]
 
 
 def await_actors(run, root, log, num_actors, num_shards=4):

@@ -1,5 +1,6 @@
 """What the tests on Slurm and on Ray share."""
 
+import os
 import time
 
 import hsdump
@@ -15,6 +16,11 @@ def wait_until(condition, explain=lambda: "timed out"):
         assert time.monotonic() < deadline, explain()
         time.sleep(0.05)
     return found
+
+
+def with_system_programs():
+    """An environment that also finds the programs which only root has on its PATH."""
+    return os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
 
 
 def job_flags(folder, root, num_rows, engine="transformers"):

@@ -1,7 +1,8 @@
-"""A real Slurm cluster of two nodes, on this machine's loopback. It needs root."""
+"""A real Slurm cluster of two nodes, on this machine's loopback, run by this user."""
 
 import contextlib
 import os
+import pwd
 import re
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from support.clusters import wait_until
+from support.clusters import wait_until, with_system_programs
 from support.servers import free_port
 
 
@@ -44,12 +45,13 @@ def release(task):
 
 
 def _settings(folder):
-    host = socket.gethostname().partition(".")[0]
+    host, user = socket.gethostname().partition(".")[0], pwd.getpwuid(os.geteuid()).pw_name
     return f"""
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={free_port()}
-SlurmUser=root
+SlurmUser={user}
+SlurmdUser={user}
 AuthInfo=socket={folder}/munge.sock
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}/state
@@ -80,7 +82,7 @@ def slurm_cluster():
         log = stack.enter_context((folder / "log").open("wb"))
 
         def start(*command):
-            daemon = subprocess.Popen(command, stdout=log, stderr=log)
+            daemon = subprocess.Popen(command, stdout=log, stderr=log, env=with_system_programs())
             stack.callback(daemon.wait, 60)
             stack.callback(daemon.terminate)
 
