@@ -224,6 +224,14 @@ def test_a_conversation_that_always_crashes_the_server_is_isolated(job, capsys, 
 
 
 @pytest.mark.slow
+def test_a_server_that_dies_at_work_is_reported_with_its_own_error(job, own_server):
+    poison = token_row("poison", [*VICTIM, faulty_server.CRASH_TOKEN])
+    (error,) = job.run("--max-restarts", 0, rows=[poison]).errors
+    (log,) = (job.root / "logs").iterdir()
+    assert f"killed by signal 9. Its last error: out of memory. Its log is {log}" in error
+
+
+@pytest.mark.slow
 def test_restarts_are_bounded_and_a_frozen_server_is_replaced(job, own_server):
     rows = [token_row("freezer", [*VICTIM, faulty_server.HANG_ONCE_TOKEN]), *ROWS]
     outcome = job.run("--timeout", 3, "--max-restarts", 0, rows=rows)
@@ -245,7 +253,11 @@ def test_several_engines_share_one_queue(job, own_server):
     [
         (
             "raise ValueError('out of GPU memory')",
-            "exited at start-up (status 1): out of GPU memory",
+            "exited at start-up (status 1). Its last error: out of GPU memory",
+        ),
+        (
+            "exit('ValidationError: 1 error\\n  Value error, no such model [type=value_error]')",
+            "Its last error: no such model. Its log",
         ),
         ("import time; time.sleep(60)", "was not ready in 2 s"),
     ],

@@ -113,6 +113,7 @@ def listening(server):
 
 async def _scripted_fault(_, ids):
     if CRASH_TOKEN in ids:
+        print("RuntimeError: out of memory", flush=True)
         os.kill(os.getpid(), 9)
     marker = Path(os.environ["HUNG_ONCE"])
     if HANG_ONCE_TOKEN in ids and not marker.exists():

@@ -88,8 +88,8 @@ class Driver:
                 lane.deaths += 1
                 if lane.deaths > self._options.max_restarts:
                     raise EngineDownError(
-                        f"{error}, and --max-restarts ({self._options.max_restarts}) is used up. "
-                        "Check the server's log, then run the same command again"
+                        f"{error}. --max-restarts ({self._options.max_restarts}) is used up: "
+                        "check the server's log, then run the same command again"
                     ) from None
                 log(f"{error}. Its units go back into the queue.")
                 record = await lane.engine.restart()

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import time
+from collections.abc import Callable
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -39,12 +40,14 @@ class Client:
         api_key: SecretStr | None = None,
         timeout: float = 600,
         socket_path: str | None = None,
+        explain: Callable[[str], str] = lambda fault: fault,
     ) -> None:
+        """`explain` adds what the server's owner knows to the words for its being down."""
         self._root = url.rstrip("/").removesuffix("/v1")
         parts = urlsplit(self._root)
         self.name = "vLLM" if socket_path else parts.netloc.rpartition("@")[2] + parts.path
         self.timeout = timeout
-        self._socket_path = socket_path
+        self._socket_path, self._explain = socket_path, explain
         key = api_key.get_secret_value() if api_key else None
         key = (key or os.getenv("VLLM_API_KEY") or os.getenv("OPENAI_API_KEY") or "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key and not parts.username else {}
@@ -108,7 +111,7 @@ class Client:
             # vLLM answers 500 both for one bad request and for every request once its engine died.
             if status < 500 or await self.healthy():
                 raise RefusedError(status, reply)
-        raise EngineDownError(f"{self.name} {fault}")
+        raise EngineDownError(f"{self.name} {self._explain(fault)}")
 
     async def _send_unless_silent(self, method: str, route: str, body: Any) -> tuple[int, Any]:
         """A request may queue for long, so the time-out runs from the server's last reply."""
@@ -123,7 +126,8 @@ class Client:
         finally:
             if not sending.cancel() and not sending.cancelled():
                 sending.exception()  # a fault that raced with our own cancellation is no news
-        raise EngineDownError(f"{self.name} gave no reply for {self.timeout:g} s (--timeout)")
+        fault = f"gave no reply for {self.timeout:g} s (--timeout)"
+        raise EngineDownError(f"{self.name} {self._explain(fault)}")
 
     async def _send(self, method: str, route: str, body: Any) -> tuple[int, Any]:
         url = self._root + route

@@ -23,7 +23,7 @@ from hsdump.terminal import log
 
 STOP_SECONDS = 10
 LOG_TAIL_BYTES = 200_000
-_ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): (.+)")
+_ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception):|error:|Value error,) (.+?)(?: \[type=.*)?$")
 # Warnings, and what vLLM's other processes say about a fault that began elsewhere.
 _NOT_CAUSES = ("WARNING", "See root cause", "See stack trace", "initialization failed", "cancelled")
 
@@ -34,7 +34,11 @@ class RunningServer:
     def __init__(self, url: str, options: ServerOptions, socket_path: str | None = None) -> None:
         self.options = options
         self.client = Client(
-            url, api_key=options.api_key, timeout=options.timeout, socket_path=socket_path
+            url,
+            api_key=options.api_key,
+            timeout=options.timeout,
+            socket_path=socket_path,
+            explain=self._explain,
         )
 
     async def __aenter__(self) -> Self:
@@ -71,6 +75,9 @@ class RunningServer:
                 f"--enable-lora --lora-modules {self.options.lora}"
             )
         return lora or names[0]
+
+    def _explain(self, fault: str) -> str:
+        return fault
 
 
 class OwnedServer(RunningServer):
@@ -169,12 +176,28 @@ class OwnedServer(RunningServer):
                 os.killpg(guard.pid, signal.SIGKILL)
             self._process.wait()
 
+    def _explain(self, fault: str) -> str:
+        if (status := self._process.poll()) is not None:
+            fault = f"was killed by signal {-status}" if status < 0 else "has stopped"
+        return self._with_log(fault)
+
     def _failure(self, what: str) -> EngineDownError:
+        return EngineDownError(f"vLLM {self._with_log(what)}")
+
+    def _with_log(self, what: str) -> str:
         self._keep_log = True
-        with self.log_file.open("rb") as file:
-            file.seek(max(self._log_start, self.log_file.stat().st_size - LOG_TAIL_BYTES))
+        cause = _last_error(self.log_file, self._log_start)
+        last = f". Its last error: {cause}" if cause else ""
+        return f"{what}{last}. Its log is {self.log_file}"
+
+
+def _last_error(log_file: Path, start: int) -> str:
+    try:
+        with log_file.open("rb") as file:
+            file.seek(max(start, log_file.stat().st_size - LOG_TAIL_BYTES))
             text = file.read().decode(errors="replace")
-        lines = [line for line in text.splitlines() if not any(n in line for n in _NOT_CAUSES)]
-        causes = [match[1] for match in map(_ERROR_LINE.search, lines) if match]
-        cause = f": {causes[-1][:600].rstrip('.')}" if causes else ""
-        return EngineDownError(f"vLLM {what}{cause}. Its log is {self.log_file}")
+    except OSError:  # a sick disk may be why the server is down
+        return ""
+    lines = [line for line in text.splitlines() if not any(n in line for n in _NOT_CAUSES)]
+    causes = [match[1] for match in map(_ERROR_LINE.search, lines) if match]
+    return causes[-1][:600].rstrip(".") if causes else ""
