@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -q
 GPU_PYTHON ?= python3
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
 
-.PHONY: demo test quick lint e2e check-vllm test-gpu bench
+.PHONY: demo test quick lint e2e test-models check-vllm test-gpu bench
 
 ifeq ($(ENGINE),transformers)
 demo: $(VENV)/.base
@@ -39,6 +39,9 @@ lint: $(VENV)/.dev
 
 e2e: $(VENV)/.dev
 	$(BIN)/python examples/e2e/run.py
+
+test-models: $(VENV)/.dev
+	$(PYTEST) -n 2 tests/plugin/more_models.py
 
 check-vllm:
 	$(PYTHON) scripts/check_vllm_names.py

@@ -57,7 +57,7 @@ NAMES = {
     "config/scheduler.py": {"SchedulerConfig": "max_num_batched_tokens"},
     "config/model.py": {
         "ModelConfig": "model revision dtype quantization hf_overrides hf_config hf_text_config "
-        "max_model_len get_hidden_size runner_type"
+        "max_model_len get_hidden_size runner_type skip_tokenizer_init language_model_only"
     },
     "entrypoints/openai/completion/protocol.py": {"CompletionRequest": "cache_salt vllm_xargs"},
 }

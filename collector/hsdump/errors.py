@@ -23,3 +23,8 @@ class DamagedError(HsdumpError):
 
 class EngineDownError(HsdumpError):
     """An engine died, hung or cannot be reached. Its work can go to another."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside a sentence."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from hsdump.config import CaptureOptions, Dtype
-from hsdump.errors import UsageError
+from hsdump.errors import UsageError, first_line
 from hsdump.options import ModelOptions
 from hsdump.weights import weights_revision
 
@@ -21,6 +21,7 @@ class ModelFacts:
     vocab_size: int
     max_positions: int | None
     dtype: Dtype
+    multimodal: bool = False
 
 
 def read_model_facts(options: ModelOptions) -> ModelFacts:
@@ -33,7 +34,7 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         text = whole.get_text_config()
         sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
     except Exception as error:  # the hub client and the config classes raise many kinds
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        cause = first_line(error)
         custom = "trust_remote_code" in str(error)
         remedy = "Pass --trust-remote-code if you trust it" if custom else "Check --model"
         raise UsageError(f"cannot load the model {options.model!r}: {cause}. {remedy}") from None
@@ -44,6 +45,7 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         *sizes,
         getattr(text, "max_position_embeddings", None),
         _DTYPES.get(dtype, "bf16"),
+        multimodal=text is not whole or hasattr(whole, "vision_config"),
     )
 
 

@@ -21,7 +21,7 @@ from support.data import (
     write_jsonl,
 )
 from support.lora import make_adapter
-from support.models import edited_model, tiny_model
+from support.models import MULTIMODAL, edited_model, tiny_model
 
 ROWS = token_rows(12)
 
@@ -36,7 +36,9 @@ def run(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen3_moe", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma2", "gpt2", "qwen3_moe", "qwen3_next", *MULTIMODAL]
+)
 def test_states_and_the_derived_norm_match_transformers(tmp_path, family):
     rows = token_rows(4) + token_rows(4, seed=1, lengths=(1, 4), prefix=random_tokens(50))
     dump_rows(tmp_path, rows, model=tiny_model(family), engine="transformers", layers="8,0,3")
@@ -150,6 +152,11 @@ def test_a_checkpoint_that_lacks_weights_is_refused(run, tmp_path):
     model = edited_model(tiny_model(), tmp_path / "model", lambda w: w.pop("model.norm.weight"))
     outcome = run("--model", model)
     assert outcome.status == 2 and "model.norm.weight" in outcome.errors[0]
+
+
+def test_a_model_that_loads_but_cannot_run_is_one_message(run):
+    outcome = run("--model", tiny_model("gemma4", pad_token_id=None))
+    assert outcome.status == 2 and "Transformers cannot run" in outcome.errors[0]
 
 
 def test_after_the_deadline_nothing_starts(run, tmp_path):

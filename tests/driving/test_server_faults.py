@@ -241,6 +241,20 @@ def test_restarts_are_bounded_and_a_frozen_server_is_replaced(job, own_server):
     job.assert_holds(rows)
 
 
+@pytest.mark.parametrize(
+    ("family", "wanted", "unwanted"),
+    [
+        ("llama", "--skip-tokenizer-init", "--language-model-only"),
+        ("llava", "--language-model-only", "--skip-tokenizer-init"),  # vLLM would not start
+    ],
+)
+def test_a_multimodal_model_is_served_for_text_only(job, monkeypatch, family, wanted, unwanted):
+    given = []
+    monkeypatch.setattr(servers, "serve_command", lambda _, args: given.extend(args) or ["false"])
+    job.run("--model", tiny_model(family))
+    assert wanted in given and unwanted not in given
+
+
 @pytest.mark.slow
 def test_several_engines_share_one_queue(job, own_server):
     assert job.run("--num-engines", 2).status == 0

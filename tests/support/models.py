@@ -1,6 +1,7 @@
-"""Tiny random models, saved from Transformers' own configs. They have no tokenizer."""
+"""Tiny random models, saved from Transformers' own configs. Few have a tokenizer."""
 
 import atexit
+import copy
 import functools
 import shutil
 import tempfile
@@ -49,6 +50,59 @@ FAMILIES = {
         "shared_expert_intermediate_size": 128,
         **_EXPERTS,
     },
+    # From here on, every expert is used: rounding makes a random router choose others.
+    "mistral": {"head_dim": 32, "sliding_window": 64},
+    "phi3": {},
+    "apertus": {},
+    "olmo2": {},
+    "granite": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22},
+    "mixtral": {"num_local_experts": 2},
+    "gpt_oss": {"head_dim": 64, "num_local_experts": 4, "sliding_window": 64},
+    "cohere2_moe": {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 4},
+    "glm4_moe": {"head_dim": 32, "n_routed_experts": 2, **_EXPERTS},
+    "llama4_text": {
+        "head_dim": 32,
+        "intermediate_size_mlp": 256,
+        "attention_chunk_size": 128,
+        "moe_layers": [],
+        "interleave_moe_layer_step": 100,
+    },
+}
+_TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+_VIT = _TOWER | {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+_MARKS = {"image_token_id": 510, "video_token_id": 511}
+MULTIMODAL = {
+    "llava": {"text_config": {}, "vision_config": _VIT, "image_token_index": 510},
+    "mistral3": {"text_config": {"head_dim": 32}, "vision_config": _VIT, "image_token_index": 510},
+    "qwen3_5": {
+        "text_config": {
+            "head_dim": 256,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "initializer_range": 0.02,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e6,
+                "partial_rotary_factor": 0.25,
+                "mrope_section": [11, 11, 10],
+                "mrope_interleaved": True,
+            },
+        },
+        "vision_config": _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 128},
+        **_MARKS,
+    },
+    "gemma4": {
+        "text_config": {
+            "head_dim": 64,
+            "global_head_dim": 64,
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+            "sliding_window": 64,
+            "pad_token_id": 0,
+        },
+        "vision_config": _TOWER | {"num_attention_heads": 2, "num_key_value_heads": 2},
+        **_MARKS,
+    },
 }
 
 
@@ -56,11 +110,16 @@ FAMILIES = {
 def tiny_model(family="llama", seed=0, dtype="bfloat16", **overrides):
     """The model's folder, made once per process."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | overrides)
-    model = AutoModelForCausalLM.from_config(config)
+    if whole := MULTIMODAL.get(family):
+        text = {"text_config": _COMMON | whole["text_config"] | overrides}
+        config = AutoConfig.for_model(family, **copy.deepcopy(whole | text))
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        config = AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | overrides)
+        model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name or "ln_" in name:  # else a skipped norm would only change the scale
@@ -68,6 +127,10 @@ def tiny_model(family="llama", seed=0, dtype="bfloat16", **overrides):
     folder = Path(tempfile.mkdtemp(prefix=f"tiny-{family}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
+    if whole:  # vLLM loads one for these
+        from support.masks import save_byte_tokenizer
+
+        save_byte_tokenizer(folder)
     return folder
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hsdump.config import RunConfig
-from hsdump.errors import UsageError
+from hsdump.errors import UsageError, first_line
 from hsdump.store.formats import POST, PRE
 from hsdump.store.norm import FinalNorm, final_norm_modules, fit_norm
 from hsdump.store.settings import DumpSettings
@@ -50,7 +50,15 @@ class HookedModel:
         return states | {str(self._settings.num_layers): states[PRE]}
 
     def fit_norm(self, tokens: Sequence[int]) -> FinalNorm | None:
-        states = self.forward([np.array(tokens)])
+        try:
+            states = self.forward([np.array(tokens)])
+        except UsageError:
+            raise
+        except Exception as error:  # a model's code can raise anything
+            raise UsageError(
+                f"Transformers cannot run {self._settings.model}: {first_line(error)}. "
+                "Check its config.json, or use --engine vllm"
+            ) from None
         if not self._settings.final_state:
             return None
         return fit_norm(self._decoder, states[PRE][0], states[POST][0])
@@ -62,17 +70,24 @@ class HookedModel:
 
 
 def _load(config: RunConfig, device: str) -> torch.nn.Module:
-    from transformers import AutoModelForCausalLM
+    import transformers
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     if device != "cpu":
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        source = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+        kind = type(transformers.AutoConfig.from_pretrained(config.model, **source))
+        loader = transformers.AutoModelForCausalLM
+        if (
+            kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        ):
+            loader = transformers.AutoModelForImageTextToText
+        model, report = loader.from_pretrained(
             config.model,
-            revision=config.revision,
-            trust_remote_code=config.trust_remote_code,
+            **source,
             # Most CPUs are far slower in 16 bits.
             dtype=torch.float32 if device == "cpu" else "auto",
             output_loading_info=True,
@@ -90,7 +105,7 @@ def _load(config: RunConfig, device: str) -> torch.nn.Module:
         remedy = "install hsdump[lora]" if error.name == "peft" else "install what it names"
         raise UsageError(f"cannot load {config.model}: {error}; {remedy}") from None
     except Exception as error:  # loaders raise many kinds
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        cause = first_line(error)
         raise UsageError(f"cannot load the weights of {config.model}: {cause}") from None
 
 

@@ -91,7 +91,9 @@ def _own_server(config: RunConfig, number: int, gpus: Sequence[str]) -> Served:
     env = setup.environment()
     if longest == facts.max_positions:
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
-    if not config.regenerate:
+    if facts.multimodal:  # the other towers stay unloaded; such a model may need its tokenizer
+        defaults += ["--language-model-only"]
+    elif not config.regenerate:
         defaults += ["--skip-tokenizer-init"]
     if gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hsdump.errors import DamagedError, UsageError
+from hsdump.errors import DamagedError, UsageError, first_line
 from hsdump.store import plan_part as layout
 from hsdump.store.commit import make_folder, storage_errors, sync, temp_path
 from hsdump.store.plan_part import Part
@@ -185,5 +185,5 @@ def _reading(path: Path) -> Iterator[None]:
     except PermissionError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (OSError, ValueError, TypeError, IndexError, pa.ArrowException) as error:
-        cause = (str(error).splitlines() or [type(error).__name__])[0]
+        cause = first_line(error)
         raise DamagedError(f"{path} is damaged ({cause}): restore it from a copy") from None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hsdump.errors import HsdumpError, UsageError
+from hsdump.errors import HsdumpError, UsageError, first_line
 from hsdump.store.formats import POST, PRE
 from hsdump.store.packing import TORCH_DTYPES
 from hsdump.verification.options import VerifyOptions
@@ -86,7 +86,7 @@ def _load(options: VerifyOptions) -> Any:
     except HsdumpError:
         raise
     except Exception as error:  # the hub client and the model classes raise many kinds
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        cause = first_line(error)
         custom = "trust_remote_code" in str(error)
         remedy = (
             "Pass --trust-remote-code if you trust it" if custom else "Check --model and --device"
@@ -102,5 +102,5 @@ def _add_adapter(model: Any, path: str) -> None:
     try:
         PeftModel.from_pretrained(model, path)  # puts the adapter into the model's own modules
     except Exception as error:  # as for the model
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        cause = first_line(error)
         raise UsageError(f"cannot load the adapter {path!r}: {cause}. Pass --lora-path") from None

@@ -1,0 +1,37 @@
+"""More architectures on real vLLM, a start each. `make test-models` names this file.
+
+vLLM imports the multimodal ones only where torchvision is installed.
+"""
+
+import pytest
+
+from support.data import assert_matches_transformers, dump_rows, random_tokens, token_rows
+from support.models import MULTIMODAL, tiny_model
+
+ROWS = token_rows(4, lengths=(100, 300)) + token_rows(3, seed=1, prefix=random_tokens(300))
+NATIVE = ["mistral", "phi3", "apertus", "granite", "gpt_oss", "cohere2_moe", "llama4_text"]
+THROUGH_TRANSFORMERS = ["gemma3_text", "olmo2", "mixtral", "glm4_moe"]
+
+
+def dump_and_check(folder, family, *flags, **options):
+    args = ["--max-num-batched-tokens", "256", *flags]
+    settings = {"engine": "vllm", "max_seq_len": 512, "vllm_args": args, "max_restarts": 0}
+    assert dump_rows(folder, ROWS, model=tiny_model(family), **settings | options).complete
+    assert_matches_transformers(folder / "dump", ROWS)
+
+
+@pytest.mark.parametrize("family", NATIVE)
+def test_vllms_own_models(tmp_path, family):
+    dump_and_check(tmp_path, family, layers="0,2,5,7")
+
+
+@pytest.mark.parametrize("family", THROUGH_TRANSFORMERS)
+def test_models_through_transformers(tmp_path, family):
+    dump_and_check(tmp_path, family, "--model-impl", "transformers")
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_multimodal_models(tmp_path, family):
+    # Gemma 4 does not scale its attention, so with random weights rounding grows layer by layer.
+    exact = ["--dtype", "float32"] if family == "gemma4" else []
+    dump_and_check(tmp_path, family, *exact, layers="0,2,5,7")
