@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from hsdump.config import CaptureOptions, Dtype
 from hsdump.errors import UsageError, first_line
@@ -25,12 +26,8 @@ class ModelFacts:
 
 
 def read_model_facts(options: ModelOptions) -> ModelFacts:
-    from transformers import AutoConfig
-
     try:
-        whole = AutoConfig.from_pretrained(
-            options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
-        )
+        whole = _load_config(options)
         text = whole.get_text_config()
         sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
     except Exception as error:  # the hub client and the config classes raise many kinds
@@ -47,6 +44,28 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         _DTYPES.get(dtype, "bf16"),
         multimodal=text is not whole or hasattr(whole, "vision_config"),
     )
+
+
+def _load_config(options: ModelOptions) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
+
+    if options.model.startswith((".", "/")) and not os.path.isdir(options.model):
+        raise FileNotFoundError("there is no such folder")
+    values, _ = PretrainedConfig.get_config_dict(options.model, revision=options.revision)
+    if values.get("model_type") in (None, *CONFIG_MAPPING) or "auto_map" in values:
+        return AutoConfig.from_pretrained(
+            options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
+        )
+    # vLLM often knows an architecture before the installed Transformers does.
+    whole = PretrainedConfig(**_plain_values(values))
+    if isinstance(text := values.get("text_config"), dict):
+        whole.text_config = PretrainedConfig(**_plain_values(text))
+    return whole
+
+
+def _plain_values(values: dict[str, Any]) -> dict[str, Any]:
+    """The base class would check the others against what it knows."""
+    return {name: value for name, value in values.items() if isinstance(value, int | str)}
 
 
 def resolve_layers(spec: str, num_layers: int) -> tuple[int, ...]:

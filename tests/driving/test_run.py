@@ -104,7 +104,7 @@ def test_other_settings_are_refused_by_name(run):
     ("flags", "message"),
     [
         (["--input-file", "absent.jsonl"], "'absent.jsonl': no such file"),
-        (["--model", "./absent/model"], "cannot load the model"),
+        (["--model", "./absent/model"], "'./absent/model': there is no such folder"),
         (["--layers", "2,9"], "layer 9 is out of range; this model has 0 to 8"),
         (["--layers", "2,2"], "repeats a layer"),
         (["--layers", "eagel3"], "expected eagle3"),

@@ -13,7 +13,8 @@ from hsdump.cli.main import main
 from hsdump.errors import DamagedError, StorageError, UsageError
 from hsdump.planning.space import check_space
 from hsdump.store.plan import Plan
-from support.plans import ROW_BYTES, Job, chat, tokens
+from hsdump.store.settings import DumpSettings
+from support.plans import ROW_BYTES, Job, chat, save_model, tokens
 
 ESCAPES = "\x1b[2J\x07\r\x9b\u202e"
 
@@ -158,3 +159,16 @@ def test_a_plan_can_be_copied_again_as_it_grows_but_not_over_another(job, tmp_pa
     assert Plan(tmp_path / "copy").catalog() == plan.catalog()
     with pytest.raises(UsageError, match="another plan"):
         job.plan(output_dir=tmp_path / "other").copy_to(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_architecture_that_only_vllm_knows_can_be_planned(tmp_path, nested):
+    model = save_model(tmp_path / "model")
+    sizes = json.loads((model / "config.json").read_text()) | {"model_type": "brand_new"}
+    sizes |= {"torch_dtype": "float16", "rope_scaling": {"rope_type": "brand_new"}}
+    whole = {"model_type": "brand_new_vl", "text_config": sizes} if nested else sizes
+    (model / "config.json").write_text(json.dumps(whole))
+    job = Job(model, tmp_path)
+    assert job.plan([chat("x")]).num_conversations == 1
+    settings = DumpSettings.load(job.root)
+    assert (settings.layers, settings.hidden_size, settings.dtype) == ((2, 4, 5), 16, "fp16")
