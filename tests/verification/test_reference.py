@@ -99,6 +99,27 @@ def test_noise_fails_until_the_threshold_is_lowered(tmp_path):
     assert hsdump.verify(tmp_path / "dump", reference=True, min_cosine=0.998).ok
 
 
+@pytest.mark.parametrize(("excess", "passes"), [(1, True), (2, False)])
+def test_a_model_is_allowed_its_own_rounding_and_no_more(tmp_path, excess, passes):
+    from transformers import AutoModel
+
+    model = tiny_model(initializer_range=0.14)  # weights so large that rounding grows with depth
+    in_bf16 = AutoModel.from_pretrained(model, dtype=torch.bfloat16)
+
+    def as_a_bf16_engine(slots, conversation):
+        ids = torch.from_numpy(conversation.input_ids)[None].long()
+        with torch.inference_mode():
+            rounded = in_bf16(ids, output_hidden_states=True).hidden_states[7][0]
+        return {"7": torch.lerp(slots["7"].float(), rounded.float(), excess)}
+
+    dump_rows(tmp_path / "exact", ROWS, model=model, layers="7")
+    root = miswrite(tmp_path / "exact", tmp_path / "dump", as_a_bf16_engine)
+    result = hsdump.verify(root, reference=True)
+    assert result.cosines["7"] < 0.9995 and result.rounding_cosines["7"] < 0.9995
+    assert result.ok == passes
+    assert not hsdump.verify(root, reference=True, min_cosine=0.9995).ok
+
+
 def test_fp8_and_its_exports_get_their_own_threshold(tmp_path):
     root = shared_dump(dtype="fp8")
     assert main(["export", str(root), "--format", "modelopt", "--output-dir", str(tmp_path)]) == 0

@@ -31,7 +31,9 @@ def _report(result: VerifyResult, options: VerifyOptions) -> Iterator[str]:
     if result.cosines:
         yield f"Recomputed {result.num_compared:,} with Transformers. Mean cosine, and the lowest:"
         for slot, cosine in result.cosines.items():
-            yield f"  {slot_label(slot):<31} {cosine:.6f}  {result.worst_cosines[slot]:.6f}"
+            line = f"  {slot_label(slot):<31} {cosine:.6f}  {result.worst_cosines[slot]:.6f}"
+            rounding = result.rounding_cosines.get(slot)
+            yield line + (f"  (16-bit arithmetic alone gives {rounding:.6f})" if rounding else "")
     for fault in result.faults:
         yield f"fault: {fault}"
     if result.set_aside:

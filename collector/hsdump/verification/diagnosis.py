@@ -11,6 +11,8 @@ from hsdump.verification.scores import EARLY, LATE, Fit, Score, pool
 # As distances from a cosine of 1. docs/verify.md has the measurements behind them.
 BASE_SLACK, FP8_SLACK, LOW_PRECISION_SLACK = 0.0005, 0.0005, 0.0005
 CONVERSATION_FACTOR = 10
+# Where the model's own rounding was measured: the multiples of it that pass, and the most believed.
+POOLED_ROUNDING_FACTOR, CONVERSATION_ROUNDING_FACTOR, MOST_ROUNDING = 2, 5, 0.005
 RIVAL_MARGIN = 0.9  # a rival must be clearly nearer: two states of a model can be all but equal
 NAMED_CONVERSATIONS = 3
 
@@ -28,6 +30,15 @@ class Thresholds:
         pooled = options.min_cosine or 1 - slack
         conversation = options.min_conversation_cosine or 1 - CONVERSATION_FACTOR * (1 - pooled)
         return cls(pooled, conversation, options.max_scale_error)
+
+    def allowing(self, rounding: float, fp8: bool) -> "Thresholds":
+        """For a slot that 16-bit arithmetic alone takes this far from a cosine of 1."""
+        rounding, stored = min(rounding, MOST_ROUNDING), FP8_SLACK * fp8
+        return Thresholds(
+            min(self.pooled, 1 - stored - POOLED_ROUNDING_FACTOR * rounding),
+            min(self.conversation, 1 - stored - CONVERSATION_ROUNDING_FACTOR * rounding),
+            self.scale_error,
+        )
 
     def accept(self, fit: Fit) -> bool:
         """Whether one conversation with this fit would pass."""
@@ -61,7 +72,7 @@ def diagnose(slot: Slot, scores: Mapping[str, Score], thresholds: Thresholds) ->
         return [
             f"{slot.subject} is near {_label(slot)}, but its mean cosine {cosine:.5f} is below "
             f"{thresholds.pooled:.5g}: other weights, a quantized engine, or rounding in a small "
-            "sample (see --sample and --min-cosine)"
+            "sample or a 16-bit reference (see --sample and --min-cosine)"
         ]
     return []
 

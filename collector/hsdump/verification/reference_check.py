@@ -1,7 +1,8 @@
 """`--reference`: recompute a sample of the conversations and compare every stored state."""
 
-from collections import defaultdict
+import gc
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import torch
 from tqdm import tqdm
@@ -13,10 +14,11 @@ from hsdump.reading.folder_source import FolderSource
 from hsdump.reading.stored import Stored
 from hsdump.store.formats import POST, PRE
 from hsdump.trainers.origin import Origin
-from hsdump.verification.diagnosis import Slot, Thresholds, diagnose
+from hsdump.verification.diagnosis import MOST_ROUNDING, Slot, Thresholds, diagnose
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_model import ReferenceModel
 from hsdump.verification.result import VerifyResult
+from hsdump.verification.rounding import Recomputed, rounding_cosines
 from hsdump.verification.scores import Score, pool, score
 
 Source = DumpSource | FolderSource
@@ -24,13 +26,45 @@ _PRESETS = {0: "final", DFLASH_LAYERS: "dflash"}  # by the number of layers that
 _DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final norm")
 
 
+@dataclass
+class _Compared:
+    scores: dict[Slot, dict[str, Score]] = field(default_factory=dict)  # then by conversation
+    sample: list[Recomputed] = field(default_factory=list)
+    fp8: bool = False
+
+
 def check_reference(source: Source, options: VerifyOptions, result: VerifyResult) -> None:
     if not len(source):
         result.faults.append(f"{source.root} holds no conversation to compare with the model")
         return
     origin = Origin.load(source.root) if isinstance(source, DumpSource) else None
-    model, fp8 = ReferenceModel(options), bool(origin and "fp8" in origin.earlier_dtypes)
-    scores: dict[Slot, dict[str, Score]] = defaultdict(dict)
+    compared = _compare(source, options, result)
+    fp8 = compared.fp8 or bool(origin and "fp8" in origin.earlier_dtypes)
+    scores, thresholds = compared.scores, Thresholds.choose(options, fp8)
+    faults = {slot: diagnose(slot, by_place, thresholds) for slot, by_place in scores.items()}
+    widest = thresholds.allowing(MOST_ROUNDING, fp8)
+    doubtful = [
+        slot for slot in scores if faults[slot] and not diagnose(slot, scores[slot], widest)
+    ]
+    thresholds_given = options.min_cosine or options.min_conversation_cosine
+    if doubtful and options.reference_dtype == "fp32" and not thresholds_given:
+        gc.collect()  # the float32 model, whose hooks form a cycle, must make room
+        cosines = rounding_cosines(options, compared.sample)
+        result.rounding_cosines = {slot.name: cosines[slot.expected] for slot in scores}
+        for slot in doubtful:
+            calibrated = thresholds.allowing(1 - cosines[slot.expected], fp8)
+            faults[slot] = diagnose(slot, scores[slot], calibrated)
+    if any(found for slot, found in faults.items() if slot.name == PRE):
+        faults.pop(_DERIVED, None)  # it only repeats what is wrong with its source
+    for slot, by_place in scores.items():
+        every = list(by_place.values())
+        result.cosines[slot.name] = pool(every).fits[slot.expected].cosine
+        result.worst_cosines[slot.name] = min(one.fits[slot.expected].cosine for one in every)
+        result.faults += faults.get(slot, [])
+
+
+def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _Compared:
+    model, compared = ReferenceModel(options), _Compared()
     for position in tqdm(_sample(source, options.sample), "Recomputing", disable=None, leave=False):
         try:
             stored = source.read(position)
@@ -41,22 +75,16 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
         if misfit := _misfit(stored, layers, model):
             result.faults.append(f"{stored.path} {misfit}: is {options.model} the right model?")
             break
-        candidates = model.states(stored.input_ids)
+        candidates, exact = model.states(stored.input_ids), {}
         for slot, states in _slots(stored, layers, model.num_layers):
-            scores[slot][f"{stored.id!r} ({stored.path})"] = score(
-                states, slot.expected, candidates
-            )
-        fp8 |= stored.dtype == torch.float8_e4m3fn
+            by_place = compared.scores.setdefault(slot, {})
+            by_place[f"{stored.id!r} ({stored.path})"] = score(states, slot.expected, candidates)
+            # Rounding once moves a cosine by a millionth, and halves what is kept.
+            exact[slot.expected] = candidates[slot.expected].to("cpu", torch.bfloat16)
+        compared.sample.append(Recomputed(stored.input_ids, exact))
+        compared.fp8 |= stored.dtype == torch.float8_e4m3fn
         result.num_compared += 1
-    thresholds = Thresholds.choose(options, fp8)
-    faults = {slot: diagnose(slot, by_place, thresholds) for slot, by_place in scores.items()}
-    if any(found for slot, found in faults.items() if slot.name == PRE):
-        faults.pop(_DERIVED, None)  # it only repeats what is wrong with its source
-    for slot, by_place in scores.items():
-        every = list(by_place.values())
-        result.cosines[slot.name] = pool(every).fits[slot.expected].cosine
-        result.worst_cosines[slot.name] = min(one.fits[slot.expected].cosine for one in every)
-        result.faults += faults.get(slot, [])
+    return compared
 
 
 def _sample(source: Source, size: int) -> list[int]:

@@ -15,6 +15,8 @@ class VerifyResult:
     # By slot: a layer's id such as "15", or "pre" or "post" for the last state around the norm.
     cosines: dict[str, float] = field(default_factory=dict)  # the mean over the sample's tokens
     worst_cosines: dict[str, float] = field(default_factory=dict)  # the lowest conversation's
+    # The model's own, in 16 bits against float32. Measured only if rounding could explain a fault.
+    rounding_cosines: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
