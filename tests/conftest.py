@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,8 @@ os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # importing trl would silence the ser
 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 # On the CPU this runs the worker inside the engine's process, which saves a quarter of a start.
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+# A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -132,9 +132,7 @@ def test_status_serves_metrics_on_loopback_until_interrupted(root, flags):
     add_worker(root, 'n"1', 4)
     port, tokens = free_port(), Plan(root).units.num_tokens
     command = [sys.executable, "-m", "hsdump", "status", root, "--metrics-port", str(port)]
-    with subprocess.Popen(
-        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as server:
+    with subprocess.Popen(command) as server:
         try:
             (listener,) = wait_until(psutil.Process(server.pid).net_connections)
             metrics = scrape(port)
