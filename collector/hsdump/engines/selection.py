@@ -15,7 +15,7 @@ from hsdump.engines.servers import OwnedServer, RunningServer
 from hsdump.engines.vllm_command import cpu_build, gpus_per_engine, vllm_installed
 from hsdump.engines.vllm_engine import VllmEngine
 from hsdump.errors import UsageError
-from hsdump.model_facts import captured_layers, read_model_facts
+from hsdump.model_facts import ModelFacts, captured_layers, read_model_facts
 from hsdump.store.settings import DumpSettings
 from hsdump.terminal import log
 
@@ -69,14 +69,14 @@ async def open_servers(config: RunConfig) -> AsyncIterator[list[Served]]:
         if not config.base_url:
             size = gpus_per_engine(config.vllm_args)
             gpus = [] if cpu_build() else visible_gpus()
-            for number, group in enumerate(gpu_groups(gpus, size, config.num_engines)):
-                server, channel = _own_server(config, number, group)
+            groups, facts = gpu_groups(gpus, size, config.num_engines), read_model_facts(config)
+            for number, group in enumerate(groups):
+                server, channel = _own_server(config, facts, number, group)
                 served.append((await stack.enter_async_context(server), channel))
         yield served
 
 
-def _own_server(config: RunConfig, number: int, gpus: Sequence[str]) -> Served:
-    facts = read_model_facts(config)
+def _own_server(config: RunConfig, facts: ModelFacts, number: int, gpus: Sequence[str]) -> Served:
     folder = OwnedServer.new_folder()
     setup = PluginSetup(
         layers=captured_layers(config, facts.num_layers),
