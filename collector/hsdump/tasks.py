@@ -19,11 +19,11 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def run_all(works: Iterable[Coroutine[Any, Any, object]]) -> None:
-    """Run them at once. The first fault ends the others."""
+async def run_all(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run them at once, and return their results. The first fault ends the others."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
-        await asyncio.gather(*tasks)
+        return await asyncio.gather(*tasks)
     finally:
         await cancel_all(tasks)
 

@@ -138,7 +138,8 @@ class VllmEngine:
                     await self._complete(prompts, key, slots.start, salt)
             except RefusedError as error:
                 if len(slots) > 1:  # find out which
-                    return await run_all(send(range(slot, slot + 1)) for slot in slots)
+                    await run_all(send(range(slot, slot + 1)) for slot in slots)
+                    return
                 refused[slots.start] = Fault(reason="refused", detail=str(error))
             except EngineDownError as error:
                 raise CrashedOnError(str(error), slots.start) if careful else error from None

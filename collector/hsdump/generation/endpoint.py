@@ -1,19 +1,15 @@
 """A started server, with what requests need to know about it."""
 
-import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from hsdump.engines.servers import OwnedServer, RunningServer
 from hsdump.errors import HsdumpError, UsageError
 from hsdump.generation.config import JobOptions
 from hsdump.options import ModelOptions
-from hsdump.tasks import cancel_all
-
-T = TypeVar("T")
 
 
 class WrongReplyError(HsdumpError):
@@ -82,13 +78,3 @@ def model_options(options: JobOptions, served: str) -> ModelOptions:
         revision=options.revision,
         trust_remote_code=options.trust_remote_code,
     )
-
-
-async def all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but the first fault cancels the others."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        await cancel_all(tasks)
-        raise

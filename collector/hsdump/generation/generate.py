@@ -13,7 +13,6 @@ from hsdump.engines.servers import RunningServer
 from hsdump.generation.config import GenerateConfig
 from hsdump.generation.endpoint import (
     Endpoint,
-    all_or_none,
     model_options,
     open_servers,
     served_model,
@@ -28,7 +27,7 @@ from hsdump.inputs.conversation import Chat, RowError, Tokens
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import Source, find_sources
-from hsdump.tasks import run_to_end
+from hsdump.tasks import run_all, run_to_end
 
 # A sample's later requests step the seed by this, or each would repeat the first one's noise.
 _SEED_STRIDE = 2**40
@@ -119,7 +118,7 @@ class _GenerateJob(Job):
             return await rewriter.chat(conversation, forcing)
 
         try:
-            samples = await all_or_none(map(sample, range(config.n)))
+            samples = await run_all(map(sample, range(config.n)))
         except RefusedError as error:
             if error.status == 400:  # such as an id outside the vocabulary
                 raise RowError("refused", str(error)) from None

@@ -15,14 +15,14 @@ from tqdm import tqdm
 from hsdump.engines.servers import RunningServer
 from hsdump.errors import UsageError
 from hsdump.generation.config import JobOptions
-from hsdump.generation.endpoint import Endpoint, all_or_none
+from hsdump.generation.endpoint import Endpoint
 from hsdump.generation.journal import Journal, errors_path, progress_path
 from hsdump.generation.loop import Result, WorkLoop
 from hsdump.generation.progress import GenerationSummary, Progress, keep_log
 from hsdump.generation.rows import Outcome, Row, read_rows
 from hsdump.inputs.conversation import RowError
 from hsdump.inputs.sources import Source
-from hsdump.tasks import cancel_all, interruptible
+from hsdump.tasks import cancel_all, interruptible, run_all
 from hsdump.terminal import log
 
 ERRORS_SHOWN = 10
@@ -94,8 +94,8 @@ class Job(ABC):
                 log(f"{self.output} already answers {summary.done:,} of {summary.rows:,} rows.")
             if summary.pending and not options.past_deadline:
                 self.prepare()
-                self.endpoints = await all_or_none(map(Endpoint.start, servers))
-                await all_or_none(map(self.check, self.endpoints))
+                self.endpoints = await run_all(map(Endpoint.start, servers))
+                await run_all(map(self.check, self.endpoints))
                 await self._work()
         if unanswered := summary.skipped + summary.invalid + summary.failed:
             log(f"{unanswered:,} row(s) got no answer; {errors_path(self.output)} says why.")

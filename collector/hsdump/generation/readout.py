@@ -12,7 +12,6 @@ from hsdump.generation.config import ReadoutConfig
 from hsdump.generation.endpoint import (
     Endpoint,
     WrongReplyError,
-    all_or_none,
     model_options,
     open_servers,
     served_model,
@@ -24,7 +23,7 @@ from hsdump.generation.prompts import END_THINK, THINK, Prompter, prompt_setting
 from hsdump.generation.rows import Outcome, Row, Sample
 from hsdump.inputs.conversation import RowError
 from hsdump.inputs.sources import Source, file_source
-from hsdump.tasks import run_to_end
+from hsdump.tasks import run_all, run_to_end
 from hsdump.terminal import log
 
 
@@ -114,7 +113,7 @@ class _ReadoutJob(Job):
             seeds = [
                 self._config.seed_for(0 if self._config.latency else row.index, j) for j in numbers
             ]
-            samples = await all_or_none(self._think(endpoint, prompt, letters, s) for s in seeds)
+            samples = await run_all(self._think(endpoint, prompt, letters, s) for s in seeds)
             line["samples"] = samples
             outcome.samples = [Sample(s["tokens"], s["closed"], bool(s["answer"])) for s in samples]
             if failed := sum("post_error" in sample for sample in samples):
