@@ -15,9 +15,9 @@ from hsdump.engines import client, servers, vllm_engine
 from support import faulty_server
 from support.commands import call, row_statuses, state_files
 from support.data import random_tokens, token_row, token_rows, write_jsonl
-from support.faulty_server import LAYERS, FaultyServer, expected_states, listening
+from support.faulty_server import LAYERS, FaultyServer, expected_states
 from support.models import tiny_model
-from support.servers import free_port
+from support.servers import free_port, serve_app
 
 ROWS = token_rows(12)
 VICTIM = ROWS[5]["input_ids"]
@@ -37,7 +37,8 @@ class Job:
 
     def serve(self, **faults):
         server = FaultyServer(tiny_model(), self.folder / "channel" / "default", **faults)
-        self.urls += ["--base-url", self.stack.enter_context(listening(server))]
+        url = self.stack.enter_context(serve_app(server.app(), handler_cancellation=True))
+        self.urls += ["--base-url", f"{url}/v1"]
         return server
 
     def run(self, *flags, rows=ROWS):

@@ -13,7 +13,8 @@ import hsdump
 from hsdump.cli.main import main
 from hsdump.engines.vllm_command import serve_environment
 from hsdump.generation.openai_job import OpenAIJob
-from support.generation import chat, read_lines, request, write_rows
+from support.data import write_jsonl
+from support.generation import chat, read_lines, request
 from support.servers import free_port
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -113,7 +114,7 @@ def test_completions_and_metrics(command, thinker, monkeypatch):
 
 def test_dynamo_rows(tmp_path, thinker, thinker_model, reference, capsys):
     texts = ["Say hi", "word " * 300, "Name a colour"]
-    source = write_rows(
+    source = write_jsonl(
         tmp_path / "in.jsonl", [{"text": t, "tokens_in": 99, "x": 1} for t in texts]
     )
     template = tmp_path / "template.json"
@@ -137,6 +138,6 @@ def test_dynamo_rows(tmp_path, thinker, thinker_model, reference, capsys):
 
 
 def test_dynamos_default_limit_fits_a_small_context(tmp_path, thinker):
-    source = write_rows(tmp_path / "in.jsonl", [{"text": "word " * 240}])
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "word " * 240}])
     summary = hsdump.batch(hsdump.BatchConfig(input_file=source, base_url=thinker.url))
     assert summary.done == 1

@@ -10,7 +10,8 @@ from aiohttp import web
 import hsdump
 from hsdump.cli.main import main
 from hsdump.generation import loop, progress, transfer
-from support.generation import read_lines, request, write_rows
+from support.data import write_jsonl
+from support.generation import read_lines, request
 from support.stub_vllm import Stub, refusal
 
 
@@ -49,7 +50,10 @@ def test_the_deadline_drains_and_the_log_counts(command, stub, monkeypatch):
     stub.before = before
     monkeypatch.setattr(time, "time", lambda: now() + skipped[0])
     monkeypatch.setattr(progress, "LOG_SECONDS", 0.01)
-    paths = {"input_file": write_rows(command.input, token_rows(10)), "output_file": command.output}
+    paths = {
+        "input_file": write_jsonl(command.input, token_rows(10)),
+        "output_file": command.output,
+    }
     summary = hsdump.generate(
         hsdump.GenerateConfig(**paths, base_url=stub.url, max_inflight=2, deadline="1h")
     )
@@ -152,7 +156,7 @@ def test_dynamo_without_a_tokenizer_on_a_server_that_refuses_the_limit(tmp_path,
             return refusal(400, "This model's maximum context length is 10000 tokens.")
 
     stub.before = before
-    source = write_rows(tmp_path / "in.jsonl", [{"text": "a", "tokens_in": 4}])
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "a", "tokens_in": 4}])
     assert main(["batch", "-i", str(source), "--base-url", stub.url]) == 0
     (line,) = read_lines(output := tmp_path / "output.jsonl")
     assert (line["response"], line["tokens_in"], line["tokens_out"], stub.count) == (
@@ -166,7 +170,7 @@ def test_dynamo_without_a_tokenizer_on_a_server_that_refuses_the_limit(tmp_path,
 
 def test_urls_are_retried_and_a_failed_upload_resumes(tmp_path, stub, monkeypatch, capsys):
     monkeypatch.setattr(transfer, "PAUSE_SECONDS", 0)
-    stub.files["in"] = write_rows(tmp_path / "in.jsonl", requests(3)).read_bytes()
+    stub.files["in"] = write_jsonl(tmp_path / "in.jsonl", requests(3)).read_bytes()
     staging = tmp_path / "staging"
 
     def run(source, signature):

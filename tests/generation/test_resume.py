@@ -11,7 +11,8 @@ from hsdump.errors import UsageError
 from hsdump.generation.journal import Journal, journal_path
 from hsdump.generation.rows import Outcome, Row
 from hsdump.inputs.records import Record
-from support.generation import read_lines, request, write_rows
+from support.data import write_jsonl
+from support.generation import read_lines, request
 
 ROWS = [Row(at, "in", Record(at, f"row {at}")) for at in range(4)]
 SETTINGS = {"command": "test"}
@@ -55,7 +56,7 @@ def test_either_file_may_end_at_any_byte(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", KILLED)
 def test_a_killed_command_resumes(command, thinker, name):
     make_row, key, flags = KILLED[name]
-    write_rows(command.input, map(make_row, range(12)))
+    write_jsonl(command.input, map(make_row, range(12)))
     arguments = command.arguments(name, *thinker.flags, *flags, "--max-inflight", 1)
     with subprocess.Popen([sys.executable, "-m", "hsdump", *arguments]) as process:
         while not command.output.exists() or command.output.read_bytes().count(b"\n") < 3:
@@ -96,7 +97,7 @@ def test_a_resume_that_would_mix_results_is_refused(command, stub, capsys, rows,
 def test_files_that_are_not_its_own_work_are_left_alone(command, stub, capsys):
     lines = command.lines("generate", token_rows(3), "--base-url", stub.url)
     for message in ("was edited at or after line 1", "no journal"):
-        write_rows(command.output, lines[::-1])
+        write_jsonl(command.output, lines[::-1])
         assert command.status("generate", None, "--base-url", stub.url) == 2
         assert message in capsys.readouterr().err
         assert read_lines(command.output) == lines[::-1]
@@ -115,7 +116,7 @@ def test_batch_sets_another_tools_output_aside(command, stub):
 
 def test_an_output_in_the_input_folder_is_not_input(tmp_path, stub):
     (folder := tmp_path / "data").mkdir()
-    write_rows(folder / "rows.jsonl", [*token_rows(2), "invalid"])
+    write_jsonl(folder / "rows.jsonl", [*token_rows(2), "invalid"])
     config = hsdump.GenerateConfig(
         input_file=folder, output_file=folder / "own.jsonl", base_url=stub.url
     )

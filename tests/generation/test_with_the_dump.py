@@ -10,8 +10,8 @@ import hsdump
 from hsdump.cli.main import main
 from support.clusters import WAIT_SECONDS, wait_until
 from support.commands import call
-from support.data import token_rows
-from support.generation import read_lines, write_rows
+from support.data import token_rows, write_jsonl
+from support.generation import read_lines
 from support.models import SMOL
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 def test_run_regenerate_dumps_the_sampled_tokens(tmp_path, smol_server, capsys):
     rows = [{"name": name, "ask": f"Tell me about {name}"} for name in ("rain", "snow", "fog")]
-    source, dump = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "dump"
+    source, dump = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "dump"
     line = ["run", "--model", SMOL, *smol_server.flags, "--input-file", str(source)]
     line += ["--output-dir", str(dump), "--id-column", "name", "--prompt-column", "ask"]
     line += ["--regenerate", "--max-tokens", "4", "--n", "2", "--limit", "2"]
@@ -42,7 +42,7 @@ def test_a_server_of_its_own_that_dies_while_generating_costs_no_row(tmp_path):
     rows = [{"id": str(count), "prompt": f"Count to {count}."} for count in range(100, 108)]
     dump, log = tmp_path / "dump", tmp_path / "log"
     line = [sys.executable, "-m", "hsdump", "run", "--model", SMOL, "--output-dir", dump]
-    line += ["--input-file", write_rows(tmp_path / "in.jsonl", rows), "--max-seq-len", "128"]
+    line += ["--input-file", write_jsonl(tmp_path / "in.jsonl", rows), "--max-seq-len", "128"]
     line += ["--regenerate", "--max-tokens", "8", "--max-inflight", "1"]
     replies = dump / "regenerated.jsonl"
     with log.open("wb") as sink, psutil.Popen(line, stdout=sink, stderr=sink) as run:
@@ -63,7 +63,7 @@ def test_a_server_of_its_own_that_dies_while_generating_costs_no_row(tmp_path):
 
 
 def test_a_stock_server_is_refused_for_a_dump(tmp_path, thinker, thinker_model, capsys):
-    rows = write_rows(tmp_path / "in.jsonl", token_rows(2))
+    rows = write_jsonl(tmp_path / "in.jsonl", token_rows(2))
     places = "--input-file", rows, "--output-dir", tmp_path / "dump", "--channel-dir", tmp_path
     outcome = call(capsys, "run", "--model", thinker_model, *thinker.flags, *places)
     (error,) = outcome.errors

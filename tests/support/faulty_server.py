@@ -4,12 +4,9 @@ It speaks real HTTP and runs the real plugin. Its "model" is a formula, which `e
 repeats. Run as a script, it takes the place of the server that `hsdump run` starts.
 """
 
-import asyncio
-import contextlib
 import logging
 import os
 import sys
-import threading
 from pathlib import Path
 
 import torch
@@ -91,24 +88,6 @@ class FaultyServer:
         app = web.Application()
         app.router.add_route("*", "/{route:.*}", self.handle)
         return app
-
-
-@contextlib.contextmanager
-def listening(server):
-    """Serve from a thread, and yield the address."""
-    loop = asyncio.new_event_loop()
-    runner = web.AppRunner(server.app(), handler_cancellation=True, shutdown_timeout=0.1)
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-    finally:
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
 
 
 async def _scripted_fault(_, ids):

@@ -3,11 +3,7 @@
 import json
 
 from hsdump.cli.main import main
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+from support.data import write_jsonl
 
 
 def read_lines(path):
@@ -35,7 +31,7 @@ class Command:
 
     def status(self, name, rows, *flags):
         if rows is not None:
-            write_rows(self.input, rows)
+            write_jsonl(self.input, rows)
         return main(self.arguments(name, *flags))
 
     def lines(self, name, rows, *flags):

@@ -1,5 +1,6 @@
-"""Real vLLM servers for tests, on loopback."""
+"""Servers for tests, on loopback: real vLLM, and a thread for a stand-in."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -7,10 +8,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
+
+from aiohttp import web
 
 from hsdump.engines.vllm_command import serve_command, serve_environment
 from hsdump.options import ModelOptions
@@ -94,3 +98,21 @@ def _await_health(server, process):
     lines = server.log_file.read_text(errors="replace").splitlines()
     errors = [line for line in lines if "Error" in line]
     raise RuntimeError("vLLM did not start:\n" + "\n".join([*errors[:10], *lines[-30:]]))
+
+
+@contextlib.contextmanager
+def serve_app(app, **runner_options):
+    """Serve an aiohttp application from a thread, and yield its address."""
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(app, shutdown_timeout=0.1, **runner_options)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()

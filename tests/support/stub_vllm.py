@@ -1,10 +1,10 @@
 """A stand-in for vLLM and for a file store, for faults and timings that a real one won't show."""
 
-import asyncio
 import contextlib
-import threading
 
 from aiohttp import web
+
+from support.servers import serve_app
 
 
 class Stub:
@@ -25,19 +25,8 @@ class Stub:
         app.router.add_post("/v1/completions", self._answer)
         app.router.add_post("/v1/chat/completions", self._answer)
         app.router.add_route("*", "/files/{name}", self._file)
-        loop, runner = asyncio.new_event_loop(), web.AppRunner(app, shutdown_timeout=0.1)
-        loop.run_until_complete(runner.setup())
-        loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start())
-        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-        thread = threading.Thread(target=loop.run_forever)
-        thread.start()
-        try:
+        with serve_app(app) as self.url:
             yield self
-        finally:
-            asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            loop.close()
 
     async def _health(self, _):
         return web.Response(status=200 if self.is_up else 503)
