@@ -10,7 +10,7 @@ import hsdump
 from hsdump.cli.main import main
 from support.clusters import WAIT_SECONDS, wait_until
 from support.commands import call
-from support.data import token_rows, write_jsonl
+from support.data import token_rows, verify_strictly, write_jsonl
 from support.generation import read_lines
 from support.models import SMOL
 
@@ -58,7 +58,7 @@ def test_a_server_of_its_own_that_dies_while_generating_costs_no_row(tmp_path):
                 run.kill()
     assert log.read_text().count("Starting vLLM") == 2
     assert sorted(row["id"] for row in read_lines(replies)) == [row["id"] for row in rows]
-    result = hsdump.verify(dump, reference=True)
+    result = verify_strictly(dump)
     assert (result.faults, result.num_compared) == ([], len(rows))
 
 

@@ -21,6 +21,7 @@ from support.data import (
     random_tokens,
     token_row,
     token_rows,
+    verify_strictly,
 )
 from support.models import edited_model, tiny_model
 from support.servers import serve
@@ -250,5 +251,5 @@ def test_an_aborted_request(server, tmp_path, then):
         return
     complete(server, ids, key, cache_salt=key)
     assert answer(channel, key).error is None
-    result = hsdump.verify(root, reference=True, format="modelopt", model=server.model, layers="2")
+    result = verify_strictly(root, format="modelopt", model=server.model, layers="2")
     assert (result.faults, result.num_compared) == ([], 1)

@@ -7,9 +7,8 @@ import openai
 import pytest
 import torch
 
-import hsdump
 from support.commands import call, state_files
-from support.data import dump_rows, write_jsonl
+from support.data import dump_rows, verify_strictly, write_jsonl
 from support.models import SMOL
 from support.servers import serve
 
@@ -29,7 +28,7 @@ def test_chats_with_one_system_prompt_longer_than_a_step(smol_server, tmp_path):
     rows = [{"messages": chat(question, system=SYSTEM)} for question in questions]
     result = dump_rows(tmp_path, [*rows, rows[0], {"messages": chat("Hi")}], **smol_server.options)
     assert result.conversations == 5 and result.computed_tokens < 0.6 * result.tokens
-    checked = hsdump.verify(tmp_path / "dump", reference=True)
+    checked = verify_strictly(tmp_path / "dump")
     assert (checked.faults, checked.num_compared) == ([], 5)
 
 
@@ -81,7 +80,7 @@ def test_send_keeps_modelopts_folders_and_names(smol_server, tmp_path, capsys):
         "00000002",
     ]
     assert list(ids.values()) == ["../first"]
-    assert hsdump.verify(tmp_path / "out", reference=True, model=SMOL).faults == []
+    assert verify_strictly(tmp_path / "out", model=SMOL).faults == []
 
 
 def test_an_openai_client_on_the_one_file_protocol(tmp_path):
@@ -110,5 +109,5 @@ def test_an_openai_client_on_the_one_file_protocol(tmp_path):
         assert "overlap" in server.log_file.read_text()
         assert complete("No meta file, so no dump.").choices
         assert send("after", "The protocol goes on working after that.")[0].exists()
-    checked = hsdump.verify(out, reference=True, model=SMOL)
+    checked = verify_strictly(out, model=SMOL)
     assert (checked.faults, checked.num_compared) == ([], 3)

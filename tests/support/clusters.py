@@ -4,7 +4,7 @@ import os
 import time
 
 import hsdump
-from support.data import token_rows, write_jsonl
+from support.data import token_rows, verify_strictly, write_jsonl
 from support.models import tiny_model
 
 WAIT_SECONDS = 600
@@ -38,6 +38,6 @@ def shards(root):
 
 def assert_whole_and_right(root, num_rows):
     assert hsdump.open(root).ids == [row["id"] for row in token_rows(num_rows)]
-    result = hsdump.verify(root, reference=True)
+    result = verify_strictly(root)
     assert result.faults == []
     assert result.num_conversations == num_rows and result.num_compared > 0

@@ -44,6 +44,15 @@ def dump_rows(folder, rows, **options):
     return hsdump.run(config)
 
 
+def verify_strictly(root, **options):
+    """`verify --reference`, held to its fixed thresholds: no allowance for the model's rounding."""
+    import hsdump
+
+    result = hsdump.verify(root, reference=True, **options)
+    assert not result.rounding_cosines, result.cosines
+    return result
+
+
 def assert_matches_transformers(root, rows, **options):
     """The dump holds exactly these rows, and every state is Transformers' own in float32."""
     import hsdump
@@ -53,6 +62,6 @@ def assert_matches_transformers(root, rows, **options):
         for item in hsdump.open(root)
     ]
     assert sorted(stored) == sorted((r["id"], r["input_ids"], r["loss_mask"]) for r in rows)
-    result = hsdump.verify(root, reference=True, sample=len(rows), **options)
+    result = verify_strictly(root, sample=len(rows), **options)
     assert (result.faults, result.num_compared) == ([], len(rows))
     print(f"lowest mean cosine of a layer: {min(result.cosines.values()):.6f}")
