@@ -20,6 +20,8 @@ GOALS = [
     ("8B shared: shards to disk", ["8B shared: connector to disk"], 2),
     ("8B shared: shards to memory", ["8B shared: connector to memory"], 1),
     ("1.7B plain: fp8 to disk", ["1.7B plain: connector to disk"], 1.8),
+    ("1.7B plain: fp8 to disk", ["1.7B plain: prefill"], None),
+    ("1.7B plain: fp8 to memory", ["1.7B plain: prefill"], None),
     ("8B plain: no final state to memory", [PREFILL], 1.06),
     ("8B short: shards to memory", ["8B short: prefill"], None),
     ("8B longest: shards to memory", ["8B longest: prefill"], None),
@@ -47,6 +49,7 @@ PANELS = {
     "1.7B, synced to disk": {
         "hsdump, fp8": "1.7B plain: fp8 to disk",
         "vLLM's connector": "1.7B plain: connector to disk",
+        "prefill, no capture": "1.7B plain: prefill",
     },
 }
 

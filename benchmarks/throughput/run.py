@@ -25,7 +25,7 @@ from workloads import Workload, log_normal, single
 
 import hsdump
 
-SECTIONS = "dump", "peers", "cache"
+SECTIONS = "dump", "peers", "small", "cache"
 SLOW_FROM, SLOW_UNTIL = 12, 22  # seconds into the long dump
 
 
@@ -95,34 +95,21 @@ class Bench:
         return Server(self.work, kind, shape, cache_gib)
 
     def section_dump(self) -> None:
-        """Plain prefill and hsdump, interleaved, and the small model."""
-        sizes = [
-            ("plain", "8B", 7),
-            ("hsdump", "8B", 7),
-            ("hsdump", "1.7B", 5),
-            ("connector", "1.7B", 6),
-        ]
+        """Plain prefill and hsdump, interleaved."""
+        sizes = [("plain", "8B", 7), ("hsdump", "8B", 7)]
         plain, shared, time_ = self.plain, self.shared, self.time
         short = log_normal("short", self.args.conversations * 3, 150)
         longest, few = single("longest", 32768), plain.head(24)
-        as_pt, as_fp8 = partial(dump, format="modelopt"), partial(dump, dtype="fp8")
-        synced = partial(connector, synced=True)
-        with running(*(self.server(*size) for size in sizes)) as (stock, ours, small, peer):
-            for contestant, server in (
-                (prefill, stock),
-                (dump, ours),
-                (as_fp8, small),
-                (connector, peer),
-            ):
-                time_(None, contestant, server, plain.head(40))
-            time_(None, prefill, stock, short.head(500))
-            time_(None, dump, ours, short.head(500))
+        as_pt = partial(dump, format="modelopt")
+        with running(*(self.server(*size) for size in sizes)) as (stock, ours):
+            for warm_up in plain.head(40), short.head(500):
+                time_(None, prefill, stock, warm_up)
+                time_(None, dump, ours, warm_up)
             for _ in range(self.args.repeats):
                 time_("8B short: prefill", prefill, stock, short)
                 time_("8B longest: prefill", prefill, stock, longest)
                 time_("8B shared: prefill", prefill, stock, shared.head(48))
                 time_("8B plain: one at a time to disk", one_at_a_time, stock, few, "disk")
-                time_("1.7B plain: connector to disk", synced, peer, plain, "disk")
                 time_("8B plain: disk alone", disk, stock, plain.head(120), "disk")
                 time_("8B plain: prefill", prefill, stock, plain)
                 time_("8B plain: shards to disk", dump, ours, plain, "disk")
@@ -131,7 +118,6 @@ class Bench:
                 time_("8B plain: .pt to memory", as_pt, ours, plain)
                 time_("8B shared: shards to disk", dump, ours, shared, "disk")
                 time_("8B shared: shards to memory", dump, ours, shared)
-                time_("1.7B plain: fp8 to disk", as_fp8, small, plain, "disk")
                 time_("8B short: shards to memory", dump, ours, short)
                 time_("8B longest: shards to memory", dump, ours, longest)
             if self.args.long_dump_gb:
@@ -150,6 +136,22 @@ class Bench:
                 self.time("8B shared: connector to disk", synced, peer, some_shared, "disk")
             for _ in range(self.args.repeats):
                 self.time("8B plain: no final state to memory", aux, ours, self.plain)
+
+    def section_small(self) -> None:
+        """fp8 beside both of its ceilings: plain prefill, and the disk at half the bytes."""
+        sizes = [("plain", "1.7B", 6), ("hsdump", "1.7B", 6), ("connector", "1.7B", 8)]
+        # Four times the speed, so four times the tokens make a pass as long as the 8B ones.
+        plain, time_ = log_normal("plain-small", self.args.conversations * 4, 1480), self.time
+        as_fp8, synced = partial(dump, dtype="fp8"), partial(connector, synced=True)
+        with running(*(self.server(*size) for size in sizes)) as (stock, ours, peer):
+            for contestant, server in (prefill, stock), (connector, peer), (as_fp8, ours):
+                time_(None, contestant, server, plain.head(80))
+            for _ in range(self.args.repeats):
+                time_("1.7B plain: connector to disk", synced, peer, plain, "disk")
+                time_("1.7B plain: disk alone", disk, stock, plain.head(240), "disk")
+                time_("1.7B plain: prefill", prefill, stock, plain)
+                time_("1.7B plain: fp8 to disk", as_fp8, ours, plain, "disk")
+                time_("1.7B plain: fp8 to memory", as_fp8, ours, plain)
 
     def section_cache(self) -> None:
         for kind in ("plain", "hsdump"):
