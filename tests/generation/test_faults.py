@@ -99,6 +99,61 @@ def test_a_server_that_dies_costs_no_row(command, stub, monkeypatch, comes_back)
     ]
 
 
+def die_of(stub, monkeypatch, is_fatal):
+    """It is down from a fatal request until the loop has waited for it to come back."""
+    revive = loop._revive
+
+    async def before(body):
+        stub.is_up &= not is_fatal(body["prompt"][0])
+        await asyncio.sleep(0.01)
+
+    async def come_back(endpoint):
+        await asyncio.sleep(0.1)
+        stub.is_up = True
+        await revive(endpoint)
+
+    stub.before = before
+    monkeypatch.setattr(loop, "_revive", come_back)
+
+
+@pytest.mark.parametrize(("slots", "killers"), [(1, [3]), (40, [0]), (40, [7, 8])])
+def test_a_row_that_always_kills_the_server_costs_only_itself(
+    command, stub, monkeypatch, slots, killers
+):
+    die_of(stub, monkeypatch, lambda row: row in killers)
+    flags = ("--base-url", stub.url, "--max-inflight", slots)
+    assert command.status("batch", requests(60), *flags) == 1
+    answered = [int(line["custom_id"]) for line in read_lines(command.output)]
+    assert answered == [at for at in range(60) if at not in killers]
+    reasons = [error["reason"] for error in read_lines(command.errors)]
+    assert len(reasons) == len(killers) and all("this row alone" in text for text in reasons)
+
+    stub.before = None
+    assert command.status("batch", None, *flags) == 0
+    assert len(read_lines(command.output)) == 60
+
+
+def test_a_server_that_dies_of_every_row_is_given_up(command, stub, monkeypatch, capsys):
+    die_of(stub, monkeypatch, lambda row: True)
+    assert command.status("batch", requests(60), "--base-url", stub.url) == 1
+    assert "the same command resumes" in capsys.readouterr().err
+    assert len(read_lines(command.errors)) <= loop.MAX_RESTARTS
+
+
+def test_no_row_is_blamed_for_one_sick_server(command, stub):
+    async def slow(_):
+        await asyncio.sleep(0.3)
+
+    async def unavailable(_):
+        return refusal(503, "busy")
+
+    with Stub(stub.model).serving() as sick:
+        stub.before, sick.before = slow, unavailable
+        flags = ("--base-url", sick.url, "--base-url", stub.url, "--max-inflight", 2)
+        lines = command.lines("batch", requests(8), *flags)
+    assert [line["error"] for line in lines] == [None] * 8
+
+
 def test_every_row_is_accounted_for_and_failures_are_tried_again(command, stub, capsys):
     async def before(body):
         other_prompt = {"prompt_token_ids": [9], "token_ids": [1], "finish_reason": "stop"}

@@ -13,23 +13,25 @@ from hsdump.engines.servers import OwnedServer
 from hsdump.errors import EngineDownError
 from hsdump.generation.endpoint import Endpoint, WrongReplyError
 from hsdump.generation.rows import Outcome, Row
+from hsdump.generation.suspects import Suspects
 from hsdump.inputs.conversation import RowError
 from hsdump.tasks import cancel_all
 from hsdump.terminal import log
 
-MAX_RESTARTS = 3  # in a row, with no answer in between
+MAX_RESTARTS = 3  # in a row, with no answer in between and no step in the search for a culprit
 COMEBACK_SECONDS = 600  # for a server that somebody else runs
 # In input order, finished rows wait behind a slow one: up to this many per slot, and these bytes.
 HELD_PER_SLOT = 16
 HELD_BYTES = 256 * 2**20
 
-Result = Outcome | RowError | RefusedError | WrongReplyError
+Result = Outcome | RowError | RefusedError | WrongReplyError | EngineDownError
 
 
 @dataclass
 class _Lane:
     endpoint: Endpoint
-    tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    tasks: dict[asyncio.Task[Any], Row] = field(default_factory=dict)
+    limits: dict[asyncio.Task[Any], int] = field(default_factory=dict)  # of its suspects
     is_up: bool = True
     deaths: int = 0
 
@@ -52,6 +54,7 @@ class WorkLoop:
         self._slots, self._ordered, self._deadline = slots, ordered, deadline
         self._next = next(rows, None)
         self._again: list[tuple[int, Row]] = []  # a heap of rows whose server died
+        self._suspects = Suspects()
         self._running: dict[asyncio.Task[Any], tuple[_Lane, Row | None]] = {}  # None: a restart
         self._ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
         self._order: deque[int] = deque()
@@ -79,7 +82,8 @@ class WorkLoop:
         return bool(self._again or self._next) and not expired
 
     def _start_one(self) -> bool:
-        free = [lane for lane in self._lanes if lane.is_up and len(lane.tasks) < self._slots]
+        limit = self._suspects.limit(self._again[0][0]) if self._again else None
+        free = self._free_lanes(limit)
         if not free or not self._has_work():
             return False
         window = HELD_PER_SLOT * self._slots * len(self._lanes)
@@ -93,8 +97,19 @@ class WorkLoop:
         else:
             return False
         lane = min(free, key=lambda lane: len(lane.tasks))
-        lane.tasks.add(self._spawn(self._answer(row, lane.endpoint), lane, row))
+        task = self._spawn(self._answer(row, lane.endpoint), lane, row)
+        lane.tasks[task] = row
+        if limit:
+            lane.limits[task] = limit
         return True
+
+    def _free_lanes(self, limit: int | None) -> list[_Lane]:
+        lanes = [lane for lane in self._lanes if lane.is_up]
+        if limit:  # a server that dies of everything must not get the row blamed
+            fewest = min((lane.deaths for lane in lanes), default=0)
+            lanes = [lane for lane in lanes if lane.deaths == fewest]
+        most = limit or self._slots
+        return [lane for lane in lanes if len(lane.tasks) < min([most, *lane.limits.values()])]
 
     def _spawn(
         self, work: Coroutine[Any, Any, Any], lane: _Lane, row: Row | None
@@ -106,7 +121,8 @@ class WorkLoop:
 
     def _collect(self, task: asyncio.Task[Any]) -> None:
         lane, row = self._running.pop(task)
-        lane.tasks.discard(task)
+        lane.tasks.pop(task, None)
+        limit = lane.limits.pop(task, None)
         error = None if task.cancelled() else task.exception()
         if row is None:
             if isinstance(error, EngineDownError):
@@ -114,10 +130,15 @@ class WorkLoop:
             else:
                 task.result()
                 lane.is_up = True
+        elif isinstance(error, EngineDownError) and lane.is_up:
+            if limit == 1:
+                self._finish(row, EngineDownError(f"the server died of this row alone: {error}"))
+                self._lose(lane, error, [])
+            else:
+                heapq.heappush(self._again, (row.index, row))
+                self._lose(lane, error, [row, *lane.tasks.values()])
         elif task.cancelled() or isinstance(error, EngineDownError):
             heapq.heappush(self._again, (row.index, row))
-            if isinstance(error, EngineDownError) and lane.is_up:
-                self._lose(lane, error)
         elif isinstance(error, RowError | RefusedError | WrongReplyError):
             self._finish(row, error.with_traceback(None))
         else:
@@ -125,6 +146,7 @@ class WorkLoop:
             self._finish(row, task.result())
 
     def _finish(self, row: Row, result: Result) -> None:
+        self._suspects.clear(row.index)
         if not self._ordered:
             self._save(row, result)
             return
@@ -135,15 +157,16 @@ class WorkLoop:
             self._held_bytes -= _size(result)
             self._save(row, result)
 
-    def _lose(self, lane: _Lane, error: EngineDownError) -> None:
+    def _lose(self, lane: _Lane, error: EngineDownError, rows: list[Row]) -> None:
         lane.is_up = False
-        lane.deaths += 1
+        if not self._suspects.narrow([row.index for row in rows]):
+            lane.deaths += 1
         for task in lane.tasks:
             task.cancel()
         if lane.deaths > MAX_RESTARTS:
             self._give_up(lane, error)
         else:
-            log(f"{error}. Its rows will be sent again.")
+            log(f"{error}. Its rows will be sent again." if rows else f"{error}.")
             self._spawn(_revive(lane.endpoint), lane, None)
 
     def _give_up(self, lane: _Lane, error: EngineDownError) -> None:
