@@ -22,6 +22,7 @@ from hsdump.channel import (
 from hsdump.engines.base import Advance, CrashedOnError
 from hsdump.engines.client import RefusedError
 from hsdump.engines.servers import RunningServer
+from hsdump.engines.window import Window
 from hsdump.errors import EngineDownError, HsdumpError, UsageError
 from hsdump.store.engine_record import EngineRecord
 from hsdump.store.order import Order
@@ -30,7 +31,8 @@ from hsdump.store.unit import Conversation, common_prefix
 from hsdump.tasks import cancel_all, run_all
 
 MAX_INFLIGHT = 512
-QUEUED_STEPS = 4  # two run under async scheduling, and the next must find a full batch
+SENT_STEPS = 5  # two run under async scheduling, the next must find a full batch, and HTTP lags
+QUEUED_STEPS = SENT_STEPS + 1  # the next order is ready before the window has room for it
 OPEN_STEPS, OPEN_ORDERS = 32, 4  # uncommitted work stays under one of these
 BUNDLES_PER_STEP = 8
 POLL_SECONDS = 0.01
@@ -53,7 +55,7 @@ class VllmEngine:
     ) -> None:
         self._server, self._client, self._channel = server, server.client, channel
         self._check = check
-        self._window = asyncio.Semaphore(server.options.max_inflight or MAX_INFLIGHT)
+        self._window = Window(server.options.max_inflight or MAX_INFLIGHT)
         self._loads: dict[str, _Load] = {}
         self._answered: set[str] = set()
         self._listed_at = 0.0
@@ -132,8 +134,9 @@ class VllmEngine:
             # A cached token yields no states. Under a salt that only this attempt uses, every
             # cached token has been computed for it, so its row is already on its way.
             salt = key if share else f"{key}-{slots.start}"
+            cost = sum(costs[slot] for slot in slots)
             try:
-                async with self._window:
+                async with self._window.admit(cost, SENT_STEPS * self.info.step_tokens):
                     prompts = [conversations[slot].input_ids.tolist() for slot in slots]
                     await self._complete(prompts, key, slots.start, salt)
             except RefusedError as error:
@@ -143,7 +146,7 @@ class VllmEngine:
                 refused[slots.start] = Fault(reason="refused", detail=str(error))
             except EngineDownError as error:
                 raise CrashedOnError(str(error), slots.start) if careful else error from None
-            load.queued -= sum(costs[slot] for slot in slots)
+            load.queued -= cost
             advance(sum(len(conversations[slot]) for slot in slots))
 
         # A request has one salt, so only conversations that share their rows can share it.
