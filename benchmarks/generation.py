@@ -35,7 +35,9 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", required=True)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=12, help="About how long one timing takes.")
+    parser.add_argument(
+        "--seconds", type=float, default=12, help="About how long one timing takes."
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--budget", type=float, default=200, help="Seconds for all the timings.")
     parser.add_argument("--max-num-seqs", type=int, default=256)

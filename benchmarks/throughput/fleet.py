@@ -21,6 +21,13 @@ from hsdump.model_facts import resolve_layers
 from hsdump.options import ModelOptions
 
 START_SECONDS = 420
+H100_MIB, DEFAULT_SHARE = 81559, 0.92
+
+
+def share_of_an_80_gb_card() -> float:
+    """A larger card would flatter the ratio of KV caches, so it lends no more than an H100."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    return DEFAULT_SHARE * min(1, H100_MIB / int(subprocess.check_output(query)))
 
 
 class Server:
@@ -40,6 +47,8 @@ class Server:
         args += ["--max-model-len", "32784" if shape == "8B" else "8208"]
         if cache_gib:
             args += [f"--kv-cache-memory-bytes={cache_gib << 30}", "--gpu-memory-utilization=0.01"]
+        else:
+            args += [f"--gpu-memory-utilization={share_of_an_80_gb_card():.4f}"]
         self.env = serve_environment(args)
         if kind.startswith("hsdump"):
             self.command = [sys.executable, "-m", "hsdump", "serve", str(self.model), *args]
