@@ -36,10 +36,10 @@ def parse_arguments():
     parser.add_argument("--model", required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument(
-        "--seconds", type=float, default=12, help="About how long one timing takes."
+        "--seconds", type=float, default=16, help="About how long one timing takes."
     )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--budget", type=float, default=200, help="Seconds for all the timings.")
+    parser.add_argument("--budget", type=float, default=230, help="Seconds for all the timings.")
     parser.add_argument("--max-num-seqs", type=int, default=256)
     parser.add_argument("--max-tokens", type=int, default=320)
     parser.add_argument("--kv-gib", type=float, default=16, help="Each engine's KV cache.")
