@@ -31,7 +31,7 @@ def share_of_an_80_gb_card() -> float:
 
 
 class Server:
-    """`cache_gib` lets servers stand side by side; without it one takes the GPU, as by default."""
+    """`cache_gib` lets servers stand side by side; without it one takes what an H100 lends."""
 
     def __init__(self, work: Path, kind: str, shape: str, cache_gib: int | None) -> None:
         self.name = f"{kind}-{shape}" + ("" if cache_gib else "-alone")
