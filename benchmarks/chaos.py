@@ -33,8 +33,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import hsdump
 from hsdump.engines.transformers_engine import TransformersEngine
-from hsdump.job import run
-from hsdump.store.commit import TEMP_FOLDER
+from hsdump.files.commit import TEMP_FOLDER
+from hsdump.running.job import run
 
 FORK = multiprocessing.get_context("fork")  # workers inherit the imports, which take seconds
 VOCABULARY, UNIT_BYTES = 512, 200_000

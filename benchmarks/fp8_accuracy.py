@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hsdump.model_facts import resolve_layers
-from hsdump.store.formats import PRE, make_layout
-from hsdump.store.norm import final_norm_modules
-from hsdump.store.packing import FP8_MAX, pack_on_host
+from hsdump.capture.packing import FP8_MAX, pack_on_host
+from hsdump.core.model_facts import resolve_layers
+from hsdump.states.layout import PRE, make_layout
+from hsdump.states.norm import final_norm_modules
 
 CHATS = Path(__file__).parent.parent / "examples" / "chats.jsonl"
 

@@ -22,9 +22,9 @@ import urllib.request
 from pathlib import Path
 
 import hsdump
-from hsdump.engines.vllm_command import cpu_build, serve_command, serve_environment
+from hsdump.core.options import ModelOptions
 from hsdump.generation.options import NO_PENALTIES, PLAIN_SAMPLING
-from hsdump.options import ModelOptions
+from hsdump.servers.vllm_command import cpu_build, serve_command, serve_environment
 
 PEER = "LLM.generate"
 SAMPLING = PLAIN_SAMPLING | NO_PENALTIES

@@ -33,8 +33,8 @@ def build(folder, count):
     from safetensors.numpy import save_file
 
     from hsdump.cli.main import main
-    from hsdump.store.dump import Dump, Failure
-    from hsdump.store.plan import Plan, part_folder
+    from hsdump.dump.folder import Dump, Failure
+    from hsdump.dump.plan import Plan, part_folder
 
     (folder / "model").mkdir()
     (folder / "model" / "config.json").write_text(json.dumps(MODEL))
@@ -62,9 +62,9 @@ def write_part(folder, part, members, first_pending):
     import numpy as np
     import pyarrow as pa
 
+    from hsdump.dump import plan_part as layout
     from hsdump.planning.ledger import ROWS_PER_GROUP
     from hsdump.planning.part_files import parquet_writer, table_of, write_catalog
-    from hsdump.store import plan_part as layout
 
     for path in list(folder.iterdir()):
         path.unlink()
@@ -119,7 +119,7 @@ def child(case, folder):
     if case == "status":
         assert main(["status", dump, "--json"]) == 0
         report()
-    from hsdump.driving.driver import Driver
+    from hsdump.running.driver import Driver
 
     Driver.drive = take_first_unit
     main(["run", *flags(folder), "--engine", "transformers", "--ignore-free-space"])

@@ -27,7 +27,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from hsdump.config import RunConfig
 from hsdump.planning.planner import make_plan
-from hsdump.planning.pool import num_cores
+from hsdump.planning.processes import num_cores
 
 PEER_BATCH = 256
 PEERS = ("bare, threads", "bare, processes")

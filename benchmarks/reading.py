@@ -27,11 +27,11 @@ import torch
 from transformers import LlamaConfig
 
 import hsdump
+from hsdump.capture.writer import UnitWriter
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.folder import Dump
 from hsdump.planning.planner import make_plan
-from hsdump.store.dump import Dump
-from hsdump.store.engine_record import EngineRecord
-from hsdump.store.norm import FinalNorm
-from hsdump.store.writer import UnitWriter
+from hsdump.states.norm import FinalNorm
 
 SHARED_TOKENS, VOCABULARY = 32, 1000
 TENSORS = "input_ids", "loss_mask", "aux_hidden_states", "hidden_states"

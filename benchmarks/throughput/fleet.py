@@ -15,10 +15,10 @@ from pathlib import Path
 
 from workloads import SHAPES, write_model
 
+from hsdump.core.model_facts import resolve_layers
+from hsdump.core.options import ModelOptions
 from hsdump.engines.plugin_setup import GPU_STEP_TOKENS
-from hsdump.engines.vllm_command import serve_command, serve_environment
-from hsdump.model_facts import resolve_layers
-from hsdump.options import ModelOptions
+from hsdump.servers.vllm_command import serve_command, serve_environment
 
 START_SECONDS = 420
 H100_MIB, DEFAULT_SHARE = 81559, 0.92

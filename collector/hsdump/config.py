@@ -14,11 +14,11 @@ from pydantic import (
     model_validator,
 )
 
-from hsdump.deadline import DeadlineOptions
-from hsdump.engines.options import ServerOptions
+from hsdump.core.deadline import DeadlineOptions
+from hsdump.core.options import ModelOptions, Options, flag
 from hsdump.generation.options import RewriteOptions
 from hsdump.inputs.options import InputOptions
-from hsdump.options import ModelOptions, Options, flag
+from hsdump.servers.options import ServerOptions
 from hsdump.tokens.options import TokenOptions
 
 Format = Literal["shards", "modelopt", "speculators", "specforge", "specforge-dflash", "eagle"]

@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from hsdump.channel import (
+from hsdump.capture.channel import (
     COUNT_ARG,
     KEY_ARG,
     KEY_PATTERN,
@@ -23,13 +23,13 @@ from hsdump.channel import (
     Meta,
     ServerInfo,
 )
-from hsdump.errors import HsdumpError
-from hsdump.store.formats import POST, PRE
-from hsdump.store.norm import fit_norm
-from hsdump.store.receipt import Fault, Receipt
-from hsdump.store.unit import Conversation
-from hsdump.store.writer import UnitWriter
-from hsdump.weights import weights_revision
+from hsdump.capture.receipt import Fault, Receipt
+from hsdump.capture.writer import UnitWriter
+from hsdump.core.errors import HsdumpError
+from hsdump.core.weights import weights_revision
+from hsdump.states.conversation import Conversation
+from hsdump.states.layout import POST, PRE
+from hsdump.states.norm import fit_norm
 from hsdump_vllm.runners import NewRequest
 
 COMMIT_THREADS = 8

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from hsdump.channel import ChannelError, ServerInfo, read_message
-from hsdump.store.order import Order
-from hsdump.store.receipt import Fault, Receipt
-from hsdump.store.unit import Conversation
-from hsdump.store.writer import UnitWriter
+from hsdump.capture.channel import ChannelError, ServerInfo, read_message
+from hsdump.capture.order import Order
+from hsdump.capture.receipt import Fault, Receipt
+from hsdump.capture.writer import UnitWriter
+from hsdump.states.conversation import Conversation
 from hsdump_vllm.attempts import Attempt, Binding
 from hsdump_vllm.runners import NewRequest
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from hsdump.store.container import PAGE, round_up
-from hsdump.store.formats import Layout
-from hsdump.store.packing import PackedRows, host_buffer, pack, packed_bytes, rows_that_fit
+from hsdump.capture.packing import PackedRows, host_buffer, pack, packed_bytes, rows_that_fit
+from hsdump.files.container import PAGE, round_up
+from hsdump.states.layout import Layout
 
 WRITER_THREADS = 8
 Write = Callable[[PackedRows | None], None]  # gets None if the copy failed; must not raise

@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from hsdump.channel import KEY_ARG, ServerInfo
-from hsdump.store.formats import POST, PRE, Layout
-from hsdump.store.packing import PackedRows
-from hsdump.store.receipt import Fault
-from hsdump.store.writer import Piece, UnitWriter
+from hsdump.capture.channel import KEY_ARG, ServerInfo
+from hsdump.capture.packing import PackedRows
+from hsdump.capture.receipt import Fault
+from hsdump.capture.writer import Piece, UnitWriter
+from hsdump.states.layout import POST, PRE, Layout
 from hsdump_vllm.attempts import Attempt, Attempts, Binding, Probe
 from hsdump_vllm.legacy import LegacyChannel
 from hsdump_vllm.ring import Ring

@@ -8,11 +8,11 @@ import vllm
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from hsdump.channel import Channel, ServerInfo, new_key
+from hsdump.capture.channel import Channel, ServerInfo, new_key
+from hsdump.capture.packing import TORCH_DTYPES
+from hsdump.core.weights import weights_revision
+from hsdump.dump.engine_record import EngineRecord
 from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
-from hsdump.store.engine_record import EngineRecord
-from hsdump.store.packing import TORCH_DTYPES
-from hsdump.weights import weights_revision
 from hsdump_vllm import support
 from hsdump_vllm.attempts import Attempts
 from hsdump_vllm.legacy import LegacyChannel

@@ -3,9 +3,9 @@ import os
 import pytest
 
 from hsdump.cli.config_file import read_config_file
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.options import ModelOptions
 from hsdump.inputs.options import InputOptions
-from hsdump.options import ModelOptions
 from hsdump.tokens.options import TokenOptions
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hsdump.cluster.activity import live_workers
+from hsdump.running.activity import live_workers
 from support.clusters import (
     WAIT_SECONDS,
     assert_whole_and_right,

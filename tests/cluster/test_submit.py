@@ -13,7 +13,7 @@ import hsdump
 from hsdump.cli.flags import read_flags
 from hsdump.cli.main import main, parse
 from hsdump.cluster import task
-from hsdump.cluster.ray_job import MAX_BATCH_UNITS, pool_shape, split
+from hsdump.launchers.ray_job import MAX_BATCH_UNITS, pool_shape, split
 from support.clusters import assert_whole_and_right, job_flags
 from support.models import tiny_model
 

@@ -13,12 +13,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hsdump.cli.main import main
-from hsdump.cluster import activity, watching
-from hsdump.cluster.activity import Worker, live_workers, reporting
-from hsdump.cluster.watching import Monitor, render
-from hsdump.driving.progress import Progress
-from hsdump.store.dump import Dump, Failure
-from hsdump.store.plan import Plan
+from hsdump.dump.folder import Dump, Failure
+from hsdump.dump.plan import Plan
+from hsdump.running import activity, watching
+from hsdump.running.activity import Worker, live_workers, reporting
+from hsdump.running.progress import Progress
+from hsdump.running.watching import Monitor, render
 from support.clusters import job_flags, wait_until
 from support.servers import free_port
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import hsdump
-from hsdump.store import commit
+from hsdump.files import commit
 from support.commands import call, state_files
 from support.data import assert_matches_transformers, token_rows, write_jsonl
 from support.models import tiny_model

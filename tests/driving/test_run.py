@@ -49,7 +49,7 @@ def test_states_and_the_derived_norm_match_transformers(tmp_path, family):
 
 
 def test_where_no_formula_fits_the_norm_both_states_are_stored(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("hsdump.store.norm.MAX_ERROR", -1)
+    monkeypatch.setattr("hsdump.states.norm.MAX_ERROR", -1)
     assert run().status == 0
     assert json.loads((tmp_path / "dump" / "engine.json").read_text())["norm"] is None
     assert_matches_transformers(tmp_path / "dump", ROWS)

@@ -11,7 +11,9 @@ import torch
 from aiohttp import web
 
 import hsdump
-from hsdump.engines import client, servers, vllm_engine
+from hsdump.engines import vllm_engine
+from hsdump.servers import client
+from hsdump.servers import owned as servers
 from support import faulty_server
 from support.commands import call, row_statuses, state_files
 from support.data import random_tokens, token_row, token_rows, write_jsonl

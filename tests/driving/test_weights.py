@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import hsdump
-from hsdump.weights import weights_revision
+from hsdump.core.weights import weights_revision
 from support.data import dump_rows, token_rows, write_jsonl
 from support.models import edited_model, tiny_model
 

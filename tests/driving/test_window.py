@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from hsdump.core.tasks import cancel_all
 from hsdump.engines.window import FEWEST_REQUESTS, Window
-from hsdump.tasks import cancel_all
 
 
 async def settle():

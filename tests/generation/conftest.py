@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hsdump.engines import client
+from hsdump.servers import client
 from support.generation import Command
 from support.lora import make_adapter
 from support.servers import serve

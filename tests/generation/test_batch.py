@@ -11,8 +11,8 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
-from hsdump.engines.vllm_command import serve_environment
 from hsdump.generation.openai_job import OpenAIJob
+from hsdump.servers.vllm_command import serve_environment
 from support.data import write_jsonl
 from support.generation import chat, read_lines, request
 from support.servers import free_port

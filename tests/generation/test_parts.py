@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import hsdump
-from hsdump.deadline import DeadlineOptions
+from hsdump.core.deadline import DeadlineOptions
+from hsdump.core.options import ModelOptions
 from hsdump.generation.forced import Rule, read_forcing, sample_reply
 from hsdump.generation.options import SamplingOptions
 from hsdump.generation.progress import GenerationSummary, Progress
@@ -15,7 +16,6 @@ from hsdump.generation.prompts import Parts, Prompter, split_chain
 from hsdump.generation.readout import parse_answer
 from hsdump.generation.rows import Outcome, Sample
 from hsdump.inputs.conversation import RowError
-from hsdump.options import ModelOptions
 from hsdump.tokens.options import TemplateOptions
 
 

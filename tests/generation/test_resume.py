@@ -7,7 +7,7 @@ import time
 import pytest
 
 import hsdump
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
 from hsdump.generation.journal import Journal, journal_path
 from hsdump.generation.rows import Outcome, Row
 from hsdump.inputs.records import Record

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hsdump.inputs import json_rows, records
-from hsdump.inputs.rows import RowError
+from hsdump.inputs.conversation import RowError
 from hsdump.inputs.sources import read_records
 
 ROWS = [{"id": n, "text": f'é🥐 \u2028 ]}}, "{n}" \\', "turns": [{"id": "x"}]} for n in range(4)]

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hsdump.inputs.conversation import Chat, RowError, Tokens
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.rows import Chat, RowError, Tokens, parse_row, row_id
+from hsdump.inputs.rows import parse_row, row_id
 
 ASK = {"role": "user", "content": "Why?"}
 ANSWER = {"role": "assistant", "content": "Because."}

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.inputs.conversation import RowError
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.rows import RowError
 from hsdump.inputs.sources import find_sources
 
 CARD = """---

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hsdump.accounting import STATUSES, describe, status
+from hsdump.dump.status import STATUSES, describe, status
 from hsdump.planning import ledger
 from support.plans import ROW_BYTES, Job, chat, tokens
 

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hsdump.accounting import describe, status
-from hsdump.planning import packing, part_builder, part_files
-from hsdump.planning.packing import Entry, pack, sort_on_disk
-from hsdump.store.unit import Conversation, assign_rows
+from hsdump.dump.status import describe, status
+from hsdump.planning import part_builder, part_files
+from hsdump.planning import units as packing
+from hsdump.planning.units import Entry, pack, sort_on_disk
+from hsdump.states.conversation import Conversation, assign_rows
 from support.plans import ROW_BYTES, tokens
 
 

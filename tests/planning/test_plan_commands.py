@@ -10,10 +10,10 @@ import pytest
 
 import hsdump
 from hsdump.cli.main import main
-from hsdump.errors import DamagedError, StorageError, UsageError
-from hsdump.planning.space import check_space
-from hsdump.store.plan import Plan
-from hsdump.store.settings import DumpSettings
+from hsdump.core.errors import DamagedError, StorageError, UsageError
+from hsdump.dump.plan import Plan
+from hsdump.dump.settings import DumpSettings
+from hsdump.dump.space import check_space
 from support.plans import ROW_BYTES, Job, chat, save_model, tokens
 
 ESCAPES = "\x1b[2J\x07\r\x9b\u202e"

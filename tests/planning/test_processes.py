@@ -10,10 +10,10 @@ import time
 import psutil
 import pytest
 
-from hsdump.errors import HsdumpError, StorageError
-from hsdump.planning import pool
+from hsdump.core.errors import HsdumpError, StorageError
+from hsdump.dump.plan import Plan
+from hsdump.planning import processes
 from hsdump.planning.scanner import Scanner
-from hsdump.store.plan import Plan
 from support.plans import Job, chat
 
 ROWS = [chat(n % 500) if n % 7 else "broken" for n in range(1000)]
@@ -21,14 +21,14 @@ ROWS = [chat(n % 500) if n % 7 else "broken" for n in range(1000)]
 
 @pytest.fixture(autouse=True)
 def three_cores(monkeypatch):
-    monkeypatch.setattr(pool, "num_cores", lambda: 3)
+    monkeypatch.setattr(processes, "num_cores", lambda: 3)
 
 
 def test_the_pool_plans_what_one_process_does(job, tmp_path, monkeypatch, encoded):
     job.plan(ROWS[:600])
     assert len(encoded) < 300  # the rest was tokenized in workers
     job.plan(ROWS[::-1])
-    monkeypatch.setattr(pool, "num_cores", lambda: 1)
+    monkeypatch.setattr(processes, "num_cores", lambda: 1)
     alone = Job(job.model, tmp_path)
     alone.root = tmp_path / "alone"
     alone.plan(ROWS[:600])
@@ -91,8 +91,8 @@ def test_a_script_without_a_guard_stops_cleanly(job, tmp_path, number):
     job.write(chat(n) for n in range(200_000))
     script = tmp_path / "script.py"
     script.write_text(
-        "import sys\nfrom hsdump.cli.main import main\nfrom hsdump.planning import pool\n"
-        "pool.num_cores = lambda: 2\nsys.exit(main(sys.argv[1:]))\n"
+        "import sys\nfrom hsdump.cli.main import main\nfrom hsdump.planning import processes\n"
+        "processes.num_cores = lambda: 2\nsys.exit(main(sys.argv[1:]))\n"
     )
     argv = [sys.executable, script, *job.argv()]
     with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, process_group=0) as process:

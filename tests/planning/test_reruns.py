@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hsdump.accounting import describe, status
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.dump.settings import DumpSettings
+from hsdump.dump.status import describe, status
 from hsdump.inputs.sources import Source
 from hsdump.planning.part_builder import PartBuilder
-from hsdump.store.settings import DumpSettings
 from support.plans import MAX_POSITIONS, TEMPLATE, VOCAB_SIZE, Job, chat, save_model, tokens
 
 A, B, C = (chat(name, id=name) for name in "abc")

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.channel import KEY_ARG, SLOT_ARG, Channel, Meta
-from hsdump.store.order import Order
-from hsdump.store.unit import Conversation
+from hsdump.capture.channel import KEY_ARG, SLOT_ARG, Channel, Meta
+from hsdump.capture.order import Order
+from hsdump.states.conversation import Conversation
 from support.data import (
     assert_matches_transformers,
     dump_rows,

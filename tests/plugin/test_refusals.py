@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from hsdump.engines.plugin_setup import PluginSetup
-from hsdump.serving import ServeConfig, server_process
+from hsdump.engines.serving import ServeConfig, server_process
 from hsdump_vllm import support as plugin_support
 from hsdump_vllm.runners import RunnerAdapter
 from support.commands import call

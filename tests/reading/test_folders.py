@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.errors import DamagedError
+from hsdump.core.errors import DamagedError
 from support.dumps import ROWS, edit_tensors, shared_dump
 from support.peers import write_peer
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hsdump.reading.stored import COMPILED_VALUES, Stored, dequantize
-from hsdump.store.norm import FinalNorm
+from hsdump.states.norm import FinalNorm
+from hsdump.states.stored import COMPILED_VALUES, Stored, dequantize
 
 WIDTH = 1001  # no multiple of a vector's length
 COUNT = COMPILED_VALUES // WIDTH + 1

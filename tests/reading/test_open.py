@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 from transformers import AutoModel
 
 import hsdump
-from hsdump.errors import DamagedError
+from hsdump.core.errors import DamagedError
+from hsdump.files import mapping
 from hsdump.planning.planner import make_plan
-from hsdump.reading import mapping
 from support.data import token_rows
 from support.dumps import ROWS, copy_dump, cut, dump_rows, first_file, miswrite, shared_dump
 from support.models import edited_model, tiny_model

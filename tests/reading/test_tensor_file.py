@@ -3,10 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hsdump.errors import DamagedError
-from hsdump.reading.tensor_file import TensorFile
-from hsdump.store.container import TensorSpec
-from hsdump.store.safetensors_file import SafetensorsFile
+from hsdump.core.errors import DamagedError
+from hsdump.files.container import TensorSpec
+from hsdump.files.safetensors_reader import TensorFile
+from hsdump.files.safetensors_writer import SafetensorsFile
 
 SPANS = st.integers(0, 39).flatmap(lambda row: st.tuples(st.just(row), st.integers(1, 40 - row)))
 

@@ -13,14 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hsdump
+from hsdump.capture.packing import pack_on_host
+from hsdump.capture.writer import UnitWriter
+from hsdump.compat.send import _Names
+from hsdump.dump.folder import Dump
+from hsdump.files.container import TensorSpec
+from hsdump.files.torch_writer import TorchFile
 from hsdump.planning.planner import make_plan
-from hsdump.sending import _Names
-from hsdump.store.container import TensorSpec
-from hsdump.store.dump import Dump
-from hsdump.store.formats import file_stem, make_layout
-from hsdump.store.packing import pack_on_host
-from hsdump.store.torch_file import TorchFile
-from hsdump.store.writer import UnitWriter
+from hsdump.states.layout import file_stem, make_layout
 from support.data import write_jsonl
 from support.models import tiny_model
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 import hsdump
+from hsdump.capture.writer import UnitWriter
+from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
 from hsdump.reading.states import StateReader
-from hsdump.store.dump import Dump
-from hsdump.store.plan import Plan
-from hsdump.store.writer import UnitWriter
 from hsdump.trainers.finish import finish_dump
 from support.data import random_tokens, token_rows, write_jsonl
 from support.models import tiny_model

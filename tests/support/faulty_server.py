@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from aiohttp import web
 
-from hsdump.channel import Channel, ServerInfo, new_key
+from hsdump.capture.channel import Channel, ServerInfo, new_key
+from hsdump.core.weights import weights_revision
+from hsdump.dump.engine_record import EngineRecord
 from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
 from hsdump.engines.vllm_engine import PROBE_TOKENS
-from hsdump.store.engine_record import EngineRecord
-from hsdump.weights import weights_revision
 from hsdump_vllm.attempts import Attempts
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import NewRequest, Span, Step

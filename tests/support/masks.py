@@ -4,9 +4,9 @@ import importlib.util
 import itertools
 from pathlib import Path
 
+from hsdump.core.options import ModelOptions
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.rows import parse_row
-from hsdump.options import ModelOptions
 from hsdump.tokens.encoder import Encoder
 from hsdump.tokens.options import TokenOptions
 

@@ -5,11 +5,11 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from hsdump.accounting import row_statuses
 from hsdump.config import RunConfig
+from hsdump.dump.folder import Dump, Failure
+from hsdump.dump.plan import Plan
+from hsdump.dump.status import row_statuses
 from hsdump.planning.planner import make_plan
-from hsdump.store.dump import Dump, Failure
-from hsdump.store.plan import Plan
 from support.masks import save_byte_tokenizer
 
 TEMPLATE = (

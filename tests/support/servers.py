@@ -16,8 +16,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from hsdump.engines.vllm_command import serve_command, serve_environment
-from hsdump.options import ModelOptions
+from hsdump.core.options import ModelOptions
+from hsdump.servers.vllm_command import serve_command, serve_environment
 
 START_SECONDS = 900
 # One unpinned thread: by default vLLM takes every core and spins on them.

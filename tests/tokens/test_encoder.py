@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from hsdump.errors import UsageError
-from hsdump.inputs.rows import Chat, RowError
+from hsdump.core.errors import UsageError
+from hsdump.inputs.conversation import Chat, RowError
 from support.masks import (
     SMOL,
     TRL_TEMPLATES,

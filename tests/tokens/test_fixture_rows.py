@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hsdump.inputs.conversation import RowError
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.rows import RowError, parse_row, row_id
+from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import read_records
 from support.masks import FIXTURES, SMOL, TRL_TEMPLATES, make_encoder, runs
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from hsdump.inputs.rows import RowError
+from hsdump.inputs.conversation import RowError
 from support.masks import (
     TRL_TEMPLATES,
     decode,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.store.row_file import RowFile
+from hsdump.capture.row_file import RowFile
 from support.data import token_rows
 from support.trainer_dumps import (
     dump_rows,

@@ -11,10 +11,10 @@ import torch
 from datasets import load_from_disk
 from safetensors.torch import load_file
 
-from hsdump.errors import DamagedError
-from hsdump.store import speculators
-from hsdump.store.dump import Dump
-from hsdump.store.plan import Plan
+from hsdump.core.errors import DamagedError
+from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
+from hsdump.formats import speculators
 from support.data import token_row
 from support.trainer_dumps import (
     dump_rows,

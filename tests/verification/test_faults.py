@@ -9,8 +9,8 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
-from hsdump.store.dump import Dump
-from hsdump.store.plan import Plan
+from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
 from support.dumps import (
     ROWS,
     copy_dump,

@@ -5,8 +5,8 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
+from hsdump.dump.folder import Dump
 from hsdump.reading.states import StateReader
-from hsdump.store.dump import Dump
 from support.dumps import ROWS, copy_dump, dump_rows, first_file, flip_bit, miswrite, shared_dump
 from support.lora import make_adapter
 from support.models import tiny_model

@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
 
 _MAX_BYTES = 2**20
 _PATH_KEY = re.compile(r"model|chat_template|.*_(dir|file)")

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic.fields import FieldInfo
 
 from hsdump.cli.config_file import read_config_file
-from hsdump.errors import UsageError
-from hsdump.options import Options, flag
+from hsdump.core.errors import UsageError
+from hsdump.core.options import Options, flag
 
 T = TypeVar("T", bound=Options)
 

@@ -11,7 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.store.dump import Dump
+    from hsdump.dump.folder import Dump
     from hsdump.trainers.card import describe
 
     description = describe(Dump(args.dump))

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from hsdump.errors import HsdumpError
-from hsdump.terminal import log
+from hsdump.core.errors import HsdumpError
+from hsdump.core.terminal import log
 
 COMMANDS = {
     "run": "Dump hidden states. The same line again resumes.",

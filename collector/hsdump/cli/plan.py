@@ -1,9 +1,9 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.cluster.options import SubmitConfig
 from hsdump.config import RunConfig
-from hsdump.terminal import log
+from hsdump.core.terminal import log
+from hsdump.launchers.options import SubmitConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,12 @@ import argparse
 from typing import TYPE_CHECKING
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.cluster.options import SubmitConfig
 from hsdump.config import RunConfig
-from hsdump.terminal import format_bytes, log
+from hsdump.core.terminal import format_bytes, log
+from hsdump.launchers.options import SubmitConfig
 
 if TYPE_CHECKING:
-    from hsdump.job import RunResult
+    from hsdump.running.job import RunResult
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.job import run
+    from hsdump.running.job import run
 
     config = read_flags(args, SubmitConfig).run_config
     return report(config, run(config))
@@ -23,7 +23,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def report(config: RunConfig, result: "RunResult") -> int:
     """Print the summary and return the exit status."""
-    from hsdump.accounting import describe
+    from hsdump.dump.status import describe
 
     status = result.status
     print(describe(status))

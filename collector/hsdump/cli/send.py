@@ -1,8 +1,8 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.sending import SendConfig, send
-from hsdump.terminal import log
+from hsdump.compat.send import SendConfig, send
+from hsdump.core.terminal import log
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from hsdump.errors import HsdumpError, UsageError
-from hsdump.options import ModelOptions
+from hsdump.core.errors import HsdumpError, UsageError
+from hsdump.core.options import ModelOptions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    from hsdump.dump.plan import Plan
+    from hsdump.dump.settings import DumpSettings
     from hsdump.planning.showing import decode_runs, planned_conversations, render
-    from hsdump.store.plan import Plan
-    from hsdump.store.settings import DumpSettings
 
     settings = DumpSettings.load(args.dump)
     wanted = args.id and args.id.encode(errors="backslashreplace").decode()

@@ -5,8 +5,8 @@ import threading
 from pathlib import Path
 
 from hsdump.config import MetricsOptions
-from hsdump.errors import UsageError
-from hsdump.options import flag
+from hsdump.core.errors import UsageError
+from hsdump.core.options import flag
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.accounting import STATUSES, describe, row_statuses, status
+    from hsdump.dump.status import STATUSES, describe, row_statuses, status
 
     if args.watch or args.metrics_port:
         _follow(args)
@@ -40,8 +40,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _follow(args: argparse.Namespace) -> None:
-    from hsdump.cluster.metrics import serving_metrics
-    from hsdump.cluster.watching import Monitor, watch
+    from hsdump.running.metrics import serving_metrics
+    from hsdump.running.watching import Monitor, watch
 
     if args.json or args.rows:
         raise UsageError("--metrics-port keeps running, so it takes neither --json nor --rows")

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterator
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.store.formats import slot_label
-from hsdump.terminal import format_bytes, printable
+from hsdump.core.terminal import format_bytes, printable
+from hsdump.states.layout import slot_label
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.result import VerifyResult
 

@@ -3,7 +3,7 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.terminal import printable
+from hsdump.core.terminal import printable
 from hsdump.trainers.options import VocabConfig
 
 

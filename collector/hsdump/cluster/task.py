@@ -6,16 +6,16 @@ import sys
 from pathlib import Path
 
 from hsdump.cli.run import report
-from hsdump.cluster.remote import open_dump
-from hsdump.cluster.script import STOPPED_STATUS
 from hsdump.config import RunConfig
-from hsdump.driving.progress import Progress
+from hsdump.core.errors import HsdumpError
+from hsdump.core.tasks import run_to_end
+from hsdump.core.terminal import log
+from hsdump.dump.plan import Plan
 from hsdump.engines.selection import open_servers, uses_vllm
-from hsdump.errors import HsdumpError
-from hsdump.job import conclude, dump_units, pending_units
-from hsdump.store.plan import Plan
-from hsdump.tasks import run_to_end
-from hsdump.terminal import log
+from hsdump.launchers.base import open_dump
+from hsdump.launchers.slurm_script import STOPPED_STATUS
+from hsdump.running.job import conclude, dump_units, pending_units
+from hsdump.running.progress import Progress
 
 
 async def run_task(job_file: Path, task: int) -> int:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from hsdump.errors import EngineDownError
-from hsdump.store.engine_record import EngineRecord
-from hsdump.store.order import Order
-from hsdump.store.receipt import Receipt
+from hsdump.capture.order import Order
+from hsdump.capture.receipt import Receipt
+from hsdump.core.errors import EngineDownError
+from hsdump.dump.engine_record import EngineRecord
 
 Advance = Callable[[int], None]  # told the tokens of each conversation that has been computed
 

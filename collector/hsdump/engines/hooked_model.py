@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from hsdump.config import RunConfig
-from hsdump.errors import UsageError, first_line
-from hsdump.store.formats import POST, PRE
-from hsdump.store.norm import FinalNorm, final_norm_modules, fit_norm
-from hsdump.store.settings import DumpSettings
+from hsdump.core.errors import UsageError, first_line
+from hsdump.dump.settings import DumpSettings
+from hsdump.states.layout import POST, PRE
+from hsdump.states.norm import FinalNorm, final_norm_modules, fit_norm
 
 
 class _EnoughError(Exception):

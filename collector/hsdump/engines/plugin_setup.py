@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from hsdump.engines.vllm_command import cpu_build, flag_value
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.servers.vllm_command import cpu_build, flag_value
 
 ENV_NAME = "HSDUMP_PLUGIN"
 WORKER_CLASS = "hsdump_vllm.worker.CaptureWorker"

@@ -7,17 +7,17 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
-from hsdump.channel import Channel, ServerInfo
+from hsdump.capture.channel import Channel, ServerInfo
 from hsdump.config import RunConfig
+from hsdump.core.errors import UsageError
+from hsdump.core.model_facts import ModelFacts, captured_layers, read_model_facts
+from hsdump.core.terminal import log
+from hsdump.dump.settings import DumpSettings
 from hsdump.engines.base import Engine
 from hsdump.engines.plugin_setup import PluginSetup
-from hsdump.engines.servers import OwnedServer, RunningServer
-from hsdump.engines.vllm_command import cpu_build, gpus_per_engine, vllm_installed
 from hsdump.engines.vllm_engine import VllmEngine
-from hsdump.errors import UsageError
-from hsdump.model_facts import ModelFacts, captured_layers, read_model_facts
-from hsdump.store.settings import DumpSettings
-from hsdump.terminal import log
+from hsdump.servers.owned import OwnedServer, RunningServer
+from hsdump.servers.vllm_command import cpu_build, gpus_per_engine, vllm_installed
 
 Served = tuple[RunningServer, Channel]
 

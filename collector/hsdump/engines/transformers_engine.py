@@ -8,16 +8,16 @@ from importlib import metadata
 
 import torch
 
+from hsdump.capture.order import Order
+from hsdump.capture.receipt import Fault, Receipt
+from hsdump.capture.writer import UnitWriter
 from hsdump.config import RunConfig
+from hsdump.core.weights import weights_revision
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.settings import DumpSettings
 from hsdump.engines.base import Advance
 from hsdump.engines.hooked_model import HookedModel
 from hsdump.engines.vllm_engine import PROBE_TOKENS
-from hsdump.store.engine_record import EngineRecord
-from hsdump.store.order import Order
-from hsdump.store.receipt import Fault, Receipt
-from hsdump.store.settings import DumpSettings
-from hsdump.store.writer import UnitWriter
-from hsdump.weights import weights_revision
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 16384
 MOST_PADDING = 0.1

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from hsdump.channel import (
+from hsdump.capture.channel import (
     COUNT_ARG,
     KEY_ARG,
     RESTARTED,
@@ -19,16 +19,16 @@ from hsdump.channel import (
     ServerInfo,
     new_key,
 )
+from hsdump.capture.order import Order
+from hsdump.capture.receipt import Fault, Receipt
+from hsdump.core.errors import EngineDownError, HsdumpError, UsageError
+from hsdump.core.tasks import cancel_all, run_all
+from hsdump.dump.engine_record import EngineRecord
 from hsdump.engines.base import Advance, CrashedOnError
-from hsdump.engines.client import RefusedError
-from hsdump.engines.servers import RunningServer
 from hsdump.engines.window import Window
-from hsdump.errors import EngineDownError, HsdumpError, UsageError
-from hsdump.store.engine_record import EngineRecord
-from hsdump.store.order import Order
-from hsdump.store.receipt import Fault, Receipt
-from hsdump.store.unit import Conversation, common_prefix
-from hsdump.tasks import cancel_all, run_all
+from hsdump.servers.client import RefusedError
+from hsdump.servers.owned import RunningServer
+from hsdump.states.conversation import Conversation, common_prefix
 
 MAX_INFLIGHT = 512
 SENT_STEPS = 5  # two run under async scheduling, the next must find a full batch, and HTTP lags

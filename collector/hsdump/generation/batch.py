@@ -9,7 +9,10 @@ from pathlib import Path
 
 import xxhash
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.tasks import interruptible, run_to_end
+from hsdump.core.terminal import log
+from hsdump.files.commit import storage_errors
 from hsdump.generation import transfer
 from hsdump.generation.batch_file import inspect_batch
 from hsdump.generation.config import BatchConfig
@@ -20,9 +23,6 @@ from hsdump.generation.metrics import serve_metrics
 from hsdump.generation.openai_job import OpenAIJob
 from hsdump.generation.progress import GenerationSummary
 from hsdump.inputs.sources import Source, file_source
-from hsdump.store.commit import storage_errors
-from hsdump.tasks import interruptible, run_to_end
-from hsdump.terminal import log
 
 
 def batch(config: BatchConfig) -> GenerationSummary:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
 from hsdump.generation.config import BatchConfig
 from hsdump.generation.job import Job
 from hsdump.generation.rows import Row, id_counter, read_rows

@@ -6,11 +6,11 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from hsdump.deadline import DeadlineOptions
-from hsdump.engines.options import ServerOptions
+from hsdump.core.deadline import DeadlineOptions
+from hsdump.core.options import Name
 from hsdump.generation.options import RewriteOptions, SamplingOptions
 from hsdump.inputs.options import InputOptions
-from hsdump.options import Name
+from hsdump.servers.options import ServerOptions
 from hsdump.tokens.options import TemplateOptions
 
 # No reply comes before a whole answer is written, and a chain of thought can take half an hour.

@@ -5,14 +5,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hsdump.engines.client import RefusedError
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.terminal import log
 from hsdump.generation.batch_file import BatchJob
 from hsdump.generation.config import BatchConfig
 from hsdump.generation.endpoint import Endpoint, WrongReplyError, model_options
 from hsdump.generation.rows import Outcome, Row, Sample
 from hsdump.inputs.sources import Source
-from hsdump.terminal import log
+from hsdump.servers.client import RefusedError
 from hsdump.tokens.loading import load_tokenizer
 from hsdump.tokens.tokenized import TextTokenizer
 

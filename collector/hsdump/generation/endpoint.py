@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from hsdump.engines.servers import OwnedServer, RunningServer
-from hsdump.errors import HsdumpError, UsageError
+from hsdump.core.errors import HsdumpError, UsageError
+from hsdump.core.options import ModelOptions
 from hsdump.generation.config import JobOptions
-from hsdump.options import ModelOptions
+from hsdump.servers.owned import OwnedServer, RunningServer
 
 
 class WrongReplyError(HsdumpError):

@@ -8,8 +8,7 @@ from typing import Any
 
 import xxhash
 
-from hsdump.engines.client import RefusedError
-from hsdump.engines.servers import RunningServer
+from hsdump.core.tasks import run_all, run_to_end
 from hsdump.generation.config import GenerateConfig
 from hsdump.generation.endpoint import (
     Endpoint,
@@ -27,7 +26,8 @@ from hsdump.inputs.conversation import Chat, RowError, Tokens
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import Source, find_sources
-from hsdump.tasks import run_all, run_to_end
+from hsdump.servers.client import RefusedError
+from hsdump.servers.owned import RunningServer
 
 # A sample's later requests step the seed by this, or each would repeat the first one's noise.
 _SEED_STRIDE = 2**40

@@ -12,8 +12,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hsdump.engines.servers import RunningServer
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.tasks import cancel_all, interruptible, run_all
+from hsdump.core.terminal import log
 from hsdump.generation.config import JobOptions
 from hsdump.generation.endpoint import Endpoint
 from hsdump.generation.journal import Journal, errors_path, progress_path
@@ -22,8 +23,7 @@ from hsdump.generation.progress import GenerationSummary, Progress, keep_log
 from hsdump.generation.rows import Outcome, Row, read_rows
 from hsdump.inputs.conversation import RowError
 from hsdump.inputs.sources import Source
-from hsdump.tasks import cancel_all, interruptible, run_all
-from hsdump.terminal import log
+from hsdump.servers.owned import RunningServer
 
 ERRORS_SHOWN = 10
 SPARE_DESCRIPTORS = 128

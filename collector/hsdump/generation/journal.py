@@ -16,11 +16,11 @@ from typing import Any, BinaryIO, Self
 
 import xxhash
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.options import flag
+from hsdump.core.terminal import log
+from hsdump.files.commit import storage_errors, sync
 from hsdump.generation.rows import Outcome, Row, json_line
-from hsdump.options import flag
-from hsdump.store.commit import storage_errors, sync
-from hsdump.terminal import log
 
 VERSION = 1
 _AFRESH = "use another --output-file, or --overwrite to discard it"

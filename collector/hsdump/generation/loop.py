@@ -8,15 +8,15 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hsdump.engines.client import RefusedError
-from hsdump.engines.servers import OwnedServer
-from hsdump.errors import EngineDownError
+from hsdump.core.errors import EngineDownError
+from hsdump.core.tasks import cancel_all
+from hsdump.core.terminal import log
 from hsdump.generation.endpoint import Endpoint, WrongReplyError
 from hsdump.generation.rows import Outcome, Row
 from hsdump.generation.suspects import Suspects
 from hsdump.inputs.conversation import RowError
-from hsdump.tasks import cancel_all
-from hsdump.terminal import log
+from hsdump.servers.client import RefusedError
+from hsdump.servers.owned import OwnedServer
 
 MAX_RESTARTS = 3  # in a row, with no answer in between and no step in the search for a culprit
 COMEBACK_SECONDS = 600  # for a server that somebody else runs

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
 from hsdump.generation.job import Job
 from hsdump.generation.progress import GenerationSummary, engine_metrics
 

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from hsdump.engines.client import RefusedError
 from hsdump.generation.batch_file import BatchJob
 from hsdump.generation.endpoint import Endpoint
 from hsdump.generation.rows import Outcome, Row, Sample
+from hsdump.servers.client import RefusedError
 
 _EXACT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 _SUFFIX_ROUTES = ("/score", "/rerank")

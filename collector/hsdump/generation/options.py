@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from hsdump.errors import UsageError
-from hsdump.options import Options
+from hsdump.core.errors import UsageError
+from hsdump.core.options import Options
 
 # Sent with every request: what is left out comes from the model's generation_config.json.
 PLAIN_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}

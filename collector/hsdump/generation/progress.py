@@ -13,11 +13,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from hsdump.errors import HsdumpError
+from hsdump.core.errors import HsdumpError
+from hsdump.core.terminal import log
 from hsdump.generation.endpoint import Endpoint
 from hsdump.generation.journal import append_line
 from hsdump.generation.rows import Outcome
-from hsdump.terminal import log
 
 LOG_SECONDS: float = 60
 METRICS_SECONDS = 5

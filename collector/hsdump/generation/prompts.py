@@ -8,11 +8,11 @@ from typing import Any
 
 import xxhash
 
-from hsdump.engines.client import RefusedError
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.options import ModelOptions
 from hsdump.generation.endpoint import Endpoint
 from hsdump.inputs.conversation import Chat
-from hsdump.options import ModelOptions
+from hsdump.servers.client import RefusedError
 from hsdump.tokens.loading import read_template_file
 from hsdump.tokens.options import TemplateOptions
 from hsdump.tokens.renderer import Renderer

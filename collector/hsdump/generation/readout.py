@@ -6,7 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.tasks import run_all, run_to_end
+from hsdump.core.terminal import log
 from hsdump.generation.choices import LETTERS, Item, read_item
 from hsdump.generation.config import ReadoutConfig
 from hsdump.generation.endpoint import (
@@ -23,8 +25,6 @@ from hsdump.generation.prompts import END_THINK, THINK, Prompter, prompt_setting
 from hsdump.generation.rows import Outcome, Row, Sample
 from hsdump.inputs.conversation import RowError
 from hsdump.inputs.sources import Source, file_source
-from hsdump.tasks import run_all, run_to_end
-from hsdump.terminal import log
 
 
 def readout(config: ReadoutConfig) -> GenerationSummary:

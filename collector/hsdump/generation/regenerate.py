@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hsdump.config import RunConfig
-from hsdump.engines.servers import RunningServer
-from hsdump.errors import HsdumpError
+from hsdump.core.errors import HsdumpError
+from hsdump.core.model_facts import read_model_facts
+from hsdump.core.terminal import log
+from hsdump.files.commit import commit_bytes
 from hsdump.generation.config import GenerateConfig
 from hsdump.generation.generate import generate_on, generate_settings, input_sources
 from hsdump.generation.journal import errors_path
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.sources import Source
-from hsdump.model_facts import read_model_facts
-from hsdump.store.commit import commit_bytes
-from hsdump.terminal import log
+from hsdump.servers.owned import RunningServer
 
 FILE_NAME = "regenerated.jsonl"
 _RECEIPT = ".regenerated.done"

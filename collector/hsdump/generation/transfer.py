@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from hsdump.engines.client import PASSING_STATUSES
-from hsdump.errors import HsdumpError, UsageError
-from hsdump.store.commit import storage_errors
-from hsdump.terminal import log
+from hsdump.core.errors import HsdumpError, UsageError
+from hsdump.core.terminal import log
+from hsdump.files.commit import storage_errors
+from hsdump.servers.client import PASSING_STATUSES
 
 ATTEMPTS = 5
 PAUSE_SECONDS: float = 5

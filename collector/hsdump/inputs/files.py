@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
 from hsdump.inputs.json_rows import split_rows
 from hsdump.inputs.records import Payload
 from hsdump.inputs.text_stream import read_text

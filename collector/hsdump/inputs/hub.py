@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
 from hsdump.inputs.files import file_fingerprint, file_rows
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.records import Payload

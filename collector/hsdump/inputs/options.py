@@ -1,4 +1,4 @@
-from hsdump.options import Names, Options
+from hsdump.core.options import Names, Options
 
 
 class InputOptions(Options):

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.terminal import log, printable
 from hsdump.inputs import hub
 from hsdump.inputs.files import file_fingerprint, file_rows
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.records import Payload, Record
-from hsdump.terminal import log, printable
 
 _DATA_FILE = re.compile(
     r"\.(jsonl?|ndjson|jsonlines)(\.(gz|gzip|zst|zstd|bz2|xz))?$|\.(parquet|pq|arrow|feather)$",

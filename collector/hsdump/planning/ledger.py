@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from hsdump.dump.plan import Plan
+from hsdump.dump.plan_part import ABSENT, LEDGER_SCHEMA, PLANNED, SUPERSEDED, Tally
 from hsdump.inputs.conversation import RowError
 from hsdump.planning.part_files import table_of
 from hsdump.planning.scanner import Scanned
 from hsdump.planning.scratch import Holder, Ids
-from hsdump.store.plan import Plan
-from hsdump.store.plan_part import ABSENT, LEDGER_SCHEMA, PLANNED, SUPERSEDED, Tally
 
 ROWS_PER_GROUP = 16384
 _UNSEEN, _CHANGED, _SEEN = range(3)

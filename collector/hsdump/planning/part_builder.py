@@ -9,18 +9,18 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from hsdump.errors import HsdumpError
+from hsdump.core.errors import HsdumpError
+from hsdump.dump import plan_part as layout
+from hsdump.dump.plan import Plan, part_folder
+from hsdump.dump.plan_part import Part, PlannedInput
 from hsdump.inputs.records import Record
 from hsdump.inputs.sources import Source
 from hsdump.planning.ledger import Ledger
-from hsdump.planning.packing import Entry, pack, sort_on_disk
 from hsdump.planning.part_files import UNITS_PER_FILE, parquet_writer, write_catalog, write_units
-from hsdump.planning.pool import Batch, scan_all
+from hsdump.planning.processes import Batch, scan_all
 from hsdump.planning.scanner import Scanner
 from hsdump.planning.scratch import Ids, KnownRows, database
-from hsdump.store import plan_part as layout
-from hsdump.store.plan import Plan, part_folder
-from hsdump.store.plan_part import Part, PlannedInput
+from hsdump.planning.units import Entry, pack, sort_on_disk
 
 BATCH_ROWS = 64
 _BATCH_CHARS = 2**20

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hsdump.planning.packing import PackedUnit
-from hsdump.store import plan_part as layout
-from hsdump.store.plan import read_groups
+from hsdump.dump import plan_part as layout
+from hsdump.dump.plan import read_groups
+from hsdump.planning.units import PackedUnit
 
 UNITS_PER_FILE = 256
 

@@ -5,19 +5,19 @@ import datetime
 import os
 
 from hsdump.config import RunConfig
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.model_facts import ModelFacts, captured_layers, read_model_facts
+from hsdump.core.weights import weights_revision
+from hsdump.dump.plan import Plan, building, commit_part, part_folder
+from hsdump.dump.plan_part import PlannedInput
+from hsdump.dump.settings import FILE_NAME, DumpSettings
+from hsdump.files.commit import commit_bytes, remove_dead_temps
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.sources import Source, find_sources
-from hsdump.model_facts import ModelFacts, captured_layers, read_model_facts
 from hsdump.planning.part_builder import OvertakenError, PartBuilder
 from hsdump.planning.scanner import Scanner
-from hsdump.store.commit import commit_bytes, remove_dead_temps
-from hsdump.store.formats import resolve_format
-from hsdump.store.plan import Plan, building, commit_part, part_folder
-from hsdump.store.plan_part import PlannedInput
-from hsdump.store.settings import FILE_NAME, DumpSettings
+from hsdump.states.layout import resolve_format
 from hsdump.tokens.encoder import Encoder
-from hsdump.weights import weights_revision
 
 _COLUMN_FLAGS = {name for name in InputOptions.model_fields if name.endswith("_column")}
 _TOKEN_SETTINGS = {

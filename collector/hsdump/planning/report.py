@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hsdump.accounting import Status, describe, status
 from hsdump.config import Dtype, RunConfig
+from hsdump.core.terminal import format_bytes
+from hsdump.dump.folder import Dump
+from hsdump.dump.space import bytes_free, bytes_needed
+from hsdump.dump.status import Status, describe, status
 from hsdump.planning.planner import make_plan
 from hsdump.planning.showing import Placed, Run, decode_runs, planned_conversations, render
-from hsdump.planning.space import bytes_free, bytes_needed
-from hsdump.store.dump import Dump
-from hsdump.terminal import format_bytes
 
 _BAR_WIDTH = 40
 _EXAMPLE_RUNS, _EXAMPLE_RUN_CHARS = 8, 600

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import xxhash
 
+from hsdump.core.model_facts import ModelFacts
 from hsdump.inputs.conversation import Chat, RowError, Tokens, unsupported
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.records import Record
 from hsdump.inputs.rows import parse_row, row_id
-from hsdump.model_facts import ModelFacts
 from hsdump.planning.scratch import KnownRows, Outcome
 from hsdump.tokens.encoder import Encoded, Encoder
 

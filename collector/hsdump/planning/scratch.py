@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from hsdump.store.plan import Plan
+from hsdump.dump.plan import Plan
 
 _CACHE_KIB = 32 * 1024
 

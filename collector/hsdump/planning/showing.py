@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from hsdump.errors import UsageError
-from hsdump.options import ModelOptions
-from hsdump.store.plan import Plan
-from hsdump.store.unit import Conversation
-from hsdump.terminal import log, printable
+from hsdump.core.errors import UsageError
+from hsdump.core.options import ModelOptions
+from hsdump.core.terminal import log, printable
+from hsdump.dump.plan import Plan
+from hsdump.states.conversation import Conversation
 from hsdump.tokens.loading import load_tokenizer
 
 _FIRST_WINDOW_TOKENS, _MOST_WINDOW_TOKENS = 2**16, 2**25

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as distributed
 from torch.utils.data import Sampler
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
 
 
 class LengthBucketSampler(Sampler[list[int]]):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from hsdump.errors import DamagedError
+from hsdump.core.errors import DamagedError
+from hsdump.dump.settings import FILE_NAME
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
-from hsdump.store.settings import FILE_NAME
 
 Item = dict[str, Any]
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from hsdump.errors import DamagedError
+from hsdump.core.errors import DamagedError
+from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
 from hsdump.reading.states import StateReader
-from hsdump.reading.stored import Stored
-from hsdump.store.dump import Dump
-from hsdump.store.plan import Plan
+from hsdump.states.stored import Stored
 
 
 class DumpSource:

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from hsdump.config import Format
-from hsdump.errors import DamagedError, UsageError
-from hsdump.reading.stored import Stored
-from hsdump.reading.trainer_files import load_torch_file, read_speculators_file, read_torch_file
-from hsdump.store.arrow_dataset import STATE_FILE
-from hsdump.store.formats import SUFFIXES
-from hsdump.store.row_numbers import PUBLISHED
+from hsdump.core.errors import DamagedError, UsageError
+from hsdump.formats.speculators_dataset import STATE_FILE
+from hsdump.formats.speculators_rows import PUBLISHED
+from hsdump.formats.torch_files import load_torch_file, read_speculators_file, read_torch_file
+from hsdump.states.layout import SUFFIXES
+from hsdump.states.stored import Stored
 
 
 class FolderSource:

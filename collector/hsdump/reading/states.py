@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hsdump.errors import DamagedError
-from hsdump.reading.shard import Shard, open_shard
-from hsdump.reading.stored import MismatchError, Stored
-from hsdump.reading.trainer_files import read_speculators_file, read_torch_file
-from hsdump.store.dump import Dump
-from hsdump.store.engine_record import EngineRecord
-from hsdump.store.formats import POST, PRE
-from hsdump.store.norm import FinalNorm
-from hsdump.store.packing import TORCH_DTYPES
-from hsdump.store.unit import Conversation
+from hsdump.capture.packing import TORCH_DTYPES
+from hsdump.core.errors import DamagedError
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.folder import Dump
+from hsdump.formats.shards import Shard, open_shard
+from hsdump.formats.torch_files import read_speculators_file, read_torch_file
+from hsdump.states.conversation import Conversation
+from hsdump.states.layout import POST, PRE
+from hsdump.states.norm import FinalNorm
+from hsdump.states.stored import MismatchError, Stored
 
 
 class StateReader:

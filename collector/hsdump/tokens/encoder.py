@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hsdump.core.options import ModelOptions
 from hsdump.inputs.conversation import Chat, RowError, Tokens
-from hsdump.options import ModelOptions
 from hsdump.tokens.masker import Masker
 from hsdump.tokens.options import TokenOptions
 from hsdump.tokens.renderer import Renderer

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hsdump.errors import UsageError
-from hsdump.options import ModelOptions
+from hsdump.core.errors import UsageError
+from hsdump.core.options import ModelOptions
 
 _VOCABULARY_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
-from hsdump.options import Options
+from hsdump.core.options import Options
 
 
 def _from_json(value: Any) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 import xxhash
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
+from hsdump.core.options import ModelOptions
 from hsdump.inputs.conversation import Chat
-from hsdump.options import ModelOptions
 from hsdump.tokens.loading import load_tokenizer, read_template_file
 from hsdump.tokens.options import TemplateOptions
 from hsdump.tokens.template import Template

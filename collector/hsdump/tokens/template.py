@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from hsdump.errors import UsageError
+from hsdump.core.errors import UsageError
 from hsdump.inputs.conversation import RowError
 
 Message = dict[str, Any]

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from hsdump.store.dump import Dump
-from hsdump.store.engine_record import EngineRecord
-from hsdump.store.formats import POST, PRE, make_layout, slot_label
-from hsdump.store.plan import Plan
-from hsdump.store.settings import DumpSettings
-from hsdump.terminal import printable
+from hsdump.core.terminal import printable
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.folder import Dump
+from hsdump.dump.origin import Origin
+from hsdump.dump.plan import Plan
+from hsdump.dump.settings import DumpSettings
+from hsdump.states.layout import POST, PRE, make_layout, slot_label
 from hsdump.trainers.flags import Advice, advise
-from hsdump.trainers.origin import Origin
 
 GENERATED = "<!-- Written by hsdump. Delete this line to keep your own edits. -->"
 

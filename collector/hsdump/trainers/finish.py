@@ -5,11 +5,11 @@ import os
 import shlex
 from pathlib import Path
 
-from hsdump.store import speculators
-from hsdump.store.commit import commit_if_changed
-from hsdump.store.dump import Dump
-from hsdump.store.plan import Plan
-from hsdump.terminal import printable
+from hsdump.core.terminal import printable
+from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
+from hsdump.files.commit import commit_if_changed
+from hsdump.formats import speculators
 from hsdump.trainers.card import GENERATED, Description, describe
 
 CARD_FILE, FLAGS_FILE = "README.md", "trainer_flags.txt"

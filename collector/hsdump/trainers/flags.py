@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hsdump.model_facts import DFLASH_LAYERS
-from hsdump.store.settings import DumpSettings
+from hsdump.core.model_facts import DFLASH_LAYERS
+from hsdump.dump.settings import DumpSettings
 
 
 @dataclass(frozen=True)

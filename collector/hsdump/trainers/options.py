@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from hsdump.config import Dtype, Format, Layers, ShareOptions
-from hsdump.options import Options
+from hsdump.core.options import Options
 
 VocabFormat = Literal["modelopt", "speculators", "specforge"]
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from hsdump.errors import HsdumpError, UsageError
-from hsdump.store import settings
-from hsdump.store.commit import TEMP_FOLDER, commit_if_changed
-from hsdump.store.dump import Dump
-from hsdump.store.plan import Plan
+from hsdump.core.errors import HsdumpError, UsageError
+from hsdump.dump import settings
+from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
+from hsdump.files.commit import TEMP_FOLDER, commit_if_changed
 from hsdump.trainers.flags import Advice, yaml_text
 from hsdump.trainers.options import VocabConfig, VocabFormat
 

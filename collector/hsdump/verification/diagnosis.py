@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hsdump.store.formats import POST, PRE, slot_label
+from hsdump.states.layout import POST, PRE, slot_label
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_model import TWICE
 from hsdump.verification.scores import EARLY, LATE, Fit, Score, pool

@@ -5,13 +5,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from hsdump.errors import DamagedError
-from hsdump.store import speculators
-from hsdump.store.dump import Dump
-from hsdump.store.engine_record import FILE_NAME as ENGINE_FILE
-from hsdump.store.formats import SUFFIXES
-from hsdump.store.plan import Plan
-from hsdump.store.row_numbers import INCOMING
+from hsdump.core.errors import DamagedError
+from hsdump.dump.engine_record import FILE_NAME as ENGINE_FILE
+from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
+from hsdump.formats import speculators
+from hsdump.formats.speculators_rows import INCOMING
+from hsdump.states.layout import SUFFIXES
 from hsdump.verification.findings import Findings, check_all
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.plan_check import CheckedPlan

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from hsdump.errors import DamagedError, HsdumpError
-from hsdump.reading.stored import MismatchError
+from hsdump.core.errors import DamagedError, HsdumpError
+from hsdump.states.stored import MismatchError
 
 T = TypeVar("T")
 R = TypeVar("R")

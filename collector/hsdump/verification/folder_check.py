@@ -3,16 +3,16 @@
 from collections import Counter
 from pathlib import Path
 
-from hsdump.errors import DamagedError
+from hsdump.core.errors import DamagedError
+from hsdump.files.checksums import check_file
+from hsdump.formats.speculators_rows import PUBLISHED
 from hsdump.reading.folder_source import FolderSource
-from hsdump.reading.stored import Stored
-from hsdump.store.row_numbers import PUBLISHED
-from hsdump.verification.checksums import check_file
+from hsdump.states.stored import Stored
+from hsdump.states.values import check_values
 from hsdump.verification.findings import Findings, check_all
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.repair import set_aside
 from hsdump.verification.result import VerifyResult
-from hsdump.verification.values import check_values
 
 
 def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyResult) -> None:

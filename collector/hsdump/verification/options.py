@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hsdump.config import Format, Layers
-from hsdump.options import Name, Options
+from hsdump.core.options import Name, Options
 
 Cosine = Annotated[float, Field(gt=0, le=1)]
 

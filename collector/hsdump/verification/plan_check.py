@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hsdump.errors import DamagedError, HsdumpError
-from hsdump.store.plan import Plan
-from hsdump.store.plan_part import LEDGER_SCHEMA
-from hsdump.store.unit import Conversation
+from hsdump.core.errors import DamagedError, HsdumpError
+from hsdump.dump.plan import Plan
+from hsdump.dump.plan_part import LEDGER_SCHEMA
+from hsdump.states.conversation import Conversation
 
 
 class CheckedPlan:

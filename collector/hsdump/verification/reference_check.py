@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import torch
 from tqdm import tqdm
 
-from hsdump.errors import DamagedError, UsageError
-from hsdump.model_facts import DFLASH_LAYERS, resolve_layers
+from hsdump.core.errors import DamagedError, UsageError
+from hsdump.core.model_facts import DFLASH_LAYERS, resolve_layers
+from hsdump.dump.origin import Origin
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
-from hsdump.reading.stored import Stored
-from hsdump.store.formats import POST, PRE
-from hsdump.trainers.origin import Origin
+from hsdump.states.layout import POST, PRE
+from hsdump.states.stored import Stored
 from hsdump.verification.diagnosis import MOST_ROUNDING, Slot, Thresholds, diagnose
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_model import ReferenceModel

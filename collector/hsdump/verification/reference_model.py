@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from hsdump.errors import HsdumpError, UsageError, first_line
-from hsdump.store.formats import POST, PRE
-from hsdump.store.packing import TORCH_DTYPES
+from hsdump.capture.packing import TORCH_DTYPES
+from hsdump.core.errors import HsdumpError, UsageError, first_line
+from hsdump.states.layout import POST, PRE
 from hsdump.verification.options import VerifyOptions
 
 TWICE = "twice"  # the final norm applied to its own output

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from hsdump.store.commit import make_folder, storage_errors, sync
+from hsdump.files.commit import make_folder, storage_errors, sync
 
 FOLDER, SUFFIX = "damaged", ".damaged"
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from tqdm import tqdm
 
-from hsdump.model_facts import read_model_facts
-from hsdump.options import ModelOptions
+from hsdump.core.model_facts import read_model_facts
+from hsdump.core.options import ModelOptions
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_model import ReferenceModel
 from hsdump.verification.scores import Score, pool, score

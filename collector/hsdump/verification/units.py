@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hsdump.errors import DamagedError
-from hsdump.reading.shard import Shard
+from hsdump.core.errors import DamagedError
+from hsdump.dump.folder import Dump
+from hsdump.files.checksums import check_file, check_tensors
+from hsdump.files.safetensors_reader import TensorFile
+from hsdump.formats.shards import Shard
 from hsdump.reading.states import StateReader, check_tokens
-from hsdump.reading.stored import MismatchError
-from hsdump.reading.tensor_file import TensorFile
-from hsdump.store.dump import Dump
-from hsdump.store.formats import PRE, slot_label
-from hsdump.store.norm import FinalNorm
-from hsdump.store.unit import Conversation
-from hsdump.verification.checksums import check_file, check_tensors
+from hsdump.states.conversation import Conversation
+from hsdump.states.layout import PRE, slot_label
+from hsdump.states.norm import FinalNorm
+from hsdump.states.stored import MismatchError
+from hsdump.states.values import Flaw, check_values, find_flaw
 from hsdump.verification.findings import Findings
-from hsdump.verification.values import Flaw, check_values, find_flaw
 
 Planned = Mapping[int, Conversation]
 

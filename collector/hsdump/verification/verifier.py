@@ -4,20 +4,20 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hsdump.errors import DamagedError, UsageError
-from hsdump.model_facts import read_model_facts
-from hsdump.options import ModelOptions
+from hsdump.core.errors import DamagedError, UsageError
+from hsdump.core.model_facts import read_model_facts
+from hsdump.core.options import ModelOptions
+from hsdump.core.terminal import log
+from hsdump.core.weights import weights_revision
+from hsdump.dump.folder import Dump
+from hsdump.dump.settings import FILE_NAME, DumpSettings
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
-from hsdump.store.dump import Dump
-from hsdump.store.settings import FILE_NAME, DumpSettings
-from hsdump.terminal import log
 from hsdump.verification.dump_check import check_dump
 from hsdump.verification.folder_check import check_folder
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_check import check_reference
 from hsdump.verification.result import VerifyResult
-from hsdump.weights import weights_revision
 
 
 def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:

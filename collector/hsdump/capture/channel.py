@@ -1,0 +1,159 @@
+"""The meta channel: a private folder through which a client and a server's plugin talk.
+
+The client writes KEY.meta and names KEY in each request; the plugin answers with KEY.receipt.
+Paths and masks travel only here, never over HTTP.
+"""
+
+import contextlib
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hsdump.capture.order import Order
+from hsdump.capture.receipt import Receipt
+from hsdump.config import ChannelOptions, Dtype
+from hsdump.core.errors import HsdumpError, UsageError
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.files.commit import storage_errors
+
+# In a request's vllm_xargs: the key, its first prompt's slot, and how many prompts it has.
+KEY_ARG, SLOT_ARG, COUNT_ARG = "hsdump_meta", "hsdump_slot", "hsdump_count"
+KEY_PATTERN = re.compile(r"[0-9a-zA-Z_-]{1,64}")
+RESTARTED = "restarted"  # the reason given when an order was meant for another server
+MAX_FILE_BYTES = 1 << 30
+TOUCH_SECONDS = 10  # how often a client shows that it still waits
+
+Message = TypeVar("Message", bound=BaseModel)
+
+
+class ChannelError(HsdumpError):
+    """A meta file cannot be used."""
+
+
+class ServerInfo(BaseModel):
+    """What a server captures: its answer to a probe."""
+
+    instance: str  # new at every start
+    model: str
+    revision: str | None
+    num_layers: int
+    hidden_size: int
+    layers: tuple[int, ...]
+    final_state: bool
+    dtype: Dtype
+    max_model_len: int
+    step_tokens: int
+    skips_blocks: bool = False
+    adapter: str | None = None  # the folder of the LoRA adapter that the probe named
+    adapter_revision: str | None = None
+    record: EngineRecord
+
+
+class Meta(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    protocol: Literal[1] = 1
+    order: Order | None  # None asks for the server's info: a probe
+    instance: str | None = None  # the server that the order is meant for
+    lora: str | None = None
+
+
+class Answer(Receipt):
+    server: ServerInfo | None = None
+
+
+def new_key() -> str:
+    return os.urandom(16).hex()
+
+
+def _read_own_file(path: Path) -> bytes:
+    """Read a regular file of this user's. It names where we write, so nobody else's will do."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid():
+                raise ChannelError(f"{path} belongs to another user")
+            if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+                raise ChannelError(f"{path} is not a regular file of at most 1 GiB")
+            return file.read()
+    except OSError as error:
+        raise ChannelError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_message(path: Path, kind: type[Message]) -> Message:
+    try:
+        return kind.model_validate_json(_read_own_file(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"{part}: " for part in first["loc"])
+        raise ChannelError(f"{path} is malformed: {place}{first['msg']}") from None
+
+
+class Channel:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        _make_private(self.folder)
+
+    @classmethod
+    def of(cls, options: ChannelOptions) -> "Channel":
+        # Not $TMPDIR: it often differs between a server's job and its client's.
+        root = options.channel_dir or Path(f"/tmp/hsdump-{os.geteuid()}")
+        _make_private(root)
+        return cls(root / (options.meta_channel_id or "default"))
+
+    def meta_path(self, key: str) -> Path:
+        return self.folder / f"{key}.meta"
+
+    def receipt_path(self, key: str) -> Path:
+        return self.folder / f"{key}.receipt"
+
+    def post(self, key: str, meta: Meta) -> None:
+        self._write(self.meta_path(key), meta)
+
+    def read_meta(self, key: str) -> Meta:
+        return read_message(self.meta_path(key), Meta)
+
+    def answer(self, key: str, answer: Answer) -> None:
+        self._write(self.receipt_path(key), answer)
+
+    def answered(self) -> set[str]:
+        # A listing, since NFS caches that a name does not exist.
+        names = os.listdir(self.folder)
+        return {name.removesuffix(".receipt") for name in names if name.endswith(".receipt")}
+
+    def read_answer(self, key: str) -> Answer:
+        return read_message(self.receipt_path(key), Answer)
+
+    def withdraw(self, key: str) -> None:
+        """End an attempt. If it is unfinished, the plugin discards its files."""
+        for path in (self.meta_path(key), self.receipt_path(key)):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def _write(self, path: Path, message: BaseModel) -> None:
+        temp = self.folder / f"{new_key()}.tmp"
+        with storage_errors(path):
+            _make_private(self.folder)  # /tmp is swept on some machines
+            try:
+                with open(os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                    file.write(message.model_dump_json().encode())
+                temp.replace(path)
+            finally:
+                temp.unlink(missing_ok=True)
+
+
+def _make_private(folder: Path) -> None:
+    with storage_errors(folder):
+        if not folder.parent.is_dir():
+            _make_private(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        ours = folder.lstat().st_uid == folder.stat().st_uid == os.geteuid()
+        if not ours or folder.stat().st_mode & stat.S_IWOTH:
+            raise UsageError(
+                f"{folder} cannot be the meta channel, as other users can write to it: "
+                "give --channel-dir a folder of your own"
+            )

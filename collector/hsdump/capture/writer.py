@@ -1,0 +1,186 @@
+"""The one writer behind the plugin, the embedded engine and exports."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from hsdump.capture.order import Order
+from hsdump.capture.packing import PackedRows, pack_on_host
+from hsdump.capture.receipt import Fault, Receipt
+from hsdump.capture.row_file import RowFile
+from hsdump.core.errors import HsdumpError
+from hsdump.files import commit
+from hsdump.formats.contents import conversation_contents, shard_contents
+from hsdump.states.conversation import assign_rows, slice_ranges
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive tokens of a conversation that go to consecutive rows of a file."""
+
+    slot: int  # the conversation's place in the order
+    first_token: int
+    first_row: int
+    count: int
+
+
+class _Target:
+    def __init__(self, file: RowFile, num_rows: int) -> None:
+        self.file = file
+        self.claimed = np.zeros(num_rows, bool)
+        self.unwritten = num_rows
+        self.spoilt = False
+
+
+class UnitWriter:
+    """Writes an order's rows as they come, and commits each file once it is whole.
+
+    One thread calls `claim`, and last `close`; any thread then calls `write`, once for every piece
+    claimed. `receipt` is set when all is committed, or when the writer is closed and idle. Every
+    fault goes into the receipt: nothing is raised.
+    """
+
+    def __init__(self, order: Order, committer: Executor | None = None) -> None:
+        self.order = order
+        self.receipt: Future[Receipt] = Future()
+        self._committer = committer
+        self._lock = threading.Lock()
+        self._result = Receipt()
+        self._busy = 0  # pieces and commits under way
+        self._closed = self._finished = False
+        paths = [order.root / name for name in order.files]
+        if order.format == "shards":
+            self._ranges, num_rows = assign_rows(order.conversations, order.share_prefixes)
+            contents = partial(shard_contents, order, self._ranges, num_rows)
+            self._targets = [_Target(RowFile(order.root, paths[0], contents), num_rows)]
+        else:
+            self._ranges = [[(0, len(conversation))] for conversation in order.conversations]
+            self._targets = [
+                _Target(RowFile(order.root, path, partial(conversation_contents, order, c)), len(c))
+                for path, c in zip(paths, order.conversations, strict=True)
+            ]
+        self._uncommitted = len(self._targets)
+
+    def claim(self, slot: int, first_token: int, count: int, most: int = 2**62) -> list[Piece]:
+        """The pieces of these tokens that no earlier call took, of at most `most` rows each."""
+        pieces = []
+        claimed, token = self._target(slot).claimed, first_token
+        for row, length in slice_ranges(self._ranges[slot], first_token, first_token + count):
+            free = ~claimed[row : row + length]
+            claimed[row : row + length] = True
+            edges = np.flatnonzero(np.diff(free, prepend=False, append=False))
+            for low, high in edges.reshape(-1, 2).tolist():
+                for at in range(low, high, most):
+                    pieces.append(Piece(slot, token + at, row + at, min(most, high - at)))
+            token += length
+        with self._lock:
+            if self._closed:
+                return []
+            self._busy += len(pieces)
+            self._result.computed_tokens += count
+        return pieces
+
+    def write(self, piece: Piece, rows: PackedRows | None, start: int = 0) -> None:
+        """Store a piece whose first token is row `start` of `rows`; None gives the piece up."""
+        target = self._target(piece.slot)
+        if rows is None:
+            target.spoilt = True
+        elif not self._result.error:
+            self._guarded(partial(self._store, piece, rows, start))
+        with self._lock:
+            target.unwritten -= piece.count
+            whole = not (target.unwritten or target.spoilt or self._result.error)
+        if whole and self._committer:
+            self._committer.submit(self._commit, target)
+        elif whole:
+            self._commit(target)
+        else:
+            self._release()
+
+    def add(self, slot: int, states: Mapping[str, torch.Tensor]) -> None:
+        """Claim and write a whole conversation, given each slot's states [T, H]."""
+        for piece in self.claim(slot, 0, len(self.order.conversations[slot])):
+            tokens = slice(piece.first_token, piece.first_token + piece.count)
+            rows = None
+            try:
+                layout = self.order.layout
+                rows = pack_on_host(layout, {name: states[name][tokens] for name in layout.slots})
+            finally:
+                self.write(piece, rows)
+
+    def close(self, error: Fault | None = None) -> None:
+        """No more rows will come. Files that are not whole by then are discarded."""
+        with self._lock:
+            if self._finished:
+                return
+            self._result.error = self._result.error or error
+            self._closed = True
+            self._busy += 1
+        self._release()
+
+    def _target(self, slot: int) -> _Target:
+        return self._targets[0 if self.order.format == "shards" else slot]
+
+    def _store(self, piece: Piece, rows: PackedRows, start: int) -> None:
+        target, stop = self._target(piece.slot), start + piece.count
+        if fault := rows.fault(start, stop, piece.first_token):
+            # The other rows are still checked, so that one attempt finds every bad conversation.
+            target.spoilt = True
+            self._result.faults.setdefault(piece.slot, Fault(reason=fault[0], detail=fault[1]))
+        elif not target.spoilt:
+            target.file.write(piece.first_row, rows.tensors(start, stop))
+
+    def _commit(self, target: _Target) -> None:
+        def commit_file() -> None:
+            size = target.file.commit()
+            with self._lock:
+                self._result.bytes += size
+                self._uncommitted -= 1
+
+        self._guarded(commit_file)
+        self._release()
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:  # whatever it is, it must fail this order and not the engine
+            known = isinstance(error, HsdumpError)
+            fault = Fault(
+                reason="storage" if known else "internal",
+                detail=str(error) if known else repr(error),
+            )
+            with self._lock:
+                self._result.error = self._result.error or fault
+                self._closed = True
+
+    def _release(self) -> None:
+        with self._lock:
+            self._busy -= 1
+            if self._busy or self._finished or (self._uncommitted and not self._closed):
+                return
+            self._finished = self._closed = True
+        if self._committer:
+            self._committer.submit(self._finish)
+        else:
+            self._finish()
+
+    def _finish(self) -> None:
+        for target in self._targets:
+            target.file.discard()
+        self._guarded(self._sync_folders)
+        result = self._result
+        if self._uncommitted and not (result.error or result.faults):
+            detail = "the engine skipped tokens, as it does when a request lacks a fresh cache_salt"
+            result.error = Fault(reason="missing_rows", detail=detail)
+        self.receipt.set_result(result)
+
+    def _sync_folders(self) -> None:
+        if self._uncommitted < len(self._targets):
+            for folder in {target.file.final.parent for target in self._targets}:
+                with commit.storage_errors(folder):
+                    commit.sync(folder)

@@ -1,0 +1,189 @@
+"""Reading a dump's plan: its units, their conversations, and the ledger of input rows.
+
+The plan is a series of parts, `plan/0000/`, `plan/0001/` and so on. A part is never edited.
+docs/planning.md describes the files.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hsdump.core.errors import DamagedError, UsageError, first_line
+from hsdump.dump import plan_part as layout
+from hsdump.dump.plan_part import Part
+from hsdump.files.commit import make_folder, storage_errors, sync, temp_path
+from hsdump.states.conversation import Conversation
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """Columns, by unit number."""
+
+    num_conversations: np.ndarray
+    num_tokens: np.ndarray
+    num_trained: np.ndarray
+    num_stored_rows: np.ndarray  # fewer than num_tokens where prefixes are shared
+    shared_prefixes: np.ndarray  # whether the unit was planned to share them
+
+    def __len__(self) -> int:
+        return len(self.num_conversations)
+
+
+class Plan:
+    """The parts that exist when it is opened. Holds no open file, so threads can share it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = Path(root).absolute()
+        self.parts = [_read_part(part_folder(self.root, n)) for n in range(_num_parts(self.root))]
+        self.num_conversations = sum(part.num_conversations for part in self.parts)
+        table = self._table(layout.UNITS, layout.UNITS_SCHEMA, layout.UNITS_SCHEMA.names)
+        self.units = Units(
+            **{name: table[name].to_numpy() for name in table.column_names},
+            shared_prefixes=np.repeat(
+                np.array([part.shared_prefixes for part in self.parts], bool),
+                np.array([part.num_units for part in self.parts], int),
+            ),
+        )
+
+    def read_unit(self, number: int) -> list[Conversation]:
+        """In the order in which a shard stores them."""
+        with self._unit_table(number) as table:
+            conversations = [_conversation(**row) for row in table.to_pylist()]
+            if sum(map(len, conversations)) != self.units.num_tokens[number]:
+                raise ValueError(f"unit {number} has another number of tokens")
+            return conversations
+
+    def read_conversation(self, unit: int, index: int) -> Conversation:
+        with self._unit_table(unit) as table:
+            (at,) = np.flatnonzero(table["index"].to_numpy() == index)
+            return _conversation(**table.slice(at, 1).to_pylist()[0])
+
+    def catalog(self, columns: Sequence[str] = layout.CATALOG_SCHEMA.names) -> pa.Table:
+        """Row i is about conversation i: `id`, `unit`, `num_tokens` and `num_trained`."""
+        return self._table(layout.CATALOG, layout.CATALOG_SCHEMA, columns)
+
+    def ledger(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """The latest input's rows in order, then the planned conversations that it lacks."""
+        if self.parts:
+            folder = part_folder(self.root, len(self.parts) - 1)
+            yield from read_groups(folder / layout.LEDGER, columns)
+
+    def copy_to(self, other_root: Path) -> None:
+        """Give another dump this plan. Parts that it already has are kept."""
+        for number, part in enumerate(self.parts):
+            final = part_folder(other_root, number)
+            if not final.exists():
+                with building(other_root) as temp:
+                    for path in part_folder(self.root, number).iterdir():
+                        shutil.copyfile(path, temp / path.name)
+                    commit_part(temp, final)
+            if _read_part(final) != part:
+                raise UsageError(f"{other_root} holds another plan: use another --output-dir")
+
+    @contextlib.contextmanager
+    def _unit_table(self, number: int) -> Iterator[pa.Table]:
+        """A ValueError inside counts as damage to the file."""
+        for part_number, part in enumerate(self.parts):
+            if 0 <= (offset := number - part.first_unit) < part.num_units:
+                file_number, group = divmod(offset, part.units_per_file)
+                path = part_folder(self.root, part_number) / layout.tokens_file(file_number)
+                with _parquet(path) as file:
+                    table = file.read_row_group(group, use_threads=False)
+                    if table.schema != layout.TOKENS_SCHEMA:  # checksums cover only the pages
+                        raise ValueError("other columns")
+                    yield table
+                return
+        raise IndexError(f"the plan has no unit {number}")
+
+    def _table(self, name: str, schema: pa.Schema, columns: Sequence[str]) -> pa.Table:
+        tables = [schema.empty_table().select(list(columns))]
+        for number in range(len(self.parts)):
+            with _parquet(part_folder(self.root, number) / name) as file:
+                tables.append(file.read(list(columns), use_threads=False))
+        return pa.concat_tables(tables)
+
+
+def part_folder(root: Path, number: int) -> Path:
+    return root / "plan" / f"{number:04d}"
+
+
+def read_groups(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    with _parquet(path) as file:
+        for group in range(file.num_row_groups):
+            yield file.read_row_group(group, columns, use_threads=False)
+
+
+@contextlib.contextmanager
+def building(root: Path) -> Iterator[Path]:
+    """A folder to build a part in. It is removed unless it was committed."""
+    with storage_errors(root):
+        temp = temp_path(root)
+        try:
+            temp.mkdir()
+            yield temp
+        finally:
+            shutil.rmtree(temp, ignore_errors=True)
+
+
+def commit_part(temp: Path, final: Path) -> bool:
+    """Return whether this part won: a rename never replaces a folder that holds files."""
+    for path in [*temp.iterdir(), temp]:
+        sync(path)
+    make_folder(final.parent)
+    try:
+        temp.rename(final)
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+            raise
+        return False
+    sync(final.parent)
+    return True
+
+
+def _num_parts(root: Path) -> int:
+    """From the highest number, so that a lost part is an error and not the end of the plan."""
+    try:
+        names = os.listdir(root / "plan")
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    return max((int(name) + 1 for name in names if name.isdecimal()), default=0)
+
+
+def _read_part(folder: Path) -> Part:
+    with _reading(folder / layout.PART):
+        return Part.model_validate_json((folder / layout.PART).read_bytes())
+
+
+def _conversation(index: int, id: str, input_ids: bytes, loss_mask: bytes) -> Conversation:
+    ids = np.frombuffer(input_ids, "<i4").astype(np.int32)  # a copy, which torch can take
+    return Conversation(index, id, ids, np.frombuffer(loss_mask, np.uint8).copy())
+
+
+@contextlib.contextmanager
+def _parquet(path: Path) -> Iterator[Any]:
+    with (
+        _reading(path),
+        path.open("rb") as raw,  # Arrow's own files take only UTF-8 names
+        pq.ParquetFile(raw, page_checksum_verification=True, pre_buffer=False) as file,
+    ):
+        yield file
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, ValueError, TypeError, IndexError, pa.ArrowException) as error:
+        cause = first_line(error)
+        raise DamagedError(f"{path} is damaged ({cause}): restore it from a copy") from None

@@ -1,0 +1,139 @@
+"""Where every input row stands: the plan's ledger, set against a listing of the dump."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hsdump.core.terminal import format_bytes, printable
+from hsdump.dump.folder import Dump, Survey
+from hsdump.dump.plan import Plan
+from hsdump.dump.plan_part import ABSENT, PLANNED, SUPERSEDED, Tally
+from hsdump.tokens.encoder import NOTES
+
+STATUSES = ("dumped", "pending", "skipped", "invalid", "failed")
+
+
+@dataclass(frozen=True)
+class Status:
+    rows: int  # the sum of the next five
+    dumped: int
+    pending: int
+    skipped: int
+    invalid: int
+    failed: int
+    tokens: int  # dumped
+    bytes: int  # on disk
+    planned_tokens: int
+    trained_tokens: int  # of those planned
+    stored_rows: int  # the planned tokens, each shared prefix counted once
+    absent: int  # rows that were planned from an earlier input, and are not in the latest
+    reasons: dict[str, dict[str, Tally]]  # by status, then by reason
+    notes: dict[str, Tally]  # what the template left out, and truncations
+
+
+def status(root: str | os.PathLike[str]) -> Status:
+    """Count a dump's rows. Safe while it is being written."""
+    dump = Dump(Path(root))
+    survey = dump.survey()  # first, so that the plan has every unit that it lists
+    plan = Plan(dump.root)
+    last = plan.parts[-1] if plan.parts else None
+    counts, reasons = (last.counts, dict(last.reasons)) if last else ({}, {})
+    complete = [u for u in survey.committed if u < len(plan.units) and survey.is_complete(u)]
+    dumped = int(plan.units.num_conversations[complete].sum())
+    tokens = int(plan.units.num_tokens[complete].sum())
+    if in_partial := sorted(set().union(*survey.partial.values())):
+        dumped += len(in_partial)
+        tokens += int(plan.catalog(["num_tokens"])[0].to_numpy()[in_partial].sum())
+    if counts.get(SUPERSEDED):  # their rows are counted as `changed`
+        is_dumped = survey.is_dumped(plan.catalog(["unit"])[0].to_numpy())
+        for table in plan.ledger(["status", "index"]):
+            hidden = table.filter(pc.equal(table["status"], SUPERSEDED))
+            dumped -= int(is_dumped[hidden["index"].to_numpy()].sum())
+    if failures := _failure_tallies(plan, survey):
+        reasons["failed"] = failures
+    failed = sum(tally.count for tally in failures.values())
+    planned = counts.get(PLANNED, 0) + counts.get(ABSENT, 0)
+    skipped, invalid = counts.get("skipped", 0), counts.get("invalid", 0)
+    return Status(
+        rows=planned + skipped + invalid,
+        dumped=dumped,
+        pending=planned - dumped - failed,
+        skipped=skipped,
+        invalid=invalid,
+        failed=failed,
+        tokens=tokens,
+        bytes=dump.stored_bytes(survey),
+        planned_tokens=int(plan.units.num_tokens.sum()),
+        trained_tokens=int(plan.units.num_trained.sum()),
+        stored_rows=int(plan.units.num_stored_rows.sum()),
+        absent=counts.get(ABSENT, 0),
+        reasons=reasons,
+        notes=last.notes if last else {},
+    )
+
+
+def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
+    """The lines of `hsdump status --rows`."""
+    survey = Dump(root).survey()
+    plan = Plan(root)
+    is_dumped = survey.is_dumped(plan.catalog(["unit"])[0].to_numpy())
+    columns = ["file", "row", "id", "status", "reason", "conversation_id", "detail", "index"]
+    for table in plan.ledger(columns):
+        for line in table.filter(pc.not_equal(table["status"], SUPERSEDED)).to_pylist():
+            index = line.pop("index")
+            if line["status"] == ABSENT:
+                line["detail"] = "planned from an earlier input, and not in the latest"
+            if failure := survey.failures.get(index):
+                line.update(status="failed", reason=failure.reason, detail=failure.detail)
+            elif index is not None:
+                line["status"] = "dumped" if is_dumped[index] else "pending"
+            yield line
+
+
+def describe(status: Status) -> str:
+    """The summary for people. It accounts for every row."""
+    lines = [f"{_rows(status.rows)}: " + ", ".join(f"{getattr(status, s):,} {s}" for s in STATUSES)]
+    for name in STATUSES:
+        for reason, tally in status.reasons.get(name, {}).items():
+            lines.append(f"  {tally.count:,} {name}, {reason}. {_example(tally)}: {tally.detail}")
+    for note, tally in status.notes.items():
+        lines.append(f"  In {_rows(tally.count)}: {NOTES.get(note, note)}. {_example(tally)}")
+    if status.absent:
+        lines.append(f"  Kept from an earlier input, and not in the latest: {_rows(status.absent)}")
+    lines.append(
+        f"{status.planned_tokens:,} tokens planned, {status.trained_tokens:,} of them trained; "
+        f"{status.tokens:,} dumped, in {format_bytes(status.bytes)}"
+    )
+    if saved := status.planned_tokens - status.stored_rows:
+        lines.append(
+            f"Shared prefixes save {saved / status.planned_tokens:.1%}: the states of "
+            f"{status.stored_rows:,} tokens are stored"
+        )
+    return "\n".join(map(printable, lines))
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def _example(tally: Tally) -> str:
+    return f"First at {tally.file} row {tally.row}"
+
+
+def _failure_tallies(plan: Plan, survey: Survey) -> dict[str, Tally]:
+    tallies: dict[str, Tally] = {}
+    if not survey.failures:
+        return tallies
+    failed = pa.array(survey.failures.keys(), pa.int64())
+    for table in plan.ledger(["file", "row", "status", "index"]):
+        for line in table.filter(pc.is_in(table["index"], failed)).to_pylist():
+            if line["status"] != SUPERSEDED:
+                failure = survey.failures[line["index"]]
+                first = Tally(count=0, file=line["file"], row=line["row"], detail=failure.detail)
+                tallies.setdefault(failure.reason, first).count += 1
+    return tallies

@@ -1,0 +1,40 @@
+"""`hsdump serve`: the command line of a vLLM server with the plugin set up."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
+
+from hsdump.capture.channel import Channel
+from hsdump.config import CaptureOptions, ChannelOptions
+from hsdump.core.model_facts import captured_layers, read_model_facts
+from hsdump.core.options import ModelOptions
+from hsdump.engines.plugin_setup import PluginSetup
+from hsdump.servers.vllm_command import serve_command, serve_environment
+
+
+class ServeConfig(ChannelOptions, CaptureOptions, ModelOptions):
+    legacy_meta_file: Path | None = None
+    """Also dump requests without a key, as this file of ModelOpt's protocol says."""
+    vllm_args: list[str] = []
+    """vLLM's own flags."""
+
+    @model_validator(mode="after")
+    def _legacy_files_are_whole(self) -> Self:
+        if self.legacy_meta_file and self.no_final_state:
+            raise ValueError("--legacy-meta-file needs the final state: drop --no-final-state")
+        return self
+
+
+def server_process(config: ServeConfig) -> tuple[list[str], dict[str, str]]:
+    """The server's command and environment."""
+    setup = PluginSetup(
+        layers=captured_layers(config, read_model_facts(config).num_layers),
+        final_state=not config.no_final_state,
+        skip_blocks=config.no_final_state,
+        channel=Channel.of(config).folder,
+        host_buffer=config.host_buffer,
+        legacy_meta_file=config.legacy_meta_file and config.legacy_meta_file.absolute(),
+    )
+    args = [*setup.default_flags(), *config.vllm_args, *setup.required_flags(config.vllm_args)]
+    return serve_command(config, args), serve_environment(args) | setup.environment()

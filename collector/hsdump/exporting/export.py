@@ -1,0 +1,168 @@
+"""Rewriting a dump for a trainer. The export is a dump itself, with the same plan and units."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from hsdump.capture.order import Order
+from hsdump.capture.receipt import Fault
+from hsdump.capture.writer import UnitWriter
+from hsdump.core.errors import DamagedError, StorageError, UsageError
+from hsdump.core.terminal import format_bytes
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.folder import Dump, Failure, Survey
+from hsdump.dump.plan import Plan
+from hsdump.dump.space import bytes_free
+from hsdump.exporting.setup import create_export
+from hsdump.files.checksums import check_file
+from hsdump.reading.states import StateReader
+from hsdump.states.conversation import Conversation
+from hsdump.states.norm import FinalNorm
+from hsdump.trainers.finish import finish_dump
+from hsdump.trainers.options import ExportConfig
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """Counts are of conversations, in this process's share of the units."""
+
+    planned: int
+    exported: int  # by this call or an earlier one
+    added: int  # by this call
+    failures: dict[int, Failure]  # by conversation index
+    damaged: list[str]  # a message for each unit of the source that was left out
+    advice: str  # the trainer's flags
+
+    @property
+    def complete(self) -> bool:
+        return self.planned == self.exported
+
+
+def export(config: ExportConfig) -> ExportResult:
+    """Write what the source has and the output lacks. A damaged unit is left out and reported."""
+    source = Dump(config.dump)
+    in_source = source.survey()  # first: the plan and the engine's record precede any state
+    plan, record = Plan(source.root), EngineRecord.load(source.root)
+    if not in_source.committed:
+        raise UsageError(f"{source.root} holds no states yet: fill it with `hsdump run`")
+    target = create_export(config, source, plan, record)
+    share = [
+        unit for unit in range(len(plan.units)) if unit % config.num_shards in config.shard_ids
+    ]
+    before = target.survey()
+    started = in_source.committed.keys() | {failure.unit for failure in in_source.failures.values()}
+    units = [unit for unit in share if unit in started and not before.is_complete(unit)]
+    if not config.ignore_free_space:
+        _check_space(target, plan, [unit for unit in units if unit not in before.committed])
+    copier = _Copier(source, in_source, target, plan, record.norm if record else None)
+    damaged = _copy_units(copier, units, config.workers)
+    after, ours = target.survey(), set(share)
+    unit_of = plan.catalog(["unit"])["unit"].to_numpy()
+    in_share = np.isin(unit_of, share)
+    had, has = (int(survey.is_dumped(unit_of)[in_share].sum()) for survey in (before, after))
+    return ExportResult(
+        planned=int(in_share.sum()),
+        exported=has,
+        added=has - had,
+        failures={index: f for index, f in after.failures.items() if f.unit in ours},
+        damaged=damaged,
+        advice=finish_dump(target.root),
+    )
+
+
+def _check_space(target: Dump, plan: Plan, units: list[int]) -> None:
+    shards = target.settings.format == "shards"
+    rows = plan.units.num_stored_rows if shards else plan.units.num_tokens
+    needed = int(rows[units].sum()) * target.settings.row_bytes()
+    if (free := bytes_free(Plan(target.root))) is not None and needed > free:
+        raise StorageError(
+            f"the export needs {format_bytes(needed)} and {target.root} has {format_bytes(free)} "
+            "free. Free some space, keep fewer --layers, or pass --ignore-free-space"
+        )
+
+
+def _copy_units(copier: "_Copier", units: list[int], workers: int) -> list[str]:
+    tokens, damaged = copier.plan.units.num_tokens, []
+    total = int(tokens[units].sum())
+    pool = ThreadPoolExecutor(workers)  # reading, checksums, packing and writing release the GIL
+    try:
+        futures = {pool.submit(copier.copy, unit): unit for unit in units}
+        with tqdm(desc="Exporting", total=total, unit="tok", unit_scale=True, disable=None) as bar:
+            for future in as_completed(futures):
+                try:
+                    future.result()
+                except DamagedError as error:
+                    damaged.append(str(error))
+                bar.update(int(tokens[futures[future]]))
+    finally:
+        copier.stop.set()
+        pool.shutdown(cancel_futures=True)
+    return sorted(damaged)
+
+
+class _Copier:
+    def __init__(
+        self, source: Dump, in_source: Survey, target: Dump, plan: Plan, norm: FinalNorm | None
+    ) -> None:
+        self.plan, self.stop = plan, threading.Event()
+        self._source, self._in_source, self._target, self._norm = source, in_source, target, norm
+        self._reader = StateReader(source)
+
+    def copy(self, unit: int) -> None:
+        """Add one pass to a unit, with those conversations that only the source has."""
+        target, passes = self._target, self._target.passes(unit)
+        done = target.indexes_in(passes)
+        ready = self._source.indexes_in(self._in_source.committed.get(unit, []))
+        missing = [c for c in self.plan.read_unit(unit) if c.index not in done]
+        todo = [c for c in missing if c.index in ready]
+        self._check_source(unit, todo)
+        # As in a run, what a pass lacks is recorded before the pass is committed.
+        for index in (c.index for c in missing if c.index not in ready):
+            unknown = Failure(unit, "not_in_source", "the source lacks it")
+            target.record_failure(index, self._in_source.failures.get(index, unknown))
+        shares = bool(self.plan.units.shared_prefixes[unit])
+        while order := target.order(unit, len(passes), todo, self._norm, shares):
+            faults = self._write(unit, order)
+            for index, fault in faults.items():
+                target.record_failure(index, Failure(unit, fault.reason, fault.detail))
+            todo = [c for c in todo if c.index not in faults]
+            if not faults:
+                break
+        if todo:
+            target.finish_pass(unit, len(passes), todo)
+        for index in target.indexes_in(target.passes(unit)) - done:  # another pass may have won
+            target.forget_failure(unit, index)
+
+    def _check_source(self, unit: int, conversations: Sequence[Conversation]) -> None:
+        """Damage must not get fresh checksums."""
+        paths: list[Path]
+        if self._source.settings.format == "shards":
+            paths = self._in_source.committed[unit] if conversations else []
+        else:
+            paths = [self._source.conversation_path(unit, c.index, c.id) for c in conversations]
+        for path in paths:
+            try:
+                check_file(path)
+            except FileNotFoundError:
+                raise DamagedError(f"{path} is missing") from None
+
+    def _write(self, unit: int, order: Order) -> dict[int, Fault]:
+        """Return the conversations that cannot be stored, by index."""
+        writer = UnitWriter(order)
+        try:
+            for slot, conversation in enumerate(order.conversations):
+                if self.stop.is_set():
+                    raise CancelledError
+                if not writer.receipt.done():  # it is done early when the disk has failed
+                    writer.add(slot, self._reader.slots(unit, conversation))
+        finally:
+            writer.close()
+        receipt = writer.receipt.result()
+        if receipt.error:
+            raise StorageError(receipt.error.detail)
+        return {order.conversations[slot].index: fault for slot, fault in receipt.faults.items()}

@@ -1,0 +1,82 @@
+"""What an export will hold, and making its folder a dump with the source's plan."""
+
+import os
+from pathlib import Path
+
+from hsdump.core.errors import UsageError
+from hsdump.core.model_facts import resolve_layers
+from hsdump.core.terminal import printable
+from hsdump.dump import settings as settings_file
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.folder import Dump
+from hsdump.dump.origin import Origin
+from hsdump.dump.plan import Plan
+from hsdump.dump.settings import DumpSettings
+from hsdump.files.commit import TEMP_FOLDER, remove_dead_temps
+from hsdump.states.layout import POST, PRE, resolve_format, slot_label
+from hsdump.states.norm import FinalNorm
+from hsdump.trainers.card import stored_slots
+from hsdump.trainers.options import ExportConfig
+
+
+def create_export(
+    config: ExportConfig, source: Dump, plan: Plan, record: EngineRecord | None
+) -> Dump:
+    """Create the output folder, or check that it is an earlier attempt at the same export."""
+    settings = _export_settings(config, source.settings)
+    _check_states_exist(source, settings, record.norm if record else None)
+    root = config.output_dir.absolute()
+    _check_folder(root, source.root)
+    settings.claim(root)
+    remove_dead_temps(root)
+    plan.copy_to(root)
+    if record:
+        record.claim(root)
+    earlier = Origin.load(source.root)
+    dtypes = [*(earlier.earlier_dtypes if earlier else []), source.settings.dtype]
+    Origin(source=printable(str(source.root)), earlier_dtypes=dtypes).claim(root)
+    return Dump(root)
+
+
+def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings:
+    layers = () if config.format == "eagle" else source.layers
+    if config.layers is not None:
+        layers = resolve_layers(config.layers, source.num_layers)
+    if lacking := [layer for layer in layers if layer not in source.layers]:
+        held = ",".join(map(str, source.layers)) or "none"
+        raise UsageError(
+            f"--layers {config.layers}: the dump has no layer {lacking[0]} (it has {held}). "
+            "Keep a subset, or dump again"
+        )
+    final_state = source.final_state and not config.no_final_state
+    if not layers and not final_state:
+        raise UsageError("nothing is left to export: keep some --layers or the final state")
+    unreadable = source.dtype == "fp8" and config.format not in ("shards", "speculators")
+    dtype = config.dtype or ("bf16" if unreadable else source.dtype)
+    format = resolve_format(config.format, layers, final_state, dtype)
+    changes = {"format": format, "layers": layers, "final_state": final_state, "dtype": dtype}
+    return source.model_copy(update=changes)
+
+
+def _check_states_exist(source: Dump, wanted: DumpSettings, norm: FinalNorm | None) -> None:
+    held = set(stored_slots(source.settings, norm is not None))
+    if norm and PRE in held:
+        held.add(POST)
+    if lacking := sorted(set(stored_slots(wanted, norm is not None)) - held):
+        raise UsageError(
+            f"{wanted.format} needs {slot_label(lacking[0])}, which cannot be derived from the "
+            f"{source.settings.format} files in {source.root}. Export from shards, or dump again "
+            f"with --format {wanted.format}"
+        )
+
+
+def _check_folder(root: Path, source_root: Path) -> None:
+    """Trainers search their folder at any depth, so whatever else is in it gets trained on."""
+    ours, theirs = root.resolve(), source_root.resolve()
+    if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+        raise UsageError(f"{root} overlaps the dump {source_root}: use another --output-dir")
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"{root} is a file: use another --output-dir")
+    names = set(os.listdir(root) if root.exists() else []) - {TEMP_FOLDER, "lost+found"}
+    if names and not (root / settings_file.FILE_NAME).exists():
+        raise UsageError(f"{root} holds {min(names)} and is no dump: use an empty --output-dir")

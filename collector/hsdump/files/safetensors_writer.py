@@ -1,0 +1,43 @@
+"""A safetensors file whose header is written last, with a CRC-32 for every tensor."""
+
+import json
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from hsdump.files.container import PAGE, TensorSpec, round_up
+
+METADATA_KEY = "hsdump"
+DTYPE_CODES = {
+    "bf16": "BF16",
+    "fp16": "F16",
+    "fp32": "F32",
+    "fp8": "F8_E4M3",
+    "int64": "I64",
+    "int32": "I32",
+    "uint8": "U8",
+}
+
+
+class SafetensorsFile:
+    def __init__(self, tensors: Mapping[str, TensorSpec], facts: Mapping[str, Any]) -> None:
+        self._facts = facts
+        self._entries: dict[str, Any] = {}
+        end = 0
+        for name, spec in tensors.items():
+            start, end = end, end + spec.nbytes
+            code = DTYPE_CODES[spec.dtype]
+            self._entries[name] = {"dtype": code, "shape": spec.shape, "data_offsets": [start, end]}
+        longest = self._header(dict.fromkeys(tensors, 2**32 - 1))
+        self._start = round_up(8 + len(longest), PAGE)
+        self.offsets = {n: self._start + e["data_offsets"][0] for n, e in self._entries.items()}
+        self.size = self._start + end
+
+    def framing(self, crcs: Mapping[str, int]) -> list[tuple[int, bytes]]:
+        length = self._start - 8
+        return [(0, struct.pack("<Q", length) + self._header(crcs).ljust(length))]
+
+    def _header(self, crcs: Mapping[str, int]) -> bytes:
+        facts = json.dumps({**self._facts, "crc32": crcs}, separators=(",", ":"))
+        header = {"__metadata__": {METADATA_KEY: facts}, **self._entries}
+        return json.dumps(header, separators=(",", ":")).encode()

@@ -1,0 +1,87 @@
+"""The batch script of a Slurm array."""
+
+import math
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+from hsdump.launchers.options import SubmitConfig
+from hsdump.servers.vllm_command import gpus_per_engine
+
+# A task that is stopped with work left exits as if the signal had killed it, as an early one does.
+STOPPED_STATUS = 128 + signal.SIGUSR1
+SHUTDOWN_SECONDS = 40  # after the grace time: to stop the engines and to requeue
+
+_BODY = """\
+# Only hsdump gets the warning, so its engines live to finish the units in flight.
+trap 'warned=1; [ -z "$task" ] || kill -USR1 "$task" 2>/dev/null' USR1 TERM
+{setup}
+{command} "$SLURM_ARRAY_TASK_ID" &
+task=$!
+[ -z "$warned" ] || kill -USR1 "$task"
+while kill -0 "$task" 2>/dev/null; do wait "$task"; done  # a signal ends a wait early
+wait "$task"
+status=$?
+
+# A job that was cancelled, or that Slurm requeues itself, is no longer RUNNING.
+job="${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
+if [[ $status == {stopped} || $status == {terminated} ]] &&
+    [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
+    if (( ${{SLURM_RESTART_COUNT:-0}} < {max_requeues} )); then
+        scontrol requeue "$job"
+    else
+        echo "--max-requeues ({max_requeues}) is used up. Submit again to dump the rest." >&2
+    fi
+fi
+exit "$status"
+"""
+
+
+def batch_script(config: SubmitConfig, job_file: Path, num_tasks: int, log_folder: Path) -> str:
+    # Slurm's file patterns cannot spell a backslash, nor can its directives a line break.
+    slurm_can_log = not re.search(r"[\\\r\n]", str(log_folder))
+    log_pattern = str(log_folder).replace("%", "%%") + "/slurm-%A_%a.log"
+    gpus = (
+        gpus_per_engine(config.vllm_args) if config.gpus_per_task is None else config.gpus_per_task
+    )
+    ours = {
+        "job-name": "hsdump",
+        "array": f"0-{num_tasks - 1}",
+        "nodes": 1,
+        "ntasks": 1,
+        "gres": f"gpu:{gpus}" if gpus else None,
+        "cpus-per-task": config.cpus_per_task,
+        "mem": config.mem,
+        "time": config.time,
+        "partition": config.partition,
+        "account": config.account,
+        "signal": f"B:USR1@{math.ceil(config.grace) + SHUTDOWN_SECONDS}",
+        "output": log_pattern if slurm_can_log else "/dev/null",
+        "open-mode": "append",
+    }
+    options = [f"{name}={value}" for name, value in ours.items() if value is not None]
+    lines = ["#!/bin/bash", *map(_directive, [*options, "requeue", *config.sbatch_option]), ""]
+    if not slurm_can_log:
+        name = '"/slurm-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log"'
+        lines.append(f"exec >>{shlex.quote(str(log_folder))}{name} 2>&1")
+    python = config.python or ("python3" if config.container else sys.executable)
+    command = shlex.join([python, "-P", "-m", "hsdump.cluster.task", str(job_file)])
+    setup = [line for block in config.setup for line in block.replace("\r\n", "\n").split("\n")]
+    body = _BODY.format(
+        setup="\n".join(["", "set -e", *setup, "set +eu", ""]) if setup else "",
+        command=f"{config.container.strip()} {command}" if config.container else command,
+        stopped=STOPPED_STATUS,
+        terminated=128 + signal.SIGTERM,
+        max_requeues=config.max_requeues,
+    )
+    return "\n".join([*lines, "task= warned=", body])
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines itself: it knows quotes and backslashes, and expands nothing."""
+    name, equals, value = option.partition("=")
+    if not re.fullmatch(r"[\w%@:,./=+-]*", value, re.ASCII):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH --{name}{equals}{value}"

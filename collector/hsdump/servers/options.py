@@ -1,0 +1,63 @@
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
+
+from hsdump.core.options import Name, Options, as_list
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected an address such as http://localhost:8000/v1")
+    return url
+
+
+def _check_lora(value: str) -> str:
+    name, _, path = value.partition("=")
+    if not name or not path:
+        raise ValueError("expected NAME=PATH")
+    return value
+
+
+Url = Annotated[str, AfterValidator(_check_url)]
+
+
+class ServerOptions(Options):
+    """How to reach running vLLM servers, or how to start some."""
+
+    base_url: Annotated[list[Url], BeforeValidator(as_list)] = []
+    """A running server to use, in place of starting one. Repeatable."""
+    api_key: SecretStr | None = None
+    """The servers' key. Default: $VLLM_API_KEY, else $OPENAI_API_KEY. Never stored."""
+    lora: Annotated[Name, AfterValidator(_check_lora)] | None = None
+    """NAME=PATH of a LoRA adapter to apply."""
+    max_inflight: PositiveInt | None = None
+    """The most requests in flight per server. Default: enough to keep it busy."""
+    timeout: PositiveFloat = 600
+    """Seconds without any reply after which a server counts as hung."""
+    startup_timeout: PositiveFloat = 3600
+    """Seconds that a server started by hsdump gets to load the model."""
+    vllm_args: list[str] = []
+    """vLLM's own flags."""
+
+    @property
+    def lora_name(self) -> str | None:
+        return self.lora.partition("=")[0] if self.lora else None
+
+    @property
+    def lora_path(self) -> str | None:
+        return self.lora.partition("=")[2] if self.lora else None
+
+    @model_validator(mode="after")
+    def _flags_need_our_own_server(self) -> Self:
+        if self.base_url and self.vllm_args:
+            raise ValueError("vLLM's flags cannot change a running server: drop them or --base-url")
+        return self

@@ -1,0 +1,203 @@
+"""vLLM servers: one that somebody else runs, and one that hsdump starts and stops."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from hsdump.core.errors import EngineDownError, UsageError
+from hsdump.core.options import ModelOptions
+from hsdump.core.terminal import log
+from hsdump.servers.client import Client
+from hsdump.servers.options import ServerOptions
+from hsdump.servers.vllm_command import flag_value, lora_flags, serve_command, serve_environment
+
+STOP_SECONDS = 10
+LOG_TAIL_BYTES = 200_000
+_ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception):|error:|Value error,) (.+?)(?: \[type=.*)?$")
+# Warnings, and what vLLM's other processes say about a fault that began elsewhere.
+_NOT_CAUSES = ("WARNING", "See root cause", "See stack trace", "initialization failed", "cancelled")
+
+
+class RunningServer:
+    """A server at an address. Enter it with `async with`, then `start` it."""
+
+    def __init__(self, url: str, options: ServerOptions, socket_path: str | None = None) -> None:
+        self.options = options
+        self.client = Client(
+            url,
+            api_key=options.api_key,
+            timeout=options.timeout,
+            socket_path=socket_path,
+            explain=self._explain,
+        )
+
+    async def __aenter__(self) -> Self:
+        await self.client.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.client.__aexit__()
+
+    async def start(self) -> None:
+        """Return once the server answers; a started server stays as it is."""
+        try:
+            await self.client.models()
+        except EngineDownError as error:
+            remedy = "Start it with `hsdump serve`, or check --base-url"
+            raise EngineDownError(f"{error}. {remedy}") from None
+
+    async def restart(self) -> None:
+        """Wait for its owner to bring it back."""
+        name, seconds = self.client.name, self.options.timeout
+        log(f"Waiting up to {seconds:g} s (--timeout) for {name} to come back.")
+        deadline = time.monotonic() + seconds
+        while not await self.client.healthy():
+            if time.monotonic() > deadline:
+                raise EngineDownError(f"{name} did not come back in {seconds:g} s")
+            await asyncio.sleep(0.5)
+
+    async def served_name(self) -> str:
+        """The `model` of requests: the adapter's name under --lora, else the base model's."""
+        names = [str(card["id"]) for card in await self.client.models()]
+        if (lora := self.options.lora_name) and lora not in names:
+            raise UsageError(
+                f"{self.client.name} has no adapter {lora!r}: start it with "
+                f"--enable-lora --lora-modules {self.options.lora}"
+            )
+        return lora or names[0]
+
+    def _explain(self, fault: str) -> str:
+        return fault
+
+
+class OwnedServer(RunningServer):
+    """A server of our own. It listens on a private socket, so no two collide on a port."""
+
+    def __init__(
+        self,
+        model: ModelOptions,
+        options: ServerOptions,
+        *,
+        default_args: Sequence[str] = (),
+        required_args: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        log_file: Path | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        args = list(default_args)
+        if options.lora_name and options.lora_path:
+            args += lora_flags(options.lora_name, options.lora_path)
+        args += [*options.vllm_args, *required_args]
+        self._command = serve_command(model, args)
+        self.env = serve_environment(args) | dict(env or {})
+        self.folder = folder or self.new_folder()
+        self._socket = self.folder / "socket"
+        self.log_file = log_file or self.folder.with_suffix(".log")
+        self._keep_log = log_file is not None
+        self._guard: subprocess.Popen[bytes] | None = None
+        if flag_value(args, "--api-key") is not None:  # vLLM could copy it into its log
+            raise UsageError("a server that hsdump starts is private: leave out vLLM's --api-key")
+        super().__init__("http://localhost", options, str(self._socket))
+
+    @staticmethod
+    def new_folder() -> Path:
+        """A name for the private folder, which is removed whenever the server stops."""
+        temp = tempfile.gettempdir()
+        short = temp if len(os.fsencode(temp)) < 70 else "/tmp"  # a socket's path holds 108 bytes
+        return Path(short, f"hsdump-{os.urandom(6).hex()}")
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            self._stop()
+        finally:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            await super().__aexit__()
+        if not self._keep_log:
+            self.log_file.unlink(missing_ok=True)
+
+    async def start(self) -> None:
+        if self._guard is None:
+            self._spawn()
+        deadline = time.monotonic() + self.options.startup_timeout
+        while not await self.client.healthy():
+            if (status := self._process.poll()) is not None:
+                raise self._failure(f"exited at start-up (status {status})")
+            if time.monotonic() > deadline:
+                seconds = self.options.startup_timeout
+                raise self._failure(f"was not ready in {seconds:g} s (--startup-timeout)")
+            await asyncio.sleep(0.25)
+
+    async def restart(self) -> None:
+        self._keep_log = True
+        await asyncio.to_thread(self._stop)
+        await self.start()
+
+    def _spawn(self) -> None:
+        log(f"Starting vLLM; its log is {self.log_file}")
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self._socket.unlink(missing_ok=True)  # left behind if the last guard was killed
+        self.log_file.parent.mkdir(parents=True, exist_ok=True)
+        guard = [sys.executable, "-IS", str(Path(__file__).with_name("guard.py")), str(self.folder)]
+        with self.log_file.open("ab") as sink:
+            self._log_start = sink.tell()
+            self._guard = subprocess.Popen(
+                guard, stdin=subprocess.PIPE, stdout=sink, stderr=sink, process_group=0
+            )
+            self._process = subprocess.Popen(
+                [*self._command, "--uds", str(self._socket)],
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                process_group=self._guard.pid,
+            )
+
+    def _stop(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard is None:
+            return
+        try:
+            self._process.terminate()  # lets vLLM remove its shared memory
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(STOP_SECONDS)
+        finally:
+            guard.communicate()
+            with contextlib.suppress(ProcessLookupError):  # in case the guard was killed first
+                os.killpg(guard.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _explain(self, fault: str) -> str:
+        if (status := self._process.poll()) is not None:
+            fault = f"was killed by signal {-status}" if status < 0 else "has stopped"
+        return self._with_log(fault)
+
+    def _failure(self, what: str) -> EngineDownError:
+        return EngineDownError(f"vLLM {self._with_log(what)}")
+
+    def _with_log(self, what: str) -> str:
+        self._keep_log = True
+        cause = _last_error(self.log_file, self._log_start)
+        last = f". Its last error: {cause}" if cause else ""
+        return f"{what}{last}. Its log is {self.log_file}"
+
+
+def _last_error(log_file: Path, start: int) -> str:
+    try:
+        with log_file.open("rb") as file:
+            file.seek(max(start, log_file.stat().st_size - LOG_TAIL_BYTES))
+            text = file.read().decode(errors="replace")
+    except OSError:  # a sick disk may be why the server is down
+        return ""
+    lines = [line for line in text.splitlines() if not any(n in line for n in _NOT_CAUSES)]
+    causes = [match[1] for match in map(_ERROR_LINE.search, lines) if match]
+    return causes[-1][:600].rstrip(".") if causes else ""

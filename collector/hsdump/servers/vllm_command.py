@@ -1,0 +1,88 @@
+"""The command line and environment of a vLLM server."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata, util
+from pathlib import Path
+
+from hsdump.core.errors import UsageError
+from hsdump.core.options import ModelOptions
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
+
+
+def vllm_installed() -> bool:
+    return util.find_spec("vllm") is not None
+
+
+def _distribution_version() -> str | None:
+    try:
+        return metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def cpu_build() -> bool:
+    version = _distribution_version()
+    return version is None or "cpu" in version
+
+
+def flag_value(args: Sequence[str], *names: str) -> str | None:
+    """The last value of one of vLLM's flags: "" for a bare flag, None when it is absent."""
+    found = None
+    for arg, following in zip(args, [*args[1:], ""], strict=False):
+        name, equals, value = arg.partition("=")
+        if name.replace("_", "-") in names:
+            found = value if equals else following
+    return found
+
+
+def gpus_per_engine(args: Sequence[str]) -> int:
+    size = flag_value(args, "--tensor-parallel-size", "-tp") or "1"
+    if not size.isdecimal() or not int(size):
+        raise UsageError(f"--tensor-parallel-size {size!r} is not a number of GPUs")
+    return int(size)
+
+
+def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
+    """`vllm serve` on loopback. Later flags win, so `args` can override every default."""
+    if not vllm_installed():
+        raise UsageError("vLLM is not installed: install hsdump[vllm], or use --base-url")
+    # `vllm serve` needs a distribution of that very name, which renamed builds lack.
+    if _distribution_version():
+        entry = ["vllm.entrypoints.cli.main", "serve", model.model]
+    else:
+        entry = ["vllm.entrypoints.openai.api_server", "--model", model.model]
+    command = [sys.executable, "-P", "-m", *entry, "--host", "127.0.0.1"]
+    command += ["--disable-uvicorn-access-log"]
+    if model.revision:
+        command += ["--revision", model.revision]
+    if model.trust_remote_code:
+        command += ["--trust-remote-code"]
+    if cpu_build() and flag_value(args, "--no-enforce-eager") is None:
+        command += ["--enforce-eager"]  # compiling takes minutes there
+    return [*command, *args]
+
+
+def serve_environment(args: Sequence[str]) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    multi_node = flag_value(args, "--nnodes") or (
+        flag_value(args, "--distributed-executor-backend") == "ray"
+    )
+    if not multi_node:  # else vLLM contacts a public address to learn its own
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+    if cpu_build() and flag_value(args, "--kv-cache-memory-bytes") is None:
+        defaults["VLLM_CPU_KVCACHE_SPACE"] = "1"  # GiB; else it claims nearly all memory
+    return defaults | dict(os.environ)
+
+
+def lora_flags(name: str, path: str) -> list[str]:
+    try:
+        rank = json.loads(Path(path, "adapter_config.json").read_bytes())["r"]
+    except (OSError, ValueError, KeyError):
+        raise UsageError(f"--lora: {path} is not a folder with an adapter_config.json") from None
+    limit = next((limit for limit in LORA_RANKS if limit >= rank), rank)
+    module = json.dumps({"name": name, "path": os.path.abspath(path)})
+    return ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", module]

@@ -1,0 +1,62 @@
+"""A unit's conversations, and which rows of a shard hold each of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hsdump.core.wire import Int32Array, Uint8Array
+
+Ranges = list[tuple[int, int]]  # (first row, number of rows), in token order
+
+
+@dataclass(frozen=True, eq=False)
+class Conversation:
+    index: int  # its permanent place in the dump
+    id: str
+    input_ids: Int32Array
+    loss_mask: Uint8Array
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+
+def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def assign_rows(conversations: Sequence[Conversation], share: bool) -> tuple[list[Ranges], int]:
+    """Return each conversation's ranges and the number of rows.
+
+    With `share`, a conversation reuses the rows of the prefix that it has in common with the one
+    before it. In token order, as the plan has them, that finds every shared prefix.
+    """
+    assigned: list[Ranges] = []
+    num_rows = 0
+    for position, conversation in enumerate(conversations):
+        ranges: Ranges = []
+        shared = 0
+        if share and position:
+            shared = common_prefix(conversations[position - 1].input_ids, conversation.input_ids)
+            ranges = slice_ranges(assigned[-1], 0, shared)
+        if own := len(conversation) - shared:
+            if ranges and sum(ranges[-1]) == num_rows:
+                ranges[-1] = ranges[-1][0], ranges[-1][1] + own
+            else:
+                ranges.append((num_rows, own))
+            num_rows += own
+        assigned.append(ranges)
+    return assigned, num_rows
+
+
+def slice_ranges(ranges: Ranges, start: int, stop: int) -> Ranges:
+    """The rows of tokens `start` to `stop`."""
+    sliced = []
+    for row, count in ranges:
+        low, high = max(start, 0), min(stop, count)
+        if low < high:
+            sliced.append((row + low, high - low))
+        start, stop = start - count, stop - count
+    return sliced
