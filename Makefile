@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -q
 GPU_PYTHON ?= python3
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
 
-.PHONY: demo test quick lint e2e test-models check-vllm test-gpu bench
+.PHONY: demo test quick lint e2e test-models check-vllm check-release test-gpu bench
 
 ifeq ($(ENGINE),transformers)
 demo: $(VENV)/.base
@@ -36,6 +36,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 e2e: $(VENV)/.dev
 	$(BIN)/python examples/e2e/run.py
@@ -45,6 +46,9 @@ test-models: $(VENV)/.dev
 
 check-vllm:
 	$(PYTHON) scripts/check_vllm_names.py
+
+check-release: $(VENV)/.dev
+	$(BIN)/python scripts/compare_release.py
 
 test-gpu:
 	VLLM_USE_V2_MODEL_RUNNER=0 $(GPU_PYTHON) -m pytest -q tests/plugin/test_capture.py

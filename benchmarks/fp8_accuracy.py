@@ -13,9 +13,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hsdump.capture.packing import FP8_MAX, pack_on_host
-from hsdump.core.model_facts import resolve_layers
-from hsdump.states.layout import PRE, make_layout
+from hsdump.capture.packing import pack_on_host
+from hsdump.codecs.fp8 import FP8_MAX
+from hsdump.core.layers import resolve_layers
+from hsdump.formats.shards import Shards
+from hsdump.states.layout import PRE, StateSpec
 from hsdump.states.norm import final_norm_modules
 
 CHATS = Path(__file__).parent.parent / "examples" / "chats.jsonl"
@@ -29,7 +31,7 @@ def scaled(states, dims, block=None):
 
 
 def as_stored(states, layers):
-    layout = make_layout("shards", layers, True, "fp8", states.shape[-1])
+    layout = Shards.layout(StateSpec(layers, True, "fp8", states.shape[-1]))
     slots = dict(zip(layout.slots, states.unbind(1), strict=True))
     stored = pack_on_host(layout, slots).tensors(0, len(states))
     values = torch.from_numpy(stored["states"]).view(torch.float8_e4m3fn).view(states.shape)

@@ -12,19 +12,19 @@ import contextlib
 import json
 import os
 import random
-import signal
-import socket
 import statistics
-import subprocess
+import sys
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
 import hsdump
-from hsdump.core.options import ModelOptions
 from hsdump.generation.options import NO_PENALTIES, PLAIN_SAMPLING
-from hsdump.servers.vllm_command import cpu_build, serve_command, serve_environment
+from hsdump.servers.vllm_command import cpu_build, serve_environment
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.servers import launch
 
 PEER = "LLM.generate"
 SAMPLING = PLAIN_SAMPLING | NO_PENALTIES
@@ -59,40 +59,9 @@ def engine_settings(args):
     }
 
 
-@contextlib.contextmanager
-def server(args, log):
-    """Yield a function that waits for the server and returns its address."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def server(args, log_file):
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in engine_settings(args).items()]
-    flags += ["--no-enable-prefix-caching", f"--port={port}"]
-    with log.open("wb") as sink:
-        process = subprocess.Popen(
-            serve_command(ModelOptions(model=args.model), flags),
-            env=serve_environment(flags),
-            stdout=sink,
-            stderr=sink,
-            start_new_session=True,
-        )
-
-    def address():
-        url = f"http://127.0.0.1:{port}"
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        while process.poll() is None:
-            with contextlib.suppress(OSError), direct.open(f"{url}/health", timeout=5):
-                return url
-            time.sleep(0.25)
-        raise SystemExit(f"The server exited:\n{log.read_text(errors='replace')[-4000:]}")
-
-    try:
-        yield address
-    finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(5)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+    return launch(args.model, *flags, "--no-enable-prefix-caching", plugin=False, log_file=log_file)
 
 
 class Contenders:
@@ -207,13 +176,13 @@ def main():
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory() as folder,
-        server(args, args.out.with_suffix(".server.log")) as address,
+        server(args, args.out.with_suffix(".server.log")) as launched,
         in_process(args) as llm,
     ):
         import torch
         import vllm
 
-        contenders = Contenders(args, llm, address(), Path(folder))
+        contenders = Contenders(args, llm, launched.wait().url, Path(folder))
         contenders.load(args.max_num_seqs, 8)
         for warm_up in contenders.by_name().values():
             warm_up()

@@ -50,12 +50,12 @@ def build(folder, count):
     part.num_conversations, part.num_units, part.counts = count, num_units, {"planned": count}
     write_part(part_folder(dump.root, 0), part, members, first_pending)
 
-    dump.commit_path(0).parent.mkdir()
+    dump.format.commit_path(0).parent.mkdir()
     for unit in range(first_pending):
-        dump.commit_path(unit).touch()
+        dump.format.commit_path(unit).touch()
     for unit in range(0, first_pending, first_pending // NUM_FAILURES)[:NUM_FAILURES]:
         dump.record_failure(int(members[unit, 0]), Failure(unit, "refused", "synthetic"))
-        save_file({"conversation_index": members[unit, 1:]}, dump.commit_path(unit))
+        save_file({"conversation_index": members[unit, 1:]}, dump.format.commit_path(unit))
 
 
 def write_part(folder, part, members, first_pending):

@@ -25,8 +25,8 @@ import psutil
 import pyarrow as pa
 from transformers import AutoConfig, AutoTokenizer
 
-from hsdump.config import RunConfig
-from hsdump.planning.planner import make_plan
+from hsdump.core.options import split
+from hsdump.planning.planner import PlanSettings, make_plan
 from hsdump.planning.processes import num_cores
 
 PEER_BATCH = 256
@@ -59,7 +59,9 @@ def run_case(case, model, path, dump):
     """In the child. Both sides read the file and load the tokenizer inside the timing."""
     global TOKENIZER
     if case not in PEERS:
-        plan = make_plan(RunConfig(model=model, input_file=path, output_dir=dump))
+        plan = make_plan(
+            split(PlanSettings, {"model": model, "input_file": path, "output_dir": dump})
+        )
         return int(plan.units.num_tokens.sum())
     os.environ["TOKENIZERS_PARALLELISM"] = str(case == "bare, threads").lower()
     TOKENIZER = AutoTokenizer.from_pretrained(model)

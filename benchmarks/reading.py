@@ -27,10 +27,12 @@ import torch
 from transformers import LlamaConfig
 
 import hsdump
+from hsdump.capture.order import Order
 from hsdump.capture.writer import UnitWriter
+from hsdump.core.options import split
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
-from hsdump.planning.planner import make_plan
+from hsdump.planning.planner import PlanSettings, make_plan
 from hsdump.states.norm import FinalNorm
 
 SHARED_TOKENS, VOCABULARY = 32, 1000
@@ -59,12 +61,12 @@ def make_dump(folder: Path, lengths: np.ndarray, width: int, shard_size: int) ->
             )
     root = folder / "dump"
     places = {"model": folder / "model", "input_file": folder / "rows.jsonl", "output_dir": root}
-    plan = make_plan(hsdump.RunConfig(**places, dtype="bf16", shard_size=shard_size))
+    plan = make_plan(split(PlanSettings, places | {"dtype": "bf16", "shard_size": shard_size}))
     norm = FinalNorm(kind="rms", eps=1e-5, weight=random.uniform(0.5, 2, width))
     EngineRecord(engine="random numbers", norm=norm).claim(root)
     dump, states = Dump(root), torch.randn(4, int(lengths.max()), width, dtype=torch.bfloat16)
     for unit in range(len(plan.units)):
-        order = dump.order(unit, 0, plan.read_unit(unit), norm, share_prefixes=True)
+        order = Order.for_pass(dump, unit, 0, plan.read_unit(unit), norm, share_prefixes=True)
         writer = UnitWriter(order)
         for slot in range(len(order.conversations)):
             writer.add(slot, dict(zip(order.layout.slots, states, strict=True)))

@@ -5,9 +5,12 @@ import pytest
 
 from support.models import SMOL
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+SLOW_TEST_SECONDS = 900  # with its fixtures, which may start servers
+
+# One unpinned thread: by default vLLM takes every core and spins on them.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
 os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # importing trl would silence the servers' logs
-os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 # On the CPU this runs the worker inside the engine's process, which saves a quarter of a start.
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
@@ -27,5 +30,7 @@ def smol_server():
 def pytest_collection_modifyitems(items):
     """Keep a file's tests on one worker, and also all that share SmolLM2's servers."""
     for item in items:
+        if item.get_closest_marker("slow") or item.get_closest_marker("vllm"):
+            item.add_marker(pytest.mark.timeout(SLOW_TEST_SECONDS))
         shares = "smol_server" in item.fixturenames or item.path.parent.name == "generation"
         item.add_marker(pytest.mark.xdist_group("servers" if shares else item.path.stem))

@@ -60,7 +60,8 @@ def test_help_loads_no_heavy_library():
         for command in {list(COMMANDS)}:
             with contextlib.suppress(SystemExit):
                 main([command, "--help"])
-        sys.exit(str(set(sys.modules) & {{"torch", "transformers", "datasets", "ray", "vllm"}}))
+        heavy = {{"torch", "transformers", "datasets", "ray", "vllm", "pyarrow", "numba"}}
+        sys.exit(str(set(sys.modules) & heavy))
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.stderr.strip(), done.stdout.count("usage:")) == ("set()", len(COMMANDS))
@@ -80,3 +81,36 @@ def test_the_shipped_configs_are_accepted(name):
     config = read_flags(args, hsdump.RunConfig)
     assert config.model == yaml.safe_load(path.read_text())["model"]
     assert (config.input_file, config.vllm_args[-2:]) == (["chats.jsonl"], ["--seed", "1"])
+
+
+TYPED_PROGRAM = """
+from pathlib import Path
+from typing import Any, assert_type
+
+import hsdump
+import numpy as np
+
+config = hsdump.RunConfig(model="m", input_file="chats.jsonl", output_dir="dump", limit=3)
+assert_type(config.output_dir, Path)
+assert_type(hsdump.run(config), hsdump.RunResult)
+assert_type(hsdump.plan(config).status, hsdump.Status)
+assert_type(hsdump.open("dump").lengths, np.ndarray)
+assert_type(hsdump.open(Path("dump"))[0], dict[str, Any])
+assert_type(hsdump.export(hsdump.ExportConfig(dump="a", output_dir="b", format="eagle")).added, int)
+hsdump.run("dump")  # type: ignore[arg-type]
+hsdump.RunConfig(model="m")  # type: ignore[call-arg]
+hsdump.no_such_name  # type: ignore[attr-defined]
+"""
+
+
+@pytest.mark.slow
+def test_the_api_has_its_types(tmp_path):
+    names = "".join(f"reveal_type(hsdump.{name})\n" for name in hsdump.__all__)
+    (program := tmp_path / "program.py").write_text(TYPED_PROGRAM + names)
+    command = [sys.executable, "-m", "mypy", "--enable-error-code=unused-ignore", program]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    errors = [
+        line for line in done.stdout.splitlines() if "program.py" in line and "error:" in line
+    ]
+    assert errors == [] and done.stdout.count("Revealed type") == len(hsdump.__all__), done.stdout
+    assert 'Revealed type is "Any"' not in done.stdout

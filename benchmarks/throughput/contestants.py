@@ -34,7 +34,7 @@ async def _send(
     # Enough to fill eight steps. More would only delay the first one.
     enough = 8 * GPU_STEP_TOKENS * len(workload.prompts) // workload.num_tokens
     window = asyncio.Semaphore(in_flight or min(max(enough, 128), MAX_INFLIGHT))
-    async with Client(server.url, timeout=60) as client:
+    async with Client(server.live.url, timeout=60) as client:
 
         async def one(number: int, prompt: list[int]) -> None:
             body = {"model": str(server.model), "prompt": prompt, "max_tokens": 1, "temperature": 0}
@@ -57,8 +57,8 @@ def dump(server: Server, workload: Workload, out: Path, **options: object) -> Pa
             model=server.model,
             input_file=workload.file(server.model.parent),
             output_dir=out,
-            base_url=server.url,
-            channel_dir=server.channel,
+            base_url=server.live.url,
+            channel_dir=server.live.channel_dir,
             max_seq_len=32768,
             timeout=60,
             max_restarts=0,

@@ -4,23 +4,21 @@ import contextlib
 import json
 import os
 import re
-import signal
-import socket
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
 from workloads import SHAPES, write_model
 
-from hsdump.core.model_facts import resolve_layers
-from hsdump.core.options import ModelOptions
+from hsdump.core.layers import resolve_layers
 from hsdump.engines.plugin_setup import GPU_STEP_TOKENS
-from hsdump.servers.vllm_command import serve_command, serve_environment
 
-START_SECONDS = 420
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+
+from support.servers import launch
+
 H100_MIB, DEFAULT_SHARE = 81559, 0.92
 
 
@@ -37,30 +35,23 @@ class Server:
         self.name = f"{kind}-{shape}" + ("" if cache_gib else "-alone")
         self.model = write_model(work / shape, shape)
         self.depth, self.width = SHAPES[shape][:2]
-        self.channel, self.slow_flag = work / "channel", work / "slow"
+        self.slow_flag = work / "slow"
         self.log = work / "logs" / f"{self.name}.log"
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        args = ["--port", str(port), "--load-format", "dummy", "--skip-tokenizer-init"]
+        self.args = args = ["--load-format", "dummy", "--skip-tokenizer-init"]
         args += ["--max-model-len", "32784" if shape == "8B" else "8208"]
         if cache_gib:
             args += [f"--kv-cache-memory-bytes={cache_gib << 30}", "--gpu-memory-utilization=0.01"]
         else:
             args += [f"--gpu-memory-utilization={share_of_an_80_gb_card():.4f}"]
-        self.env = serve_environment(args)
-        if kind.startswith("hsdump"):
-            self.command = [sys.executable, "-m", "hsdump", "serve", str(self.model), *args]
-            self.command += ["--channel-dir", str(self.channel)]
-            self.command += ["--no-final-state"] if kind == "hsdump-aux" else []
+        self.has_plugin, self.env = kind.startswith("hsdump"), {}
+        if self.has_plugin:
+            args += ["--no-final-state"] if kind == "hsdump-aux" else []
             paths = [str(Path(__file__).with_name("slow_disk")), os.getenv("PYTHONPATH")]
             self.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
             self.env["SLOW_DISK"] = str(self.slow_flag)
         else:
             args += ["--max-num-batched-tokens", str(GPU_STEP_TOKENS), "--max-num-seqs", "256"]
             args += self._connector(work) if kind == "connector" else ["--no-enable-prefix-caching"]
-            self.command = serve_command(ModelOptions(model=self.model), args)
 
     def _connector(self, work: Path) -> list[str]:
         layers = [*resolve_layers("eagle3", self.depth), self.depth]
@@ -81,26 +72,6 @@ class Server:
             f"--kv-transfer-config={json.dumps(transfer)}",
         ]
 
-    def launch(self) -> None:
-        self.log.parent.mkdir(exist_ok=True)
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                self.command, env=self.env, stdout=log, stderr=log, process_group=0
-            )
-
-    def wait(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
-                return urllib.request.urlopen(self.url + "/health", timeout=5).close()
-            time.sleep(0.25)
-        raise RuntimeError(f"{self.name} did not start:\n{self.log.read_text()[-3000:]}")
-
-    def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
     def cache_tokens(self) -> int:
         found = re.findall(r"KV cache size: ([\d,]+) tokens", self.log.read_text())
         return int(found[-1].replace(",", ""))
@@ -111,8 +82,9 @@ def running(*servers: Server) -> Iterator[tuple[Server, ...]]:
     with contextlib.ExitStack() as stack:
         stack.callback(time.sleep, 2)  # the driver frees a killed process's memory a moment later
         for server in servers:
-            server.launch()
-            stack.callback(server.stop)
+            server.log.parent.mkdir(exist_ok=True)
+            options = {"plugin": server.has_plugin, "env": server.env, "log_file": server.log}
+            server.live = stack.enter_context(launch(server.model, *server.args, **options))
         for server in servers:
-            server.wait()
+            server.live.wait()
         yield servers

@@ -164,7 +164,7 @@ class Bench:
         self.settle("memory", "disk")
         workload = log_normal("long", round(self.args.long_dump_gb * 1e9 / 32768 / 1440), 1480)
         workload.file(self.work)
-        root = psutil.Process(server.process.pid)
+        root = psutil.Process(server.live.process.pid)
         processes = [psutil.Process(), root, *root.children(recursive=True)]
         probe = self.results["passes"]["8B plain: disk alone"][0]
         samples, done, started = [], threading.Event(), time.monotonic()

@@ -1,47 +1,73 @@
 """Hidden states for training speculative-decoding drafters.
 
-The names below are the whole public interface. They load on first use, so importing is quick.
+The names in `__all__` are the whole public interface. Each loads on first use, to import quickly.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-_EXPORTS = {
-    "HsdumpError": "hsdump.core.errors",
-    "UsageError": "hsdump.core.errors",
-    "RunConfig": "hsdump.config",
-    "run": "hsdump.running.job",
-    "RunResult": "hsdump.running.job",
-    "SubmitConfig": "hsdump.launchers.options",
-    "submit": "hsdump.launchers.slurm",
-    "open": "hsdump.reading.dataset",
-    "LengthBucketSampler": "hsdump.reading.batching",
-    "PadCollator": "hsdump.reading.batching",
-    "verify": "hsdump.verification.verifier",
-    "plan": "hsdump.planning.report",
-    "PlanReport": "hsdump.planning.report",
-    "status": "hsdump.dump.status",
-    "Status": "hsdump.dump.status",
-    "ExportConfig": "hsdump.trainers.options",
-    "export": "hsdump.exporting.export",
-    "VocabConfig": "hsdump.trainers.options",
-    "vocab": "hsdump.trainers.vocab",
-    "GenerateConfig": "hsdump.generation.config",
-    "BatchConfig": "hsdump.generation.config",
-    "ReadoutConfig": "hsdump.generation.config",
-    "GenerationSummary": "hsdump.generation.progress",
-    "generate": "hsdump.generation.generate",
-    "batch": "hsdump.generation.batch",
-    "readout": "hsdump.generation.readout",
-}
-__all__ = sorted(_EXPORTS)
+if TYPE_CHECKING:
+    from hsdump.api import plan as plan
+    from hsdump.api import run as run
+    from hsdump.api import submit as submit
+    from hsdump.config import RunConfig as RunConfig
+    from hsdump.config import SubmitConfig as SubmitConfig
+    from hsdump.core.errors import HsdumpError as HsdumpError
+    from hsdump.core.errors import UsageError as UsageError
+    from hsdump.dump.status import Status as Status
+    from hsdump.dump.status import status as status
+    from hsdump.exporting.export import export as export
+    from hsdump.exporting.options import ExportConfig as ExportConfig
+    from hsdump.exporting.options import VocabConfig as VocabConfig
+    from hsdump.exporting.vocab import vocab as vocab
+    from hsdump.generation.batch import batch as batch
+    from hsdump.generation.config import BatchConfig as BatchConfig
+    from hsdump.generation.config import GenerateConfig as GenerateConfig
+    from hsdump.generation.config import ReadoutConfig as ReadoutConfig
+    from hsdump.generation.generate import generate as generate
+    from hsdump.generation.progress import GenerationSummary as GenerationSummary
+    from hsdump.generation.readout import readout as readout
+    from hsdump.planning.report import PlanReport as PlanReport
+    from hsdump.reading.batching import LengthBucketSampler as LengthBucketSampler
+    from hsdump.reading.batching import PadCollator as PadCollator
+    from hsdump.reading.dataset import open as open
+    from hsdump.running.job import RunResult as RunResult
+    from hsdump.verification.verifier import verify as verify
+else:
+    _MODULES = {
+        "HsdumpError": "core.errors",
+        "UsageError": "core.errors",
+        "RunConfig": "config",
+        "SubmitConfig": "config",
+        "run": "api",
+        "plan": "api",
+        "submit": "api",
+        "RunResult": "running.job",
+        "PlanReport": "planning.report",
+        "open": "reading.dataset",
+        "LengthBucketSampler": "reading.batching",
+        "PadCollator": "reading.batching",
+        "verify": "verification.verifier",
+        "status": "dump.status",
+        "Status": "dump.status",
+        "ExportConfig": "exporting.options",
+        "export": "exporting.export",
+        "VocabConfig": "exporting.options",
+        "vocab": "exporting.vocab",
+        "GenerateConfig": "generation.config",
+        "BatchConfig": "generation.config",
+        "ReadoutConfig": "generation.config",
+        "GenerationSummary": "generation.progress",
+        "generate": "generation.generate",
+        "batch": "generation.batch",
+        "readout": "generation.readout",
+    }
+    __all__ = sorted(_MODULES)
 
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module 'hsdump' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"hsdump.{_MODULES[name]}"), name)
 
-def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module 'hsdump' has no attribute {name!r}")
-    return getattr(importlib.import_module(_EXPORTS[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__():
+        return __all__

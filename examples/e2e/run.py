@@ -10,15 +10,15 @@ import contextlib
 import json
 import os
 import shlex
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
 
 import prompts
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+
+from support.servers import serve as start_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RIGHT = "2,15,27"
@@ -38,37 +38,12 @@ def call(*command: object, log: Path | None = None) -> None:
         sys.exit(f"That command failed with status {status}" + (f": see {log}" if log else ""))
 
 
-@contextlib.contextmanager
-def vllm_server(log: Path) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--port", str(port), "--dtype", "float32", "--max-model-len", "256"]
-    print(f"Starting vLLM; its log is {log}", file=sys.stderr)
-    with log.open("a") as sink:
-        command = [*HSDUMP, "serve", MODEL, *CAPTURE, *flags]
-        server = subprocess.Popen(command, stdout=sink, stderr=sink)
-    try:
-        while not answers(f"http://127.0.0.1:{port}/health"):
-            if server.poll() is not None:
-                sys.exit(f"vLLM did not start: see {log}")
-            time.sleep(1)
-        yield f"http://127.0.0.1:{port}/v1"
-    finally:
-        server.terminate()
-        server.wait()
-
-
-def answers(url: str) -> bool:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with contextlib.suppress(OSError), direct.open(url, timeout=5):
-        return True
-    return False
-
-
 def generate_and_dump(work: Path, args: argparse.Namespace) -> None:
     splits = {"train": prompts.TRAINING_TOPICS, "held-out": prompts.HELD_OUT_TOPICS}
-    with vllm_server(work / "vllm.log") as url:
-        server = ["--model", MODEL, "--base-url", url]
+    flags = *CAPTURE, "--dtype", "float32", "--max-model-len", 256
+    print(f"Starting vLLM; its log is {work / 'vllm.log'}", file=sys.stderr)
+    with start_server(MODEL, *flags, log_file=work / "vllm.log") as vllm:
+        server = ["--model", MODEL, "--base-url", vllm.url]
         for name, topics in splits.items():
             asked, answered = work / f"{name}-prompts.jsonl", work / f"{name}.jsonl"
             if not asked.exists():
@@ -77,6 +52,7 @@ def generate_and_dump(work: Path, args: argparse.Namespace) -> None:
             greedy = ["--temperature", 0, "--max-tokens", args.max_tokens, "--max-inflight", 128]
             call(*HSDUMP, "generate", *server, "-i", asked, "-o", answered, *greedy, "--keep-order")
             files = ["--input-file", answered, "--output-dir", work / f"{name}-shards"]
+            files += ["--channel-dir", vllm.channel_dir]
             call(*HSDUMP, "run", *server, *files, *CAPTURE, "--max-seq-len", 256)
 
 

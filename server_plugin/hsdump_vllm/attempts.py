@@ -15,8 +15,8 @@ from hsdump.capture.channel import (
     COUNT_ARG,
     KEY_ARG,
     KEY_PATTERN,
+    POSITION_ARG,
     RESTARTED,
-    SLOT_ARG,
     Answer,
     Channel,
     ChannelError,
@@ -54,7 +54,7 @@ class Attempt:
 @dataclass(frozen=True)
 class Binding:
     attempt: Attempt
-    slot: int
+    position: int  # of the conversation in the order
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ class Attempts:
                     self._end(key, Answer(error=Fault(reason=RESTARTED, detail=detail)))
                     return None
                 attempt = self._open(key, meta)
-            slot = _find_slot(request, attempt.writer.order.conversations)
+            position = _find_position(request, attempt.writer.order.conversations)
             if request.lora != attempt.lora:
                 raise ChannelError(
-                    f"slot {slot} ran with adapter {request.lora}, not {attempt.lora}"
+                    f"conversation {position} ran with adapter {request.lora}, not {attempt.lora}"
                 )
         except Exception as error:  # a client's file must never take the engine down
             fault = Fault(reason="bad_request", detail=str(error))
@@ -104,7 +104,7 @@ class Attempts:
             else:
                 self._end(key, Answer(error=fault))
             return None
-        return Binding(attempt, slot)
+        return Binding(attempt, position)
 
     def answer_probe(self, probe: Probe, states: Mapping[str, torch.Tensor] | Fault) -> None:
         """Say what this server captures, checking the final norm against real states."""
@@ -164,13 +164,13 @@ class Attempts:
         return time.monotonic() - attempt.active_at > ABANDONED_SECONDS
 
 
-def _find_slot(request: NewRequest, conversations: Sequence[Conversation]) -> int:
-    first, count = request.extra_args.get(SLOT_ARG, 0), request.extra_args.get(COUNT_ARG, 1)
+def _find_position(request: NewRequest, conversations: Sequence[Conversation]) -> int:
+    first, count = request.extra_args.get(POSITION_ARG, 0), request.extra_args.get(COUNT_ARG, 1)
     whole = isinstance(first, int) and isinstance(count, int)
     if not whole or not 0 <= first < first + count <= len(conversations):
-        raise ChannelError("a request names a slot that its meta file lacks")
+        raise ChannelError("a request names a position that its meta file lacks")
     sent = request.token_ids or []
-    for slot in range(first, first + count):
-        if len(conversations[slot]) == len(sent) and conversations[slot].input_ids.tolist() == sent:
-            return slot
-    raise ChannelError(f"the tokens sent for slot {first} differ from the meta file's")
+    for position, conversation in enumerate(conversations[first : first + count], first):
+        if len(conversation) == len(sent) and conversation.input_ids.tolist() == sent:
+            return position
+    raise ChannelError(f"the tokens sent for position {first} differ from the meta file's")

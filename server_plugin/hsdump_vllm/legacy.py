@@ -3,7 +3,7 @@
 import logging
 import os
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,9 @@ from hsdump.capture.channel import ChannelError, ServerInfo, read_message
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault, Receipt
 from hsdump.capture.writer import UnitWriter
+from hsdump.formats.torch_files import ModelOpt
 from hsdump.states.conversation import Conversation
+from hsdump.states.layout import StateSpec
 from hsdump_vllm.attempts import Attempt, Binding
 from hsdump_vllm.runners import NewRequest
 
@@ -77,10 +79,10 @@ class LegacyChannel:
         return Order(
             root=output.parent,
             files=[output.name],
-            format="modelopt",
+            format=ModelOpt.name,
             # This protocol carries no mask.
             conversations=[Conversation(0, meta.conversation_id, ids, np.ones(len(ids), np.uint8))],
-            **self._info.model_dump(include={"layers", "final_state", "dtype", "hidden_size"}),
+            **asdict(StateSpec.of(self._info)),
         )
 
     def _retract(self, claim: _Claim) -> None:

@@ -103,22 +103,20 @@ class Tap:
     def _claim(self, binding: Binding, span: Span) -> list[Placed]:
         attempt, writer = binding.attempt, binding.attempt.writer
         attempt.active_at = time.monotonic()
-        left = len(writer.order.conversations[binding.slot]) - span.first_token
+        left = len(writer.order.conversations[binding.position]) - span.first_token
         if left <= span.count:  # the prompt ends here, and generated tokens are not dumped
-            attempt.unfinished.discard(binding.slot)
+            attempt.unfinished.discard(binding.position)
             del self._bound[span.request_id]
         layout = writer.order.layout
-        most = min(
-            PIECE_BYTES // (len(layout.slots) * layout.slot_bytes), self._ring.rows_per_load(layout)
-        )
+        most = min(PIECE_BYTES // layout.row_bytes, self._ring.rows_per_load(layout))
         if most < 1:
             writer.close(Fault(reason="unsupported", detail="raise --host-buffer: no row fits"))
             return []
-        pieces = writer.claim(binding.slot, span.first_token, min(left, span.count), most)
+        pieces = writer.claim(binding.position, span.first_token, min(left, span.count), most)
         return [(span.first_row + p.first_token - span.first_token, writer, p) for p in pieces]
 
     def _send(self, layout: Layout, states: dict[str, torch.Tensor], pieces: list[Placed]) -> None:
-        """One load as a rule; several when the ring is small or the stored type is wider."""
+        """In one copy, or in several when the ring is small or the stored type is wider."""
         capacity = self._ring.rows_per_load(layout)
         while pieces:
             low = pieces[0][0]

@@ -9,7 +9,8 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from hsdump.capture.channel import Channel, ServerInfo, new_key
-from hsdump.capture.packing import TORCH_DTYPES
+from hsdump.capture.packing import PEAK_BYTES
+from hsdump.core.elements import element_name
 from hsdump.core.weights import weights_revision
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
@@ -50,7 +51,7 @@ class CaptureWorker(PlatformWorker):
         if self.rank:  # tensor parallelism replicates the states, and the first rank writes them
             return
         num_slots = len(setup.layers) + setup.final_state
-        row_bytes = num_slots * (info.hidden_size * self.model_config.dtype.itemsize + 4)
+        row_bytes = num_slots * (info.hidden_size * self.model_config.dtype.itemsize + PEAK_BYTES)
         ring = Ring(self.device, info.step_tokens * row_bytes, setup.host_buffer)
         self._adapter.count_memory(ring.device_bytes)
         attempts = Attempts(Channel(setup.channel), info, decoder, logger)
@@ -94,7 +95,7 @@ class CaptureWorker(PlatformWorker):
             layers=setup.layers,
             final_state=setup.final_state,
             skips_blocks=setup.skip_blocks,
-            dtype=next(name for name, dtype in TORCH_DTYPES.items() if dtype == model.dtype),
+            dtype=element_name(model.dtype),
             max_model_len=model.max_model_len,
             step_tokens=self.scheduler_config.max_num_batched_tokens,
             record=EngineRecord(

@@ -1,8 +1,12 @@
 import os
+import re
 
 import pytest
 
 from hsdump.cli.config_file import read_config_file
+from hsdump.cli.flags import read_flags
+from hsdump.cli.main import parse
+from hsdump.config import RunConfig
 from hsdump.core.errors import UsageError
 from hsdump.core.options import ModelOptions
 from hsdump.inputs.options import InputOptions
@@ -111,3 +115,36 @@ def test_refusals_name_the_file_and_the_cause(read, content, message):
     with pytest.raises(UsageError, match=message) as caught:
         read(content)
     assert "job.yaml" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "undo"),
+    [
+        ("strict", "--no-strict"),
+        ("no_final_state", "--final-state"),
+        ("trust_remote_code", "--no-trust-remote-code"),
+    ],
+)
+def test_a_flag_turns_off_a_switch_of_the_file(tmp_path, key, undo):
+    (path := tmp_path / "job.yaml").write_text(
+        f"{{model: m, input_file: f, output_dir: d, {key}: yes}}"
+    )
+    on, off = (parse(["run", "--config", str(path), *more]) for more in ([], [undo]))
+    assert [getattr(read_flags(args, RunConfig), key) for args in (on, off)] == [True, False]
+
+
+def test_help_begins_with_what_a_first_run_needs(capsys):
+    with pytest.raises(SystemExit):
+        parse(["run", "--help"])
+    _, _, _, first, *groups, _ = capsys.readouterr().out.split("\n\n")
+    flags = [re.findall(r"^  (--[\w-]+)", group, re.M) for group in (first, *groups)]
+    assert flags[0] == [
+        "--model",
+        "--input-file",
+        "--output-dir",
+        "--layers",
+        "--format",
+        "--limit",
+        "--config",
+    ]
+    assert sum(map(len, flags)) == len(RunConfig.model_fields) and max(map(len, flags)) < 20

@@ -12,8 +12,10 @@ import yaml
 import hsdump
 from hsdump.cli.flags import read_flags
 from hsdump.cli.main import main, parse
-from hsdump.cluster import task
-from hsdump.launchers.ray_job import MAX_BATCH_UNITS, pool_shape, split
+from hsdump.core.options import split
+from hsdump.engines.options import EngineSettings
+from hsdump.launchers import slurm_task as task
+from hsdump.launchers.ray import MAX_BATCH_UNITS, pool_shape, split_batches
 from support.clusters import assert_whole_and_right, job_flags
 from support.models import tiny_model
 
@@ -114,7 +116,7 @@ def test_strict_submits_nothing_when_a_row_is_invalid(tmp_path, capsys):
 
 
 def test_ray_gets_an_actor_per_group_of_gpus_on_one_node():
-    config = hsdump.RunConfig(model="m", input_file="f", output_dir="d", vllm_args=["-tp", "4"])
+    config = split(EngineSettings, {"model": "m", "vllm_args": ["-tp", "4"]})
     assert pool_shape(config, [0, 8, 6, 2], num_units=100) == (3, 4)
     assert pool_shape(config, [8, 8], num_units=2) == (2, 4)
     assert pool_shape(config, [0, 0], num_units=100) == (1, 0)
@@ -123,7 +125,7 @@ def test_ray_gets_an_actor_per_group_of_gpus_on_one_node():
 
 
 def test_rays_batches_hold_every_unit_once_and_end_small():
-    batches = list(split(range(1000), num_actors=4))
+    batches = list(split_batches(range(1000), num_actors=4))
     assert [unit for batch in batches for unit in batch] == list(range(1000))
     assert len(batches[0]) == MAX_BATCH_UNITS and [len(b) for b in batches[-4:]] == [1] * 4
 

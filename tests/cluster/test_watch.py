@@ -14,10 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hsdump.cli.main import main
 from hsdump.dump.folder import Dump, Failure
+from hsdump.dump.names import WORKERS
 from hsdump.dump.plan import Plan
 from hsdump.running import activity, watching
-from hsdump.running.activity import Worker, live_workers, reporting
-from hsdump.running.progress import Progress
+from hsdump.running.activity import WorkerReport, live_workers, reporting
+from hsdump.running.progress import DumpProgress
 from hsdump.running.watching import Monitor, render
 from support.clusters import job_flags, wait_until
 from support.servers import free_port
@@ -38,10 +39,10 @@ def flags(tmp_path, root):
 
 def add_worker(root, name, rate, age=0):
     then = time.time() - age
-    worker = Worker(
+    worker = WorkerReport(
         name=name, written_at=then, starting=False, tokens_per_second=rate, bytes_per_second=1e9
     )
-    path = root / activity.FOLDER / f"file{rate}"
+    path = root / WORKERS / f"file{rate}"
     path.parent.mkdir(exist_ok=True)
     path.write_text(worker.model_dump_json())
     os.utime(path, (then, then))
@@ -62,7 +63,7 @@ def test_the_view_has_the_share_rates_time_left_and_failures(root, flags):
     add_worker(root, "n1:1", 3)
     add_worker(root, "n2\x1b[2J", 1)
     add_worker(root, "dead:1", 1000, age=activity.STALE_SECONDS + 1)
-    (root / activity.FOLDER / "torn").write_text('{"name": ')
+    (root / WORKERS / "torn").write_text('{"name": ')
     fail_one(root)
     tokens = Plan(root).units.num_tokens
     minutes, seconds = divmod(round(tokens[1::2].sum() / 4), 60)
@@ -95,7 +96,7 @@ def test_watch_follows_a_run_to_its_end(root, flags, monkeypatch, capsys):
 def test_a_worker_reports_its_rate_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(activity, "WRITE_SECONDS", 0.2)
     stale = add_worker(tmp_path, "dead:1", 5, age=activity.STALE_SECONDS + 1)
-    progress = Progress(None, quiet=True)
+    progress = DumpProgress(None, quiet=True)
     with reporting(tmp_path, progress):
         (worker,) = wait_until(lambda: live_workers(tmp_path))
         assert worker.starting and worker.name == f"{socket.gethostname()}:{os.getpid()}"
@@ -109,18 +110,18 @@ def test_a_worker_reports_its_rate_and_leaves_nothing_behind(tmp_path, monkeypat
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_run_does_not_need_to_be_able_to_report(root, flags):
-    (root / activity.FOLDER).write_text("not a folder")
+    (root / WORKERS).write_text("not a folder")
     assert main(["run", *flags]) == 0
 
 
 def test_run_serves_metrics_while_it_runs(root, flags, monkeypatch):
-    port, seen, committed = free_port(), [], Progress.committed
+    port, seen, committed = free_port(), [], DumpProgress.committed
 
     def scraping(*args):
         seen.append(scrape(port))
         committed(*args)
 
-    monkeypatch.setattr(Progress, "committed", scraping)
+    monkeypatch.setattr(DumpProgress, "committed", scraping)
     assert main(["run", *flags, "--metrics-port", str(port)]) == 0
     assert seen[-1]["hsdump_workers",] == 1 and seen[-1]["hsdump_rows", "dumped"] > 10
     with pytest.raises(OSError):

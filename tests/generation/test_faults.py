@@ -10,6 +10,7 @@ from aiohttp import web
 import hsdump
 from hsdump.cli.main import main
 from hsdump.generation import loop, progress, transfer
+from hsdump.servers.remote import RemoteServer
 from support.data import write_jsonl
 from support.generation import read_lines, request
 from support.stub_vllm import Stub, refusal
@@ -28,7 +29,7 @@ def test_a_slow_row_keeps_the_order_and_bounds_what_waits(command, stub):
 
     async def before(body):
         if body["prompt"] == [0]:
-            while stub.count <= loop.HELD_PER_SLOT * 3:
+            while stub.count <= loop.WAITING_PER_ROW * 3:
                 await asyncio.sleep(0.01)
             await asyncio.sleep(0.1)
             seen.append(stub.count)
@@ -36,7 +37,7 @@ def test_a_slow_row_keeps_the_order_and_bounds_what_waits(command, stub):
     stub.before = before
     lines = command.lines("batch", requests(200), "--base-url", stub.url, "--max-inflight", 3)
     assert [line["custom_id"] for line in lines] == [str(at) for at in range(200)]
-    assert stub.peak <= 3 and seen[0] <= loop.HELD_PER_SLOT * 3 + 3
+    assert stub.peak <= 3 and seen[0] <= loop.WAITING_PER_ROW * 3 + 3
 
 
 def test_the_deadline_drains_and_the_log_counts(command, stub, monkeypatch):
@@ -101,27 +102,27 @@ def test_a_server_that_dies_costs_no_row(command, stub, monkeypatch, comes_back)
 
 def die_of(stub, monkeypatch, is_fatal):
     """It is down from a fatal request until the loop has waited for it to come back."""
-    revive = loop._revive
+    restart = RemoteServer.restart
 
     async def before(body):
         stub.is_up &= not is_fatal(body["prompt"][0])
         await asyncio.sleep(0.01)
 
-    async def come_back(endpoint):
+    async def come_back(server, patience):
         await asyncio.sleep(0.1)
         stub.is_up = True
-        await revive(endpoint)
+        await restart(server, patience)
 
     stub.before = before
-    monkeypatch.setattr(loop, "_revive", come_back)
+    monkeypatch.setattr(RemoteServer, "restart", come_back)
 
 
-@pytest.mark.parametrize(("slots", "killers"), [(1, [3]), (40, [0]), (40, [7, 8])])
+@pytest.mark.parametrize(("inflight", "killers"), [(1, [3]), (40, [0]), (40, [7, 8])])
 def test_a_row_that_always_kills_the_server_costs_only_itself(
-    command, stub, monkeypatch, slots, killers
+    command, stub, monkeypatch, inflight, killers
 ):
     die_of(stub, monkeypatch, lambda row: row in killers)
-    flags = ("--base-url", stub.url, "--max-inflight", slots)
+    flags = ("--base-url", stub.url, "--max-inflight", inflight)
     assert command.status("batch", requests(60), *flags) == 1
     answered = [int(line["custom_id"]) for line in read_lines(command.output)]
     assert answered == [at for at in range(60) if at not in killers]

@@ -11,7 +11,7 @@ from hsdump.core.deadline import DeadlineOptions
 from hsdump.core.options import ModelOptions
 from hsdump.generation.forced import Rule, read_forcing, sample_reply
 from hsdump.generation.options import SamplingOptions
-from hsdump.generation.progress import GenerationSummary, Progress
+from hsdump.generation.progress import GenerationSummary, ReplyStats
 from hsdump.generation.prompts import Parts, Prompter, split_chain
 from hsdump.generation.readout import parse_answer
 from hsdump.generation.rows import Outcome, Sample
@@ -78,7 +78,7 @@ def test_parse_answer(text, answer):
 
 
 def test_the_progress_line_interpolates_like_numpy():
-    progress = Progress(GenerationSummary(), None)
+    progress = ReplyStats(GenerationSummary(), None)
     assert [progress.line(0, 0)[key] for key in ("chain_tokens_p90", "parse_rate")] == [0, None]
     lengths = [5, 1, 1, 40, 9, 300]
     progress.add(Outcome([], [Sample(n, closed=n < 300, answered=n < 9) for n in lengths]))

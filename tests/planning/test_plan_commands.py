@@ -11,9 +11,12 @@ import pytest
 import hsdump
 from hsdump.cli.main import main
 from hsdump.core.errors import DamagedError, StorageError, UsageError
+from hsdump.core.options import given_values, split
+from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
-from hsdump.dump.space import check_space
+from hsdump.running import job as running
+from hsdump.running.work import Backlog
 from support.plans import ROW_BYTES, Job, chat, save_model, tokens
 
 ESCAPES = "\x1b[2J\x07\r\x9b\u202e"
@@ -49,11 +52,16 @@ def test_plan_reports_lengths_tokens_and_bytes(job):
 def test_a_dump_that_cannot_fit_is_refused_unless_overridden(job, monkeypatch):
     plan = job.plan([tokens([1] * 100), tokens([2] * 100)], shard_size=1)
     usage = SimpleNamespace(total=10**9, free=150 * ROW_BYTES)
+    backlog = Backlog(Dump(plan.root))
+
+    def asked(**flags):
+        return split(running.Job, given_values(job.config(**flags)))
+
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(StorageError, match=r"26\.6 kB.*19\.2 kB.*--ignore-free-space"):
-        check_space(job.config(), plan, [0, 1])
-    check_space(job.config(), plan, [1])
-    check_space(job.config(ignore_free_space=True), plan, [0, 1])
+        running.require_space(asked(), backlog, [0, 1])
+    running.require_space(asked(), backlog, [1])
+    running.require_space(asked(ignore_free_space=True), backlog, [0, 1])
 
 
 def test_show_marks_the_trained_text(job, capsys, monkeypatch):
@@ -170,5 +178,5 @@ def test_an_architecture_that_only_vllm_knows_can_be_planned(tmp_path, nested):
     (model / "config.json").write_text(json.dumps(whole))
     job = Job(model, tmp_path)
     assert job.plan([chat("x")]).num_conversations == 1
-    settings = DumpSettings.load(job.root)
+    settings = DumpSettings.of(job.root)
     assert (settings.layers, settings.hidden_size, settings.dtype) == ((2, 4, 5), 16, "fp16")

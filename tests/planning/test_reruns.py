@@ -170,7 +170,7 @@ def test_a_try_that_planned_nothing_binds_no_settings(job):
     assert job.rows("reason") == [("too_long",)]
     assert len(job.plan(max_seq_len=12).parts) == 1
     assert job.plan(max_seq_len=100).num_conversations == 1
-    assert DumpSettings.load(job.root).max_seq_len == 100
+    assert DumpSettings.of(job.root).max_seq_len == 100
     with pytest.raises(UsageError, match="--max-seq-len"):
         job.plan(max_seq_len=12)
 
@@ -220,7 +220,7 @@ def test_a_loser_takes_the_winners_plan_and_date(tmp_path, monkeypatch):
     overtake_once(monkeypatch, lambda: job.plan(template_date="2001-02-03", shard_size=1))
     plan = job.plan([A, B])
     assert (len(plan.parts), len(plan.units)) == (1, 2)
-    assert DumpSettings.load(job.root).template_date == datetime.date(2001, 2, 3)
+    assert DumpSettings.of(job.root).template_date == datetime.date(2001, 2, 3)
 
 
 def test_a_loser_with_other_input_adds_its_own(job, monkeypatch, tmp_path):

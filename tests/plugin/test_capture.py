@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.capture.channel import KEY_ARG, SLOT_ARG, Channel, Meta
+from hsdump.capture.channel import KEY_ARG, POSITION_ARG, Channel, Meta
 from hsdump.capture.order import Order
 from hsdump.states.conversation import Conversation
 from support.data import (
@@ -149,7 +149,7 @@ def test_a_server_that_does_not_fit_is_refused(server, tmp_path, options, messag
 
 
 def body(server, ids, key, slot=0, **more):
-    keyed = {"vllm_xargs": {KEY_ARG: key, SLOT_ARG: slot}} if key else {}
+    keyed = {"vllm_xargs": {KEY_ARG: key, POSITION_ARG: slot}} if key else {}
     return json.dumps(
         {"model": server.model, "prompt": ids, "max_tokens": 1} | keyed | more
     ).encode()
@@ -195,7 +195,12 @@ def test_a_bad_meta_file_or_key_fails_only_its_request(server, tmp_path):
     channel.meta_path("link").symlink_to(tmp_path / "outside.meta")
     for key in ("tokens", "slot"):
         post_order(server, key, root, ids)
-    expected = {"malformed": "malformed", "link": "cannot read", "tokens": "differ", "slot": "slot"}
+    expected = {
+        "malformed": "malformed",
+        "link": "cannot read",
+        "tokens": "differ",
+        "slot": "position",
+    }
     if os.geteuid() == 0:  # only root can give a file away
         post_order(server, "foreign", root, ids)
         os.chown(channel.meta_path("foreign"), 12345, 12345)

@@ -1,15 +1,29 @@
-"""The compiled passes, which only states of a real model's size take, against plain torch."""
+"""States of a real model's size read back the same with Numba and without."""
 
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from hsdump.codecs.base import CODECS
+from hsdump.core import lazy
+from hsdump.core.lazy import COMPILED_VALUES
 from hsdump.states.norm import FinalNorm
-from hsdump.states.stored import COMPILED_VALUES, Stored, dequantize
+from hsdump.states.stored import Stored
 
 WIDTH = 1001  # no multiple of a vector's length
 COUNT = COMPILED_VALUES // WIDTH + 1
+
+
+@pytest.fixture(autouse=True, params=["with Numba", "without"])
+def kernels(request, monkeypatch):
+    lazy._kernels.cache_clear()
+    if request.param == "without":
+        monkeypatch.setitem(sys.modules, "hsdump.core.kernels", None)  # importing it then fails
+    assert (lazy.compiled_kernels(COMPILED_VALUES) is None) == (request.param == "without")
+    yield
+    lazy._kernels.cache_clear()
 
 
 def random_values(*shape):
@@ -40,5 +54,5 @@ def test_every_fp8_code_reads_as_torch_has_it(count, scales_per_token):
     states = codes.view(torch.float8_e4m3fn)
     scales = random_values(count, scales_per_token, 1).mul(10).exp()
     expected = (states.float() * scales).bfloat16()
-    found = dequantize(Path(), states, scales)
+    found = CODECS["fp8"].decode([states, scales], WIDTH)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

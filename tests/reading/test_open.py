@@ -12,10 +12,10 @@ from transformers import AutoModel
 import hsdump
 from hsdump.core.errors import DamagedError
 from hsdump.files import mapping
-from hsdump.planning.planner import make_plan
 from support.data import token_rows
 from support.dumps import ROWS, copy_dump, cut, dump_rows, first_file, miswrite, shared_dump
 from support.models import edited_model, tiny_model
+from support.plans import make_plan
 
 FORMATS = ["shards", "modelopt", "speculators", "specforge", "specforge-dflash", "eagle"]
 TENSORS = ["input_ids", "loss_mask", "aux_hidden_states", "hidden_states"]

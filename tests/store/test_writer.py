@@ -13,16 +13,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hsdump
+from hsdump.capture.order import Order
 from hsdump.capture.packing import pack_on_host
 from hsdump.capture.writer import UnitWriter
 from hsdump.compat.send import _Names
 from hsdump.dump.folder import Dump
 from hsdump.files.container import TensorSpec
 from hsdump.files.torch_writer import TorchFile
-from hsdump.planning.planner import make_plan
-from hsdump.states.layout import file_stem, make_layout
+from hsdump.formats.per_conversation import file_stem
+from hsdump.formats.shards import Shards
+from hsdump.states.layout import StateSpec
 from support.data import write_jsonl
 from support.models import tiny_model
+from support.plans import make_plan
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 # Few kinds of block, so twins, prefixes and nested prefixes are the rule.
@@ -60,9 +63,9 @@ def test_any_conversations_read_back_exactly(blocks, format, shard_size, rng):
         dump, stored = Dump(root), 0
         for unit in range(len(plan.units)):
             conversations = plan.read_unit(unit)
-            order = dump.order(unit, 0, conversations, None, share_prefixes=True)
+            order = Order.for_pass(dump, unit, 0, conversations, None, share_prefixes=True)
             stored += write_in_random_pieces(UnitWriter(order), rng)
-            dump.finish_pass(unit, 0, conversations)
+            dump.format.finish_pass(unit, 0, conversations)
 
         assert stored == plan.units.num_stored_rows.sum()
         if format == "shards" and len(plan.units) == 1:
@@ -77,10 +80,10 @@ def test_any_conversations_read_back_exactly(blocks, format, shard_size, rng):
 def write_in_random_pieces(writer, rng):
     """Chunks of all conversations, shuffled, and some computed twice as after a preemption."""
     order, chunks = writer.order, []
-    for slot, conversation in enumerate(order.conversations):
+    for position, conversation in enumerate(order.conversations):
         size = rng.randint(1, len(conversation))
         starts = range(0, len(conversation), size)
-        chunks += [(slot, at, min(size, len(conversation) - at)) for at in starts]
+        chunks += [(position, at, min(size, len(conversation) - at)) for at in starts]
     chunks += rng.sample(chunks, len(chunks) // 3)
     rng.shuffle(chunks)
     pieces = [piece for chunk in chunks for piece in writer.claim(*chunk, most=7)]
@@ -91,7 +94,7 @@ def write_in_random_pieces(writer, rng):
     ]
     for piece in pieces:
         assert not writer.receipt.done()
-        writer.write(piece, whole[piece.slot], piece.first_token)
+        writer.write(piece, whole[piece.position], piece.first_token)
     receipt = writer.receipt.result(0)
     assert (receipt.error, receipt.faults) == (None, {})
     return sum(piece.count for piece in pieces)
@@ -117,7 +120,7 @@ def test_fp8_keeps_small_channels_beside_an_outlier():
     torch.manual_seed(0)
     states = torch.randn(4, 256).bfloat16()
     states[0, 7] = 25_856
-    rows = pack_on_host(make_layout("shards", (1,), False, "fp8", 256), {"1": states})
+    rows = pack_on_host(Shards.layout(StateSpec((1,), False, "fp8", 256)), {"1": states})
     stored = {name: torch.from_numpy(np.array(data)) for name, data in rows.tensors(0, 4).items()}
     back = stored["states"].view(torch.float8_e4m3fn).float() * stored["states_scales"].view(
         torch.float32

@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 
 import hsdump
+from hsdump.capture.order import Order
 from hsdump.capture.writer import UnitWriter
 from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
+from hsdump.exporting.finish import finish_dump
+from hsdump.formats.base import Place
 from hsdump.reading.states import StateReader
-from hsdump.trainers.finish import finish_dump
 from support.data import random_tokens, token_rows, write_jsonl
 from support.models import tiny_model
 
@@ -34,9 +36,9 @@ def first_file(root):
     """The file with the first conversation of unit 0."""
     dump = Dump(root)
     if dump.settings.format == "shards":
-        return dump.commit_path(0)
+        return dump.format.commit_path(0)
     conversation = Plan(root).read_unit(0)[0]
-    return dump.conversation_path(0, conversation.index, conversation.id)
+    return dump.format.path(Place(0, conversation.index, conversation.id))
 
 
 def flip_bit(path, offset, bit=0):
@@ -83,12 +85,12 @@ def miswrite(source, root, change, **settings):
     dump = Dump(root)
     for unit in range(len(plan.units)):
         conversations = plan.read_unit(unit)
-        writer = UnitWriter(dump.order(unit, 0, conversations, reader.norm(), False))
-        for slot, conversation in enumerate(conversations):
+        writer = UnitWriter(Order.for_pass(dump, unit, 0, conversations, reader.norm(), False))
+        for position, conversation in enumerate(conversations):
             slots = reader.slots(unit, conversation)
-            writer.add(slot, slots | change(slots, conversation))
+            writer.add(position, slots | change(slots, conversation))
         writer.close()
-        dump.finish_pass(unit, 0, conversations)
+        dump.format.finish_pass(unit, 0, conversations)
     finish_dump(root)
     return root
 

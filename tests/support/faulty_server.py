@@ -15,8 +15,8 @@ from aiohttp import web
 from hsdump.capture.channel import Channel, ServerInfo, new_key
 from hsdump.core.weights import weights_revision
 from hsdump.dump.engine_record import EngineRecord
+from hsdump.engines.base import PROBE_TOKENS
 from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
-from hsdump.engines.vllm_engine import PROBE_TOKENS
 from hsdump_vllm.attempts import Attempts
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import NewRequest, Span, Step

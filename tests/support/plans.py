@@ -6,10 +6,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from hsdump.config import RunConfig
+from hsdump.core.options import given_values, split
 from hsdump.dump.folder import Dump, Failure
 from hsdump.dump.plan import Plan
 from hsdump.dump.status import row_statuses
-from hsdump.planning.planner import make_plan
+from hsdump.planning import planner
 from support.masks import save_byte_tokenizer
 
 TEMPLATE = (
@@ -18,6 +19,10 @@ TEMPLATE = (
 )
 VOCAB_SIZE, MAX_POSITIONS = 300, 1024
 ROW_BYTES = 4 * 16 * 2  # three aux layers and the final state, 16 wide, in bf16
+
+
+def make_plan(config):
+    return planner.make_plan(split(planner.PlanSettings, given_values(config)))
 
 
 def save_model(folder, template=TEMPLATE):
@@ -84,5 +89,5 @@ class Job:
         for index in set(indexes) & set(failing):
             dump.record_failure(index, Failure(unit, "refused", "the server said no"))
         if present := [index for index in indexes if index not in failing]:
-            dump.commit_path(unit).parent.mkdir(exist_ok=True)
-            save_file({"conversation_index": np.array(present)}, dump.commit_path(unit))
+            dump.format.commit_path(unit).parent.mkdir(exist_ok=True)
+            save_file({"conversation_index": np.array(present)}, dump.format.commit_path(unit))

@@ -1,4 +1,4 @@
-"""Servers for tests, on loopback: real vLLM, and a thread for a stand-in."""
+"""The one way that tests, benchmarks and examples start a server: real vLLM, or a stand-in."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,8 @@ from aiohttp import web
 from hsdump.core.options import ModelOptions
 from hsdump.servers.vllm_command import serve_command, serve_environment
 
-START_SECONDS = 900
-# One unpinned thread: by default vLLM takes every core and spins on them.
-ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+START_SECONDS = 420
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Server:
     url: str  # ends in /v1
     channel_dir: Path
     log_file: Path
+    process: subprocess.Popen
 
     @property
     def flags(self):
@@ -42,9 +42,24 @@ class Server:
         return {"model": self.model, "base_url": self.url, "channel_dir": self.channel_dir}
 
     def metric(self, name):
-        with urllib.request.urlopen(self.url.removesuffix("/v1") + "/metrics") as reply:
-            lines = reply.read().decode().splitlines()
+        lines = self._get("/metrics").splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
+    def wait(self):
+        """Return once it is ready."""
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                self._get("/health")
+                return self
+            time.sleep(0.25)
+        lines = self.log_file.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if "Error" in line]
+        raise RuntimeError("vLLM did not start:\n" + "\n".join([*errors[:10], *lines[-30:]]))
+
+    def _get(self, route):
+        with _DIRECT.open(self.url.removesuffix("/v1") + route, timeout=60) as reply:
+            return reply.read().decode()
 
 
 def free_port():
@@ -54,31 +69,27 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serve(model, *flags, plugin=True, env=None):
-    """`hsdump serve`, or stock vLLM without `plugin`."""
+def launch(model, *flags, plugin=True, env=None, log_file=None):
+    """`hsdump serve` on loopback, or stock vLLM without `plugin`. It is not ready before `wait`."""
     port = free_port()
     args = [*map(str, flags), "--port", str(port)]
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        server = Server(
-            str(model), f"http://127.0.0.1:{port}/v1", folder / "channel", folder / "log"
-        )
+        channel_dir, log_file = Path(name, "channel"), log_file or Path(name, "log")
         if plugin:
             command = [sys.executable, "-m", "hsdump", "serve", str(model), *args]
-            command += ["--channel-dir", str(server.channel_dir)]
+            command += ["--channel-dir", str(channel_dir)]
         else:
             command = serve_command(ModelOptions(model=model), args)
-        with server.log_file.open("wb") as log:
+        with log_file.open("wb") as log:
             process = subprocess.Popen(
                 command,
-                env=serve_environment(args) | ENVIRONMENT | (env or {}),
+                env=serve_environment(args) | (env or {}),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
         try:
-            _await_health(server, process)
-            yield server
+            yield Server(str(model), f"http://127.0.0.1:{port}/v1", channel_dir, log_file, process)
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -88,16 +99,11 @@ def serve(model, *flags, plugin=True, env=None):
             process.wait()
 
 
-def _await_health(server, process):
-    deadline = time.monotonic() + START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
-            urllib.request.urlopen(server.url.removesuffix("/v1") + "/health", timeout=5).close()
-            return
-        time.sleep(0.5)
-    lines = server.log_file.read_text(errors="replace").splitlines()
-    errors = [line for line in lines if "Error" in line]
-    raise RuntimeError("vLLM did not start:\n" + "\n".join([*errors[:10], *lines[-30:]]))
+@contextlib.contextmanager
+def serve(model, *flags, **options):
+    """`launch`, and wait until it is ready."""
+    with launch(model, *flags, **options) as server:
+        yield server.wait()
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.capture.row_file import RowFile
+from hsdump.capture.sinks.disk import Disk
 from support.data import token_rows
 from support.trainer_dumps import (
     dump_rows,
@@ -112,16 +112,16 @@ def test_shares_add_up(shards, tmp_path):
 def test_a_full_disk_stops_it_and_the_same_line_resumes(
     shards, tmp_path, format, monkeypatch, capsys
 ):
-    root, real_open, opened = tmp_path / "out", RowFile._open, []
+    root, real_open, opened = tmp_path / "out", Disk.create, []
 
-    def open_or_fail(file):
-        opened.append(file)
+    def open_or_fail(*args):
+        opened.append(args)
         if len(opened) > 2:
             raise OSError(28, "No space left on device")
-        real_open(file)
+        return real_open(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(RowFile, "_open", open_or_fail)
+        patch.setattr(Disk, "create", open_or_fail)
         export_dump(shards, root, format, "--workers", 1, status=1)
     assert "Free some space" in capsys.readouterr().err
     assert not list(root.glob(".partial/*"))

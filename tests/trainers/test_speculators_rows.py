@@ -46,13 +46,16 @@ def assert_settled(root, rows):
 
 
 def publish(root):
-    return speculators.publish(Dump(root), Plan(root))
+    dump = Dump(root)
+    dump.format.publish(dump.plan)
+    dump.format.rows.refresh()
+    return dump.format.rows.num_rows
 
 
 @pytest.fixture(scope="module")
 def unpublished_original(rows, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speculators, "publish", lambda *_: 0)
+        patch.setattr(speculators.Speculators, "publish", lambda *_: 0)
         return dump_rows(tmp_path_factory.mktemp("rows") / "dump", rows, *FORMAT)
 
 
@@ -102,7 +105,7 @@ def test_a_damaged_dataset_file_is_found_and_remade(rows, tmp_path, name):
 
 
 def test_files_are_found_before_and_after_they_move(unpublished, rows):
-    locate = pickle.loads(pickle.dumps(speculators.locate(Dump(unpublished))))
+    locate = pickle.loads(pickle.dumps(Dump(unpublished).format.rows)).path
     inodes = [locate(index).stat().st_ino for index in range(len(rows))]
     assert len(items(unpublished)) == len(rows)
     assert publish(unpublished) == len(rows)
@@ -114,7 +117,7 @@ def test_files_are_found_before_and_after_they_move(unpublished, rows):
 
 
 def test_a_unit_without_its_marker_waits(unpublished, rows):
-    Dump(unpublished).commit_path(0).unlink()
+    Dump(unpublished).format.commit_path(0).unlink()
     waiting = len(Plan(unpublished).read_unit(0))
     assert publish(unpublished) == len(rows) - waiting
     assert published_ids(unpublished) == [row["id"] for row in rows[waiting:]]

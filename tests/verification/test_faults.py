@@ -128,7 +128,7 @@ def two_passes(tmp_path, format):
     changes = {"revision": None, "model": str(tiny_model())}
     (root / "dump.json").write_text(json.dumps(settings | changes))
     assert dump_rows(root, rows, **flags).complete
-    assert len(Dump(root).passes(0)) == 2 and hsdump.verify(root).ok
+    assert len(Dump(root).format.passes(0)) == 2 and hsdump.verify(root).ok
     return root, lambda: dump_rows(root, rows, **flags)
 
 
@@ -137,7 +137,7 @@ def two_passes(tmp_path, format):
 @pytest.mark.parametrize("spoil", [os.remove, lambda path: cut(path, 9)])
 def test_a_repair_sets_every_pass_of_the_unit_aside(format, number, spoil, tmp_path):
     root, run = two_passes(tmp_path, format)
-    spoil(Dump(root).commit_path(0, number))
+    spoil(Dump(root).format.commit_path(0, number))
     assert not hsdump.verify(root, repair=True).ok
     assert not Dump(root).survey().committed
     assert run().complete and hsdump.verify(root).ok and len(hsdump.open(root)) == 3
@@ -145,7 +145,7 @@ def test_a_repair_sets_every_pass_of_the_unit_aside(format, number, spoil, tmp_p
 
 def test_a_damaged_marker_does_not_hide_a_damaged_file(tmp_path):
     root = copy_dump(tmp_path, "modelopt")
-    cut(Dump(root).commit_path(0), 5)
+    cut(Dump(root).format.commit_path(0), 5)
     flip_bit(first_file(root), 9000)
     assert len(hsdump.verify(root, repair=True).set_aside) == 2
     assert dump_rows(root, format="modelopt").complete and hsdump.verify(root).ok
@@ -161,7 +161,7 @@ def test_a_second_repair_keeps_the_first_ones_file(tmp_path):
 
 def test_a_shard_under_another_units_name_is_found(tmp_path):
     root = copy_dump(tmp_path)
-    shutil.copy(Dump(root).commit_path(1), first_file(root))
+    shutil.copy(Dump(root).format.commit_path(1), first_file(root))
     (fault,) = hsdump.verify(root).faults
     assert "unit-0000000.safetensors lists other conversations" in fault
 

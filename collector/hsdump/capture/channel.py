@@ -13,15 +13,16 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from hsdump.capture.options import ChannelOptions
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Receipt
-from hsdump.config import ChannelOptions, Dtype
+from hsdump.codecs.base import CodecName
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.files.commit import storage_errors
 
-# In a request's vllm_xargs: the key, its first prompt's slot, and how many prompts it has.
-KEY_ARG, SLOT_ARG, COUNT_ARG = "hsdump_meta", "hsdump_slot", "hsdump_count"
+# In a request's vllm_xargs: the key, its first prompt's position in the order, and their number.
+KEY_ARG, POSITION_ARG, COUNT_ARG = "hsdump_meta", "hsdump_slot", "hsdump_count"
 KEY_PATTERN = re.compile(r"[0-9a-zA-Z_-]{1,64}")
 RESTARTED = "restarted"  # the reason given when an order was meant for another server
 MAX_FILE_BYTES = 1 << 30
@@ -44,7 +45,7 @@ class ServerInfo(BaseModel):
     hidden_size: int
     layers: tuple[int, ...]
     final_state: bool
-    dtype: Dtype
+    dtype: CodecName  # the model's own
     max_model_len: int
     step_tokens: int
     skips_blocks: bool = False

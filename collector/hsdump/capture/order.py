@@ -1,14 +1,19 @@
 """An order: all that a writer needs to store some of a unit's conversations."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from hsdump.config import Dtype, Format
+from hsdump.codecs.base import CodecName
+from hsdump.dump.folder import Dump
+from hsdump.formats.base import FORMATS, FormatName
+from hsdump.formats.contents import Output
 from hsdump.states.conversation import Conversation
-from hsdump.states.layout import Layout, make_layout, resolve_format
+from hsdump.states.layout import Layout, StateSpec
 from hsdump.states.norm import FinalNorm
 
 
@@ -17,19 +22,48 @@ class Order(BaseModel):
 
     root: Path
     files: list[str]  # under root: one shard, or a file per conversation
-    format: Format
+    format: FormatName
     layers: tuple[int, ...]
     final_state: bool
-    dtype: Dtype
+    dtype: CodecName
     hidden_size: int
     norm: FinalNorm | None = None  # without it, a shard stores the last state twice
     share_prefixes: bool = False
     conversations: list[Conversation] = Field(min_length=1)
 
+    @classmethod
+    def for_pass(
+        cls,
+        dump: Dump,
+        unit: int,
+        number: int,
+        conversations: Sequence[Conversation],
+        norm: FinalNorm | None,
+        share_prefixes: bool,
+    ) -> Self | None:
+        """What is left to write for a pass. None when an earlier attempt wrote every file."""
+        format = dump.format
+        files, left = format.unwritten(unit, number, conversations)
+        if not left:
+            return None
+        return cls(
+            root=dump.root,
+            files=files,
+            format=format.name,
+            norm=norm if format.file_per_unit else None,
+            share_prefixes=share_prefixes and format.file_per_unit,
+            conversations=left,
+            **asdict(format.spec),
+        )
+
     @cached_property
     def layout(self) -> Layout:
-        shape = self.layers, self.final_state, self.dtype, self.hidden_size
-        return make_layout(self.format, *shape, norm_is_derivable=self.norm is not None)
+        return FORMATS[self.format].layout(StateSpec.of(self), self.norm is not None)
+
+    def outputs(self) -> list[Output]:
+        """One for each of `files`."""
+        format = FORMATS[self.format]
+        return format.outputs(self.layout, self.conversations, self.norm, self.share_prefixes)
 
     @property
     def num_tokens(self) -> int:
@@ -37,16 +71,17 @@ class Order(BaseModel):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if len(self.files) != (1 if self.format == "shards" else len(self.conversations)):
+        format = FORMATS[self.format]
+        if len(self.files) != (1 if format.file_per_unit else len(self.conversations)):
             raise ValueError("the number of files does not fit the format")
         paths = map(PurePath, self.files)
         if not self.root.is_absolute() or any(p.is_absolute() or ".." in p.parts for p in paths):
             raise ValueError("files must lie under an absolute root")
         if any(not len(c) or len(c) != len(c.loss_mask) for c in self.conversations):
             raise ValueError("each conversation needs tokens and a mask of the same length")
-        if self.share_prefixes and self.format != "shards":
-            raise ValueError("only shards can share prefixes")
+        if self.share_prefixes and not format.file_per_unit:
+            raise ValueError("only conversations in one file can share prefixes")
         if not self.layout.slots:
             raise ValueError("no state is asked for")
-        resolve_format(self.format, self.layers, self.final_state, self.dtype)
+        format.resolve(StateSpec.of(self))
         return self

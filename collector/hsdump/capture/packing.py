@@ -1,64 +1,57 @@
-"""From an engine's states to a layout's bytes, on whatever device the states are."""
+"""From an engine's states to a layout's bytes, on whatever device the states are.
 
+A buffer holds the rows of each of the layout's tensors, each starting on a page. Last come the
+peaks: the largest magnitude of each state, from which the host finds bad rows without reading them.
+"""
+
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from hsdump.config import Dtype
+from hsdump.capture.receipt import Fault
+from hsdump.core.elements import ELEMENTS
 from hsdump.files.container import PAGE, round_up
-from hsdump.states.layout import Layout, slot_label
+from hsdump.states.layout import Layout, Plane, slot_label
 
-TORCH_DTYPES: dict[Dtype, torch.dtype] = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp32": torch.float32,
-    "fp8": torch.float8_e4m3fn,
-}
-FP8_MAX = 448.0
-_SMALLEST_SCALE = 1e-30  # an all-zero state must not divide by zero
+PEAK_BYTES = 4
+_NEARLY_ZERO = 1e-27  # a codec's scale cannot be much smaller
 
 
 def packed_bytes(layout: Layout, num_rows: int) -> int:
-    return _starts(layout, num_rows)[-1] + 4 * num_rows * len(layout.slots)
+    return _starts(layout, num_rows)[-1] + PEAK_BYTES * num_rows * len(layout.slots)
 
 
 def rows_that_fit(layout: Layout, capacity: int) -> int:
-    room = capacity - PAGE * len(layout.planes)
-    return room // (len(layout.slots) * (layout.slot_bytes + 4))
+    room = capacity - PAGE * len(layout.tensors)
+    return room // (layout.row_bytes + PEAK_BYTES * len(layout.slots))
 
 
 def _starts(layout: Layout, num_rows: int) -> list[int]:
-    """Where each plane starts in a buffer, and last where the scales do."""
+    """Where each tensor starts in a buffer, and last where the peaks do."""
     starts = [0]
-    for plane in layout.planes:
-        starts.append(round_up(starts[-1] + num_rows * len(plane.slots) * layout.slot_bytes, PAGE))
+    for tensor in layout.tensors:
+        starts.append(round_up(starts[-1] + num_rows * tensor.part.row_bytes, PAGE))
     return starts
 
 
 def pack(layout: Layout, states: Mapping[str, torch.Tensor], buffer: torch.Tensor) -> None:
-    """Gather each slot's [T, H] into a uint8 buffer: the planes, then a scale per token and slot.
-
-    The scale is the state's largest magnitude over FP8_MAX. fp8 needs it, and for every type it
-    lets the host find a NaN, an overflow or an empty row without reading the states again.
-    """
+    """Encode each slot's [T, H] into a uint8 buffer."""
     num_rows = len(states[layout.slots[0]])
     starts = _starts(layout, num_rows)
-    scales = buffer[starts[-1] : packed_bytes(layout, num_rows)].view(torch.float32)
-    columns = iter(scales.view(num_rows, -1, 1).unbind(1))
-    for plane, start in zip(layout.planes, starts, strict=False):
-        shape = num_rows, len(plane.slots), layout.hidden_size
-        size = num_rows * len(plane.slots) * layout.slot_bytes
-        target = buffer[start : start + size].view(TORCH_DTYPES[layout.dtype]).view(shape)
-        for slot, stored in zip(plane.slots, target.unbind(1), strict=True):
-            source, scale = states[slot], next(columns)
-            if layout.dtype != "fp8":
-                source = stored.copy_(source)  # measured after the cast, which can overflow
-            scale.copy_(torch.linalg.vector_norm(source, torch.inf, dim=-1, keepdim=True))
-            scale.div_(FP8_MAX).clamp_(min=_SMALLEST_SCALE)
-            if layout.dtype == "fp8":
-                torch.div(source, scale, out=stored)
+    parts: dict[Plane, list[torch.Tensor]] = defaultdict(list)
+    for tensor, start in zip(layout.tensors, starts, strict=False):
+        part = tensor.part
+        data = buffer[start : start + num_rows * part.row_bytes]
+        parts[tensor.plane].append(
+            data.view(ELEMENTS[part.element].dtype).view(num_rows, *part.row_shape)
+        )
+    peaks = buffer[starts[-1] : packed_bytes(layout, num_rows)].view(torch.float32)
+    by_plane = peaks.view(num_rows, -1).split([len(plane.slots) for plane in layout.planes], 1)
+    for plane, plane_peaks in zip(layout.planes, by_plane, strict=True):
+        layout.codec.encode([states[slot] for slot in plane.slots], parts[plane], plane_peaks)
 
 
 @dataclass(frozen=True)
@@ -71,33 +64,32 @@ class PackedRows:
 
     def tensors(self, start: int, stop: int) -> dict[str, np.ndarray]:
         """Those rows of each stored tensor, as bytes [rows, bytes per row]. Nothing is copied."""
-        found = {}
-        for plane, at in zip(self.layout.planes, _starts(self.layout, self.num_rows), strict=False):
-            width = len(plane.slots) * self.layout.slot_bytes
-            rows = self.buffer[at + start * width : at + stop * width]
-            found[plane.name] = rows.reshape(stop - start, width)
-        if name := self.layout.scales_name:
-            found[name] = self._scales(start, stop).view(np.uint8)
-        return found
+        starts = _starts(self.layout, self.num_rows)
+        return {
+            tensor.name: self._rows(at, tensor.part.row_bytes, start, stop)
+            for tensor, at in zip(self.layout.tensors, starts, strict=False)
+        }
 
-    def fault(self, start: int, stop: int, first_token: int) -> tuple[str, str] | None:
-        """The reason and the detail, if one of those rows must not be stored."""
-        scales = self._scales(start, stop)
-        if not np.isfinite(scales).all():
-            row, column = np.argwhere(~np.isfinite(scales))[0]
-            place = f"{slot_label(self.layout.slots[column])} at token {first_token + row}"
-            if self.layout.dtype == "fp16" and np.isinf(scales[row, column]):
-                return "overflow", f"{place} is too large for fp16: use --dtype bf16"
-            return "not_finite", f"{place} holds NaN or infinity: check the weights and their dtype"
-        empty = (scales <= np.float32(_SMALLEST_SCALE)).all(axis=1)
-        if empty.any() and self.layout.slots != ("0",):  # a padding token's embedding may be zero
-            return "all_zero", f"every state at token {first_token + empty.argmax()} is zero"
+    def fault(self, start: int, stop: int, first_token: int) -> Fault | None:
+        """Why one of those rows must not be stored, if one must not."""
+        layout, at = self.layout, _starts(self.layout, self.num_rows)[-1]
+        peaks = self._rows(at, PEAK_BYTES * len(layout.slots), start, stop).view(np.float32)
+        if not np.isfinite(peaks).all():
+            row, column = np.argwhere(~np.isfinite(peaks))[0]
+            place = f"{slot_label(layout.slots[column])} at token {first_token + row}"
+            if layout.codec.overflows and np.isinf(peaks[row, column]):
+                detail = f"{place} is too large for {layout.codec.name}: use --dtype bf16"
+                return Fault(reason="overflow", detail=detail)
+            detail = f"{place} holds NaN or infinity: check the weights and their dtype"
+            return Fault(reason="not_finite", detail=detail)
+        empty = (peaks <= _NEARLY_ZERO).all(axis=1)
+        if empty.any() and layout.slots != ("0",):  # a padding token's embedding may be zero
+            detail = f"every state at token {first_token + empty.argmax()} is zero"
+            return Fault(reason="all_zero", detail=detail)
         return None
 
-    def _scales(self, start: int, stop: int) -> np.ndarray:
-        at, width = _starts(self.layout, self.num_rows)[-1], 4 * len(self.layout.slots)
-        rows = self.buffer[at + start * width : at + stop * width]
-        return rows.view(np.float32).reshape(stop - start, -1)
+    def _rows(self, at: int, width: int, start: int, stop: int) -> np.ndarray:
+        return self.buffer[at + start * width : at + stop * width].reshape(stop - start, width)
 
 
 def host_buffer(size: int) -> torch.Tensor:

@@ -12,6 +12,6 @@ class Receipt(BaseModel):
     """With neither `error` nor `faults`, every file of the order is committed."""
 
     error: Fault | None = None  # the order as a whole failed
-    faults: dict[int, Fault] = {}  # single conversations did, by their place in the order
+    faults: dict[int, Fault] = {}  # single conversations did, by their position in the order
     bytes: int = 0
     computed_tokens: int = 0

@@ -13,17 +13,16 @@ from hsdump.capture.order import Order
 from hsdump.capture.packing import PackedRows, pack_on_host
 from hsdump.capture.receipt import Fault, Receipt
 from hsdump.capture.row_file import RowFile
+from hsdump.capture.sinks.base import open_sink
 from hsdump.core.errors import HsdumpError
-from hsdump.files import commit
-from hsdump.formats.contents import conversation_contents, shard_contents
-from hsdump.states.conversation import assign_rows, slice_ranges
+from hsdump.states.conversation import Ranges, slice_ranges
 
 
 @dataclass(frozen=True)
 class Piece:
     """Consecutive tokens of a conversation that go to consecutive rows of a file."""
 
-    slot: int  # the conversation's place in the order
+    position: int  # of the conversation in the order
     first_token: int
     first_row: int
     count: int
@@ -34,7 +33,7 @@ class _Target:
         self.file = file
         self.claimed = np.zeros(num_rows, bool)
         self.unwritten = num_rows
-        self.spoilt = False
+        self.is_lost = False
 
 
 class UnitWriter:
@@ -53,30 +52,27 @@ class UnitWriter:
         self._result = Receipt()
         self._busy = 0  # pieces and commits under way
         self._closed = self._finished = False
-        paths = [order.root / name for name in order.files]
-        if order.format == "shards":
-            self._ranges, num_rows = assign_rows(order.conversations, order.share_prefixes)
-            contents = partial(shard_contents, order, self._ranges, num_rows)
-            self._targets = [_Target(RowFile(order.root, paths[0], contents), num_rows)]
-        else:
-            self._ranges = [[(0, len(conversation))] for conversation in order.conversations]
-            self._targets = [
-                _Target(RowFile(order.root, path, partial(conversation_contents, order, c)), len(c))
-                for path, c in zip(paths, order.conversations, strict=True)
-            ]
+        self._sink = open_sink(order.root)
+        self._targets: list[_Target] = []
+        self._places: list[tuple[_Target, Ranges]] = []  # by position
+        for name, output in zip(order.files, order.outputs(), strict=True):
+            target = _Target(RowFile(self._sink, name, output.contents), output.num_rows)
+            self._targets.append(target)
+            self._places += [(target, ranges) for ranges in output.ranges]
         self._uncommitted = len(self._targets)
 
-    def claim(self, slot: int, first_token: int, count: int, most: int = 2**62) -> list[Piece]:
+    def claim(self, position: int, first_token: int, count: int, most: int = 2**62) -> list[Piece]:
         """The pieces of these tokens that no earlier call took, of at most `most` rows each."""
         pieces = []
-        claimed, token = self._target(slot).claimed, first_token
-        for row, length in slice_ranges(self._ranges[slot], first_token, first_token + count):
+        target, ranges = self._places[position]
+        claimed, token = target.claimed, first_token
+        for row, length in slice_ranges(ranges, first_token, first_token + count):
             free = ~claimed[row : row + length]
             claimed[row : row + length] = True
             edges = np.flatnonzero(np.diff(free, prepend=False, append=False))
             for low, high in edges.reshape(-1, 2).tolist():
                 for at in range(low, high, most):
-                    pieces.append(Piece(slot, token + at, row + at, min(most, high - at)))
+                    pieces.append(Piece(position, token + at, row + at, min(most, high - at)))
             token += length
         with self._lock:
             if self._closed:
@@ -87,14 +83,14 @@ class UnitWriter:
 
     def write(self, piece: Piece, rows: PackedRows | None, start: int = 0) -> None:
         """Store a piece whose first token is row `start` of `rows`; None gives the piece up."""
-        target = self._target(piece.slot)
+        target = self._places[piece.position][0]
         if rows is None:
-            target.spoilt = True
+            target.is_lost = True
         elif not self._result.error:
             self._guarded(partial(self._store, piece, rows, start))
         with self._lock:
             target.unwritten -= piece.count
-            whole = not (target.unwritten or target.spoilt or self._result.error)
+            whole = not (target.unwritten or target.is_lost or self._result.error)
         if whole and self._committer:
             self._committer.submit(self._commit, target)
         elif whole:
@@ -102,14 +98,14 @@ class UnitWriter:
         else:
             self._release()
 
-    def add(self, slot: int, states: Mapping[str, torch.Tensor]) -> None:
+    def add(self, position: int, states: Mapping[str, torch.Tensor]) -> None:
         """Claim and write a whole conversation, given each slot's states [T, H]."""
-        for piece in self.claim(slot, 0, len(self.order.conversations[slot])):
+        for piece in self.claim(position, 0, len(self.order.conversations[position])):
             tokens = slice(piece.first_token, piece.first_token + piece.count)
             rows = None
             try:
                 layout = self.order.layout
-                rows = pack_on_host(layout, {name: states[name][tokens] for name in layout.slots})
+                rows = pack_on_host(layout, {slot: states[slot][tokens] for slot in layout.slots})
             finally:
                 self.write(piece, rows)
 
@@ -123,16 +119,13 @@ class UnitWriter:
             self._busy += 1
         self._release()
 
-    def _target(self, slot: int) -> _Target:
-        return self._targets[0 if self.order.format == "shards" else slot]
-
     def _store(self, piece: Piece, rows: PackedRows, start: int) -> None:
-        target, stop = self._target(piece.slot), start + piece.count
+        target, stop = self._places[piece.position][0], start + piece.count
         if fault := rows.fault(start, stop, piece.first_token):
             # The other rows are still checked, so that one attempt finds every bad conversation.
-            target.spoilt = True
-            self._result.faults.setdefault(piece.slot, Fault(reason=fault[0], detail=fault[1]))
-        elif not target.spoilt:
+            target.is_lost = True
+            self._result.faults.setdefault(piece.position, fault)
+        elif not target.is_lost:
             target.file.write(piece.first_row, rows.tensors(start, stop))
 
     def _commit(self, target: _Target) -> None:
@@ -172,15 +165,10 @@ class UnitWriter:
     def _finish(self) -> None:
         for target in self._targets:
             target.file.discard()
-        self._guarded(self._sync_folders)
+        if self._uncommitted < len(self._targets):
+            self._guarded(partial(self._sink.sync, self.order.files))
         result = self._result
         if self._uncommitted and not (result.error or result.faults):
             detail = "the engine skipped tokens, as it does when a request lacks a fresh cache_salt"
             result.error = Fault(reason="missing_rows", detail=detail)
         self.receipt.set_result(result)
-
-    def _sync_folders(self) -> None:
-        if self._uncommitted < len(self._targets):
-            for folder in {target.file.final.parent for target in self._targets}:
-                with commit.storage_errors(folder):
-                    commit.sync(folder)

@@ -16,6 +16,7 @@ from typing import Any
 import yaml
 
 from hsdump.core.errors import UsageError
+from hsdump.core.text import decode
 
 _MAX_BYTES = 2**20
 _PATH_KEY = re.compile(r"model|chat_template|.*_(dir|file)")
@@ -75,7 +76,7 @@ def _read(path: Path) -> dict[str, Any]:
         raw = file.read(_MAX_BYTES + 1)
     if len(raw) > _MAX_BYTES:
         raise ValueError("it is over 1 MiB; is it a settings file?")
-    text = raw.decode(json.detect_encoding(raw)).rstrip("\x1a\x00")
+    text = decode(raw).rstrip("\x1a\x00")
     text = _SPACING.sub(_as_spaces, text)
     loader = _Loader(text)
     loader.name = str(path)

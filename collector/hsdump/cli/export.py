@@ -6,7 +6,7 @@ from collections import Counter
 
 from hsdump.cli.flags import add_flags, read_flags
 from hsdump.core.terminal import log, printable
-from hsdump.trainers.options import ExportConfig
+from hsdump.exporting.options import ExportConfig
 
 SHOWN_FAULTS = 10
 

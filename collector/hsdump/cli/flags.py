@@ -13,8 +13,17 @@ from pydantic.fields import FieldInfo
 from hsdump.cli.config_file import read_config_file
 from hsdump.core.errors import UsageError
 from hsdump.core.options import Options, flag
+from hsdump.core.registry import Registry
 
 T = TypeVar("T", bound=Options)
+FIRST_GROUP = "Main settings"
+
+
+class _Switch(argparse.Action):
+    """`--x` and `--no-x`, so that a flag can undo what a config file has set."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        setattr(namespace, self.dest, option == self.option_strings[0])
 
 
 def add_flags(
@@ -26,15 +35,40 @@ def add_flags(
 ) -> None:
     """Add `--config` and a flag per field; `aliases` gives fields a second spelling."""
     fields = dict(options.model_fields)
+    usage = ["%(prog)s"]
+    if positional:
+        parser.add_argument(positional, help=fields.pop(positional).description)
+        usage.append(positional)
+    required = [name for name, field in fields.items() if field.is_required()]
+    usage += [f"{flag(name)} {_describe(fields[name])['metavar']}" for name in required]
+    usage.append("[flags]")
     if fields.pop("vllm_args", None):
         parser.set_defaults(vllm_args=[])
         parser.epilog = "vLLM's own flags follow --."
-    if positional:
-        parser.add_argument(positional, help=fields.pop(positional).description)
-    for name, field in sorted(fields.items(), key=lambda item: not item[1].is_required()):
-        names = [aliases[name], flag(name)] if aliases and name in aliases else [flag(name)]
-        parser.add_argument(*names, dest=name, default=argparse.SUPPRESS, **_describe(field))
-    parser.add_argument("--config", type=Path, help="A YAML file with these names; flags win.")
+        usage.append("[-- vLLM's flags]")
+    parser.usage = " ".join(usage)
+    groups: dict[str, list[str]] = {FIRST_GROUP: [*required, *options.first_flags]}
+    for name in fields:
+        if name not in groups[FIRST_GROUP]:
+            groups.setdefault(_help_group(options, name), []).append(name)
+    for title, names in groups.items():
+        group = parser.add_argument_group(title)
+        for name in dict.fromkeys(names):
+            spec = _describe(fields[name])
+            spellings = [aliases[name], flag(name)] if aliases and name in aliases else [flag(name)]
+            if spec.get("action") is _Switch:
+                spellings.append(flag(name[3:] if name.startswith("no_") else f"no_{name}"))
+            group.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **spec)
+        if title == FIRST_GROUP:
+            text = "A YAML file with these names; flags win."
+            group.add_argument("--config", type=Path, metavar="PATH", help=text)
+
+
+def _help_group(options: type[Options], name: str) -> str:
+    """That of the most basic class that has the field and names a group."""
+    classes = (kind for kind in reversed(options.__mro__) if "help_group" in vars(kind))
+    owners = (kind for kind in classes if issubclass(kind, Options) and name in kind.model_fields)
+    return next(owners, Options).help_group
 
 
 def read_flags(args: argparse.Namespace, options: type[T]) -> T:
@@ -58,14 +92,19 @@ def _describe(field: FieldInfo) -> dict[str, Any]:
         text += f" Default: {field.default}."
     spec: dict[str, Any] = {"help": text.replace("%", "%%")}
     if kind is bool:
-        return spec | {"action": "store_true"}
+        return spec | {"action": _Switch, "nargs": 0}
     origin = typing.get_origin(kind)
-    if origin is Literal:
-        return spec | {"metavar": "|".join(typing.get_args(kind))}
+    if choices := typing.get_args(kind) if origin is Literal else _registry(field):
+        return spec | {"metavar": "|".join(choices)}
     if origin is dict:
         return spec | {"type": _json_object, "metavar": "JSON"}
     spec["metavar"] = {int: "N", float: "X", Path: "PATH"}.get(kind, "VALUE")
     return spec | {"action": "append"} if origin is list else spec
+
+
+def _registry(field: FieldInfo) -> Registry[Any] | None:
+    optional = getattr(next(iter(typing.get_args(field.annotation)), None), "__metadata__", ())
+    return next((m for m in (*field.metadata, *optional) if isinstance(m, Registry)), None)
 
 
 def _bare(kind: Any) -> Any:

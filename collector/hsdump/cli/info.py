@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from hsdump.dump.folder import Dump
-    from hsdump.trainers.card import describe
+    from hsdump.exporting.card import describe
 
     description = describe(Dump(args.dump))
     print(json.dumps(description.as_json()) if args.json else description.as_text())

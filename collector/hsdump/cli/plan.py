@@ -1,9 +1,8 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.config import RunConfig
+from hsdump.config import RunConfig, SubmitConfig
 from hsdump.core.terminal import log
-from hsdump.launchers.options import SubmitConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +10,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.planning.report import describe_plan, plan
+    from hsdump.api import plan
+    from hsdump.planning.report import describe_plan
 
     config = read_flags(args, SubmitConfig).run_config  # so that submit's config file serves too
     report = plan(config)

@@ -25,7 +25,7 @@ def execute(args: argparse.Namespace) -> int:
     from hsdump.dump.settings import DumpSettings
     from hsdump.planning.showing import decode_runs, planned_conversations, render
 
-    settings = DumpSettings.load(args.dump)
+    settings = DumpSettings.of(args.dump)
     wanted = args.id and args.id.encode(errors="backslashreplace").decode()
     found = planned_conversations(Plan(args.dump), wanted)
     first = next(found, None)

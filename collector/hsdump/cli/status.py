@@ -4,9 +4,9 @@ import json
 import threading
 from pathlib import Path
 
-from hsdump.config import MetricsOptions
 from hsdump.core.errors import UsageError
 from hsdump.core.options import flag
+from hsdump.running.options import MetricsOptions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _follow(args: argparse.Namespace) -> None:
-    from hsdump.running.metrics import serving_metrics
+    from hsdump.running.metrics import serving_job_metrics
     from hsdump.running.watching import Monitor, watch
 
     if args.json or args.rows:
@@ -48,7 +48,7 @@ def _follow(args: argparse.Namespace) -> None:
     options = MetricsOptions(metrics_port=args.metrics_port, metrics_host=args.metrics_host)
     monitor = Monitor(args.dump)
     monitor.snapshot()  # refuses a folder that is no dump
-    with contextlib.suppress(KeyboardInterrupt), serving_metrics(monitor, options):
+    with contextlib.suppress(KeyboardInterrupt), serving_job_metrics(monitor, options):
         if args.watch:
             watch(monitor)
         if options.metrics_port:

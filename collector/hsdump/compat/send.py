@@ -6,43 +6,50 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Self
 
 from pydantic import PositiveInt, SecretStr
 
 from hsdump.capture.channel import Channel, ServerInfo
+from hsdump.capture.options import ChannelOptions
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault
-from hsdump.config import ChannelOptions, DriverOptions, ShareOptions
 from hsdump.core.errors import UsageError
-from hsdump.core.options import ModelOptions, Name
+from hsdump.core.options import ModelOptions, Name, given_values
 from hsdump.core.tasks import run_to_end
 from hsdump.core.terminal import log
+from hsdump.dump.options import ShareOptions
+from hsdump.dump.record import DumpRecord
 from hsdump.engines.vllm_engine import VllmEngine
-from hsdump.files.commit import commit_bytes, make_folder, remove_dead_temps, storage_errors
+from hsdump.files.commit import make_folder, remove_dead_temps, storage_errors
+from hsdump.formats.per_conversation import file_stem
+from hsdump.formats.torch_files import ModelOpt
 from hsdump.inputs.conversation import RowError
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.records import Record
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import read_records
 from hsdump.running.driver import Driver
-from hsdump.running.progress import Progress
+from hsdump.running.options import DriverOptions
+from hsdump.running.progress import DumpProgress
 from hsdump.running.work import Work
 from hsdump.servers.options import ServerOptions, Url
-from hsdump.servers.owned import RunningServer
+from hsdump.servers.remote import RemoteServer
 from hsdump.states.conversation import Conversation
-from hsdump.states.layout import file_stem
+from hsdump.states.layout import StateSpec
 from hsdump.states.norm import FinalNorm
 from hsdump.tokens.encoder import Encoder
 from hsdump.tokens.options import TemplateOptions, TokenOptions
 
 UNIT_CONVERSATIONS = 16
 LOGGED_ROWS = 20
-STATES_FILE = "hsdump-send.json"
 
 
 class SendConfig(DriverOptions, ChannelOptions, ShareOptions, TemplateOptions):
+    first_flags = ("model", "base_url")
+
     input_file: Path
     """A JSONL file; with several shards, a folder of train-%05d-%05d.jsonl."""
     output_dir: Path
@@ -78,7 +85,7 @@ async def _send(config: SendConfig) -> SendResult:
     result = SendResult()
     files = _input_files(config, result)
     options = ServerOptions(api_key=config.openai_api_key)
-    async with RunningServer(config.base_url, options) as server:
+    async with RemoteServer(config.base_url, options) as server:
         engine = VllmEngine(server, Channel.of(config), lambda info: _claim_folder(config, info))
         await server.start()
         served = [card["id"] for card in await server.client.models()]
@@ -88,14 +95,14 @@ async def _send(config: SendConfig) -> SendResult:
         remove_dead_temps(config.output_dir)
         reader = _Reader(config, engine.info, result.rows)
         units = itertools.chain.from_iterable(map(reader.units, files))
-        progress = Progress(None)
+        progress = DumpProgress()
         driver = Driver([engine], config, progress)
         try:
-            await driver.drive(units)
+            stopped = await driver.drive(units)
         finally:
             progress.close()
     result.rows.update(dumped=progress.conversations, failed=progress.failed)
-    result.complete = not (driver.stop.requested or config.past_deadline or progress.failed)
+    result.complete = not (stopped or config.past_deadline or progress.failed)
     return result
 
 
@@ -117,22 +124,35 @@ def _input_files(config: SendConfig, result: SendResult) -> list[tuple[Path, str
     return files
 
 
+class _SendRecord(DumpRecord, extra="allow"):
+    """A .pt file records neither model nor layers, so the folder does. Extras are vLLM's flags."""
+
+    file_name = "hsdump-send.json"
+
+    model: str
+    layers: tuple[int, ...]
+    dtype: str
+
+    def conflict(self, wanted: Self, root: Path) -> str | None:
+        if self.model_dump() == wanted.model_dump():
+            return None
+        return (
+            f"{root} holds states of {self.model_dump_json()}, but the server makes "
+            f"{wanted.model_dump_json()}: use another --output-dir"
+        )
+
+    def as_bytes(self) -> bytes:
+        """On one line: earlier releases compare this file as text."""
+        return json.dumps(self.model_dump()).encode() + b"\n"
+
+
 def _claim_folder(config: SendConfig, info: ServerInfo) -> None:
-    """A .pt file records neither model nor layers, so the folder does, and is never mixed."""
     if not info.final_state:
         raise UsageError(
             "ModelOpt needs the final state: start the server without --no-final-state"
         )
     states = {"model": info.revision or info.model, "layers": info.layers, "dtype": info.dtype}
-    facts = json.dumps(states | info.record.overrides) + "\n"
-    path = config.output_dir / STATES_FILE
-    if not path.exists():
-        commit_bytes(config.output_dir, path, facts.encode())
-    if (stored := path.read_text()) != facts:
-        raise UsageError(
-            f"{config.output_dir} holds states of {stored.strip()}, but the server makes "
-            f"{facts.strip()}: use another --output-dir"
-        )
+    _SendRecord.model_validate(states | info.record.overrides).claim(config.output_dir)
 
 
 class _Files(Work):
@@ -144,10 +164,10 @@ class _Files(Work):
         left = {name: c for name, c in self._files.items() if not (self._root / name).exists()}
         if not left:
             return None
-        shape = self._info.model_dump(include={"layers", "final_state", "dtype", "hidden_size"})
+        spec = asdict(StateSpec.of(self._info))
         files, conversations = list(left), list(left.values())
         return Order(
-            root=self._root, files=files, format="modelopt", conversations=conversations, **shape
+            root=self._root, files=files, format=ModelOpt.name, conversations=conversations, **spec
         )
 
     def give_up(self, conversation: Conversation, fault: Fault) -> None:
@@ -160,9 +180,8 @@ class _Reader:
         model = ModelOptions(
             model=config.model_card or info.model, trust_remote_code=config.trust_remote_code
         )
-        self._encoder = Encoder(
-            model, TokenOptions(**config.model_dump(include=set(TokenOptions.model_fields)))
-        )
+        tokens = given_values(config) | {"max_seq_len": config.max_seq_len}  # our own default
+        self._encoder = Encoder(model, TokenOptions.pick(tokens))
         self._columns = InputOptions(input_file=[str(config.input_file)])
         self._num_logged = 0
 

@@ -35,6 +35,8 @@ def _unix_time(value: Any) -> float:
 
 
 class DeadlineOptions(Options):
+    help_group = "Stopping and restarts"
+
     deadline: Annotated[float, BeforeValidator(_unix_time)] | None = None
     """Start nothing new after this: a duration (90m), an ISO time or a Unix time."""
 

@@ -1,16 +1,13 @@
-"""What a model's config says, read without its weights, and which layers a preset means."""
+"""What a model's config says, read without its weights."""
 
 import os
 from dataclasses import dataclass
 from typing import Any
 
-from hsdump.config import CaptureOptions, Dtype
+from hsdump.core.elements import element_name
 from hsdump.core.errors import UsageError, first_line
 from hsdump.core.options import ModelOptions
 from hsdump.core.weights import weights_revision
-
-DFLASH_LAYERS = 5
-_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -21,8 +18,12 @@ class ModelFacts:
     hidden_size: int
     vocab_size: int
     max_positions: int | None
-    dtype: Dtype
+    dtype: str  # bf16, fp16 or fp32
     multimodal: bool = False
+
+    def longest(self, max_seq_len: int) -> int:
+        """The most tokens in a conversation, given the user's limit."""
+        return min(max_seq_len, self.max_positions or max_seq_len)
 
 
 def read_model_facts(options: ModelOptions) -> ModelFacts:
@@ -35,13 +36,13 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         custom = "trust_remote_code" in str(error)
         remedy = "Pass --trust-remote-code if you trust it" if custom else "Check --model"
         raise UsageError(f"cannot load the model {options.model!r}: {cause}. {remedy}") from None
-    dtype = str(text.dtype or whole.dtype).removeprefix("torch.")
+    dtype = element_name(text.dtype or whole.dtype)
     return ModelFacts(
         os.path.abspath(options.model) if os.path.isdir(options.model) else options.model,
         weights_revision(options.model, options.revision),
         *sizes,
         getattr(text, "max_position_embeddings", None),
-        _DTYPES.get(dtype, "bf16"),
+        dtype if dtype in ("fp16", "fp32") else "bf16",
         multimodal=text is not whole or hasattr(whole, "vision_config"),
     )
 
@@ -66,38 +67,3 @@ def _load_config(options: ModelOptions) -> Any:
 def _plain_values(values: dict[str, Any]) -> dict[str, Any]:
     """The base class would check the others against what it knows."""
     return {name: value for name, value in values.items() if isinstance(value, int | str)}
-
-
-def resolve_layers(spec: str, num_layers: int) -> tuple[int, ...]:
-    """Turn --layers into ascending ids."""
-    spec = spec.strip().lower()
-    if spec == "final":
-        return ()
-    if spec == "eagle3":
-        layers = [2, num_layers // 2, num_layers - 3]
-    elif spec == "dflash":  # evenly spaced from layer 2 to layer L - 2
-        gaps = DFLASH_LAYERS - 1
-        layers = [round(1 + i * (num_layers - 4) / gaps) + 1 for i in range(DFLASH_LAYERS)]
-    else:
-        try:
-            layers = [int(part) for part in spec.replace(",", " ").split() or [""]]
-        except ValueError:
-            raise UsageError(
-                f"--layers {spec!r}: expected eagle3, dflash, final, or ids such as 2,15,27"
-            ) from None
-    if outside := [layer for layer in layers if not 0 <= layer <= num_layers]:
-        raise UsageError(
-            f"--layers {spec}: layer {outside[0]} is out of range; this model has 0 to {num_layers}"
-        )
-    if len(set(layers)) < len(layers):
-        raise UsageError(
-            f"--layers {spec} repeats a layer ({layers} of {num_layers}): name distinct ids"
-        )
-    return tuple(sorted(layers))
-
-
-def captured_layers(options: CaptureOptions, num_layers: int) -> tuple[int, ...]:
-    layers = resolve_layers(options.layers, num_layers)
-    if options.no_final_state and not layers:
-        raise UsageError("--layers final with --no-final-state leaves nothing to dump")
-    return layers

@@ -1,9 +1,23 @@
-"""The base of every command's settings. A field is at once an argument, a flag and a YAML key."""
+"""The base of all settings. A field is at once an argument, a flag and a YAML key.
+
+Each component declares its own Options. A command's config inherits those that it needs, which
+makes one flat set of names, and `split` hands each component its part again.
+"""
 
 import os
-from typing import Annotated, Any
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
 from hsdump.core.errors import UsageError
 
@@ -20,6 +34,10 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+Kind = TypeVar("Kind", bound="Options")
+Bundle = TypeVar("Bundle")
+PathLike = str | os.PathLike[str]
+Size = Annotated[ByteSize, Field(gt=0, validate_default=True)]
 Name = Annotated[str, BeforeValidator(_as_text)]  # a path, or a name on a hub
 Names = Annotated[list[Name], BeforeValidator(as_list)]  # a repeatable flag
 
@@ -28,14 +46,45 @@ class Options(BaseModel):
     """Frozen and checked on construction. A field's docstring is its help text."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        defer_build=True,  # a command uses few of these classes, and --help none
     )
+
+    help_group: ClassVar[str] = "Other settings"  # the heading of this class's flags
+    first_flags: ClassVar[tuple[str, ...]] = ()  # shown on top, beside the required ones
 
     def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
             raise UsageError("; ".join(map(_explain, error.errors()))) from None
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """From those of the values that are this class's."""
+        return cls(**{name: value for name, value in values.items() if name in cls.model_fields})
+
+    def part(self, kind: type[Kind]) -> Kind:
+        return kind.pick(given_values(self))
+
+
+def split(kind: type[Bundle], values: Mapping[str, Any]) -> Bundle:
+    """Fill a dataclass whose fields are Options, or further such dataclasses, from flat values."""
+    parts = {
+        name: part.pick(values) if issubclass(part, Options) else split(part, values)
+        for name, part in typing.get_type_hints(kind).items()
+    }
+    return kind(**parts)
+
+
+def given_values(settings: Any) -> dict[str, Any]:
+    """The reverse of `split`: the flat values of Options or of a bundle, defaults aside."""
+    if isinstance(settings, Options):
+        return {name: getattr(settings, name) for name in settings.model_fields_set}
+    return {n: v for part in vars(settings).values() for n, v in given_values(part).items()}
 
 
 def _explain(problem: Any) -> str:
@@ -51,10 +100,37 @@ def _explain(problem: Any) -> str:
     return f"{flag(name)}{value}: {message}"
 
 
-class ModelOptions(Options):
-    model: Name
-    """Target model: a Hugging Face name or a folder."""
+class LoadOptions(Options):
+    help_group = "Model"
+
     revision: str | None = None
     """Branch, tag or commit of the model."""
     trust_remote_code: bool = False
     """Let the model's repository run its own Python code."""
+
+
+class ModelOptions(LoadOptions):
+    model: Name
+    """Target model: a Hugging Face name or a folder."""
+
+
+def _check_lora(value: str) -> str:
+    name, _, path = value.partition("=")
+    if not name or not path:
+        raise ValueError("expected NAME=PATH")
+    return value
+
+
+class LoraOptions(Options):
+    help_group = "Model"
+
+    lora: Annotated[Name, AfterValidator(_check_lora)] | None = None
+    """NAME=PATH of a LoRA adapter to apply."""
+
+    @property
+    def lora_name(self) -> str | None:
+        return self.lora.partition("=")[0] if self.lora else None
+
+    @property
+    def lora_path(self) -> str | None:
+        return self.lora.partition("=")[2] if self.lora else None

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator
 
 
-def _codec(dtype: str) -> PlainValidator:
+def _decoder(dtype: str) -> PlainValidator:
     def decode(value: Any) -> np.ndarray:
         if isinstance(value, str):
             return np.frombuffer(bytearray(base64.b64decode(value, validate=True)), dtype)
@@ -20,6 +20,6 @@ def _codec(dtype: str) -> PlainValidator:
 
 _ENCODE = PlainSerializer(lambda array: base64.b64encode(array.tobytes()).decode())
 
-Int32Array = Annotated[np.ndarray, _codec("<i4"), _ENCODE]
-Uint8Array = Annotated[np.ndarray, _codec("u1"), _ENCODE]
-Float32Array = Annotated[np.ndarray, _codec("<f4"), _ENCODE]
+Int32Array = Annotated[np.ndarray, _decoder("<i4"), _ENCODE]
+Uint8Array = Annotated[np.ndarray, _decoder("u1"), _ENCODE]
+Float32Array = Annotated[np.ndarray, _decoder("<f4"), _ENCODE]

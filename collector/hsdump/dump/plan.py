@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 
 from hsdump.core.errors import DamagedError, UsageError, first_line
 from hsdump.dump import plan_part as layout
+from hsdump.dump.names import PLAN
 from hsdump.dump.plan_part import Part
 from hsdump.files.commit import make_folder, storage_errors, sync, temp_path
 from hsdump.states.conversation import Conversation
@@ -113,7 +114,7 @@ class Plan:
 
 
 def part_folder(root: Path, number: int) -> Path:
-    return root / "plan" / f"{number:04d}"
+    return root / PLAN / f"{number:04d}"
 
 
 def read_groups(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
@@ -152,7 +153,7 @@ def commit_part(temp: Path, final: Path) -> bool:
 def _num_parts(root: Path) -> int:
     """From the highest number, so that a lost part is an error and not the end of the plan."""
     try:
-        names = os.listdir(root / "plan")
+        names = os.listdir(root / PLAN)
     except (FileNotFoundError, NotADirectoryError):
         return 0
     return max((int(name) + 1 for name in names if name.isdecimal()), default=0)

@@ -5,16 +5,16 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ConfigDict
 
-from hsdump.config import Dtype, Format
-from hsdump.core.errors import DamagedError, UsageError
+from hsdump.codecs.base import CodecName
+from hsdump.core.errors import UsageError
 from hsdump.core.options import flag
-from hsdump.files.commit import commit_bytes
+from hsdump.dump.record import DumpRecord
+from hsdump.formats.base import FormatName
+from hsdump.formats.contents import FORMAT_VERSION
+from hsdump.states.layout import StateSpec
 
-FORMAT_VERSION = 1
-FILE_NAME = "dump.json"
-ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1}
 _LABELS = {
     "revision": "the model's revision or weights",
     "num_layers": "the model's depth",
@@ -25,11 +25,12 @@ _LABELS = {
 }
 
 
-class DumpSettings(BaseModel):
+class DumpSettings(DumpRecord):
+    file_name = "dump.json"
     model_config = ConfigDict(frozen=True)
 
     format_version: int = FORMAT_VERSION
-    format: Format
+    format: FormatName
     model: str
     revision: str | None  # a hub commit, or a fingerprint of a folder's weights
     lora: str | None = None  # a fingerprint of the adapter
@@ -39,7 +40,7 @@ class DumpSettings(BaseModel):
     vocab_size: int
     layers: tuple[int, ...]  # ascending; layer k is the residual stream after k blocks
     final_state: bool
-    dtype: Dtype
+    dtype: CodecName
     template_hash: str | None = None
     template_date: datetime.date | None = None  # None when the template prints no date
     chat_template_kwargs: dict[str, Any] = {}
@@ -47,38 +48,30 @@ class DumpSettings(BaseModel):
     max_seq_len: int = 8192
     on_too_long: str = "skip"
 
-    def row_bytes(self, dtype: Dtype | None = None) -> int:
-        """What one token's states take."""
-        dtype = dtype or self.dtype
-        scale = 4 if dtype == "fp8" else 0
-        return (len(self.layers) + self.final_state) * (
-            self.hidden_size * ITEM_BYTES[dtype] + scale
-        )
+    @property
+    def spec(self) -> StateSpec:
+        return StateSpec.of(self)
 
     @classmethod
-    def load(cls, root: Path) -> Self:
-        path = root / FILE_NAME
-        try:
-            document = json.loads(path.read_bytes())
-            if (version := document["format_version"]) > FORMAT_VERSION:
-                raise UsageError(f"{root} has format version {version}: upgrade hsdump to open it")
-            return cls.model_validate(document)
-        except (FileNotFoundError, NotADirectoryError):
-            raise UsageError(f"{root} is not a dump: it has no {FILE_NAME}") from None
-        except (ValueError, KeyError, TypeError, ValidationError):
-            raise DamagedError(f"{path} is damaged: restore it from a copy") from None
+    def exist_in(cls, root: Path) -> bool:
+        return (root / cls.file_name).exists()
 
-    def claim(self, root: Path) -> "DumpSettings":
-        """Make `root` a dump with these settings, or check that it is one. Return the dump's."""
-        if not (root / FILE_NAME).exists():
-            commit_bytes(root, root / FILE_NAME, self.model_dump_json(indent=2).encode() + b"\n")
-        stored = self.load(root)
-        if differences := stored._differences(self):
-            raise UsageError(
-                f"{root} was made with other settings. Use its own, or another --output-dir:\n"
-                + "\n".join(differences)
-            )
-        return stored
+    @classmethod
+    def of(cls, root: Path) -> Self:
+        if (settings := cls.load(root)) is None:
+            raise UsageError(f"{root} is not a dump: it has no {cls.file_name}")
+        return settings
+
+    @classmethod
+    def parse(cls, data: bytes, root: Path) -> Self:
+        document = json.loads(data)
+        if (version := document["format_version"]) > FORMAT_VERSION:
+            raise UsageError(f"{root} has format version {version}: upgrade hsdump to open it")
+        return cls.model_validate(document)
+
+    def conflict(self, wanted: Self, root: Path) -> str | None:
+        lead = f"{root} was made with other settings. Use its own, or another --output-dir:"
+        return "\n".join([lead, *found]) if (found := self._differences(wanted)) else None
 
     def _differences(self, wanted: Self) -> list[str]:
         ours, theirs = self.model_dump(mode="json"), wanted.model_dump(mode="json")

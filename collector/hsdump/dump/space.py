@@ -2,40 +2,41 @@
 
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from hsdump.config import Dtype, RunConfig
 from hsdump.core.errors import StorageError
 from hsdump.core.terminal import format_bytes
+from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
+from hsdump.formats.base import FORMATS
 
 
 def bytes_needed(
-    config: RunConfig, plan: Plan, units: Iterable[int], dtype: Dtype | None = None
+    settings: DumpSettings, plan: Plan, units: Iterable[int], dtype: str | None = None
 ) -> int:
     """The states of these units, with each token's id and mask."""
-    settings = DumpSettings.load(plan.root)
-    numbers = np.fromiter(units, np.int64)
+    format, numbers = FORMATS[settings.format], np.fromiter(units, np.int64)
+    spec = replace(settings.spec, dtype=dtype or settings.dtype)
     tokens = int(plan.units.num_tokens[numbers].sum())
-    shards = settings.format == "shards"
-    shared = shards and not config.no_shared_prefixes
-    rows = int(plan.units.num_stored_rows[numbers].sum()) if shared else tokens
-    return rows * settings.row_bytes(dtype) + tokens * (5 if shards else 16)
+    rows = int(plan.units.num_stored_rows[numbers].sum()) if format.file_per_unit else tokens
+    return rows * spec.row_bytes + tokens * format.token_bytes
 
 
-def bytes_free(plan: Plan) -> int | None:
+def bytes_free(root: Path) -> int | None:
     """None on a mount that reports no size, as some object stores do."""
-    usage = shutil.disk_usage(plan.root)
+    usage = shutil.disk_usage(root)
     return usage.free if usage.total else None
 
 
-def check_space(config: RunConfig, plan: Plan, pending_units: Iterable[int]) -> None:
-    needed, free = bytes_needed(config, plan, pending_units), bytes_free(plan)
-    if free is not None and needed > free and not config.ignore_free_space:
+def check_space(dump: Dump, plan: Plan, units: Iterable[int]) -> None:
+    needed, free = bytes_needed(dump.settings, plan, units), bytes_free(dump.root)
+    if free is not None and needed > free:
         raise StorageError(
-            f"the dump needs {format_bytes(needed)} more, and {plan.root} has "
-            f"{format_bytes(free)} free. Free some space, start a smaller dump (--dtype fp8, fewer "
-            "--layers) in another folder, or pass --ignore-free-space to start anyway"
+            f"the dump needs {format_bytes(needed)} more, and {dump.root} has "
+            f"{format_bytes(free)} free. Free some space, start a smaller dump (another --dtype, "
+            "fewer --layers) in another folder, or pass --ignore-free-space to start anyway"
         )

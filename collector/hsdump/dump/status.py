@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from hsdump.core.terminal import format_bytes, printable
 from hsdump.dump.folder import Dump, Survey
+from hsdump.dump.notes import NOTES
 from hsdump.dump.plan import Plan
 from hsdump.dump.plan_part import ABSENT, PLANNED, SUPERSEDED, Tally
-from hsdump.tokens.encoder import NOTES
 
 STATUSES = ("dumped", "pending", "skipped", "invalid", "failed")
 

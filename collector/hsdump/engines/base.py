@@ -7,16 +7,18 @@ from hsdump.capture.order import Order
 from hsdump.capture.receipt import Receipt
 from hsdump.core.errors import EngineDownError
 from hsdump.dump.engine_record import EngineRecord
+from hsdump.states.conversation import Conversation
 
+PROBE_TOKENS = list(range(20, 28))  # a prompt on which an engine shows its final norm
 Advance = Callable[[int], None]  # told the tokens of each conversation that has been computed
 
 
 class CrashedOnError(EngineDownError):
     """The engine went down while it had this one conversation and nothing else."""
 
-    def __init__(self, message: str, slot: int) -> None:
+    def __init__(self, message: str, conversation: Conversation) -> None:
         super().__init__(message)
-        self.slot = slot
+        self.conversation = conversation
 
 
 class Engine(Protocol):
@@ -33,9 +35,10 @@ class Engine(Protocol):
         """Whether another order would help to keep it busy."""
         ...
 
-    async def dump(self, order: Order, advance: Advance, careful: bool) -> Receipt:
+    async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
         """Write an order, or raise EngineDownError. Cancelling is safe at any point.
 
-        `careful` runs one conversation at a time and shares no cache, to find what went wrong.
+        The order counts in `wants_more` before the first wait. If `isolated`, its conversations
+        run one at a time and share no cache, to find out what went wrong.
         """
         ...

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hsdump.config import RunConfig
 from hsdump.core.errors import UsageError, first_line
+from hsdump.core.options import ModelOptions
 from hsdump.dump.settings import DumpSettings
 from hsdump.states.layout import POST, PRE
 from hsdump.states.norm import FinalNorm, final_norm_modules, fit_norm
@@ -19,9 +19,11 @@ class _EnoughError(Exception):
 
 
 class HookedModel:
-    def __init__(self, config: RunConfig, settings: DumpSettings, device: str) -> None:
+    def __init__(
+        self, source: ModelOptions, adapter: str | None, settings: DumpSettings, device: str
+    ) -> None:
         self.device, self._settings = device, settings
-        self._model = _load(config, device)
+        self._model = _load(source, adapter, device)
         self._states: dict[str, torch.Tensor] = {}
         self._decoder, blocks = _find_blocks(self._model, settings.num_layers)
         for layer in settings.layers:
@@ -69,7 +71,7 @@ class HookedModel:
             raise _EnoughError
 
 
-def _load(config: RunConfig, device: str) -> torch.nn.Module:
+def _load(options: ModelOptions, adapter: str | None, device: str) -> torch.nn.Module:
     import transformers
     from transformers.utils import logging
 
@@ -77,8 +79,8 @@ def _load(config: RunConfig, device: str) -> torch.nn.Module:
     if device != "cpu":
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
     try:
-        source = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
-        kind = type(transformers.AutoConfig.from_pretrained(config.model, **source))
+        source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+        kind = type(transformers.AutoConfig.from_pretrained(options.model, **source))
         loader = transformers.AutoModelForCausalLM
         if (
             kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -86,7 +88,7 @@ def _load(config: RunConfig, device: str) -> torch.nn.Module:
         ):
             loader = transformers.AutoModelForImageTextToText
         model, report = loader.from_pretrained(
-            config.model,
+            options.model,
             **source,
             # Most CPUs are far slower in 16 bits.
             dtype=torch.float32 if device == "cpu" else "auto",
@@ -94,19 +96,19 @@ def _load(config: RunConfig, device: str) -> torch.nn.Module:
         )
         if missing := sorted(name for name in report["missing_keys"] if "lm_head" not in name):
             raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")
-        if config.lora_path:
+        if adapter:
             from peft import PeftModel
 
-            model = PeftModel.from_pretrained(model, config.lora_path).get_base_model()
+            model = PeftModel.from_pretrained(model, adapter).get_base_model()
         # The LM head is never run. Some classes name themselves as their base.
         body = model.model if model.base_model is model else model.base_model
         return body.to(device).eval()
     except ImportError as error:
         remedy = "install hsdump[lora]" if error.name == "peft" else "install what it names"
-        raise UsageError(f"cannot load {config.model}: {error}; {remedy}") from None
+        raise UsageError(f"cannot load {options.model}: {error}; {remedy}") from None
     except Exception as error:  # loaders raise many kinds
         cause = first_line(error)
-        raise UsageError(f"cannot load the weights of {config.model}: {cause}") from None
+        raise UsageError(f"cannot load the weights of {options.model}: {cause}") from None
 
 
 def _find_blocks(model: torch.nn.Module, depth: int) -> tuple[torch.nn.Module, torch.nn.ModuleList]:

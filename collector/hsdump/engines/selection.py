@@ -1,25 +1,26 @@
 """Which engines a run gets: running servers, vLLM on each group of GPUs, or Transformers."""
 
-import contextlib
 import os
-import resource
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from hsdump.capture.channel import Channel, ServerInfo
-from hsdump.config import RunConfig
+from hsdump.capture.options import ChannelOptions
 from hsdump.core.errors import UsageError
-from hsdump.core.model_facts import ModelFacts, captured_layers, read_model_facts
+from hsdump.core.model_facts import ModelFacts, read_model_facts
 from hsdump.core.terminal import log
 from hsdump.dump.settings import DumpSettings
 from hsdump.engines.base import Engine
+from hsdump.engines.options import EngineSettings
 from hsdump.engines.plugin_setup import PluginSetup
 from hsdump.engines.vllm_engine import VllmEngine
-from hsdump.servers.owned import OwnedServer, RunningServer
+from hsdump.servers.base import Server
+from hsdump.servers.owned import OwnedServer
 from hsdump.servers.vllm_command import cpu_build, gpus_per_engine, vllm_installed
 
-Served = tuple[RunningServer, Channel]
+_CHANNEL = "channel"  # in the private folder of a server of our own
 
 
 def visible_gpus() -> list[str]:
@@ -30,10 +31,10 @@ def visible_gpus() -> list[str]:
     return named.split(",")[:count] if named else [str(number) for number in range(count)]
 
 
-def uses_vllm(config: RunConfig) -> bool:
-    if config.engine != "auto":
-        return config.engine == "vllm"
-    if config.base_url or config.vllm_args or config.regenerate:
+def uses_vllm(settings: EngineSettings) -> bool:
+    if settings.choice.engine != "auto":
+        return settings.choice.engine == "vllm"
+    if settings.servers.base_url or settings.servers.vllm_args:
         chosen, why = True, "the flags ask for it"
     elif not vllm_installed():
         chosen, why = False, "vLLM is not installed"
@@ -54,38 +55,35 @@ def gpu_groups(gpus: Sequence[str], size: int, wanted: int | None) -> list[Seque
     return groups[:wanted]
 
 
-@contextlib.asynccontextmanager
-async def open_servers(config: RunConfig) -> AsyncIterator[list[Served]]:
-    """The run's vLLM servers, not yet started. Those of our own are stopped on the way out."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # every request in flight holds a socket
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    async with contextlib.AsyncExitStack() as stack:
-        served: list[Served] = []
-        for url in dict.fromkeys(config.base_url):
-            served.append(
-                (await stack.enter_async_context(RunningServer(url, config)), Channel.of(config))
-            )
-        if not config.base_url:
-            size = gpus_per_engine(config.vllm_args)
-            gpus = [] if cpu_build() else visible_gpus()
-            groups, facts = gpu_groups(gpus, size, config.num_engines), read_model_facts(config)
-            for number, group in enumerate(groups):
-                server, channel = _own_server(config, facts, number, group)
-                served.append((await stack.enter_async_context(server), channel))
-        yield served
+def own_servers(
+    settings: EngineSettings, log_folder: Path, *, generates: bool
+) -> list[OwnedServer]:
+    """A server with the plugin for each group of GPUs. `generates` keeps it fit for that too."""
+    size = gpus_per_engine(settings.servers.vllm_args)
+    groups = gpu_groups([] if cpu_build() else visible_gpus(), size, settings.choice.num_engines)
+    facts, stem = read_model_facts(settings.model), f"vllm-{socket.gethostname()}-{os.getpid()}"
+    return [
+        _own_server(settings, facts, gpus, log_folder / f"{stem}-{number}.log", generates)
+        for number, gpus in enumerate(groups)
+    ]
 
 
-def _own_server(config: RunConfig, facts: ModelFacts, number: int, gpus: Sequence[str]) -> Served:
-    folder = OwnedServer.new_folder()
+def _own_server(
+    settings: EngineSettings,
+    facts: ModelFacts,
+    gpus: Sequence[str],
+    log_file: Path,
+    generates: bool,
+) -> OwnedServer:
+    folder, capture = OwnedServer.new_folder(), settings.capture
     setup = PluginSetup(
-        layers=captured_layers(config, facts.num_layers),
-        final_state=not config.no_final_state,
-        skip_blocks=config.no_final_state and not config.regenerate,
-        channel=folder / "channel",
-        host_buffer=config.host_buffer,
+        layers=capture.layer_ids(facts.num_layers),
+        final_state=not capture.no_final_state,
+        skip_blocks=capture.no_final_state and not generates,
+        channel=folder / _CHANNEL,
+        host_buffer=capture.host_buffer,
     )
-    longest = min(config.max_seq_len, facts.max_positions or config.max_seq_len)
+    longest = facts.longest(settings.length.max_seq_len)
     # vLLM wants room for the sampled token too, though that token never enters the model.
     defaults = [*setup.default_flags(), "--max-model-len", str(longest + 1)]
     env = setup.environment()
@@ -93,35 +91,49 @@ def _own_server(config: RunConfig, facts: ModelFacts, number: int, gpus: Sequenc
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     if facts.multimodal:  # the other towers stay unloaded; such a model may need its tokenizer
         defaults += ["--language-model-only"]
-    elif not config.regenerate:
+    elif not generates:
         defaults += ["--skip-tokenizer-init"]
     if gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    log_name = f"vllm-{socket.gethostname()}-{os.getpid()}-{number}.log"
-    server = OwnedServer(
-        config,
-        config,
+    return OwnedServer(
+        settings.model,
+        settings.servers,
         default_args=defaults,
-        required_args=setup.required_flags(config.vllm_args),
+        required_args=setup.required_flags(settings.servers.vllm_args),
         env=env,
-        log_file=config.output_dir / "logs" / log_name,
+        log_file=log_file,
         folder=folder,
     )
-    return server, Channel(setup.channel)
 
 
-def make_engines(config: RunConfig, settings: DumpSettings, served: list[Served]) -> list[Engine]:
+def channel_of(server: Server, options: ChannelOptions) -> Channel:
+    return (
+        Channel(server.folder / _CHANNEL)
+        if isinstance(server, OwnedServer)
+        else Channel.of(options)
+    )
+
+
+def make_engines(
+    settings: EngineSettings, dump: DumpSettings, servers: Sequence[Server]
+) -> list[Engine]:
     """An engine per server; with no server, an embedded one per GPU."""
-    if served:
+    if servers:
         return [
-            VllmEngine(server, channel, partial(check_server, server.client.name, settings))
-            for server, channel in served
+            VllmEngine(
+                s, channel_of(s, settings.channel), partial(check_server, s.client.name, dump)
+            )
+            for s in servers
         ]
     from hsdump.engines.transformers_engine import TransformersEngine
 
     devices = [f"cuda:{number}" for number in range(len(visible_gpus()))]
-    groups = gpu_groups(devices, 1, config.num_engines)
-    return [TransformersEngine(config, settings, group[0] if group else "cpu") for group in groups]
+    return [
+        TransformersEngine(
+            settings.model, settings.servers.lora_path, dump, group[0] if group else "cpu"
+        )
+        for group in gpu_groups(devices, 1, settings.choice.num_engines)
+    ]
 
 
 def check_server(name: str, settings: DumpSettings, info: ServerInfo) -> None:

@@ -6,14 +6,16 @@ from typing import Self
 from pydantic import model_validator
 
 from hsdump.capture.channel import Channel
-from hsdump.config import CaptureOptions, ChannelOptions
-from hsdump.core.model_facts import captured_layers, read_model_facts
+from hsdump.capture.options import CaptureOptions, ChannelOptions
+from hsdump.core.model_facts import read_model_facts
 from hsdump.core.options import ModelOptions
 from hsdump.engines.plugin_setup import PluginSetup
 from hsdump.servers.vllm_command import serve_command, serve_environment
 
 
 class ServeConfig(ChannelOptions, CaptureOptions, ModelOptions):
+    first_flags = ("layers", "no_final_state")
+
     legacy_meta_file: Path | None = None
     """Also dump requests without a key, as this file of ModelOpt's protocol says."""
     vllm_args: list[str] = []
@@ -29,7 +31,7 @@ class ServeConfig(ChannelOptions, CaptureOptions, ModelOptions):
 def server_process(config: ServeConfig) -> tuple[list[str], dict[str, str]]:
     """The server's command and environment."""
     setup = PluginSetup(
-        layers=captured_layers(config, read_model_facts(config).num_layers),
+        layers=config.layer_ids(read_model_facts(config).num_layers),
         final_state=not config.no_final_state,
         skip_blocks=config.no_final_state,
         channel=Channel.of(config).folder,

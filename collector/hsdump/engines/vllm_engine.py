@@ -1,17 +1,16 @@
-"""Dumping through a vLLM server: a meta file per attempt, and a one-token completion per slot."""
+"""Dumping through a vLLM server: a meta file per attempt, then one-token completions."""
 
 import asyncio
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from hsdump.capture.channel import (
     COUNT_ARG,
     KEY_ARG,
+    POSITION_ARG,
     RESTARTED,
-    SLOT_ARG,
     TOUCH_SECONDS,
     Answer,
     Channel,
@@ -24,34 +23,36 @@ from hsdump.capture.receipt import Fault, Receipt
 from hsdump.core.errors import EngineDownError, HsdumpError, UsageError
 from hsdump.core.tasks import cancel_all, run_all
 from hsdump.dump.engine_record import EngineRecord
-from hsdump.engines.base import Advance, CrashedOnError
+from hsdump.engines.base import PROBE_TOKENS, Advance, CrashedOnError
 from hsdump.engines.window import Window
+from hsdump.servers.base import Server
 from hsdump.servers.client import RefusedError
-from hsdump.servers.owned import RunningServer
 from hsdump.states.conversation import Conversation, common_prefix
 
 MAX_INFLIGHT = 512
-SENT_STEPS = 5  # two run under async scheduling, the next must find a full batch, and HTTP lags
+SENT_STEPS = 5  # two that run at once, a full batch for the next, and two to cover HTTP's delay
 QUEUED_STEPS = SENT_STEPS + 1  # the next order is ready before the window has room for it
 OPEN_STEPS, OPEN_ORDERS = 32, 4  # uncommitted work stays under one of these
 BUNDLES_PER_STEP = 8
 POLL_SECONDS = 0.01
-PROBE_TOKENS = list(range(20, 28))
 PROBE_ANSWER_SECONDS = 3
-QUIET_SECONDS = 5  # after this long with every reply but no receipt, check who is there
+QUIET_SECONDS = 5  # with every reply in but no receipt for this long, probe for a restart
 
 
-@dataclass
 class _Load:
-    """An open order's tokens to compute: all of them, and those without a reply."""
+    """An open order's tokens to compute: for each conversation, in all, and without a reply."""
 
-    total: int
-    queued: int
+    def __init__(self, conversations: Sequence[Conversation], share: bool) -> None:
+        self.costs = [len(conversation) for conversation in conversations]
+        for at in range(1, len(conversations) if share else 0):
+            shared = common_prefix(conversations[at - 1].input_ids, conversations[at].input_ids)
+            self.costs[at] -= shared - 1  # vLLM computes a prompt's last token even if it is cached
+        self.total = self.queued = sum(self.costs)
 
 
 class VllmEngine:
     def __init__(
-        self, server: RunningServer, channel: Channel, check: Callable[[ServerInfo], None]
+        self, server: Server, channel: Channel, check: Callable[[ServerInfo], None]
     ) -> None:
         self._server, self._client, self._channel = server, server.client, channel
         self._check = check
@@ -72,7 +73,7 @@ class VllmEngine:
         return self.info.record
 
     async def restart(self) -> EngineRecord:
-        await self._server.restart()
+        await self._server.restart(self._server.options.timeout)
         return await self.start()
 
     def wants_more(self) -> bool:
@@ -81,15 +82,16 @@ class VllmEngine:
             len(loads) < OPEN_ORDERS or sum(load.total for load in loads) < OPEN_STEPS * step
         )
 
-    async def dump(self, order: Order, advance: Advance, careful: bool) -> Receipt:
+    async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
         limit = self.info.max_model_len
         detail = f"the server's --max-model-len is {limit}, and must exceed a conversation's length"
-        too_long = [slot for slot, c in enumerate(order.conversations) if len(c) >= limit]
+        too_long = [position for position, c in enumerate(order.conversations) if len(c) >= limit]
         if too_long:
             return Receipt(faults=dict.fromkeys(too_long, Fault(reason="refused", detail=detail)))
         meta = Meta(order=order, instance=self.info.instance, lora=self._server.options.lora_name)
         with self._posted(meta) as key:
-            sending = asyncio.create_task(self._send_all(key, order, advance, careful))
+            self._loads[key] = _Load(order.conversations, order.share_prefixes and not isolated)
+            sending = asyncio.create_task(self._send_all(key, order, advance, isolated))
             waiting = asyncio.create_task(self._await_answer(key))
             tasks: list[asyncio.Task] = [sending, waiting]
             try:
@@ -119,48 +121,45 @@ class VllmEngine:
             self._channel.withdraw(key)
 
     async def _send_all(
-        self, key: str, order: Order, advance: Advance, careful: bool
+        self, key: str, order: Order, advance: Advance, isolated: bool
     ) -> dict[int, Fault]:
         """Return the conversations that the server refused."""
         conversations, refused = order.conversations, {}
-        share = order.share_prefixes and not careful
-        costs = [len(conversation) for conversation in conversations]
-        for slot in range(1, len(costs) if share else 0):
-            pair = conversations[slot - 1 : slot + 1]
-            costs[slot] -= common_prefix(pair[0].input_ids, pair[1].input_ids) - 1
-        load = self._loads[key] = _Load(sum(costs), sum(costs))
+        share, load = order.share_prefixes and not isolated, self._loads[key]
+        costs = load.costs
 
-        async def send(slots: range) -> None:
+        async def send(positions: range) -> None:
             # A cached token yields no states. Under a salt that only this attempt uses, every
             # cached token has been computed for it, so its row is already on its way.
-            salt = key if share else f"{key}-{slots.start}"
-            cost = sum(costs[slot] for slot in slots)
+            salt = key if share else f"{key}-{positions.start}"
+            cost = sum(costs[position] for position in positions)
             try:
                 async with self._window.admit(cost, SENT_STEPS * self.info.step_tokens):
-                    prompts = [conversations[slot].input_ids.tolist() for slot in slots]
-                    await self._complete(prompts, key, slots.start, salt)
+                    prompts = [conversations[position].input_ids.tolist() for position in positions]
+                    await self._complete(prompts, key, positions.start, salt)
             except RefusedError as error:
-                if len(slots) > 1:  # find out which
-                    await run_all(send(range(slot, slot + 1)) for slot in slots)
+                if len(positions) > 1:  # find out which
+                    await run_all(send(range(position, position + 1)) for position in positions)
                     return
-                refused[slots.start] = Fault(reason="refused", detail=str(error))
+                refused[positions.start] = Fault(reason="refused", detail=str(error))
             except EngineDownError as error:
-                raise CrashedOnError(str(error), slots.start) if careful else error from None
+                crashed = CrashedOnError(str(error), conversations[positions.start])
+                raise crashed if isolated else error from None
             load.queued -= cost
-            advance(sum(len(conversations[slot]) for slot in slots))
+            advance(sum(len(conversations[position]) for position in positions))
 
         # A request has one salt, so only conversations that share their rows can share it.
         requests = _bundle(conversations, self.info.step_tokens // BUNDLES_PER_STEP if share else 0)
-        if careful:
-            for slots in requests:
-                await send(slots)
+        if isolated:
+            for positions in requests:
+                await send(positions)
         else:
             await run_all(map(send, requests))
         return refused
 
-    async def _complete(self, prompts: list[list[int]], key: str, slot: int, salt: str) -> None:
+    async def _complete(self, prompts: list[list[int]], key: str, position: int, salt: str) -> None:
         body = {"model": self._model, "prompt": prompts, "max_tokens": 1, "temperature": 0}
-        keyed = {KEY_ARG: key, SLOT_ARG: slot, COUNT_ARG: len(prompts)}
+        keyed = {KEY_ARG: key, POSITION_ARG: position, COUNT_ARG: len(prompts)}
         await self._client.post("/v1/completions", body | {"cache_salt": salt, "vllm_xargs": keyed})
 
     async def _await_answer(self, key: str) -> Answer:
@@ -210,11 +209,11 @@ def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[rang
     The plugin tells a request's prompts apart by their tokens, so twins never travel together.
     """
     start, size, seen = 0, 0, set[bytes]()
-    for slot, conversation in enumerate(conversations):
+    for position, conversation in enumerate(conversations):
         tokens = conversation.input_ids.tobytes()
         if seen and (size + len(conversation) > budget or tokens in seen):
-            yield range(start, slot)
-            start, size, seen = slot, 0, set()
+            yield range(start, position)
+            start, size, seen = position, 0, set()
         size += len(conversation)
         seen.add(tokens)
     yield range(start, len(conversations))

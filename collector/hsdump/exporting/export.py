@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -13,18 +12,16 @@ from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault
 from hsdump.capture.writer import UnitWriter
 from hsdump.core.errors import DamagedError, StorageError, UsageError
-from hsdump.core.terminal import format_bytes
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump, Failure, Survey
 from hsdump.dump.plan import Plan
-from hsdump.dump.space import bytes_free
+from hsdump.dump.space import check_space
+from hsdump.exporting.finish import finish_dump
+from hsdump.exporting.options import ExportConfig
 from hsdump.exporting.setup import create_export
-from hsdump.files.checksums import check_file
 from hsdump.reading.states import StateReader
 from hsdump.states.conversation import Conversation
 from hsdump.states.norm import FinalNorm
-from hsdump.trainers.finish import finish_dump
-from hsdump.trainers.options import ExportConfig
 
 
 @dataclass(frozen=True)
@@ -51,14 +48,12 @@ def export(config: ExportConfig) -> ExportResult:
     if not in_source.committed:
         raise UsageError(f"{source.root} holds no states yet: fill it with `hsdump run`")
     target = create_export(config, source, plan, record)
-    share = [
-        unit for unit in range(len(plan.units)) if unit % config.num_shards in config.shard_ids
-    ]
+    share = list(filter(config.takes, range(len(plan.units))))
     before = target.survey()
     started = in_source.committed.keys() | {failure.unit for failure in in_source.failures.values()}
     units = [unit for unit in share if unit in started and not before.is_complete(unit)]
     if not config.ignore_free_space:
-        _check_space(target, plan, [unit for unit in units if unit not in before.committed])
+        check_space(target, plan, [unit for unit in units if unit not in before.committed])
     copier = _Copier(source, in_source, target, plan, record.norm if record else None)
     damaged = _copy_units(copier, units, config.workers)
     after, ours = target.survey(), set(share)
@@ -73,17 +68,6 @@ def export(config: ExportConfig) -> ExportResult:
         damaged=damaged,
         advice=finish_dump(target.root),
     )
-
-
-def _check_space(target: Dump, plan: Plan, units: list[int]) -> None:
-    shards = target.settings.format == "shards"
-    rows = plan.units.num_stored_rows if shards else plan.units.num_tokens
-    needed = int(rows[units].sum()) * target.settings.row_bytes()
-    if (free := bytes_free(Plan(target.root))) is not None and needed > free:
-        raise StorageError(
-            f"the export needs {format_bytes(needed)} and {target.root} has {format_bytes(free)} "
-            "free. Free some space, keep fewer --layers, or pass --ignore-free-space"
-        )
 
 
 def _copy_units(copier: "_Copier", units: list[int], workers: int) -> list[str]:
@@ -115,9 +99,9 @@ class _Copier:
 
     def copy(self, unit: int) -> None:
         """Add one pass to a unit, with those conversations that only the source has."""
-        target, passes = self._target, self._target.passes(unit)
-        done = target.indexes_in(passes)
-        ready = self._source.indexes_in(self._in_source.committed.get(unit, []))
+        target, passes = self._target, self._target.format.passes(unit)
+        done = target.format.indexes_in(passes)
+        ready = self._source.format.indexes_in(self._in_source.committed.get(unit, []))
         missing = [c for c in self.plan.read_unit(unit) if c.index not in done]
         todo = [c for c in missing if c.index in ready]
         self._check_source(unit, todo)
@@ -126,7 +110,7 @@ class _Copier:
             unknown = Failure(unit, "not_in_source", "the source lacks it")
             target.record_failure(index, self._in_source.failures.get(index, unknown))
         shares = bool(self.plan.units.shared_prefixes[unit])
-        while order := target.order(unit, len(passes), todo, self._norm, shares):
+        while order := Order.for_pass(target, unit, len(passes), todo, self._norm, shares):
             faults = self._write(unit, order)
             for index, fault in faults.items():
                 target.record_failure(index, Failure(unit, fault.reason, fault.detail))
@@ -134,20 +118,17 @@ class _Copier:
             if not faults:
                 break
         if todo:
-            target.finish_pass(unit, len(passes), todo)
-        for index in target.indexes_in(target.passes(unit)) - done:  # another pass may have won
+            target.format.finish_pass(unit, len(passes), todo)
+        for index in (
+            target.format.indexes_in(target.format.passes(unit)) - done
+        ):  # another pass may have won
             target.forget_failure(unit, index)
 
     def _check_source(self, unit: int, conversations: Sequence[Conversation]) -> None:
-        """Damage must not get fresh checksums."""
-        paths: list[Path]
-        if self._source.settings.format == "shards":
-            paths = self._in_source.committed[unit] if conversations else []
-        else:
-            paths = [self._source.conversation_path(unit, c.index, c.id) for c in conversations]
-        for path in paths:
+        """First, since a copy of damaged states would get checksums that hold."""
+        for path in self._source.format.files_of(unit, conversations):
             try:
-                check_file(path)
+                self._source.format.check_bytes(path)
             except FileNotFoundError:
                 raise DamagedError(f"{path} is missing") from None
 
@@ -155,14 +136,16 @@ class _Copier:
         """Return the conversations that cannot be stored, by index."""
         writer = UnitWriter(order)
         try:
-            for slot, conversation in enumerate(order.conversations):
+            for position, conversation in enumerate(order.conversations):
                 if self.stop.is_set():
                     raise CancelledError
                 if not writer.receipt.done():  # it is done early when the disk has failed
-                    writer.add(slot, self._reader.slots(unit, conversation))
+                    writer.add(position, self._reader.slots(unit, conversation))
         finally:
             writer.close()
         receipt = writer.receipt.result()
         if receipt.error:
             raise StorageError(receipt.error.detail)
-        return {order.conversations[slot].index: fault for slot, fault in receipt.faults.items()}
+        return {
+            order.conversations[position].index: fault for position, fault in receipt.faults.items()
+        }

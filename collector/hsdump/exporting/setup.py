@@ -1,22 +1,23 @@
 """What an export will hold, and making its folder a dump with the source's plan."""
 
 import os
+from dataclasses import asdict
 from pathlib import Path
 
 from hsdump.core.errors import UsageError
-from hsdump.core.model_facts import resolve_layers
+from hsdump.core.layers import resolve_layers
 from hsdump.core.terminal import printable
-from hsdump.dump import settings as settings_file
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.origin import Origin
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
+from hsdump.exporting.card import stored_slots
+from hsdump.exporting.options import ExportConfig
 from hsdump.files.commit import TEMP_FOLDER, remove_dead_temps
-from hsdump.states.layout import POST, PRE, resolve_format, slot_label
+from hsdump.formats.base import FORMATS
+from hsdump.states.layout import POST, PRE, StateSpec, slot_label
 from hsdump.states.norm import FinalNorm
-from hsdump.trainers.card import stored_slots
-from hsdump.trainers.options import ExportConfig
 
 
 def create_export(
@@ -39,7 +40,8 @@ def create_export(
 
 
 def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings:
-    layers = () if config.format == "eagle" else source.layers
+    format = FORMATS[config.format]
+    layers = source.layers if format.holds_layers else ()
     if config.layers is not None:
         layers = resolve_layers(config.layers, source.num_layers)
     if lacking := [layer for layer in layers if layer not in source.layers]:
@@ -51,11 +53,9 @@ def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings
     final_state = source.final_state and not config.no_final_state
     if not layers and not final_state:
         raise UsageError("nothing is left to export: keep some --layers or the final state")
-    unreadable = source.dtype == "fp8" and config.format not in ("shards", "speculators")
-    dtype = config.dtype or ("bf16" if unreadable else source.dtype)
-    format = resolve_format(config.format, layers, final_state, dtype)
-    changes = {"format": format, "layers": layers, "final_state": final_state, "dtype": dtype}
-    return source.model_copy(update=changes)
+    dtype = config.dtype or (source.dtype if format.takes(source.spec.codec) else "bf16")
+    spec = StateSpec(layers, final_state, dtype, source.hidden_size)
+    return source.model_copy(update=asdict(spec) | {"format": format.resolve(spec).name})
 
 
 def _check_states_exist(source: Dump, wanted: DumpSettings, norm: FinalNorm | None) -> None:
@@ -78,5 +78,5 @@ def _check_folder(root: Path, source_root: Path) -> None:
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is a file: use another --output-dir")
     names = set(os.listdir(root) if root.exists() else []) - {TEMP_FOLDER, "lost+found"}
-    if names and not (root / settings_file.FILE_NAME).exists():
+    if names and not DumpSettings.exist_in(root):
         raise UsageError(f"{root} holds {min(names)} and is no dump: use an empty --output-dir")

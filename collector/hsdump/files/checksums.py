@@ -1,5 +1,7 @@
 """The CRC-32s of a file: hsdump's own in a safetensors header, and the zip's in a torch file."""
 
+from __future__ import annotations
+
 import os
 import struct
 import zipfile
@@ -7,32 +9,29 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import torch
 from zlib_ng import zlib_ng
 
 from hsdump.core.errors import DamagedError
+from hsdump.core.lazy import torch
 from hsdump.files.mapping import read_into
 from hsdump.files.safetensors_reader import TensorFile
 
 BLOCK_BYTES = 1 << 20
 _NAME_LENGTHS_AT, _LOCAL_HEADER_BYTES = 26, 30
 
-Inspector = Callable[[str, int, torch.Tensor], None]  # a tensor's name, a first row, those rows
+Inspector = Callable[[str, int, "torch.Tensor"], None]  # a tensor's name, a first row, those rows
 
 
-def check_file(path: Path, *, foreign: bool = False) -> None:
+def check_safetensors(path: Path, *, foreign: bool = False) -> None:
     """Raise DamagedError unless every checksum holds. A `foreign` file need not have any."""
-    if path.suffix in (".safetensors", ".hs"):
-        file = TensorFile(path)
-        if file.facts or not foreign:
-            check_tensors(file)
-    else:
-        _check_zip(path, foreign)
+    file = TensorFile(path)
+    if file.facts or not foreign:
+        check_tensors(file)
 
 
 def check_tensors(file: TensorFile, inspect: Inspector | None = None) -> None:
     """Read every tensor once, and show each block of its rows to `inspect` on the way."""
-    # Reads, not a mapping: a bad sector must be an error and not a signal.
+    # Not through mmap, where a bad sector would kill the process with SIGBUS.
     with file.path.open("rb", buffering=0) as raw:
         for name, entry in file.entries.items():
             size, crc, row = entry.stop - entry.start, 0, 0
@@ -45,7 +44,8 @@ def check_tensors(file: TensorFile, inspect: Inspector | None = None) -> None:
             file.check_crc(name, crc)
 
 
-def _check_zip(path: Path, foreign: bool) -> None:
+def check_zip(path: Path, *, foreign: bool = False) -> None:
+    """The same for a file of `torch.save`."""
     with path.open("rb") as raw:
         if foreign and raw.read(2) != b"PK":
             return  # torch's old format has no checksum, and gzip's is checked on loading

@@ -140,3 +140,11 @@ def _is_dead(path: Path) -> bool:
         return True
     except psutil.AccessDenied:
         return False
+
+
+def list_folder(folder: Path) -> list[str]:
+    """Sorted names; none if the folder does not exist yet."""
+    try:
+        return sorted(os.listdir(folder))
+    except FileNotFoundError:
+        return []

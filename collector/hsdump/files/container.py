@@ -5,18 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from hsdump.core.elements import ELEMENTS
+
 PAGE = 4096  # streamed tensors start on a page, which O_DIRECT needs
-ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "int64": 8, "int32": 4, "uint8": 1}
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    dtype: str  # a key of ELEMENT_BYTES
+    element: str  # a key of ELEMENTS
     shape: tuple[int, ...]
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
+        return math.prod(self.shape) * ELEMENTS[self.element].size
 
 
 class Container(Protocol):

@@ -4,7 +4,10 @@ Each call makes its own copy-on-write mapping, so a change reaches neither the f
 read. Python's mmap would hold a descriptor for as long as the tensor lives; this holds none.
 """
 
+from __future__ import annotations
+
 import ctypes
+import math
 import mmap
 import os
 import sys
@@ -12,7 +15,8 @@ import weakref
 from collections.abc import Sequence
 
 import numpy as np
-import torch
+
+from hsdump.core.lazy import torch
 
 Extent = tuple[int, int]  # an offset and a size
 
@@ -36,15 +40,16 @@ def private_bytes(descriptor: int, extents: Sequence[Extent]) -> torch.Tensor:
     affordable = total >= MIN_MAPPED_BYTES and len(_live) + len(extents) <= MAX_MAPPINGS
     if joinable and affordable and (mapped := _map(descriptor, extents, total)) is not None:
         return mapped
-    data = fresh_bytes(total)
+    data = fresh_tensor([total], torch.uint8)
     for (offset, _), part in zip(extents, data.split([n for _, n in extents]), strict=True):
         read_into(descriptor, offset, part)
     return data
 
 
-def fresh_bytes(size: int) -> torch.Tensor:
-    """From NumPy, which asks for huge pages: faults on new memory cost more than filling it."""
-    return torch.from_numpy(np.empty(size, np.uint8))
+def fresh_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """`torch.empty`, but from NumPy, which asks for huge pages and so takes far fewer faults."""
+    data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(data).view(dtype).view(shape)
 
 
 def read_into(descriptor: int, offset: int, target: torch.Tensor) -> None:
@@ -60,7 +65,7 @@ def _map(descriptor: int, extents: Sequence[Extent], total: int) -> torch.Tensor
     """None if the system refuses, as some object-store mounts do."""
     lead = extents[0][0] % mmap.PAGESIZE  # zero when there are several extents
     length, access = lead + total, mmap.PROT_READ | mmap.PROT_WRITE
-    # Placed for the last extent, as a rule the longest, so that its huge pages line up.
+    # The last extent is usually the longest. Map around it, so that it can use huge pages.
     origin = max(extents[-1][0] + extents[-1][1] - length, 0)
     base = _LIBC.mmap(None, length, access, mmap.MAP_PRIVATE, descriptor, origin)
     if base == _FAILED:

@@ -1,31 +1,25 @@
 """Reading a safetensors file by rows, without keeping it open."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from zlib_ng import zlib_ng
 
+from hsdump.core.elements import ELEMENTS
 from hsdump.core.errors import DamagedError
+from hsdump.core.lazy import torch
 from hsdump.files.mapping import Extent, private_bytes
 from hsdump.files.safetensors_writer import METADATA_KEY
-from hsdump.states.conversation import Ranges
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+_ELEMENTS = {element.safetensors_code: element for element in ELEMENTS.values()}
 
 
 @dataclass(frozen=True)
@@ -73,8 +67,8 @@ class TensorFile:
         if self.facts.get("crc32", {}).get(name) != crc:
             raise DamagedError(f"{self.path} fails the checksum of {name!r}")
 
-    def rows(self, name: str, ranges: Ranges) -> torch.Tensor:
-        """Those rows of a tensor, joined."""
+    def rows(self, name: str, ranges: Sequence[tuple[int, int]]) -> torch.Tensor:
+        """The rows of a tensor, joined, given pairs of a first row and a number of rows."""
         entry = self.entry(name)
         limit = entry.shape[0] if entry.shape else 0
         if not ranges or any(row < 0 or n <= 0 or row + n > limit for row, n in ranges):
@@ -113,7 +107,7 @@ def _parse(header: bytes) -> tuple[dict[str, Entry], dict[str, Any], int]:
     entries, base = {}, 8 + len(header)
     end = base
     for name, spec in sorted(document.items(), key=lambda item: item[1]["data_offsets"]):
-        dtype, shape = _DTYPES[spec["dtype"]], tuple(spec["shape"])
+        dtype, shape = _ELEMENTS[spec["dtype"]].dtype, tuple(spec["shape"])
         if not all(type(n) is int and n >= 0 for n in (*shape, *spec["data_offsets"])):
             raise ValueError("not a size")
         start, stop = (base + offset for offset in spec["data_offsets"])

@@ -5,18 +5,10 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
+from hsdump.core.elements import ELEMENTS
 from hsdump.files.container import PAGE, TensorSpec, round_up
 
 METADATA_KEY = "hsdump"
-DTYPE_CODES = {
-    "bf16": "BF16",
-    "fp16": "F16",
-    "fp32": "F32",
-    "fp8": "F8_E4M3",
-    "int64": "I64",
-    "int32": "I32",
-    "uint8": "U8",
-}
 
 
 class SafetensorsFile:
@@ -26,7 +18,7 @@ class SafetensorsFile:
         end = 0
         for name, spec in tensors.items():
             start, end = end, end + spec.nbytes
-            code = DTYPE_CODES[spec.dtype]
+            code = ELEMENTS[spec.element].safetensors_code
             self._entries[name] = {"dtype": code, "shape": spec.shape, "data_offsets": [start, end]}
         longest = self._header(dict.fromkeys(tensors, 2**32 - 1))
         self._start = round_up(8 + len(longest), PAGE)

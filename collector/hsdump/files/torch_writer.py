@@ -1,8 +1,10 @@
 """A file that `torch.load(weights_only=True)` reads, laid out before its tensors exist.
 
 `torch.save` wants every tensor whole in memory. Its format is an uncompressed zip of a small
-pickle and one record per tensor, so rows can go straight from the ring to their place instead.
+pickle and one record per tensor, so each row can be written straight to its place instead.
 """
+
+from __future__ import annotations
 
 import io
 import math
@@ -14,16 +16,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from hsdump.core.elements import ELEMENTS
+from hsdump.core.lazy import torch
 from hsdump.files.container import PAGE, TensorSpec, round_up
 
-_STORAGES = {
-    "bf16": torch.BFloat16Storage,
-    "fp16": torch.HalfStorage,
-    "fp32": torch.FloatStorage,
-    "int64": torch.LongStorage,
-}
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _ZIP64, _DOS_EPOCH, _SEE_EXTRA = 45, 0x21, 0xFFFFFFFF  # sizes always take zip64's 64-bit fields
@@ -47,7 +43,9 @@ class TorchFile:
         for name, content in small.items():
             self._add(name, len(content), content, 64)
         self.offsets = {
-            name: self._add(f"data/{key}", spec.nbytes, name, 64 if spec.dtype == "int64" else PAGE)
+            name: self._add(
+                f"data/{key}", spec.nbytes, name, 64 if spec.element == "int64" else PAGE
+            )
             for key, (name, spec) in enumerate(tensors.items())
         }
         entries = (_CENTRAL.size + len(r.name) + _CENTRAL_EXTRA_BYTES for r in self._records)
@@ -110,7 +108,8 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, _Storage):
             return None
         spec = value.spec
-        return "storage", _STORAGES[spec.dtype], str(value.key), "cpu", math.prod(spec.shape)
+        storage = getattr(torch, str(ELEMENTS[spec.element].storage_class))
+        return "storage", storage, str(value.key), "cpu", math.prod(spec.shape)
 
 
 def _pickle(tensors: Mapping[str, TensorSpec], texts: Mapping[str, str]) -> bytes:

@@ -1,85 +1,107 @@
-"""What goes into each file of an order, besides the rows that the engine supplies."""
+"""What a format tells a writer about one output file, and states in safetensors files."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hsdump.capture.order import Order
-from hsdump.dump.settings import FORMAT_VERSION
+from hsdump.codecs.base import CODECS, Codec
+from hsdump.core.elements import ELEMENTS, element_name
+from hsdump.core.errors import DamagedError
+from hsdump.core.lazy import torch
 from hsdump.files.container import Container, TensorSpec
+from hsdump.files.safetensors_reader import TensorFile
 from hsdump.files.safetensors_writer import SafetensorsFile
-from hsdump.files.torch_writer import TorchFile
-from hsdump.states.conversation import Conversation, Ranges
+from hsdump.states.conversation import Ranges
 from hsdump.states.layout import Layout
+from hsdump.states.stored import MismatchError
+
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Contents:
     container: Container
-    # The small tensors, which are written last. fp8's scales are filled in as their rows come:
-    # a buffered write among the direct ones would hold those up.
-    held: dict[str, np.ndarray]
+    # Written last. That includes a codec's scales, which are filled in as their rows come: a
+    # buffered write among the direct ones would hold those up.
+    small_tensors: dict[str, np.ndarray]
 
 
-def shard_contents(order: Order, ranges: Sequence[Ranges], num_rows: int) -> Contents:
-    conversations, norm = order.conversations, order.norm
-    ids = [conversation.id.encode() for conversation in conversations]
-    held = {
-        "conversation_index": np.array([c.index for c in conversations], np.int64),
-        "id_offsets": _offsets(ids),
-        "token_offsets": _offsets(conversations),
-        "range_offsets": _offsets(ranges),
-        "ranges": np.array([span for spans in ranges for span in spans], np.int64),
-        "input_ids": np.concatenate([c.input_ids for c in conversations], dtype=np.int32),
-    }
-    facts = _facts(order.layout)
-    if norm:
-        facts["norm"] = {"kind": norm.kind, "eps": norm.eps}
-        held["norm_weight"] = norm.weight
-        if norm.bias is not None:
-            held["norm_bias"] = norm.bias
-    held["loss_mask"] = np.concatenate([c.loss_mask for c in conversations]).astype(np.uint8)
-    held["id_bytes"] = np.frombuffer(b"".join(ids), np.uint8)
-    held |= _scales(order.layout, num_rows)
-    return Contents(SafetensorsFile(_specs(order.layout, num_rows, held), facts), held)
+@dataclass(frozen=True)
+class Output:
+    """A file to write. Its contents are made when its first row arrives."""
+
+    ranges: Sequence[Ranges]  # for each of its conversations
+    num_rows: int
+    contents: Callable[[], Contents]
 
 
-def conversation_contents(order: Order, conversation: Conversation) -> Contents:
-    layout, ids = order.layout, conversation.input_ids.astype(np.int64)
-    if order.format == "speculators":
-        held = {"token_ids": ids} | _scales(layout, len(ids))
-        specs = _specs(layout, len(ids), held)
-        return Contents(SafetensorsFile(specs, _facts(layout)), held)
-    held = {"input_ids": ids, "loss_mask": conversation.loss_mask.astype(np.int64)}
-    texts = {"conversation_id": conversation.id}
-    return Contents(TorchFile(_specs(layout, len(ids), held), texts), held)
+def safetensors_contents(
+    layout: Layout, num_rows: int, tables: Mapping[str, np.ndarray], **more_facts: Any
+) -> Contents:
+    facts = {"format_version": FORMAT_VERSION, "slots": layout.slots} | more_facts
+    if layout.codec.name != layout.tensors[0].part.element:  # else that type names the codec
+        facts |= {"codec": layout.codec.name, "hidden_size": layout.hidden_size}
+    specs, small = tensor_specs(layout, num_rows, tables)
+    return Contents(SafetensorsFile(specs, facts), small)
 
 
-def _facts(layout: Layout) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "slots": layout.slots}
-
-
-def _scales(layout: Layout, num_rows: int) -> dict[str, np.ndarray]:
-    name = layout.scales_name
-    return {name: np.zeros((num_rows, len(layout.slots), 1), np.float32)} if name else {}
-
-
-def _specs(layout: Layout, num_rows: int, held: dict[str, np.ndarray]) -> dict[str, TensorSpec]:
-    specs = {
-        plane.name: TensorSpec(layout.dtype, plane.shape(num_rows, layout.hidden_size))
-        for plane in layout.planes
-    }
-    for name, array in held.items():
-        specs[name] = TensorSpec(array.dtype.name.replace("float", "fp"), array.shape)
-    width = {"int64": 8, "int32": 4, "fp32": 4}
-    planes = {plane.name for plane in layout.planes}
+def tensor_specs(
+    layout: Layout, num_rows: int, tables: Mapping[str, np.ndarray]
+) -> tuple[dict[str, TensorSpec], dict[str, np.ndarray]]:
+    """Every tensor of a file, in order, and the small ones among them."""
+    small = dict(tables)
+    specs = {name: TensorSpec(element_name(a.dtype), a.shape) for name, a in tables.items()}
+    for tensor in layout.tensors:
+        specs[tensor.name] = TensorSpec(tensor.part.element, tensor.shape(num_rows))
+        if tensor.part.suffix:
+            small[tensor.name] = np.zeros((num_rows, tensor.part.row_bytes), np.uint8)
     # States first, on the page after the header; then by element size, which keeps all aligned.
-    return dict(
-        sorted(specs.items(), key=lambda s: (s[0] not in planes, -width.get(s[1].dtype, 1)))
-    )
+    order = sorted(specs, key=lambda name: (name in small, -ELEMENTS[specs[name].element].size))
+    return {name: specs[name] for name in order}, small
 
 
-def _offsets(items: Sequence[Any]) -> np.ndarray:
-    return np.cumsum([0, *map(len, items)], dtype=np.int64)
+class EncodedStates:
+    """The states that a safetensors file holds under one name, in whichever codec."""
+
+    def __init__(self, file: TensorFile, name: str) -> None:
+        self._file, self._entry = file, file.entry(name)
+        self.dtype: str = file.facts.get("codec") or element_name(self._entry.dtype)
+        if self.dtype not in CODECS or len(self._entry.shape) < 2:
+            shape = list(self._entry.shape)
+            raise DamagedError(f"{file.path} has states {shape} of {self.dtype}")
+        self._codec: Codec = CODECS[self.dtype]
+        self._hidden_size: int = file.facts.get("hidden_size") or self._entry.shape[-1]
+        self.names = [name + part.suffix for part in self._codec.parts(1, self._hidden_size)]
+
+    @property
+    def num_rows(self) -> int:
+        return self._entry.shape[0]
+
+    def has_slots(self, count: int) -> bool:
+        return self._entry.shape[1:] == self._codec.parts(count, self._hidden_size)[0].row_shape
+
+    def read(self, ranges: Ranges | None = None) -> torch.Tensor:
+        """Those rows, or all, as [T, S, H]."""
+        file = self._file
+        parts = [file.read(n) if ranges is None else file.rows(n, ranges) for n in self.names]
+        try:
+            if not parts[0].numel():
+                raise ValueError(f"states {list(parts[0].shape)}")
+            states = self._codec.decode(parts, self._hidden_size)
+        except ValueError as error:
+            raise DamagedError(f"{file.path} has {error}") from None
+        if states.ndim != 3:
+            shape = list(states.shape)
+            raise DamagedError(f"{file.path} has states {shape}, not [tokens, layers, width]")
+        return states
+
+
+def check_facts(file: TensorFile, slots: Sequence[str]) -> None:
+    """Compare a file's header with what dump.json implies."""
+    for name, value in {"format_version": FORMAT_VERSION, "slots": list(slots)}.items():
+        if (found := file.facts.get(name)) != value:
+            raise MismatchError(f"{file.path} has {name} {found}, but dump.json says {value}")

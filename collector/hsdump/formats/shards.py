@@ -1,22 +1,182 @@
-"""Reading conversations out of a shard."""
+"""hsdump's own format: a safetensors file for each unit, in which conversations share rows."""
+
+from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
+from safetensors import SafetensorError, safe_open
 
+from hsdump.core.elements import ELEMENTS
 from hsdump.core.errors import DamagedError
+from hsdump.core.lazy import torch
+from hsdump.files.checksums import check_safetensors, check_tensors
 from hsdump.files.safetensors_reader import TensorFile
-from hsdump.states.conversation import Ranges
-from hsdump.states.layout import POST, PRE
+from hsdump.formats.base import Format, Place, Planned, check_planned
+from hsdump.formats.contents import (
+    Contents,
+    EncodedStates,
+    Output,
+    check_facts,
+    safetensors_contents,
+)
+from hsdump.states.conversation import Conversation, Ranges, assign_rows
+from hsdump.states.findings import Findings
+from hsdump.states.layout import POST, PRE, Layout, Plane, StateSpec, slot_label
 from hsdump.states.norm import FinalNorm
-from hsdump.states.stored import Stored, dequantize
+from hsdump.states.stored import MismatchError, Stored, check_tokens
+from hsdump.states.values import find_flaw, is_float
 
 CACHED_SHARDS = 256  # their tables, a few kB each; no file stays open
 
 
+class Shards(Format):
+    name = "shards"
+    suffix = commit_suffix = ".safetensors"
+    commit_folder = "shards"
+    file_per_unit = True
+    token_bytes = 5
+    needs_final_state = False
+
+    @classmethod
+    def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]:
+        final = (PRE,) if norm_is_derivable else (PRE, POST)
+        return [Plane("states", spec.layer_slots + (final if spec.final_state else ()), "stacked")]
+
+    @classmethod
+    def outputs(
+        cls,
+        layout: Layout,
+        conversations: Sequence[Conversation],
+        norm: FinalNorm | None,
+        share_prefixes: bool,
+    ) -> list[Output]:
+        ranges, num_rows = assign_rows(conversations, share_prefixes)
+        contents = functools.partial(_contents, layout, conversations, norm, ranges, num_rows)
+        return [Output(ranges, num_rows, contents)]
+
+    def unwritten(
+        self, unit: int, number: int, conversations: Sequence[Conversation]
+    ) -> tuple[list[str], list[Conversation]]:
+        return [str(self.commit_path(unit, number).relative_to(self.root))], list(conversations)
+
+    def committed_indexes(self, commit: Path) -> list[int]:
+        try:
+            with safe_open(commit, "np") as shard:  # not `Shard`, which would import torch
+                return shard.get_tensor("conversation_index").tolist()
+        except SafetensorError:
+            raise self.damaged(commit) from None
+
+    def committed_bytes(self, commit: Path) -> int:
+        return commit.stat().st_size
+
+    def load(self, place: Place, norm: FinalNorm | None) -> Stored:
+        for number in itertools.count():
+            path = self.commit_path(place.unit, number)
+            if number and not path.exists():
+                break
+            if place.conversation_index in (shard := open_shard(path)).positions:
+                self._check_slots(shard)
+                return shard.read(place.conversation_index)
+        raise DamagedError(f"{self.commit_path(place.unit)} lacks {place.id!r}")
+
+    @classmethod
+    def check_bytes(cls, path: Path, *, foreign: bool = False) -> None:
+        check_safetensors(path, foreign=foreign)
+
+    def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
+        return self.passes(unit) if conversations else []
+
+    def check_commit(
+        self, commit: Path, planned: Planned, norm: FinalNorm | None, findings: Findings
+    ) -> set[int]:
+        shard = Shard(commit)
+        findings.num_bytes += commit.stat().st_size
+        _check_states(shard, findings)
+        indexes = check_planned(commit, set(shard.positions), planned)
+        for index in indexes:
+            _check_conversation(shard, planned[index])
+        self._check_slots(shard)
+        shard.read(min(indexes, key=lambda index: len(planned[index]))).check_spec(self.spec)
+        check_facts(shard.file, shard.slots)
+        if shard.norm and norm and shard.norm.model_dump() != norm.model_dump():
+            raise MismatchError(f"{commit} has another final norm than engine.json")
+        return indexes
+
+    def _check_slots(self, shard: Shard) -> None:
+        layers, slots = self.spec.layer_slots, shard.slots
+        if slots not in (layers, (*layers, PRE), (*layers, PRE, POST)):
+            raise MismatchError(
+                f"{shard.path} has the slots {list(slots)}, not dump.json's {list(layers)}"
+            )
+        if PRE in slots and POST not in slots and not shard.norm:
+            raise DamagedError(f"{shard.path} lacks the final norm")
+
+
+def _contents(
+    layout: Layout,
+    conversations: Sequence[Conversation],
+    norm: FinalNorm | None,
+    ranges: Sequence[Ranges],
+    num_rows: int,
+) -> Contents:
+    ids = [conversation.id.encode() for conversation in conversations]
+    tables = {
+        "conversation_index": np.array([c.index for c in conversations], np.int64),
+        "id_offsets": _offsets(ids),
+        "token_offsets": _offsets(conversations),
+        "range_offsets": _offsets(ranges),
+        "ranges": np.array([span for spans in ranges for span in spans], np.int64),
+        "input_ids": np.concatenate([c.input_ids for c in conversations], dtype=np.int32),
+    }
+    facts = {}
+    if norm:
+        facts["norm"] = {"kind": norm.kind, "eps": norm.eps}
+        tables["norm_weight"] = norm.weight
+        if norm.bias is not None:
+            tables["norm_bias"] = norm.bias
+    tables["loss_mask"] = np.concatenate([c.loss_mask for c in conversations]).astype(np.uint8)
+    tables["id_bytes"] = np.frombuffer(b"".join(ids), np.uint8)
+    return safetensors_contents(layout, num_rows, tables, **facts)
+
+
+def _offsets(items: Sequence[Any]) -> np.ndarray:
+    return np.cumsum([0, *map(len, items)], dtype=np.int64)
+
+
+def _check_states(shard: Shard, findings: Findings) -> None:
+    """Checksums and values, in one reading."""
+    labels = [slot_label(slot) for slot in shard.slots]
+    has_flaw = False
+
+    def inspect(name: str, first_row: int, block: torch.Tensor) -> None:
+        nonlocal has_flaw
+        is_wanted = name in shard.states.names and is_float(block) and not has_flaw
+        if is_wanted and (flaw := find_flaw([block], labels)):
+            has_flaw, place = True, shard.describe_row(first_row + flaw.row)
+            findings.blame(shard.path, f"{shard.path} {flaw.describe(place)}")
+
+    check_tensors(shard.file, inspect)
+
+
+def _check_conversation(shard: Shard, planned: Conversation) -> None:
+    name, input_ids, loss_mask = shard.tokens(planned.index)
+    if name != planned.id:
+        raise DamagedError(f"{shard.path} holds {name!r}, not {planned.id!r}")
+    check_tokens(shard.path, input_ids, loss_mask, planned)
+    rows, counts = np.array(shard.ranges(planned.index)).T
+    inside = rows.min() >= 0 and counts.min() > 0 and (rows + counts).max() <= shard.states.num_rows
+    if not inside or counts.sum() != len(input_ids):
+        raise DamagedError(f"{shard.path} does not have one row for each token of {name!r}")
+
+
 class Shard:
+    """One file's tables, read and checked. Its states are read on demand."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.file = file = TensorFile(path)
@@ -24,8 +184,8 @@ class Shard:
             self.slots: tuple[str, ...] = tuple(file.facts["slots"])
             self.norm = self._read_norm()
             indexes = self._table("conversation_index").tolist()
-            self.places: dict[int, int] = {index: at for at, index in enumerate(indexes)}
-            self._id_bytes = self._table("id_bytes", torch.uint8).numpy().tobytes()
+            self.positions: dict[int, int] = {index: at for at, index in enumerate(indexes)}
+            self._id_bytes = self._table("id_bytes", "uint8").numpy().tobytes()
             self._ranges = [(row, count) for row, count in self._table("ranges").tolist()]
             self._spans = [
                 list(itertools.pairwise(self._table(f"{name}_offsets").tolist()))
@@ -33,49 +193,55 @@ class Shard:
             ]
         except (KeyError, TypeError, ValueError):
             raise DamagedError(f"{path} has a damaged header") from None
-        shape = file.entry("states").shape
-        if len(shape) != 3 or shape[1] != len(self.slots):
-            raise DamagedError(f"{path} has states {list(shape)} for {len(self.slots)} slots")
-        if any(len(spans) != len(self.places) for spans in self._spans):
+        self.states = EncodedStates(file, "states")
+        if not self.states.has_slots(len(self.slots)):
+            shape = list(file.entry("states").shape)
+            raise DamagedError(f"{path} has states {shape} for {len(self.slots)} slots")
+        if any(len(spans) != len(self.positions) for spans in self._spans):
             raise DamagedError(f"{path} has tables of unequal length")
 
     def tokens(self, index: int) -> tuple[str, torch.Tensor, torch.Tensor]:
         """A conversation's id, token ids and mask."""
-        name, (start, stop), _ = (spans[self.places[index]] for spans in self._spans)
+        name, (start, stop), _ = (spans[self.positions[index]] for spans in self._spans)
         ids, mask = (self.file.rows(k, [(start, stop - start)]) for k in ("input_ids", "loss_mask"))
         return self._id_bytes[slice(*name)].decode(errors="replace"), ids, mask
 
     def ranges(self, index: int) -> Ranges:
-        return self._ranges[slice(*self._spans[2][self.places[index]])]
+        return self._ranges[slice(*self._spans[2][self.positions[index]])]
 
     def read(self, index: int) -> Stored:
-        ranges = self.ranges(index)
-        states = self.file.rows("states", ranges)
-        dtype = states.dtype
-        if dtype == torch.float8_e4m3fn:
-            states = dequantize(self.path, states, self.file.rows("states_scales", ranges))
+        states = self.states.read(self.ranges(index))
         last = {slot: states[:, at] for at, slot in enumerate(self.slots) if slot in (PRE, POST)}
         return Stored(
             self.path,
             *self.tokens(index),
-            dtype,
+            self.states.dtype,
             states[:, : len(self.slots) - len(last)],
             last.get(PRE),
             last.get(POST),
             self.norm,
         )
 
-    def _table(self, name: str, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        if self.file.entry(name).dtype != dtype:
+    def describe_row(self, row: int) -> str:
+        for index in self.positions:
+            token = 0
+            for first, count in self.ranges(index):
+                if first <= row < first + count:
+                    return f"token {token + row - first} of {self.tokens(index)[0]!r}"
+                token += count
+        return f"row {row}"
+
+    def _table(self, name: str, element: str = "int64") -> torch.Tensor:
+        if self.file.entry(name).dtype != ELEMENTS[element].dtype:
             raise TypeError(name)
         return self.file.read_checked(name)
 
     def _read_norm(self) -> FinalNorm | None:
         if "norm" not in self.file.facts:
             return None
-        numbers = {"weight": self._table("norm_weight", torch.float32).numpy()}
+        numbers = {"weight": self._table("norm_weight", "fp32").numpy()}
         if "norm_bias" in self.file.entries:
-            numbers["bias"] = self._table("norm_bias", torch.float32).numpy()
+            numbers["bias"] = self._table("norm_bias", "fp32").numpy()
         return FinalNorm.model_validate(self.file.facts["norm"] | numbers)
 
 

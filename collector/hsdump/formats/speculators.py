@@ -1,107 +1,207 @@
-"""Turning committed conversations into the rows of speculators' dataset.
+"""speculators' format: a safetensors file for each row of an Arrow dataset.
 
 speculators names a file after its row, and rows may have no gaps, so a writer cannot know the
 name. It puts the file in incoming/, and `publish` takes it from there in steps that can each be
 repeated, by anyone: number it, write its Arrow row, move it, and last list the Arrow file.
 """
 
+from __future__ import annotations
+
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
-from hsdump.core.errors import DamagedError
-from hsdump.dump.folder import Dump
-from hsdump.dump.plan import Plan
+from hsdump.codecs.base import Codec
+from hsdump.core.errors import DamagedError, UsageError
+from hsdump.core.lazy import pyarrow as pa
+from hsdump.core.lazy import torch
+from hsdump.files import arrow_dataset
+from hsdump.files.checksums import check_safetensors
 from hsdump.files.commit import commit_bytes, make_folder, storage_errors, sync
-from hsdump.formats import speculators_dataset
+from hsdump.files.safetensors_reader import TensorFile
+from hsdump.formats.base import ForeignFolder, Place, PlanTables
+from hsdump.formats.contents import Contents, EncodedStates, check_facts, safetensors_contents
+from hsdump.formats.per_conversation import FilePerConversation
 from hsdump.formats.speculators_rows import (
     ADDITIONS,
     INCOMING,
+    INCOMING_SUFFIX,
     PUBLISHED,
     RowNumbers,
     incoming_name,
 )
-from hsdump.states.layout import SUFFIXES
+from hsdump.states.conversation import Conversation
+from hsdump.states.findings import Findings
+from hsdump.states.layout import PRE, Layout, Plane, StateSpec
+from hsdump.states.norm import FinalNorm
+from hsdump.states.stored import Stored
 
 PIECE_TOKENS = 2**24  # an Arrow file, built in memory, takes 5 bytes a token
+OpenPlan = Callable[[], PlanTables]
 
 
-def locate(dump: Dump) -> Callable[[int], Path]:
-    """A picklable function from a conversation's index to its file, published or not."""
-    return dump.row_numbers
+class Speculators(FilePerConversation):
+    name = "speculators"
+    suffix = INCOMING_SUFFIX
+    needs_layers = True
+    holds_masks = False
+    guess_rank = 0
 
+    def __init__(self, root: Path, spec: StateSpec) -> None:
+        super().__init__(root, spec)
+        self.rows = RowNumbers(root)
 
-def publish(dump: Dump, plan: Plan) -> int:
-    """Bring the dataset up to date with the committed units. Return its number of rows."""
-    numbers = RowNumbers(dump.root)  # our own: it must not advance between a check and a proposal
-    numbers.refresh()
-    _number_committed(dump, plan, numbers)
-    listed = 0
-    # Looking again last means that whoever wrote an outdated state.json also corrects it.
-    while listed < len(numbers.additions):
-        listed = len(numbers.additions)
-        _write_arrow_files(numbers)
-        _move_files(numbers)
-        speculators_dataset.write_state(dump.root, numbers.additions)
+    @classmethod
+    def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]:
+        return [Plane("hidden_states", (*spec.layer_slots, PRE), "stacked")]
+
+    @classmethod
+    def takes(cls, codec: Codec) -> bool:
+        return codec.is_plain or codec.name == "fp8"
+
+    @classmethod
+    def contents(cls, layout: Layout, conversation: Conversation) -> Contents:
+        ids = conversation.input_ids.astype(np.int64)
+        return safetensors_contents(layout, len(ids), {"token_ids": ids})
+
+    def file_name(self, place: Place) -> str:
+        return incoming_name(place.conversation_index)
+
+    def path(self, place: Place) -> Path:
+        return self.rows.path(place.conversation_index)
+
+    def publish(self, open_plan: OpenPlan) -> None:
+        numbers = RowNumbers(self.root)  # not shared: it must stand still from check to proposal
         numbers.refresh()
-    return numbers.num_rows
+        self._number_committed(open_plan, numbers)
+        listed = 0
+        # Another worker may add rows meanwhile, and our state.json may then replace its newer one.
+        while listed < len(numbers.additions):
+            listed = len(numbers.additions)
+            _write_arrow_files(open_plan, numbers)
+            _move_files(numbers)
+            columns = "input_ids", "loss_mask", "seq_len"
+            arrow_dataset.write_state(self.root, numbers.additions, columns)
+            numbers.refresh()
+
+    def read_file(self, path: Path, norm: FinalNorm | None) -> Stored:
+        return _read_file(path, norm)
+
+    @classmethod
+    def has_files_in(cls, root: Path) -> bool:
+        return (root / PUBLISHED).is_dir()
+
+    @classmethod
+    def open_foreign(cls, root: Path, hidden_size: int | None) -> ForeignFolder:
+        return _SpeculatorsFolder(root)
+
+    @classmethod
+    def check_bytes(cls, path: Path, *, foreign: bool = False) -> None:
+        check_safetensors(path, foreign=foreign)
+
+    def check_records(self) -> None:
+        self.rows.refresh()
+
+    def check_file(self, path: Path) -> int:
+        size = super().check_file(path)
+        check_facts(TensorFile(path), self.layout(self.spec).slots)
+        return size
+
+    def check_folder(self, open_plan: OpenPlan, findings: Findings) -> None:
+        for path in self.stale_arrow_files(open_plan):
+            findings.blame(path, f"{path} is missing, or differs from the plan")
+        if waiting := _incoming(self.root):
+            findings.faults.append(
+                f"{len(waiting)} files in {self.root / INCOMING} are not in speculators' dataset "
+                "yet: run the same `hsdump run` line again"
+            )
+
+    def stale_arrow_files(self, open_plan: OpenPlan) -> list[Path]:
+        """The dataset's files that are missing or differ from the plan."""
+        state = self.root / arrow_dataset.STATE_FILE
+        listed = arrow_dataset.count_pieces(self.root)  # read first, since it is written last
+        numbers = RowNumbers(self.root)
+        numbers.refresh()
+        if not numbers.additions and not state.exists():
+            return []
+        if not listed or listed > len(numbers.additions):
+            return [state]
+        paths = _arrow_paths(numbers)
+        return [
+            paths[number]
+            for number, table in _arrow_tables(open_plan, numbers, range(listed))
+            if not arrow_dataset.holds(paths[number], table)
+        ]
+
+    def _number_committed(self, open_plan: OpenPlan, numbers: RowNumbers) -> None:
+        waiting = [index for index in _incoming(self.root) if numbers.row(index) is None]
+        if not waiting:
+            return
+        catalog = open_plan().catalog(["unit", "num_tokens"])
+        units, lengths = (column.to_numpy() for column in catalog.columns)
+        waiting = [index for index in waiting if index < len(units)]
+        committed: set[int] = set()
+        for unit in np.unique(units[waiting]).tolist():
+            committed |= self.indexes_in(self.passes(unit))
+        while waiting := [i for i in waiting if i in committed and numbers.row(i) is None]:
+            count = np.searchsorted(lengths[waiting].cumsum(), PIECE_TOKENS) + 1
+            numbers.propose(waiting[:count])
 
 
-def stale_arrow_files(dump: Dump) -> list[Path]:
-    """The dataset's files that are missing or differ from the plan. `publish` remakes lost ones."""
-    state = dump.root / speculators_dataset.STATE_FILE
-    listed = speculators_dataset.count_pieces(dump.root)  # first: it is written last
-    numbers = RowNumbers(dump.root)
-    numbers.refresh()
-    if not numbers.additions and not state.exists():
-        return []
-    if not listed or listed > len(numbers.additions):
-        return [state]
-    paths = _arrow_paths(numbers)
-    return [
-        paths[number]
-        for number, table in _arrow_tables(numbers, range(listed))
-        if not speculators_dataset.holds(paths[number], table)
-    ]
+class _SpeculatorsFolder(ForeignFolder):
+    format = Speculators
+    has_index = True
+
+    def __init__(self, root: Path) -> None:
+        if not (root / (state := arrow_dataset.STATE_FILE)).exists():
+            raise UsageError(f"{root} is not a speculators folder: it has no {state}")
+        self.root, self._rows = root, arrow_dataset.load_dataset(root, ["input_ids", "loss_mask"])
+        self.names = [f"{PUBLISHED}/hs_{row}.safetensors" for row in range(len(self._rows))]
+
+    def read(self, position: int) -> Stored:
+        stored, row = _read_file(self.root / self.names[position], None), self._rows[position]
+        if not torch.equal(torch.tensor(row["input_ids"]), stored.input_ids.long()):
+            raise DamagedError(f"{stored.path} has other token ids than Arrow row {position}")
+        name = str(row.get("conversation_id", position))
+        return dataclasses.replace(stored, id=name, loss_mask=torch.tensor(row["loss_mask"]))
+
+    def listing_faults(self) -> list[str]:
+        names, files = set(self.names), sorted((self.root / PUBLISHED).glob("*.safetensors"))
+        return [f"{p} has no Arrow row" for p in files if f"{PUBLISHED}/{p.name}" not in names]
+
+
+def _read_file(path: Path, norm: FinalNorm | None) -> Stored:
+    file = TensorFile(path)
+    encoded = EncodedStates(file, "hidden_states")
+    states, ids = encoded.read(), file.read("token_ids")
+    return Stored(path, None, ids, None, encoded.dtype, states[:, :-1], states[:, -1], None, norm)
 
 
 def _incoming(root: Path) -> list[int]:
-    stems = (path.stem for path in (root / INCOMING).glob("*" + SUFFIXES["speculators"]))
+    stems = (path.stem for path in (root / INCOMING).glob("*" + INCOMING_SUFFIX))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
-def _number_committed(dump: Dump, plan: Plan, numbers: RowNumbers) -> None:
-    waiting = [index for index in _incoming(dump.root) if numbers.row(index) is None]
-    if not waiting:
-        return
-    units, lengths = (column.to_numpy() for column in plan.catalog(["unit", "num_tokens"]).columns)
-    waiting = [index for index in waiting if index < len(units)]  # not of a plan part after ours
-    committed: set[int] = set()
-    for unit in np.unique(units[waiting]).tolist():
-        committed |= dump.indexes_in(dump.passes(unit))
-    while waiting := [i for i in waiting if i in committed and numbers.row(i) is None]:
-        count = np.searchsorted(lengths[waiting].cumsum(), PIECE_TOKENS) + 1
-        numbers.propose(waiting[:count])
-
-
-def _write_arrow_files(numbers: RowNumbers) -> None:
+def _write_arrow_files(open_plan: OpenPlan, numbers: RowNumbers) -> None:
     paths = _arrow_paths(numbers)
     missing = [number for number, path in enumerate(paths) if not path.exists()]
-    for number, table in _arrow_tables(numbers, missing):
-        commit_bytes(numbers.root, paths[number], speculators_dataset.to_bytes(table))
+    for number, table in _arrow_tables(open_plan, numbers, missing):
+        commit_bytes(numbers.root, paths[number], arrow_dataset.to_bytes(table))
 
 
 def _arrow_paths(numbers: RowNumbers) -> list[Path]:
-    return [numbers.root / speculators_dataset.piece_name(n) for n in range(len(numbers.additions))]
+    return [numbers.root / arrow_dataset.piece_name(n) for n in range(len(numbers.additions))]
 
 
-def _arrow_tables(numbers: RowNumbers, wanted: Sequence[int]) -> Iterator[tuple[int, pa.Table]]:
+def _arrow_tables(
+    open_plan: OpenPlan, numbers: RowNumbers, wanted: Sequence[int]
+) -> Iterator[tuple[int, pa.Table]]:
     if not wanted:
         return
-    plan = Plan(numbers.root)  # anew: another worker may have numbered rows of a later part
+    plan = open_plan()  # anew: another worker may have numbered rows of a later part
     units = plan.catalog(["unit"])["unit"].to_numpy()
     for number in wanted:
         indexes = numbers.additions[number].tolist()
@@ -112,7 +212,7 @@ def _arrow_tables(numbers: RowNumbers, wanted: Sequence[int]) -> Iterator[tuple[
         ours = sorted((c for c in read if c.index in places), key=lambda c: places[c.index])
         if len(ours) != len(indexes):
             raise DamagedError(f"{numbers.root / ADDITIONS} does not fit the plan: restore it")
-        yield number, speculators_dataset.to_table(ours)
+        yield number, _to_table(ours)
 
 
 def _move_files(numbers: RowNumbers) -> None:
@@ -127,3 +227,19 @@ def _move_files(numbers: RowNumbers) -> None:
                 (numbers.root / incoming_name(index)).replace(numbers.published_path(row))
         sync(numbers.root / PUBLISHED)
         sync(numbers.root / INCOMING)
+
+
+def _to_table(conversations: Sequence[Conversation]) -> pa.Table:
+    """The torch format widens every integer to int64, so these can be narrow."""
+    lengths = np.array([len(c) for c in conversations], np.int64)
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    ids = np.concatenate([c.input_ids for c in conversations], dtype=np.int32)
+    mask = np.concatenate([c.loss_mask for c in conversations]).astype(np.int8)
+    return pa.table(
+        {
+            "input_ids": pa.ListArray.from_arrays(offsets, ids),
+            "loss_mask": pa.ListArray.from_arrays(offsets, mask),
+            "seq_len": lengths,
+            "conversation_id": pa.array([c.id for c in conversations], pa.string()),
+        }
+    )

@@ -14,17 +14,17 @@ import numpy as np
 
 from hsdump.core.errors import DamagedError
 from hsdump.files.commit import commit_bytes
-from hsdump.states.layout import SUFFIXES
 
 INCOMING, PUBLISHED, ADDITIONS = "incoming", "hidden_states", "rows"
+INCOMING_SUFFIX = ".hs"  # matches no glob of the trainer's
 
 
 def incoming_name(index: int) -> str:
-    return f"{INCOMING}/{index}{SUFFIXES['speculators']}"
+    return f"{INCOMING}/{index}{INCOMING_SUFFIX}"
 
 
 class RowNumbers:
-    """Calling it with a conversation's index gives the file. Threads may share one."""
+    """Threads may share one."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -36,7 +36,7 @@ class RowNumbers:
     def __reduce__(self) -> tuple[Any, ...]:
         return RowNumbers, (self.root,)
 
-    def __call__(self, index: int) -> Path:
+    def path(self, index: int) -> Path:
         """A file moves once, when it is published: if the path has gone, ask again."""
         incoming = self.root / incoming_name(index)
         if self.row(index) is None:
@@ -77,7 +77,7 @@ class RowNumbers:
 
     def _read(self, number: int) -> np.ndarray | None:
         path = self._path(number)
-        followed = self._path(number + 1).exists()  # asked first: then this one must exist too
+        followed = self._path(number + 1).exists()  # first, or another worker could add both
         try:
             document = json.loads(path.read_bytes())
             indexes = np.array(document["indexes"], np.int64)

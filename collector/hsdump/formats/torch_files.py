@@ -1,60 +1,179 @@
-"""Reading the trainers' files, one for each conversation, whoever wrote them."""
+"""The formats that `torch.load` reads: ModelOpt's, SpecForge's and EAGLE's."""
 
+from __future__ import annotations
+
+import contextlib
+import dataclasses
 import gzip
 import io
 import mmap
 import pickle
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
-import torch
+import numpy as np
 
-from hsdump.config import Format
+from hsdump.codecs.base import Codec
+from hsdump.core.elements import element_name
 from hsdump.core.errors import DamagedError, UsageError
-from hsdump.files.safetensors_reader import TensorFile
-from hsdump.states.layout import POST, make_layout
+from hsdump.core.lazy import torch
+from hsdump.files.checksums import check_zip
+from hsdump.files.torch_writer import TorchFile
+from hsdump.formats.base import ForeignFolder, Format
+from hsdump.formats.contents import Contents, tensor_specs
+from hsdump.formats.per_conversation import FilePerConversation, names_under
+from hsdump.states.conversation import Conversation
+from hsdump.states.layout import POST, Layout, Plane, StateSpec
 from hsdump.states.norm import FinalNorm
-from hsdump.states.stored import MismatchError, Stored, dequantize
+from hsdump.states.stored import MismatchError, Stored
 
 
-def read_speculators_file(path: Path, norm: FinalNorm | None) -> Stored:
-    file = TensorFile(path)
-    states = file.read("hidden_states")
-    dtype = states.dtype
-    if states.ndim != 3 or not states.numel():
-        raise DamagedError(f"{path} has states {list(states.shape)}, not [tokens, layers, width]")
-    if dtype == torch.float8_e4m3fn:
-        states = dequantize(path, states, file.read("hidden_states_scales"))
-    ids = file.read("token_ids")
-    return Stored(path, None, ids, None, dtype, states[:, :-1], states[:, -1], None, norm)
+class TorchFiles(FilePerConversation):
+    """A dict of tensors. Subclasses differ in its keys."""
 
+    suffix = ".ckpt"
+    endings: ClassVar[tuple[str, ...]] = (".ckpt",)  # that the trainer loads
+    layers_key: ClassVar[str | None] = None
+    final_key: ClassVar[str]  # of the last state, after the norm
+    arrangement: ClassVar[Literal["flat", "batched"]]
 
-def read_torch_file(path: Path, format: Format, hidden_size: int | None) -> Stored:
-    """`hidden_size` is needed only for a file without a final state."""
-    document = load_torch_file(path)
-    planes = make_layout(format, (0,), True, "bf16", 0).planes  # only for the format's keys
-    keys = {plane.slots == (POST,): plane.name for plane in planes}
-    aux, last = (_states(path, document, keys.get(is_last)) for is_last in (False, True))
-    ids, mask = (_tensor(path, document, key, 1) for key in ("input_ids", "loss_mask"))
-    if last is not None:
-        hidden_size = last.shape[1]
-        aux = last[:, :0] if aux is None else aux
-    if aux is None or ids is None:
-        lacking = "input_ids" if ids is None else planes[0].name
-        raise DamagedError(f"{path} has no {lacking!r}, which {format} needs")
-    if hidden_size is None:
-        raise UsageError(
-            f"{path} has no final state, so the width of a layer is unknown "
-            "(`hsdump verify` takes it from --model)"
+    @classmethod
+    def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]:
+        planes = (
+            [Plane(cls.layers_key, spec.layer_slots, cls.arrangement)] if cls.layers_key else []
         )
-    if not hidden_size or aux.shape[1] % hidden_size:
-        kind = MismatchError if last is None else DamagedError
-        raise kind(f"{path} has aux states {aux.shape[1]} wide, in layers of {hidden_size}")
-    aux = aux.reshape(len(aux), aux.shape[1] // hidden_size, hidden_size)
-    pre, post = (last, None) if document.get("hidden_states_prenorm") is True else (None, last)
-    name = document.get("conversation_id")
-    name = str(name) if isinstance(name, str | int) else None
-    return Stored(path, name, ids, mask, aux.dtype, aux, pre, post)
+        if spec.final_state:
+            planes.append(Plane(cls.final_key, (POST,), cls.arrangement))
+        return planes
+
+    @classmethod
+    def takes(cls, codec: Codec) -> bool:
+        return codec.is_plain
+
+    @classmethod
+    def contents(cls, layout: Layout, conversation: Conversation) -> Contents:
+        tables = {
+            "input_ids": conversation.input_ids.astype(np.int64),
+            "loss_mask": conversation.loss_mask.astype(np.int64),
+        }
+        specs, small = tensor_specs(layout, len(conversation), tables)
+        return Contents(TorchFile(specs, {"conversation_id": conversation.id}), small)
+
+    def read_file(self, path: Path, norm: FinalNorm | None) -> Stored:
+        return self.parse(path, self.spec.hidden_size)
+
+    @classmethod
+    def parse(cls, path: Path, hidden_size: int | None) -> Stored:
+        """`hidden_size` is needed only for a file without a final state."""
+        document = load_torch_file(path)
+        aux, last = (_states(path, document, key) for key in (cls.layers_key, cls.final_key))
+        ids, mask = (_tensor(path, document, key, 1) for key in ("input_ids", "loss_mask"))
+        if last is not None:
+            hidden_size = last.shape[1]
+            aux = last[:, :0] if aux is None else aux
+        if aux is None or ids is None:
+            lacking = "input_ids" if ids is None else cls.layers_key or cls.final_key
+            raise DamagedError(f"{path} has no {lacking!r}, which {cls.name} needs")
+        if hidden_size is None:
+            raise UsageError(
+                f"{path} has no final state, so the width of a layer is unknown "
+                "(`hsdump verify` takes it from --model)"
+            )
+        if not hidden_size or aux.shape[1] % hidden_size:
+            kind = MismatchError if last is None else DamagedError
+            raise kind(f"{path} has aux states {aux.shape[1]} wide, in layers of {hidden_size}")
+        aux = aux.reshape(len(aux), aux.shape[1] // hidden_size, hidden_size)
+        pre, post = (last, None) if document.get("hidden_states_prenorm") is True else (None, last)
+        name = document.get("conversation_id")
+        name = str(name) if isinstance(name, str | int) else None
+        return Stored(path, name, ids, mask, element_name(aux.dtype), aux, pre, post)
+
+    @classmethod
+    def has_files_in(cls, root: Path) -> bool:
+        return any(names_under(root, cls.endings))
+
+    @classmethod
+    def open_foreign(cls, root: Path, hidden_size: int | None) -> _TorchFolder:
+        if not (names := sorted(names_under(root, cls.endings))):
+            raise UsageError(
+                f"{root} is not a dump: it has no dump.json and no *{cls.suffix} files"
+            )
+        return _TorchFolder(cls, root, names, hidden_size)
+
+    @classmethod
+    def check_bytes(cls, path: Path, *, foreign: bool = False) -> None:
+        check_zip(path, foreign=foreign)
+
+
+class ModelOpt(TorchFiles):
+    name = "modelopt"
+    suffix, endings = ".pt", (".pt",)
+    layers_key, final_key, arrangement = "aux_hidden_states", "hidden_states", "flat"
+    guess_rank = 1
+
+
+class Eagle(TorchFiles):
+    name = "eagle"
+    final_key, arrangement = "hidden_state", "flat"
+    holds_layers = False
+
+
+class SpecForgeDflash(TorchFiles):
+    name = "specforge-dflash"
+    endings = (".ckpt", ".ckpt.gz")
+    layers_key, final_key, arrangement = "hidden_states", "target_last_hidden_states", "batched"
+    needs_layers, needs_final_state = True, False
+
+
+class SpecForge(TorchFiles):
+    """The keys of its EAGLE-3, which takes exactly three layers and the final state."""
+
+    name = "specforge"
+    endings = (".ckpt", ".ckpt.gz")
+    layers_key, final_key, arrangement = "aux_hidden_state", "hidden_state", "batched"
+    guess_rank = 2
+
+    @classmethod
+    def resolve(cls, spec: StateSpec) -> type[Format]:
+        is_eagle3 = len(spec.layers) == 3 and spec.final_state
+        return super().resolve(spec) if is_eagle3 else SpecForgeDflash.resolve(spec)
+
+    @classmethod
+    def open_foreign(cls, root: Path, hidden_size: int | None) -> _TorchFolder:
+        """Three formats share the suffix. The first file that loads tells which this is."""
+        folder = super().open_foreign(root, hidden_size)
+        for name in folder.names:
+            with contextlib.suppress(DamagedError):
+                keys = load_torch_file(root / name).keys()
+                if cls.layers_key not in keys:
+                    folder.format = Eagle if Eagle.final_key in keys else SpecForgeDflash
+                break
+        return folder
+
+
+@dataclasses.dataclass
+class _TorchFolder(ForeignFolder):
+    format: type[TorchFiles]
+    root: Path
+    names: list[str]
+    hidden_size: int | None
+
+    def read(self, position: int) -> Stored:
+        stored = self.format.parse(self.root / self.names[position], self.hidden_size)
+        name = re.sub(r"\.(pt|ckpt)(\.gz)?$", "", self.names[position])
+        # Early ModelOpt dumps have no mask, and its trainer then trains on every token.
+        mask = torch.ones_like(stored.input_ids) if stored.loss_mask is None else stored.loss_mask
+        return dataclasses.replace(stored, id=stored.id or name, loss_mask=mask)
+
+    def listing_faults(self) -> list[str]:
+        names = set(self.names)
+        return [
+            f"{self.root / name} is also there as .gz, so the trainer would read it twice"
+            for name in self.names
+            if f"{name}.gz" in names
+        ]
 
 
 def load_torch_file(path: Path) -> dict[str, Any]:

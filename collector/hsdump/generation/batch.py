@@ -17,9 +17,9 @@ from hsdump.generation import transfer
 from hsdump.generation.batch_file import inspect_batch
 from hsdump.generation.config import BatchConfig
 from hsdump.generation.dynamo_job import DynamoJob
-from hsdump.generation.endpoint import open_servers, served_model
+from hsdump.generation.endpoint import job_servers, served_model
 from hsdump.generation.journal import errors_path, journal_path
-from hsdump.generation.metrics import serve_metrics
+from hsdump.generation.metrics import serving_batch_metrics
 from hsdump.generation.openai_job import OpenAIJob
 from hsdump.generation.progress import GenerationSummary
 from hsdump.inputs.sources import Source, file_source
@@ -54,7 +54,7 @@ async def _answer(config: BatchConfig, source: Source) -> GenerationSummary:
         # A rerun must find it again, even with a newly signed URL.
         key = xxhash.xxh3_64_hexdigest(transfer.shown(target).encode(), seed=digest)
         output = _staging(config) / f"tmp_batch_output_{key}.jsonl"
-    async with open_servers(config) as servers:
+    async with job_servers(config) as servers:
         model = await served_model(config, servers)
         job = (
             DynamoJob(config, source, output, model)
@@ -63,8 +63,8 @@ async def _answer(config: BatchConfig, source: Source) -> GenerationSummary:
         )
         if not config.overwrite:
             _set_aside(output)
-        metrics = serve_metrics(job, config.host, config.port)
-        async with metrics if config.enable_metrics else contextlib.nullcontext():
+        metrics = serving_batch_metrics(job, config.host, config.port)
+        with metrics if config.enable_metrics else contextlib.nullcontext():
             summary = await job.run(servers, model)
     if transfer.is_url(target) and not summary.pending:
         await transfer.upload(output, target)

@@ -1,18 +1,17 @@
 """What both kinds of batch file share: a check of every row first, and the plain-text bar."""
 
 import contextlib
-from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from hsdump.core.errors import UsageError
+from hsdump.core.text import decode_chunks
 from hsdump.generation.config import BatchConfig
 from hsdump.generation.job import Job
-from hsdump.generation.rows import Row, id_counter, read_rows
+from hsdump.generation.rows import Row, read_rows
 from hsdump.inputs.conversation import RowError
+from hsdump.inputs.ids import Ids, database
 from hsdump.inputs.sources import Source
 from hsdump.inputs.turns import check_unicode
 
@@ -22,33 +21,25 @@ _BAR = "{desc}: {percentage:3.0f}% Completed | {n_fmt}/{total_fmt} [{elapsed}<{r
 
 
 class BatchJob(Job):
-    slots = 1024
+    default_inflight = 1024
+    bar_style = {"desc": "Running batch", "unit": "req", "mininterval": 5, "bar_format": _BAR}
     keeps_progress_log = False
 
     def __init__(self, config: BatchConfig, source: Source, output: Path) -> None:
         super().__init__(config, [source], output)
 
-    def bar(self) -> tqdm:
-        return tqdm(
-            desc="Running batch",
-            total=self.summary.rows,
-            initial=self.summary.done,
-            unit="req",
-            mininterval=5,
-            bar_format=_BAR,
-        )
-
 
 def inspect_batch(source: Source) -> tuple[bool, int]:
     """Return whether the rows are Dynamo's, and their digest. One bad row refuses the file."""
     is_dynamo, digest = None, 0
-    with id_counter() as count:
+    with database() as connection:
+        ids = Ids(connection)
         for row in read_rows([source]):
             try:
                 data = row.record.load()
                 if is_dynamo is None:
                     is_dynamo = "text" in data and not data.keys() >= {"url", "body"}
-                _check_text(data) if is_dynamo else _check_request(data, count)
+                _check_text(data) if is_dynamo else _check_request(data, ids, row.index)
             except RowError as error:
                 raise UsageError(f"{_line(row)}: {error.detail}. Nothing was sent") from None
             digest ^= row.digest
@@ -63,7 +54,7 @@ def _check_text(data: dict[str, Any]) -> None:
     check_unicode(data["text"], "the text")
 
 
-def _check_request(data: dict[str, Any], count: Callable[[str], int]) -> None:
+def _check_request(data: dict[str, Any], ids: Ids, index: int) -> None:
     for key, kind in _ENVELOPE.items():
         if not isinstance(data.get(key), kind):
             raise RowError(
@@ -72,19 +63,18 @@ def _check_request(data: dict[str, Any], count: Callable[[str], int]) -> None:
                 'custom_id, method, url and body, or else every row has "text"',
             )
     check_unicode(data, "the row")
-    if count(data["custom_id"]) > 1:
+    if ids.take(data["custom_id"], 0, index):
         raise RowError("bad_row", f"custom_id {data['custom_id'][:100]!r} is used twice")
 
 
 def _line(row: Row) -> str:
     """The line as an editor counts it, where the file is plain JSONL."""
     payload = row.record.payload
-    with (
-        contextlib.suppress(OSError),
-        open(row.file, encoding="utf-8-sig", errors="surrogateescape") as file,
-    ):
-        filled = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        for number, line in islice(filled, row.record.row, row.record.row + 1):
-            if isinstance(payload, str) and line.strip()[:20] == payload[:20]:
-                return f"{row.file}, line {number}"
+    with contextlib.suppress(OSError), open(row.file, "rb") as file:
+        lines = (decode_chunks([line], strict=False) for line in file)
+        filled = ((n, text) for n, line in enumerate(lines, 1) if (text := "".join(line).strip()))
+        with contextlib.suppress(UnicodeError):
+            for number, text in islice(filled, row.record.row, row.record.row + 1):
+                if isinstance(payload, str) and text[:20] == payload[:20]:
+                    return f"{row.file}, line {number}"
     return f"{row.place} (from 0, blank lines aside)"

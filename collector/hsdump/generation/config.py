@@ -1,15 +1,16 @@
 """The settings of `generate`, `batch` and `readout`."""
 
 import datetime
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hsdump.core.deadline import DeadlineOptions
-from hsdump.core.options import Name
+from hsdump.core.options import LoadOptions, Name, PathLike
 from hsdump.generation.options import RewriteOptions, SamplingOptions
-from hsdump.inputs.options import InputOptions
+from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.servers.options import ServerOptions
 from hsdump.tokens.options import TemplateOptions
 
@@ -17,13 +18,11 @@ from hsdump.tokens.options import TemplateOptions
 REPLY_SECONDS = 3600
 
 
-class JobOptions(DeadlineOptions, ServerOptions):
+class JobOptions(DeadlineOptions, ServerOptions, LoadOptions):
+    first_flags = ("model", "base_url", "output_file", "overwrite")
+
     model: Name | None = None
     """The model to start. With --base-url, only where its tokenizer is found."""
-    revision: str | None = None
-    """Branch, tag or commit of the model."""
-    trust_remote_code: bool = False
-    """Let the model's repository run its own Python code."""
     max_inflight: PositiveInt | None = None
     """The most rows in flight per server. Default: enough to keep it busy."""
     timeout: PositiveFloat = REPLY_SECONDS
@@ -43,7 +42,7 @@ class PromptOptions(TemplateOptions):
     """The date that the template prints. Default: today."""
 
 
-class GenerateConfig(JobOptions, RewriteOptions, PromptOptions, InputOptions):
+class GenerateConfig(JobOptions, RewriteOptions, PromptOptions, RowOptions, InputOptions):
     """The flags of `hsdump generate`, with underscores."""
 
     output_file: Path
@@ -52,10 +51,16 @@ class GenerateConfig(JobOptions, RewriteOptions, PromptOptions, InputOptions):
     """The most tokens in a row, prompt included. Default: the server's context."""
     keep_order: bool = False
     """Write rows in input order, not as they finish."""
-    limit: PositiveInt | None = None
-    """Take only the first N input rows, as a trial."""
-    strict: bool = False
-    """Exit with 1 when any row is invalid."""
+
+    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+
+        def __init__(
+            self,
+            *,
+            input_file: PathLike | Sequence[PathLike],
+            output_file: PathLike,
+            **settings: Any,
+        ) -> None: ...
 
 
 class BatchConfig(JobOptions):
@@ -76,6 +81,10 @@ class BatchConfig(JobOptions):
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """The port of the metrics."""
 
+    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+
+        def __init__(self, *, input_file: PathLike, **settings: Any) -> None: ...
+
 
 class ReadoutConfig(JobOptions, SamplingOptions, PromptOptions):
     """The flags of `hsdump readout`, with underscores."""
@@ -92,6 +101,12 @@ class ReadoutConfig(JobOptions, SamplingOptions, PromptOptions):
     """Send one request at a time, and record each item's seconds."""
     strict: bool = False
     """Exit with 1 when any row is invalid."""
+
+    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+
+        def __init__(
+            self, *, input_file: PathLike, output_file: PathLike, **settings: Any
+        ) -> None: ...
 
     @model_validator(mode="after")
     def _mode_is_clear(self) -> Self:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hsdump.core.errors import UsageError
 from hsdump.core.terminal import log
+from hsdump.core.text import decode
 from hsdump.generation.batch_file import BatchJob
 from hsdump.generation.config import BatchConfig
 from hsdump.generation.endpoint import Endpoint, WrongReplyError, model_options
@@ -41,7 +42,7 @@ class DynamoJob(BatchJob):
             log(f"Tokens will not be counted: {error}")
 
     async def check(self, endpoint: Endpoint) -> None:
-        names = [card["id"] for card in await endpoint.server.client.models()]
+        names = [card["id"] for card in await endpoint.client.models()]
         if (name := self._template.get("model", endpoint.name)) not in names:
             raise UsageError(f"--request-template names the model {name!r}; the server has {names}")
 
@@ -74,12 +75,12 @@ class DynamoJob(BatchJob):
         body: dict[str, Any] = {"model": endpoint.name, "messages": messages, **self._template}
         if self._template[_LIMIT] < endpoint.context:
             try:
-                return await endpoint.server.client.post("/v1/chat/completions", body)
+                return await endpoint.client.post("/v1/chat/completions", body)
             except RefusedError as refusal:
                 if "context length" not in str(refusal):
                     raise
         # None means the room left. vLLM 0.26 refuses more than that; later ones, the context.
-        return await endpoint.server.client.post("/v1/chat/completions", body | {_LIMIT: None})
+        return await endpoint.client.post("/v1/chat/completions", body | {_LIMIT: None})
 
     def _count(self, text: str, given: Any) -> int:
         if self._tokenizer is None:
@@ -89,7 +90,7 @@ class DynamoJob(BatchJob):
 
 def _read_template(path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
+        found = json.loads(decode(path.read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"cannot read --request-template {path}: {error}") from None
     for key, kinds in _TEMPLATE_TYPES.items():

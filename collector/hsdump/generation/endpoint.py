@@ -2,14 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from hsdump.core.errors import HsdumpError, UsageError
-from hsdump.core.options import ModelOptions
+from hsdump.core.options import ModelOptions, given_values
 from hsdump.generation.config import JobOptions
-from hsdump.servers.owned import OwnedServer, RunningServer
+from hsdump.servers.base import Server
+from hsdump.servers.client import Client
+from hsdump.servers.opening import open_servers
+from hsdump.servers.owned import OwnedServer
 
 
 class WrongReplyError(HsdumpError):
@@ -18,23 +21,24 @@ class WrongReplyError(HsdumpError):
 
 @dataclass(frozen=True)
 class Endpoint:
-    server: RunningServer
+    server: Server
+    client: Client  # the server's, with the job's own time-out
     name: str  # the `model` of requests
     context: int  # the most tokens in a prompt and its reply
 
     @classmethod
-    async def start(cls, server: RunningServer) -> Self:
+    async def start(cls, server: Server, timeout: float) -> Self:
         await server.start()
         context = (await server.client.models())[0].get("max_model_len")
         if not isinstance(context, int):
             raise UsageError(f"{server.client.name} states no max_model_len: is it a vLLM server?")
-        return cls(server, await server.served_name(), context)
+        return cls(server, server.client.with_timeout(timeout), await server.served_name(), context)
 
     async def complete(self, prompt: list[int], **fields: Any) -> dict[str, Any]:
         """The one choice of a completion, with its `token_ids`."""
         body = {"model": self.name, "prompt": prompt, "return_token_ids": True}
         body |= {name: value for name, value in fields.items() if value is not None}
-        reply = await self.server.client.post("/v1/completions", body)
+        reply = await self.client.post("/v1/completions", body)
         try:
             (choice,) = reply["choices"]
             echo, finish = choice["prompt_token_ids"], choice["finish_reason"]
@@ -43,22 +47,17 @@ class Endpoint:
         except (KeyError, TypeError, ValueError):
             echo = None
         if echo is None:
-            raise UsageError(f"{self.server.client.name} returns no token ids: it needs vLLM 0.26+")
+            raise UsageError(f"{self.client.name} returns no token ids: it needs vLLM 0.26+")
         what = f"gave the reply up ({finish})" if echo == prompt else "changed the prompt's tokens"
         raise WrongReplyError(f"the server {what}")
 
 
-@contextlib.asynccontextmanager
-async def open_servers(options: JobOptions) -> AsyncIterator[list[RunningServer]]:
-    """Our own server is not started yet: a finished job needs none."""
-    servers = [RunningServer(url, options) for url in options.base_url]
-    if options.model and not servers:
-        servers = [OwnedServer(model_options(options, options.model), options)]
-    async with contextlib.AsyncExitStack() as stack:
-        yield [await stack.enter_async_context(server) for server in servers]
+def job_servers(options: JobOptions) -> contextlib.AbstractAsyncContextManager[list[Server]]:
+    """Stock servers: those of --base-url, or else one of --model."""
+    return open_servers(options, lambda: [OwnedServer(model_options(options, ""), options)])
 
 
-async def served_model(options: JobOptions, servers: Sequence[RunningServer]) -> str:
+async def served_model(options: JobOptions, servers: Sequence[Server]) -> str:
     """The hub name or the path of the weights that will answer."""
     if options.model and not options.base_url:
         return os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
@@ -73,8 +72,4 @@ async def served_model(options: JobOptions, servers: Sequence[RunningServer]) ->
 
 
 def model_options(options: JobOptions, served: str) -> ModelOptions:
-    return ModelOptions(
-        model=options.model or served,
-        revision=options.revision,
-        trust_remote_code=options.trust_remote_code,
-    )
+    return ModelOptions.pick(given_values(options) | {"model": options.model or served})

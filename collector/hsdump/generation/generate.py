@@ -2,18 +2,15 @@
 
 import dataclasses
 import itertools
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
-
-import xxhash
 
 from hsdump.core.tasks import run_all, run_to_end
 from hsdump.generation.config import GenerateConfig
 from hsdump.generation.endpoint import (
     Endpoint,
+    job_servers,
     model_options,
-    open_servers,
     served_model,
 )
 from hsdump.generation.forced import Complete, read_forcing
@@ -21,13 +18,13 @@ from hsdump.generation.job import Job, is_written
 from hsdump.generation.progress import GenerationSummary
 from hsdump.generation.prompts import Prompter, prompt_settings
 from hsdump.generation.rewrite import Rewriter, Stretch
-from hsdump.generation.rows import Outcome, Row, id_counter
+from hsdump.generation.rows import Outcome, Row
 from hsdump.inputs.conversation import Chat, RowError, Tokens
-from hsdump.inputs.options import InputOptions
+from hsdump.inputs.ids import Ids, content_hash, content_id, database
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import Source, find_sources
+from hsdump.servers.base import Server
 from hsdump.servers.client import RefusedError
-from hsdump.servers.owned import RunningServer
 
 # A sample's later requests step the seed by this, or each would repeat the first one's noise.
 _SEED_STRIDE = 2**40
@@ -38,7 +35,7 @@ def generate(config: GenerateConfig) -> GenerationSummary:
     sources = input_sources(config)
 
     async def run() -> GenerationSummary:
-        async with open_servers(config) as servers:
+        async with job_servers(config) as servers:
             return await generate_on(config, sources, servers)
 
     return run_to_end(run())
@@ -56,15 +53,14 @@ def input_sources(config: GenerateConfig) -> list[Source]:
 
 
 async def generate_on(
-    config: GenerateConfig, sources: Sequence[Source], servers: Sequence[RunningServer]
+    config: GenerateConfig, sources: Sequence[Source], servers: Sequence[Server]
 ) -> GenerationSummary:
     model = await served_model(config, servers)
     return await _GenerateJob(config, sources, model).run(servers, model)
 
 
 def generate_settings(config: GenerateConfig) -> dict[str, Any]:
-    columns = {name for name in InputOptions.model_fields if name.endswith("_column")}
-    own = config.model_dump(include=columns | {"max_seq_len", "drop_unfinished"})
+    own = config.column_flags() | config.model_dump(include={"max_seq_len", "drop_unfinished"})
     return {"command": "generate"} | prompt_settings(config) | config.sampling_settings() | own
 
 
@@ -74,8 +70,8 @@ class _GenerateJob(Job):
         self._config, self._sampling = config, config.sampling()
         self._prompter = Prompter(model_options(config, model), config, thinking=config.thinking)
         self.ordered, self.limit, self.requests_per_row = config.keep_order, config.limit, config.n
-        # What waits in the server's queue at the deadline must still be finished.
-        self.slots = (
+        # Fewer under a deadline, since every row in flight is still finished after it.
+        self.default_inflight = (
             256 if config.thinking else max(1, (256 if config.deadline else 1024) // config.n)
         )
 
@@ -88,21 +84,22 @@ class _GenerateJob(Job):
     async def check(self, endpoint: Endpoint) -> None:
         await self._prompter.check(endpoint)
 
-    def rows(self) -> Iterator[Row]:
-        with id_counter() as count:
+    def rows(self) -> Generator[Row, None, None]:
+        with database() as connection:
+            ids = Ids(connection)
             for row in super().rows():
                 try:
                     data = row.record.load()
                 except RowError:
                     yield row
                     continue
-                given = row_id(data, self._config)
-                row.id = given or _content_id(data)
-                if (times := count(row.id)) > 1 and given:
+                row.id = row_id(data, self._config)
+                if not row.id:  # of the whole row, since its forced content counts too
+                    stem = content_id(content_hash(data))
+                    row.id, _ = ids.take_numbered(stem, 0, row.index, first_number=2)
+                elif ids.take(row.id, 0, row.index):
                     repeated = RowError("duplicate_id", "an earlier row has this id; rename one")
                     row.record = dataclasses.replace(row.record, payload=repeated)
-                elif times > 1:  # the same prompt again, for another reply
-                    row.id += f"-{times}"
                 yield row
 
     async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
@@ -173,8 +170,3 @@ def _fields(stretch: Stretch) -> dict[str, Any]:
         "input_ids": stretch.input_ids,
         "loss_mask": stretch.loss_mask,
     }
-
-
-def _content_id(data: dict[str, Any]) -> str:
-    """The same in any file and at any position, so that several outputs can share a dump."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(data, sort_keys=True).encode())[:24]

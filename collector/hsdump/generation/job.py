@@ -6,24 +6,23 @@ import os
 import resource
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
+from typing import Any, ClassVar
 
 from hsdump.core.errors import UsageError
+from hsdump.core.progress import Progress
 from hsdump.core.tasks import cancel_all, interruptible, run_all
 from hsdump.core.terminal import log
 from hsdump.generation.config import JobOptions
 from hsdump.generation.endpoint import Endpoint
 from hsdump.generation.journal import Journal, errors_path, progress_path
-from hsdump.generation.loop import Result, WorkLoop
-from hsdump.generation.progress import GenerationSummary, Progress, keep_log
+from hsdump.generation.loop import Result, RowLoop
+from hsdump.generation.progress import GenerationSummary, ReplyStats, keep_log
 from hsdump.generation.rows import Outcome, Row, read_rows
 from hsdump.inputs.conversation import RowError
 from hsdump.inputs.sources import Source
-from hsdump.servers.owned import RunningServer
+from hsdump.servers.base import Server
 
 ERRORS_SHOWN = 10
 SPARE_DESCRIPTORS = 128
@@ -40,7 +39,8 @@ def is_written(source: Source, output: Path) -> bool:
 class Job(ABC):
     """A command says how one row is answered, and `run` does the rest."""
 
-    slots: int  # rows in flight per server, unless --max-inflight is given
+    default_inflight: int  # rows per server
+    bar_style: ClassVar[dict[str, Any]] = {"unit": "row", "disable": None}
     requests_per_row = 1
     ordered = False
     keeps_progress_log = True
@@ -50,7 +50,7 @@ class Job(ABC):
         self.options, self.sources, self.output = options, sources, output
         self.summary = GenerationSummary()
         self.endpoints: list[Endpoint] = []
-        self._progress = Progress(self.summary, options.deadline)
+        self._stats = ReplyStats(self.summary, options.deadline)
         for source in sources:
             if is_written(source, output):
                 raise UsageError(
@@ -65,7 +65,7 @@ class Job(ABC):
     async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
         """A RowError, RefusedError or WrongReplyError costs only this row."""
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Generator[Row, None, None]:
         return read_rows(self.sources, self.limit)
 
     def prepare(self) -> None:  # noqa: B027
@@ -77,10 +77,7 @@ class Job(ABC):
     def saved(self, row: Row, outcome: Outcome) -> None:  # noqa: B027
         """Called once the row is in the output."""
 
-    def bar(self) -> tqdm:
-        return tqdm(total=self.summary.rows, initial=self.summary.done, unit="row", disable=None)
-
-    async def run(self, servers: Sequence[RunningServer], model: str) -> GenerationSummary:
+    async def run(self, servers: Sequence[Server], model: str) -> GenerationSummary:
         options, summary = self.options, self.summary
         settings = self.settings() | options.model_dump(include={"revision", "lora"})
         settings["model"] = model
@@ -94,7 +91,7 @@ class Job(ABC):
                 log(f"{self.output} already answers {summary.done:,} of {summary.rows:,} rows.")
             if summary.pending and not options.past_deadline:
                 self.prepare()
-                self.endpoints = await run_all(map(Endpoint.start, servers))
+                self.endpoints = await run_all(Endpoint.start(s, options.timeout) for s in servers)
                 await run_all(map(self.check, self.endpoints))
                 await self._work()
         if unanswered := summary.skipped + summary.invalid + summary.failed:
@@ -106,27 +103,30 @@ class Job(ABC):
     async def _work(self) -> None:
         summary = self.summary
         summary.t0 = time.time()
-        loop = WorkLoop(
-            (row for row in self.rows() if row.index not in self._journal),
+        loop = RowLoop(
+            self.endpoints,
             self.answer,
             self._save,
-            slots=self._affordable(self.options.max_inflight or self.slots),
+            max_inflight=self._affordable(self.options.max_inflight or self.default_inflight),
             ordered=self.ordered,
-            deadline=self.options.deadline,
+            deadline=self.options,
         )
 
         def line() -> dict[str, Any]:
-            return self._progress.line(loop.submitted, loop.in_flight)
+            return self._stats.line(loop.pool.num_taken, loop.pool.num_in_flight)
 
         logs = []
         if self.keeps_progress_log:
             logs = [asyncio.create_task(keep_log(progress_path(self.output), line, self.endpoints))]
+        self._progress = Progress(summary.rows, initial=summary.done, **self.bar_style)
+        self._progress.start()
         try:
-            with self.bar() as self._bar:
-                await loop.run(self.endpoints)
+            with contextlib.closing(self.rows()) as rows:
+                await loop.run(row for row in rows if row.index not in self._journal)
         finally:
+            self._progress.close()
             await cancel_all(logs)
-        summary.submitted = loop.submitted
+        summary.submitted = loop.pool.num_taken
         summary.seconds = time.time() - summary.t0
         summary.tok_per_s = summary.gen_tokens / max(summary.seconds, 1e-9)
 
@@ -135,7 +135,7 @@ class Job(ABC):
         if isinstance(result, Outcome):
             self._journal.save(row, result)
             summary.done += 1
-            self._progress.add(result)
+            self._stats.add(result)
             self.saved(row, result)
         else:
             status = result.status if isinstance(result, RowError) else "failed"
@@ -144,17 +144,10 @@ class Job(ABC):
             if summary.skipped + summary.invalid + summary.failed <= ERRORS_SHOWN:
                 log(f"{row.place}: {status}: {result}")
         summary.pending -= 1
-        self._bar.update()
+        self._progress.advance(1)
 
-    def _affordable(self, slots: int) -> int:
-        """Each request holds a socket, and shells often allow only 1,024 open files."""
-        per_slot = self.requests_per_row * len(self.endpoints)
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = slots * per_slot + SPARE_DESCRIPTORS
-        if 0 <= soft < wanted:
-            with contextlib.suppress(ValueError, OSError):
-                raised = wanted if hard < 0 else min(wanted, hard)
-                resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-                soft = raised
-            return max(1, min(slots, (soft - SPARE_DESCRIPTORS) // per_slot))
-        return slots
+    def _affordable(self, num_rows: int) -> int:
+        """Each request holds a socket, and a process may have only so many open files."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        room = (limit - SPARE_DESCRIPTORS) // (self.requests_per_row * len(self.endpoints))
+        return num_rows if limit == resource.RLIM_INFINITY else max(1, min(num_rows, room))

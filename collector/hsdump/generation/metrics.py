@@ -1,44 +1,33 @@
 """Prometheus metrics of a running batch: its own counts, then the engine's."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
+from functools import partial
 
-from aiohttp import web
-from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client import Metric
+from prometheus_client.parser import text_string_to_metric_families
 
-from hsdump.core.errors import UsageError
+from hsdump.core.metrics import gauge, gauges, serving_metrics
 from hsdump.generation.job import Job
-from hsdump.generation.progress import GenerationSummary, engine_metrics
+from hsdump.generation.progress import METRICS_SECONDS, engine_metrics
 
 
-@contextlib.asynccontextmanager
-async def serve_metrics(job: Job, host: str, port: int) -> AsyncIterator[None]:
-    async def scrape(_: web.Request) -> web.Response:
-        # Several servers would repeat each other's series; those can be scraped directly.
-        engine = await engine_metrics(job.endpoints[0]) if len(job.endpoints) == 1 else ""
-        return web.Response(text=_own_metrics(job.summary) + engine)
-
-    app = web.Application()
-    app.add_routes([web.get("/", scrape), web.get("/metrics", scrape)])
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host, port).start()
-        except OSError as error:
-            raise UsageError(
-                f"cannot serve metrics on {host}:{port} ({error.strerror}); choose another --port"
-            ) from None
-        yield
-    finally:
-        await runner.cleanup()
+def serving_batch_metrics(
+    job: Job, host: str, port: int
+) -> contextlib.AbstractContextManager[None]:
+    collect = partial(_collect, job, asyncio.get_running_loop())
+    return serving_metrics(collect, host, port, "choose another --port")
 
 
-def _own_metrics(summary: GenerationSummary) -> str:
-    registry = CollectorRegistry()
-    rows = Gauge("hsdump_batch_rows", "Input rows by status.", ["status"], registry=registry)
-    for status in ("done", "failed", "pending"):
-        rows.labels(status).set(getattr(summary, status))
-    tokens = Gauge("hsdump_batch_output_tokens", "Tokens saved in this run.", registry=registry)
-    tokens.set(summary.gen_tokens)
-    return generate_latest(registry).decode()
+def _collect(job: Job, loop: asyncio.AbstractEventLoop) -> Iterator[Metric]:
+    rows = {status: getattr(job.summary, status) for status in ("done", "failed", "pending")}
+    yield gauges("batch_rows", "Input rows by status.", "status", rows)
+    yield gauge("batch_output_tokens", "Tokens saved in this run.", job.summary.gen_tokens)
+    # Several servers would repeat each other's series; those can be scraped directly.
+    if len(job.endpoints) == 1:
+        with contextlib.suppress(
+            TimeoutError, RuntimeError, ValueError
+        ):  # the batch may have ended
+            asking = asyncio.run_coroutine_threadsafe(engine_metrics(job.endpoints[0]), loop)
+            yield from text_string_to_metric_families(asking.result(2 * METRICS_SECONDS))

@@ -37,7 +37,7 @@ async def _send(endpoint: Endpoint, url: str, body: dict[str, Any]) -> tuple[int
     if body.get("stream") and route.endswith("completions"):
         return 400, None, "Request must not be sent in stream mode"
     try:
-        reply = await endpoint.server.client.post(route, body)
+        reply = await endpoint.client.post(route, body)
     except RefusedError as refusal:
         if refusal.status == 404 and str(refusal).count("Not Found"):  # the route, not the model
             return 400, None, f"Model does not support endpoint: {url}"

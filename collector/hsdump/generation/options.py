@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from hsdump.core.errors import UsageError
-from hsdump.core.options import Options
+from hsdump.core.options import Options, flag
 
 # Sent with every request: what is left out comes from the model's generation_config.json.
 PLAIN_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
@@ -15,6 +15,8 @@ THINKING_SAMPLING: dict[str, Any] = {"temperature": 0.6, "top_p": 0.95, "top_k":
 
 
 class SamplingOptions(Options):
+    help_group = "Sampling"
+
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     """0 is greedy. Default: 1, or 0.6 with --thinking."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -55,8 +57,24 @@ class SamplingOptions(Options):
 
 
 class RewriteOptions(SamplingOptions):
+    help_group = "Sampling"
+
     drop_unfinished: bool = False
     """Leave out generated rows whose reply was cut by length or whose chain never closed."""
+
+
+class RegenerateOptions(RewriteOptions):
+    help_group = "Sampling"
+
+    regenerate: bool = False
+    """First rewrite the assistant turns with the model, as `hsdump generate` does."""
+
+    @model_validator(mode="after")
+    def _flags_have_an_effect(self) -> Self:
+        for name, setting in RewriteOptions.model_fields.items():
+            if getattr(self, name) != setting.default and not self.regenerate:
+                raise ValueError(f"{flag(name)} has no effect without --regenerate")
+        return self
 
 
 def _from_environment() -> dict[str, Any]:

@@ -50,7 +50,9 @@ class GenerationSummary:
         return int(bool(self.failed or self.pending or unusable or (strict and self.invalid)))
 
 
-class Progress:
+class ReplyStats:
+    """Adds answered rows to the summary, and makes the lines of the progress log."""
+
     def __init__(self, summary: GenerationSummary, deadline: float | None) -> None:
         self._summary, self._deadline = summary, deadline
         self._lengths: Counter[int] = Counter()  # no more entries than the context has tokens
@@ -108,13 +110,13 @@ async def keep_log(
             append_line(path, fields)
         for endpoint in endpoints:
             if gauges := _GAUGES.findall(await engine_metrics(endpoint)):
-                log(f"{endpoint.server.client.name}: " + ", ".join(map(" ".join, gauges)))
+                log(f"{endpoint.client.name}: " + ", ".join(map(" ".join, gauges)))
 
 
 async def engine_metrics(endpoint: Endpoint) -> str:
     """The server's Prometheus text, or nothing."""
     with contextlib.suppress(HsdumpError, TimeoutError):
         async with asyncio.timeout(METRICS_SECONDS):
-            text = await endpoint.server.client.get("/metrics")
+            text = await endpoint.client.get("/metrics")
             return text if isinstance(text, str) else ""
     return ""

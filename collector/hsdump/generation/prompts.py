@@ -70,7 +70,7 @@ class Prompter(Renderer):
         """With another model's ids, the server would answer nonsense and raise no error."""
         if not self.has_tokenizer:
             return
-        client = endpoint.server.client
+        client = endpoint.client
         try:
             body = {"model": endpoint.name, "prompt": _PROBE_TEXT, "add_special_tokens": False}
             reply = await client.post("/tokenize", body)

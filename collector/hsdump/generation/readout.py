@@ -14,8 +14,8 @@ from hsdump.generation.config import ReadoutConfig
 from hsdump.generation.endpoint import (
     Endpoint,
     WrongReplyError,
+    job_servers,
     model_options,
-    open_servers,
     served_model,
 )
 from hsdump.generation.job import Job
@@ -32,7 +32,7 @@ def readout(config: ReadoutConfig) -> GenerationSummary:
     sources = [file_source(config.input_file)]
 
     async def run() -> GenerationSummary:
-        async with open_servers(config) as servers:
+        async with job_servers(config) as servers:
             model = await served_model(config, servers)
             return await _ReadoutJob(config, sources, model).run(servers, model)
 
@@ -82,7 +82,7 @@ class _ReadoutJob(Job):
         self._prompter = self._thinking if config.thinking else self._plain
         self._has_warned = False
         self.ordered, self.requests_per_row = not config.thinking, config.n
-        self.slots = 1 if config.latency else 256 if config.thinking else 512
+        self.default_inflight = 1 if config.latency else 256 if config.thinking else 512
 
     def settings(self) -> dict[str, Any]:
         config = self._config

@@ -1,9 +1,7 @@
 """What passes through the work loop: a row goes in, an outcome comes out."""
 
-import contextlib
 import json
-import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -62,28 +60,6 @@ def json_line(value: Any) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
-def read_rows(sources: Iterable[Source], limit: int | None = None) -> Iterator[Row]:
+def read_rows(sources: Iterable[Source], limit: int | None = None) -> Generator[Row, None, None]:
     records = ((source.name, record) for source in sources for record in source.records())
     return (Row(index, *found) for index, found in enumerate(islice(records, limit)))
-
-
-@contextlib.contextmanager
-def id_counter() -> Iterator[Callable[[str], int]]:
-    """A function that says how often an id has come so far, this time included.
-
-    The ids are in a temporary file, so that memory does not grow with them.
-    """
-    with contextlib.closing(sqlite3.connect("")) as database:
-        database.execute("CREATE TABLE ids (id BLOB PRIMARY KEY, times INT) WITHOUT ROWID")
-
-        def count(name: str) -> int:
-            key = (xxhash.xxh3_128_digest(name.encode(errors="surrogatepass")),)
-            try:
-                if database.execute("INSERT OR IGNORE INTO ids VALUES (?, 1)", key).rowcount:
-                    return 1
-                database.execute("UPDATE ids SET times = times + 1 WHERE id = ?", key)
-                return database.execute("SELECT times FROM ids WHERE id = ?", key).fetchone()[0]
-            except sqlite3.OperationalError as error:
-                raise OSError(f"cannot keep the ids in $TMPDIR: {error}") from None
-
-        yield count

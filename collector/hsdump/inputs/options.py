@@ -1,7 +1,11 @@
+from pydantic import PositiveInt
+
 from hsdump.core.options import Names, Options
 
 
 class InputOptions(Options):
+    help_group = "Input"
+
     input_file: Names
     """A file, folder, glob or Hugging Face dataset. Repeatable."""
     dataset_config: str | None = None
@@ -26,3 +30,15 @@ class InputOptions(Options):
     """The column of token ids. Default: input_ids."""
     loss_mask_column: str | None = None
     """The column of masks for the token ids. Default: loss_mask."""
+
+    def column_flags(self) -> dict[str, str | None]:
+        return {name: value for name, value in self if name.endswith("_column")}
+
+
+class RowOptions(Options):
+    help_group = "Input"
+
+    limit: PositiveInt | None = None
+    """Take only the first N input rows, as a trial."""
+    strict: bool = False
+    """Exit with 1 when any row is invalid."""

@@ -1,15 +1,15 @@
 """A file's text in chunks, whatever its compression and Unicode encoding."""
 
 import bz2
-import codecs
 import gzip
-import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from hsdump.core.text import decode_chunks
 
 _CHUNK_BYTES = 1 << 16
 _DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
@@ -36,18 +36,10 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {
 
 def read_text(path: Path, magic: bytes) -> Iterator[str]:
     """Bytes that are not UTF-8 become lone surrogates, so they spoil only their own row."""
-    decoder = None
-    for chunk in _read_bytes(path, magic):
-        if decoder is None:
-            encoding = json.detect_encoding(chunk[:4])
-            errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-            decoder = codecs.getincrementaldecoder(encoding)(errors)
-        try:
-            yield decoder.decode(chunk)
-        except UnicodeError as error:
-            raise StreamDamage(error) from None
-    if decoder and decoder.getstate()[0]:
-        raise StreamDamage("it ends inside a character")
+    try:
+        yield from decode_chunks(_read_bytes(path, magic), strict=False)
+    except UnicodeError as error:
+        raise StreamDamage(error) from None
 
 
 def _read_bytes(path: Path, magic: bytes) -> Iterator[bytes]:

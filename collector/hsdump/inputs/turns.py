@@ -190,3 +190,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
         tools.append(tool)
     check_unicode(tools, "the tool list")
     return tools
+
+
+def text_turn(role: str, content: Any) -> dict[str, Any]:
+    return read_turn({"role": role, "content": content}, f"the {role} text")

@@ -1,43 +1,48 @@
-"""Carrying a planned job's settings to a worker on another node, perhaps days later."""
+"""What launchers share: carrying a worker's settings to another node, perhaps days later.
+
+A launcher calls `plan_work`, has a `Worker` dump those units somewhere, and calls `conclude`.
+"""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from hsdump.config import MetricsOptions, RunConfig, ShareOptions
 from hsdump.core.errors import UsageError
+from hsdump.core.options import given_values, split
 from hsdump.core.weights import weights_revision
 from hsdump.dump.folder import Dump
-from hsdump.inputs.options import InputOptions
-from hsdump.tokens.options import TemplateOptions
-
-# What only the process that plans has a use for.
-_LEFT_OUT = {
-    *InputOptions.model_fields,
-    *TemplateOptions.model_fields,
-    *ShareOptions.model_fields,
-    *MetricsOptions.model_fields,
-    *("limit", "strict", "api_key", "launcher", "ray_address"),
-}
+from hsdump.running.work import Backlog
+from hsdump.running.worker import WorkerSettings
 
 
-def worker_settings(config: RunConfig, dump: Dump) -> dict[str, Any]:
-    """What the engines need, as JSON's types. It names no input and holds no key."""
-    settings = dump.settings
-    on_hub = not os.path.isabs(settings.model) and not os.path.isdir(config.model)
-    return config.model_dump(mode="json", include=RunConfig.model_fields.keys() - _LEFT_OUT) | {
-        "input_file": [],
-        "output_dir": str(dump.root),
-        "model": os.path.abspath(config.model) if os.path.isdir(config.model) else config.model,
+def portable_settings(settings: WorkerSettings, dump: Dump) -> dict[str, Any]:
+    """Flat, in JSON's types, with absolute paths and with no key."""
+    model, servers = settings.engines.model, settings.engines.servers
+    is_folder = os.path.isdir(model.model)
+    on_hub = not is_folder and not os.path.isabs(dump.settings.model)
+    values = given_values(settings) | {
+        "api_key": None,
+        "output_dir": dump.root,
+        "model": os.path.abspath(model.model) if is_folder else model.model,
         # A branch may move while the job waits.
-        "revision": (on_hub and settings.revision) or config.revision,
-        "lora": config.lora_path and f"{config.lora_name}={os.path.abspath(config.lora_path)}",
+        "revision": (on_hub and dump.settings.revision) or model.revision,
+        "lora": servers.lora_path and f"{servers.lora_name}={os.path.abspath(servers.lora_path)}",
+    }
+    return {
+        name: os.fspath(value) if isinstance(value, Path) else value
+        for name, value in sorted(values.items())
     }
 
 
-def open_dump(config: RunConfig) -> Dump:
-    """A worker does not plan, so this is where it notices weights that have been replaced."""
-    dump = Dump(config.output_dir)
-    recorded = [(config.model, dump.settings.revision), (config.lora_path, dump.settings.lora)]
+def receive_settings(values: Mapping[str, Any]) -> tuple[WorkerSettings, Backlog]:
+    """On the worker's node. It does not plan, so it checks here that the weights are the same."""
+    settings = split(WorkerSettings, values)
+    dump, engines = Dump(settings.output.output_dir), settings.engines
+    recorded = [
+        (engines.model.model, dump.settings.revision),
+        (engines.servers.lora_path, dump.settings.lora),
+    ]
     for folder, revision in recorded:
         if folder and os.path.isabs(folder):
             if not os.path.isdir(folder):
@@ -47,4 +52,4 @@ def open_dump(config: RunConfig) -> Dump:
                     f"the weights in {folder} are not those that {dump.root} was planned with: "
                     "restore them, or use another --output-dir"
                 )
-    return dump
+    return settings, Backlog(dump)

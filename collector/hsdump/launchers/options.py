@@ -1,11 +1,10 @@
-"""The settings of `submit`: those of `run`, and what Slurm needs."""
+"""Where the workers run, and what Slurm needs to know."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt, model_validator
 
-from hsdump.config import RunConfig
 from hsdump.core.options import Name, Names, Options, as_list
 
 _SBATCH_OPTION = re.compile(r"(?:--)?([a-z][a-z0-9-]+)(?:[= ](.*))?")
@@ -31,7 +30,24 @@ Line = Annotated[str, AfterValidator(_one_line)]
 SbatchOption = Annotated[Line, AfterValidator(_sbatch_option)]
 
 
+class LauncherOptions(Options):
+    help_group = "Several machines"
+
+    launcher: Literal["local", "ray"] = "local"
+    """Where the engines run: on this machine, or as actors on a Ray cluster."""
+    ray_address: str | None = None
+    """A Ray cluster's HOST:PORT. Default: $RAY_ADDRESS, else a running cluster, else a new one."""
+
+    @model_validator(mode="after")
+    def _address_is_for_ray(self) -> Self:
+        if self.ray_address and self.launcher != "ray":
+            raise ValueError("--ray-address has no effect without --launcher ray")
+        return self
+
+
 class SlurmOptions(Options):
+    help_group = "Slurm"
+
     tasks: PositiveInt = 1
     """The array tasks to deal the pending units to."""
     partition: Line | None = None
@@ -56,13 +72,3 @@ class SlurmOptions(Options):
     """The tasks' Python. Default: this one, or python3 with --container."""
     max_requeues: NonNegativeInt = 100
     """A task that has been restarted this often no longer requeues itself."""
-
-
-class SubmitConfig(SlurmOptions, RunConfig):
-    """The flags of `hsdump submit`, with underscores."""
-
-    @property
-    def run_config(self) -> RunConfig:
-        """Without Slurm's settings, so that one file serves `submit`, `run` and `plan`."""
-        given = self.model_fields_set & RunConfig.model_fields.keys()
-        return RunConfig(**{name: getattr(self, name) for name in given})

@@ -3,24 +3,23 @@
 import json
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import xxhash
 
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.core.terminal import log
-from hsdump.dump.folder import Dump
-from hsdump.dump.space import check_space
+from hsdump.dump.names import LOGS, SUBMISSIONS
 from hsdump.dump.status import Status, status
+from hsdump.exporting.finish import finish_dump
 from hsdump.files.commit import commit_bytes, make_folder, storage_errors
-from hsdump.launchers.base import worker_settings
-from hsdump.launchers.options import SubmitConfig
+from hsdump.launchers.base import portable_settings
+from hsdump.launchers.options import SlurmOptions
 from hsdump.launchers.slurm_script import batch_script
-from hsdump.planning.planner import make_plan
 from hsdump.running.activity import live_workers
-from hsdump.running.job import pending_units
+from hsdump.running.job import Job, plan_work, require_space
 from hsdump.servers.vllm_command import flag_value
-from hsdump.trainers.finish import finish_dump
 
 SBATCH_SECONDS = 300
 
@@ -33,46 +32,39 @@ class Submission:
     job_id: str | None = None  # None in a dry run, and when there is nothing to do
 
 
-def submit(config: SubmitConfig, *, dry_run: bool = False) -> Submission:
-    """Submit what is pending. A dry run does all but call sbatch, so its script can be used."""
-    _check(config)
-    plan = make_plan(config)
-    dump = Dump(config.output_dir)
-    survey, before = dump.survey(), status(dump.root)
-    units = pending_units(config, plan, survey)
-    if not units and survey.committed:
+def submit_job(job: Job, options: SlurmOptions, *, dry_run: bool) -> Submission:
+    _refuse_keys(job.worker.engines.servers.vllm_args)
+    backlog, units = plan_work(job)
+    dump, before = backlog.dump, status(job.root)
+    if not units and backlog.survey.committed:
         finish_dump(dump.root)  # the last task may have been killed before it could
-    if not units or (config.strict and before.invalid):
+    if not units or (job.planning.rows.strict and before.invalid):
         return Submission(before)
-    check_space(config, plan, units)
+    require_space(job, backlog, units)
     if workers := live_workers(dump.root):
         log(f"warning: {workers[0].name} is at work on this dump; some units may be computed twice")
 
-    num_tasks = min(config.tasks, len(units))
+    num_tasks = min(options.tasks, len(units))
     shares = [units[task::num_tasks] for task in range(num_tasks)]
-    document = json.dumps({"settings": worker_settings(config, dump), "units": shares}).encode()
+    document = json.dumps(
+        {"settings": portable_settings(job.worker, dump), "units": shares}
+    ).encode()
     # Named by its content: an array that is still queued keeps its own file.
-    job_file = dump.root / "submissions" / f"{xxhash.xxh3_64_hexdigest(document)}.json"
+    job_file = dump.root / SUBMISSIONS / f"{xxhash.xxh3_64_hexdigest(document)}.json"
     commit_bytes(dump.root, job_file, document, replace=True)
-    with storage_errors(log_folder := dump.root / "logs"):
+    with storage_errors(log_folder := dump.root / LOGS):
         make_folder(log_folder)
-    script = batch_script(config, job_file, num_tasks, log_folder)
+    script = batch_script(options, job.worker, job_file, num_tasks, log_folder)
     return Submission(before, num_tasks, script, None if dry_run else _sbatch(script))
 
 
-def _check(config: SubmitConfig) -> None:
-    if config.regenerate:
-        raise UsageError("--regenerate needs a single process: run `generate` first, then submit")
-    if config.base_url or config.launcher != "local":
-        raise UsageError("each task starts its own engines: drop --base-url and --launcher")
+def _refuse_keys(vllm_args: Sequence[str]) -> None:
     for name in ("--api-key", "--hf-token"):
-        if flag_value(config.vllm_args, name) is not None:
+        if flag_value(vllm_args, name) is not None:
             raise UsageError(
                 f"vLLM's {name} would be stored in the dump: drop it. The tasks' servers listen "
                 "on private sockets, and take $HF_TOKEN from the environment"
             )
-    if config.metrics_port:
-        log("Tasks serve no metrics. `hsdump status --metrics-port` serves those of the whole job.")
 
 
 def _sbatch(script: str) -> str:

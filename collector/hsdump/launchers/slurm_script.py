@@ -7,10 +7,12 @@ import signal
 import sys
 from pathlib import Path
 
-from hsdump.launchers.options import SubmitConfig
+from hsdump.launchers.options import SlurmOptions
+from hsdump.running.worker import WorkerSettings
 from hsdump.servers.vllm_command import gpus_per_engine
 
-# A task that is stopped with work left exits as if the signal had killed it, as an early one does.
+# The status of a task that was stopped with work left. It is also what the shell reports when the
+# signal comes before Python can handle it.
 STOPPED_STATUS = 128 + signal.SIGUSR1
 SHUTDOWN_SECONDS = 40  # after the grace time: to stop the engines and to requeue
 
@@ -39,42 +41,44 @@ exit "$status"
 """
 
 
-def batch_script(config: SubmitConfig, job_file: Path, num_tasks: int, log_folder: Path) -> str:
+def batch_script(
+    slurm: SlurmOptions, worker: WorkerSettings, job_file: Path, num_tasks: int, log_folder: Path
+) -> str:
     # Slurm's file patterns cannot spell a backslash, nor can its directives a line break.
     slurm_can_log = not re.search(r"[\\\r\n]", str(log_folder))
     log_pattern = str(log_folder).replace("%", "%%") + "/slurm-%A_%a.log"
-    gpus = (
-        gpus_per_engine(config.vllm_args) if config.gpus_per_task is None else config.gpus_per_task
-    )
+    gpus = slurm.gpus_per_task
+    if gpus is None:
+        gpus = gpus_per_engine(worker.engines.servers.vllm_args)
     ours = {
         "job-name": "hsdump",
         "array": f"0-{num_tasks - 1}",
         "nodes": 1,
         "ntasks": 1,
         "gres": f"gpu:{gpus}" if gpus else None,
-        "cpus-per-task": config.cpus_per_task,
-        "mem": config.mem,
-        "time": config.time,
-        "partition": config.partition,
-        "account": config.account,
-        "signal": f"B:USR1@{math.ceil(config.grace) + SHUTDOWN_SECONDS}",
+        "cpus-per-task": slurm.cpus_per_task,
+        "mem": slurm.mem,
+        "time": slurm.time,
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "signal": f"B:USR1@{math.ceil(worker.driver.grace) + SHUTDOWN_SECONDS}",
         "output": log_pattern if slurm_can_log else "/dev/null",
         "open-mode": "append",
     }
     options = [f"{name}={value}" for name, value in ours.items() if value is not None]
-    lines = ["#!/bin/bash", *map(_directive, [*options, "requeue", *config.sbatch_option]), ""]
+    lines = ["#!/bin/bash", *map(_directive, [*options, "requeue", *slurm.sbatch_option]), ""]
     if not slurm_can_log:
         name = '"/slurm-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log"'
         lines.append(f"exec >>{shlex.quote(str(log_folder))}{name} 2>&1")
-    python = config.python or ("python3" if config.container else sys.executable)
+    python = slurm.python or ("python3" if slurm.container else sys.executable)
     command = shlex.join([python, "-P", "-m", "hsdump.cluster.task", str(job_file)])
-    setup = [line for block in config.setup for line in block.replace("\r\n", "\n").split("\n")]
+    setup = [line for block in slurm.setup for line in block.replace("\r\n", "\n").split("\n")]
     body = _BODY.format(
         setup="\n".join(["", "set -e", *setup, "set +eu", ""]) if setup else "",
-        command=f"{config.container.strip()} {command}" if config.container else command,
+        command=f"{slurm.container.strip()} {command}" if slurm.container else command,
         stopped=STOPPED_STATUS,
         terminated=128 + signal.SIGTERM,
-        max_requeues=config.max_requeues,
+        max_requeues=slurm.max_requeues,
     )
     return "\n".join([*lines, "task= warned=", body])
 

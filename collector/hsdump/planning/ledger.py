@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from hsdump.dump.plan import Plan
 from hsdump.dump.plan_part import ABSENT, LEDGER_SCHEMA, PLANNED, SUPERSEDED, Tally
 from hsdump.inputs.conversation import RowError
+from hsdump.inputs.ids import Holder, Ids
 from hsdump.planning.part_files import table_of
 from hsdump.planning.scanner import Scanned
-from hsdump.planning.scratch import Holder, Ids
 
 ROWS_PER_GROUP = 16384
 _UNSEEN, _CHANGED, _SEEN = range(3)

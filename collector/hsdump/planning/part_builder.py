@@ -13,13 +13,14 @@ from hsdump.core.errors import HsdumpError
 from hsdump.dump import plan_part as layout
 from hsdump.dump.plan import Plan, part_folder
 from hsdump.dump.plan_part import Part, PlannedInput
+from hsdump.inputs.ids import Ids, database
 from hsdump.inputs.records import Record
 from hsdump.inputs.sources import Source
+from hsdump.planning.known_rows import KnownRows
 from hsdump.planning.ledger import Ledger
 from hsdump.planning.part_files import UNITS_PER_FILE, parquet_writer, write_catalog, write_units
 from hsdump.planning.processes import Batch, scan_all
 from hsdump.planning.scanner import Scanner
-from hsdump.planning.scratch import Ids, KnownRows, database
 from hsdump.planning.units import Entry, pack, sort_on_disk
 
 BATCH_ROWS = 64
@@ -48,7 +49,7 @@ class PartBuilder:
                 path = folder / "known.sqlite"
                 known = KnownRows(stack.enter_context(database(path)), path, self.plan)
                 scanner = dataclasses.replace(scanner, known=known)
-            ids = Ids(stack.enter_context(database(folder / "ids.sqlite")), self.plan)
+            ids = Ids(stack.enter_context(database(folder / "ids.sqlite")), self._planned_ids())
             writer = parquet_writer(folder / layout.LEDGER, layout.LEDGER_SCHEMA)
             files = [source.name for source in self.sources]
             ledger = Ledger(stack.enter_context(writer), self.plan, ids, files)
@@ -61,7 +62,7 @@ class PartBuilder:
                 for (source, records), results in scans:
                     for record, scanned in zip(records, results, strict=True):
                         if new := ledger.add(source, record.row, scanned):
-                            # A known row can be new: one more copy of a row that has no id.
+                            # One more copy of a known row without an id is new, and lacks tokens.
                             tokens = scanned.tokens or self.scanner([record])[0].tokens
                             assert tokens
                             yield Entry(tokens[0], *new, tokens[1])
@@ -89,6 +90,10 @@ class PartBuilder:
     def check_not_overtaken(self) -> None:
         if part_folder(self.plan.root, len(self.plan.parts)).exists():
             raise OvertakenError
+
+    def _planned_ids(self) -> Iterator[tuple[str, int, bytes]]:
+        for table in self.plan.ledger(["conversation_id", "index", "token_hash"]):
+            yield from zip(*table.drop_null().to_pydict().values(), strict=True)
 
     def _batches(self) -> Iterator[Batch]:
         left, checked = self.input.limit, time.monotonic()

@@ -3,23 +3,26 @@
 import contextlib
 import datetime
 import os
+from dataclasses import asdict, dataclass
 
-from hsdump.config import RunConfig
 from hsdump.core.errors import UsageError
-from hsdump.core.model_facts import ModelFacts, captured_layers, read_model_facts
+from hsdump.core.model_facts import ModelFacts, read_model_facts
+from hsdump.core.options import LoraOptions, ModelOptions
 from hsdump.core.weights import weights_revision
+from hsdump.dump.options import OutputOptions, StateOptions, StorageOptions
 from hsdump.dump.plan import Plan, building, commit_part, part_folder
 from hsdump.dump.plan_part import PlannedInput
-from hsdump.dump.settings import FILE_NAME, DumpSettings
-from hsdump.files.commit import commit_bytes, remove_dead_temps
-from hsdump.inputs.options import InputOptions
+from hsdump.dump.settings import DumpSettings
+from hsdump.files.commit import remove_dead_temps
+from hsdump.formats.base import FORMATS
+from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.inputs.sources import Source, find_sources
 from hsdump.planning.part_builder import OvertakenError, PartBuilder
 from hsdump.planning.scanner import Scanner
-from hsdump.states.layout import resolve_format
+from hsdump.states.layout import StateSpec
 from hsdump.tokens.encoder import Encoder
+from hsdump.tokens.options import TokenOptions
 
-_COLUMN_FLAGS = {name for name in InputOptions.model_fields if name.endswith("_column")}
 _TOKEN_SETTINGS = {
     "vocab_size",
     "template_hash",
@@ -31,31 +34,45 @@ _TOKEN_SETTINGS = {
 }
 
 
-def make_plan(config: RunConfig) -> Plan:
+@dataclass(frozen=True)
+class PlanSettings:
+    model: ModelOptions
+    lora: LoraOptions
+    inputs: InputOptions
+    rows: RowOptions
+    tokens: TokenOptions
+    states: StateOptions
+    storage: StorageOptions
+    output: OutputOptions
+
+
+def make_plan(asked: PlanSettings) -> Plan:
     """Return a plan that covers the input, adding a part if the dump's does not."""
-    sources = find_sources(config)
-    facts = read_model_facts(config)
+    sources = find_sources(asked.inputs)
+    facts = read_model_facts(asked.model)
     while True:
         with contextlib.suppress(OvertakenError):
-            return _extend(Plan(config.output_dir), config, sources, facts)
+            return _extend(Plan(asked.output.output_dir), asked, sources, facts)
 
 
-def _extend(plan: Plan, config: RunConfig, sources: list[Source], facts: ModelFacts) -> Plan:
+def _extend(plan: Plan, asked: PlanSettings, sources: list[Source], facts: ModelFacts) -> Plan:
     root = plan.root
-    stored = DumpSettings.load(root) if (root / FILE_NAME).exists() else None
-    # A try that found no usable row binds nothing: the user will retry with other settings.
-    was_futile = bool(plan.parts) and not plan.num_conversations
-    dump_date = stored.template_date if stored and not was_futile else None
-    date = config.template_date or dump_date or datetime.date.today()
-    encoder = _encoder(config, facts, date)
-    settings = _settings(config, facts, encoder, date)
-    if stored and not was_futile:
+    stored = DumpSettings.load(root)
+    # If no row could be planned, the user will try other settings, so those stored do not bind.
+    plan_is_empty = bool(plan.parts) and not plan.num_conversations
+    dump_date = stored.template_date if stored and not plan_is_empty else None
+    date = asked.tokens.template_date or dump_date or datetime.date.today()
+    encoder = _encoder(asked, facts, date)
+    settings = _settings(asked, facts, encoder, date)
+    if stored and not plan_is_empty:
         settings.claim(root)
     wanted = PlannedInput(
         fingerprints=[source.fingerprint for source in sources],
-        columns=config.model_dump(include=_COLUMN_FLAGS, exclude_none=True),
+        columns={
+            flag: name for flag, name in asked.inputs.column_flags().items() if name is not None
+        },
         token_settings=settings.model_dump(mode="json", include=_TOKEN_SETTINGS),
-        limit=config.limit,
+        limit=asked.rows.limit,
     )
     if any(
         p.num_conversations and p.input.token_settings != wanted.token_settings for p in plan.parts
@@ -67,31 +84,29 @@ def _extend(plan: Plan, config: RunConfig, sources: list[Source], facts: ModelFa
     if (
         plan.parts
         and _covers(plan.parts[-1].input, wanted)
-        and (not was_futile or stored == settings)
+        and (not plan_is_empty or stored == settings)
     ):
         if not stored:
             settings.claim(root)
         return plan
 
+    can_share = FORMATS[settings.format].file_per_unit
     builder = PartBuilder(
         plan,
         sources,
         wanted,
-        Scanner(config, encoder, facts),
-        rows_per_unit=max(config.shard_size // settings.row_bytes(), 1),
-        share_prefixes=settings.format == "shards" and not config.no_shared_prefixes,
+        Scanner(asked.inputs, encoder, facts),
+        rows_per_unit=max(asked.storage.shard_size // settings.spec.row_bytes, 1),
+        share_prefixes=can_share and not asked.storage.no_shared_prefixes,
     )
     remove_dead_temps(root)
     with building(root) as temp:
         builder.build(temp)
         builder.check_not_overtaken()
-        # The folder is claimed only now, so that a pass that fails or is stopped binds nothing.
-        document = settings.model_dump_json(indent=2).encode() + b"\n"
-        if stored != settings and not commit_bytes(
-            root, root / FILE_NAME, document, replace=was_futile
-        ):
-            if not stored and DumpSettings.load(root).template_date != settings.template_date:
-                raise OvertakenError  # by a process on the other side of midnight
+        # Saved only now, so that planning that fails or is stopped leaves no settings behind.
+        if stored != settings and not settings.save(root, replace=plan_is_empty):
+            if not stored and DumpSettings.of(root).template_date != settings.template_date:
+                raise OvertakenError  # by a process that started on another day
             settings.claim(root)
         if not commit_part(temp, part_folder(root, len(plan.parts))):
             raise OvertakenError
@@ -103,37 +118,40 @@ def _covers(done: PlannedInput, wanted: PlannedInput) -> bool:
     return far_enough and done == wanted.model_copy(update={"limit": done.limit})
 
 
-def _encoder(config: RunConfig, facts: ModelFacts, date: datetime.date) -> Encoder:
-    limit = config.max_seq_len
-    if config.on_too_long == "truncate":
-        limit = min(limit, facts.max_positions or limit)
-    return Encoder(config, config.model_copy(update={"template_date": date, "max_seq_len": limit}))
+def _encoder(asked: PlanSettings, facts: ModelFacts, date: datetime.date) -> Encoder:
+    tokens, limit = asked.tokens, asked.tokens.max_seq_len
+    if tokens.on_too_long == "truncate":
+        limit = facts.longest(limit)
+    return Encoder(
+        asked.model, tokens.model_copy(update={"template_date": date, "max_seq_len": limit})
+    )
 
 
 def _settings(
-    config: RunConfig, facts: ModelFacts, encoder: Encoder, date: datetime.date
+    asked: PlanSettings, facts: ModelFacts, encoder: Encoder, date: datetime.date
 ) -> DumpSettings:
-    layers = captured_layers(config, facts.num_layers)
-    final_state, dtype = not config.no_final_state, config.dtype or facts.dtype
-    adapter = os.fspath(config.lora_path) if config.lora_path else None
+    spec = StateSpec(
+        layers=asked.states.layer_ids(facts.num_layers),
+        final_state=not asked.states.no_final_state,
+        dtype=asked.storage.dtype or facts.dtype,
+        hidden_size=facts.hidden_size,
+    )
+    adapter, tokens = asked.lora.lora_path, asked.tokens
     return DumpSettings(
-        format=resolve_format(config.format, layers, final_state, dtype),
+        format=FORMATS[asked.storage.format].resolve(spec).name,
         model=facts.name,
         revision=facts.revision,
         lora=_adapter_revision(adapter) if adapter else None,
         lora_path=os.path.abspath(adapter) if adapter else None,
         num_layers=facts.num_layers,
-        hidden_size=facts.hidden_size,
         vocab_size=facts.vocab_size,
-        layers=layers,
-        final_state=final_state,
-        dtype=dtype,
+        **asdict(spec),
         template_hash=encoder.template_hash,
         template_date=date if encoder.uses_date else None,
-        chat_template_kwargs=config.chat_template_kwargs,
-        train_on=config.train_on,
-        max_seq_len=config.max_seq_len,
-        on_too_long=config.on_too_long,
+        chat_template_kwargs=tokens.chat_template_kwargs,
+        train_on=tokens.train_on,
+        max_seq_len=tokens.max_seq_len,
+        on_too_long=tokens.on_too_long,
     )
 
 

@@ -1,16 +1,15 @@
 """`hsdump plan`: what a run would do, before anything is spent on it."""
 
-import typing
 from dataclasses import dataclass
 
 import numpy as np
 
-from hsdump.config import Dtype, RunConfig
+from hsdump.codecs.base import CODECS
 from hsdump.core.terminal import format_bytes
 from hsdump.dump.folder import Dump
 from hsdump.dump.space import bytes_free, bytes_needed
 from hsdump.dump.status import Status, describe, status
-from hsdump.planning.planner import make_plan
+from hsdump.planning.planner import PlanSettings, make_plan
 from hsdump.planning.showing import Placed, Run, decode_runs, planned_conversations, render
 
 _BAR_WIDTH = 40
@@ -22,15 +21,14 @@ class PlanReport:
     status: Status
     num_units: int
     lengths: dict[int, int]  # conversations of at most this many tokens, and over half as many
-    dtype: Dtype  # the dump's
-    bytes_needed: dict[Dtype, int]  # for what is not yet dumped
+    dtype: str  # the dump's
+    bytes_needed: dict[str, int]  # for what is not yet dumped
     bytes_free: int | None
     example: tuple[Placed, list[Run]] | None
 
 
-def plan(config: RunConfig) -> PlanReport:
-    """Tokenize and plan, with no GPU and no weights. A run with these settings uses the plan."""
-    made = make_plan(config)
+def report_plan(settings: PlanSettings) -> PlanReport:
+    made = make_plan(settings)
     dump = Dump(made.root)
     survey = dump.survey()
     pending = [unit for unit in range(len(made.units)) if unit not in survey.committed]
@@ -40,9 +38,9 @@ def plan(config: RunConfig) -> PlanReport:
         num_units=len(made.units),
         lengths=_histogram(made.catalog(["num_tokens"])[0].to_numpy()),
         dtype=dump.settings.dtype,
-        bytes_needed={d: bytes_needed(config, made, pending, d) for d in typing.get_args(Dtype)},
-        bytes_free=bytes_free(made),
-        example=(first, decode_runs(first.conversation, config)) if first else None,
+        bytes_needed={d: bytes_needed(dump.settings, made, pending, d) for d in CODECS},
+        bytes_free=bytes_free(made.root),
+        example=(first, decode_runs(first.conversation, settings.model)) if first else None,
     )
 
 

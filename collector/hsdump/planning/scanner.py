@@ -8,13 +8,12 @@ import xxhash
 
 from hsdump.core.model_facts import ModelFacts
 from hsdump.inputs.conversation import Chat, RowError, Tokens, unsupported
+from hsdump.inputs.ids import content_hash, content_id
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.records import Record
 from hsdump.inputs.rows import parse_row, row_id
-from hsdump.planning.scratch import KnownRows, Outcome
+from hsdump.planning.known_rows import KnownRows, Outcome
 from hsdump.tokens.encoder import Encoded, Encoder
-
-_ID_BYTES = 12
 
 
 @dataclass(slots=True)
@@ -90,9 +89,9 @@ def _refused(error: RowError) -> Outcome:
 
 
 def _content_id(conversation: Chat | Tokens, row_hash: bytes) -> str:
-    """Blind also to the order of keys in tools and their arguments."""
+    """Unlike the row's hash, it ignores the order of keys in tools and their arguments."""
     digest = _row_hash(None, conversation, any_order=True) if _has_tools(conversation) else row_hash
-    return digest[:_ID_BYTES].hex()
+    return content_id(digest)
 
 
 def _has_tools(conversation: Chat | Tokens) -> bool:
@@ -102,12 +101,11 @@ def _has_tools(conversation: Chat | Tokens) -> bool:
 
 
 def _row_hash(own_id: str | None, conversation: Chat | Tokens, *, any_order: bool = False) -> bytes:
-    """Blind to how the row was saved, but not to what a template prints: tools, key by key."""
+    """Ignores how the row was saved, except the order of tools' keys, which templates print."""
     if isinstance(conversation, Chat):
         content = [own_id, conversation.messages, conversation.tools]
         sort_keys = any_order or not _has_tools(conversation)
-        text = json.dumps(content, sort_keys=sort_keys, default=str)
-        return xxhash.xxh3_128_digest(text.encode())
+        return content_hash(content, sort_keys=sort_keys)
     ids, mask = conversation.input_ids, conversation.loss_mask
     head = json.dumps([own_id, len(ids)]).encode()
     tail = b"" if mask is None else mask.tobytes()

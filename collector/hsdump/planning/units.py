@@ -73,13 +73,13 @@ def _read_run(file: IO[bytes], offset: int, end: int) -> Iterator[Entry]:
 
 
 def pack(entries: Iterable[Entry], most_rows: int, share: bool) -> Iterator[PackedUnit]:
-    """Keep the order. With `share`, count rows as `store.unit.assign_rows` does."""
+    """Keep the order. With `share`, count rows as `assign_rows` does."""
     unit = _OpenUnit(most_rows)
     previous = np.empty(0, np.int32)
     for entry in entries:
         shared = 0
         if share:
-            ids = np.frombuffer(entry.ids, np.int32)  # equality is blind to the byte order
+            ids = np.frombuffer(entry.ids, np.int32)  # the byte order does not matter for equality
             shared, previous = common_prefix(previous, ids), ids
         unit.add(entry, shared)
         while unit.overflows:

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from hsdump.core.errors import DamagedError
-from hsdump.dump.settings import FILE_NAME
+from hsdump.dump.settings import DumpSettings
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
 
@@ -79,4 +79,4 @@ class DumpDataset(Dataset[Item]):
 def open(path: str | os.PathLike[str]) -> DumpDataset:
     """Open a dump, finished or not, or a folder of a trainer's files."""
     root = Path(path)
-    return DumpDataset(DumpSource(root) if (root / FILE_NAME).exists() else FolderSource(root))
+    return DumpDataset(DumpSource(root) if DumpSettings.exist_in(root) else FolderSource(root))

@@ -8,6 +8,7 @@ import numpy as np
 from hsdump.core.errors import DamagedError
 from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
+from hsdump.formats.base import Place
 from hsdump.reading.states import StateReader
 from hsdump.states.stored import Stored
 
@@ -37,6 +38,6 @@ class DumpSource:
     def read(self, position: int) -> Stored:
         index = int(self._indexes[position])
         unit, name = int(self._units[index]), self._ids[index].as_py()
-        if self.settings.format == "speculators":  # its files hold no mask
+        if not self._reader.dump.format.holds_masks:
             return self._reader.read_planned(unit, self._plan.read_conversation(unit, index))
-        return self._reader.read(unit, index, name)
+        return self._reader.read(Place(unit, index, name))

@@ -11,15 +11,15 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from hsdump.running.progress import Progress
+from hsdump.dump.names import WORKERS
+from hsdump.running.progress import DumpProgress
 
-FOLDER = ".workers"
 WRITE_SECONDS = 5.0
 STALE_SECONDS = 60  # leaves room for NFS's caches, and for clocks that differ a little
 RATE_SAMPLES = 13  # rates are means over the last minute
 
 
-class Worker(BaseModel):
+class WorkerReport(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     name: str
@@ -30,10 +30,10 @@ class Worker(BaseModel):
 
 
 @contextlib.contextmanager
-def reporting(root: Path, progress: Progress) -> Iterator[None]:
+def reporting(root: Path, progress: DumpProgress) -> Iterator[None]:
     """Keep this process's file fresh, from a thread, so that a slow disk holds up nothing."""
     done = threading.Event()
-    thread = threading.Thread(target=_report, args=(root / FOLDER, progress, done), daemon=True)
+    thread = threading.Thread(target=_report, args=(root / WORKERS, progress, done), daemon=True)
     thread.start()
     try:
         yield
@@ -42,7 +42,7 @@ def reporting(root: Path, progress: Progress) -> Iterator[None]:
         thread.join(WRITE_SECONDS)
 
 
-def _report(folder: Path, progress: Progress, done: threading.Event) -> None:
+def _report(folder: Path, progress: DumpProgress, done: threading.Event) -> None:
     name = f"{socket.gethostname()}:{os.getpid()}"
     path = folder / os.urandom(8).hex()  # containers can share both a host name and a pid
     draft = path.with_suffix(".tmp")
@@ -51,7 +51,7 @@ def _report(folder: Path, progress: Progress, done: threading.Event) -> None:
     while not done.is_set():
         samples.append((time.monotonic(), progress.position, progress.bytes))
         seconds, tokens, size = (b - a for a, b in zip(samples[0], samples[-1], strict=True))
-        worker = Worker(
+        worker = WorkerReport(
             name=name,
             written_at=time.time(),
             starting=not progress.started,
@@ -87,11 +87,11 @@ def _remove_stale(folder: Path) -> None:
                 path.unlink()
 
 
-def live_workers(root: Path) -> list[Worker]:
+def live_workers(root: Path) -> list[WorkerReport]:
     workers = []
-    for path in _files(root / FOLDER):
+    for path in _files(root / WORKERS):
         with contextlib.suppress(OSError, ValueError):
-            worker = Worker.model_validate_json(path.read_bytes())
+            worker = WorkerReport.model_validate_json(path.read_bytes())
             if not path.suffix and abs(time.time() - worker.written_at) <= STALE_SECONDS:
                 workers.append(worker)
     return sorted(workers, key=lambda worker: worker.name)

@@ -1,159 +1,113 @@
-"""The one driver: deals units to engines, and decides what each fault costs."""
+"""The driver: turns units into orders for the engines, and decides what each fault costs."""
 
 import asyncio
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault, Receipt
-from hsdump.config import DriverOptions
 from hsdump.core.errors import EngineDownError, HsdumpError, StorageError
-from hsdump.core.tasks import cancel_all
 from hsdump.core.terminal import log
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.engines.base import CrashedOnError, Engine
-from hsdump.running.progress import Progress
+from hsdump.running.options import DriverOptions
+from hsdump.running.progress import DumpProgress
 from hsdump.running.stopping import Stop
 from hsdump.running.work import Work
+from hsdump.servers.pool import Lane, ServerPool, Ticket, Workload
 from hsdump.states.conversation import Conversation
 from hsdump.states.norm import FinalNorm
 
-TICK_SECONDS = 0.01
 MAX_SETBACKS = 3
 MAX_FAILURE_STREAK = 1000
 LOGGED_FAILURES = 5
 
 
-@dataclass
-class _Lane:
-    engine: Engine
-    norm: FinalNorm | None = None
-    deaths: int = 0  # since its last commit
-    running: dict[asyncio.Task[None], Work] = field(default_factory=dict)
-
-
-class Driver:
+class Driver(Workload[Engine, Work]):
     def __init__(
         self,
         engines: Sequence[Engine],
         options: DriverOptions,
-        progress: Progress,
+        progress: DumpProgress,
         accept: Callable[[EngineRecord], EngineRecord] = lambda record: record,
     ) -> None:
         """`accept` checks a started engine against the dump, and returns the dump's record."""
-        self._lanes = [_Lane(engine) for engine in engines]
-        self._options, self._progress, self._accept = options, progress, accept
-        self.stop = Stop(options.grace)
-        self._queue: deque[Work] = deque()
-        self._held = 0  # units that lanes have taken
+        self.max_restarts = options.max_restarts
+        self.out_of_restarts = (
+            f". --max-restarts ({options.max_restarts}) is used up: check the server's log, then "
+            "run the same command again"
+        )
+        self._pool = ServerPool(engines, self)
+        self._deadline, self._progress, self._accept = options.deadline, progress, accept
+        self._stop = Stop(options.grace)
+        self._norms: dict[Engine, FinalNorm | None] = {}
+        self._preparing: Counter[Engine] = Counter()  # orders that it does not know of yet
         self._streak = 0
         self._durations: deque[float] = deque(maxlen=8)  # of the latest attempts
 
-    async def drive(self, units: Iterable[Work]) -> None:
-        """Return when every unit is settled, or when a stop or the deadline has drained the run."""
-        self._units = iter(units)
-        lanes = {asyncio.create_task(self._keep_alive(lane)): lane for lane in self._lanes}
-        try:
-            with self.stop.on_signals():
-                while not self.stop.overdue and (self._held or self._has_work()):
-                    ended, _ = await asyncio.wait(lanes, timeout=TICK_SECONDS)
-                    for task in ended:
-                        del lanes[task]
-                        if not lanes or not isinstance(task.exception(), EngineDownError):
-                            task.result()
-                        log(f"Going on without one engine: {task.exception()}")
-        finally:
-            await cancel_all(lanes)
+    async def drive(self, units: Iterable[Work]) -> bool:
+        """Dump the units, as far as the deadline allows. Return whether a signal stopped that."""
+        with self._stop.on_signals():
+            await self._pool.run(units)
+        return self._stop.requested
 
-    def _has_work(self) -> bool:
+    @property
+    def is_open(self) -> bool:
         finish = time.time() + max(self._durations, default=0)  # of a unit taken now
-        if self.stop.requested or finish >= (self._options.deadline or math.inf):
-            return False
-        if not self._queue and (work := next(self._units, None)):
-            self._queue.append(work)
-        return bool(self._queue)
+        return not self._stop.requested and finish < (self._deadline or math.inf)
 
-    async def _keep_alive(self, lane: _Lane) -> None:
-        """Ends only by an error."""
-        record = await lane.engine.start()
-        while True:
-            try:
-                lane.norm = (await asyncio.to_thread(self._accept, record)).norm
-                self._progress.start()
-                await self._feed(lane)
-            except EngineDownError as error:
-                lane.deaths += 1
-                if lane.deaths > self._options.max_restarts:
-                    raise EngineDownError(
-                        f"{error}. --max-restarts ({self._options.max_restarts}) is used up: "
-                        "check the server's log, then run the same command again"
-                    ) from None
-                log(f"{error}. Its units go back into the queue.")
-                record = await lane.engine.restart()
+    @property
+    def is_overdue(self) -> bool:
+        return self._stop.overdue
 
-    async def _feed(self, lane: _Lane) -> None:
-        try:
-            while True:
-                for task in [task for task in lane.running if task.done()]:
-                    task.result()
-                    self._release(lane, task)
-                if self._may_take(lane):
-                    await self._take(lane)
-                else:
-                    await asyncio.sleep(TICK_SECONDS)
-        finally:
-            await cancel_all(lane.running)
-            for task, work in list(lane.running.items()):
-                work.careful = True  # one of its conversations may be what the engine died of
-                self._queue.appendleft(work)
-                self._release(lane, task)
+    async def start(self, server: Engine) -> None:
+        await self._admit(server, await server.start())
 
-    def _may_take(self, lane: _Lane) -> bool:
-        if not self._has_work():
-            return False
-        alone = self._queue[0].careful or any(work.careful for work in lane.running.values())
-        return not lane.running or (not alone and lane.engine.wants_more())
+    async def restart(self, server: Engine) -> None:
+        await self._admit(server, await server.restart())
 
-    async def _take(self, lane: _Lane) -> None:
-        work, sent = self._queue.popleft(), asyncio.Event()
-        self._held += 1
-        lane.running[task := asyncio.create_task(self._settle(lane, work, sent))] = work
-        task.add_done_callback(lambda _: sent.set())
-        await sent.wait()
-        await asyncio.sleep(0)  # the engine now counts this order in its load
+    def has_room(self, server: Engine, num_in_flight: int) -> bool:
+        return not num_in_flight or (not self._preparing[server] and server.wants_more())
 
-    def _release(self, lane: _Lane, task: asyncio.Task[None]) -> None:
-        del lane.running[task]
-        self._held -= 1
-
-    async def _settle(self, lane: _Lane, work: Work, sent: asyncio.Event) -> None:
-        while order := await asyncio.to_thread(work.next_order, lane.norm):
-            if work.careful and len(lane.running) > 1:
-                self._queue.appendleft(work)  # it has to wait until it can run alone
-                return
-            sent.set()
-            try:
-                receipt = await self._attempt(lane.engine, order, work.careful)
-            except CrashedOnError as error:
-                culprit = order.conversations[error.slot]
-                # One death can be chance. A second on the same conversation is not.
-                if culprit.index in work.suspects:
-                    await self._give_up(work, culprit, Fault(reason="crash", detail=str(error)))
-                work.suspects.add(culprit.index)
-                raise
+    async def attempt(self, ticket: Ticket[Work], lane: Lane[Engine]) -> bool:
+        work = ticket.work
+        while order := await self._next_order(work, lane.server):
+            if work.has_crashed(order) and not ticket.is_isolated:
+                ticket.limit, ticket.deaths = 1, ticket.deaths + 1
+                return False
+            receipt = await self._dump(lane.server, order, ticket.is_isolated)
             if receipt.error:
                 await self._set_back(work, order, receipt.error)
-            elif receipt.faults:
-                for slot, fault in receipt.faults.items():
-                    await self._give_up(work, order.conversations[slot], fault)
-            else:
+                ticket.limit = 1
+                return False
+            for position, fault in receipt.faults.items():
+                await self._give_up(work, order.conversations[position], fault)
+            if not receipt.faults:
                 self._progress.committed(order, receipt)
-                lane.deaths = self._streak = 0
+                self._streak = 0
+                lane.succeeded()
+        return True
 
-    async def _attempt(self, engine: Engine, order: Order, careful: bool) -> Receipt:
+    async def blame(self, work: Work, error: EngineDownError) -> bool:
+        if isinstance(error, CrashedOnError):
+            await self._give_up(work, error.conversation, Fault(reason="crash", detail=str(error)))
+        return False
+
+    async def _admit(self, engine: Engine, record: EngineRecord) -> None:
+        self._norms[engine] = (await asyncio.to_thread(self._accept, record)).norm
+        self._progress.start()
+
+    async def _next_order(self, work: Work, engine: Engine) -> Order | None:
+        self._preparing[engine] += 1
+        try:
+            return await asyncio.to_thread(work.next_order, self._norms[engine])
+        finally:
+            self._preparing[engine] -= 1
+            self._pool.wake()
+
+    async def _dump(self, engine: Engine, order: Order, isolated: bool) -> Receipt:
         shown = kept = 0
         started = time.monotonic()
 
@@ -163,7 +117,7 @@ class Driver:
             self._progress.advance(tokens)
 
         try:
-            receipt = await engine.dump(order, advance, careful)
+            receipt = await engine.dump(order, advance, isolated)
             kept = 0 if receipt.error or receipt.faults else order.num_tokens
             self._durations.append(time.monotonic() - started)
             return receipt
@@ -174,7 +128,6 @@ class Driver:
         if fault.reason == "storage":
             raise StorageError(fault.detail)
         work.setbacks += 1
-        work.careful = True
         log(f"An attempt at a unit failed: {fault.detail}")
         if work.setbacks >= MAX_SETBACKS:
             for conversation in order.conversations:

@@ -1,32 +1,38 @@
-"""The main job: plan, start the engines, dump what is missing, stop them, and account for it."""
+"""The main job's first and last steps, which are the same under every launcher."""
 
-import contextlib
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from hsdump.capture.channel import ServerInfo
-from hsdump.config import RunConfig
-from hsdump.core.errors import UsageError
-from hsdump.core.tasks import interruptible, run_all, run_to_end
-from hsdump.dump.folder import Dump, Failure, Survey
+from hsdump.core.tasks import interruptible
+from hsdump.core.terminal import format_bytes, log
+from hsdump.dump.folder import Dump
+from hsdump.dump.options import ShareOptions
 from hsdump.dump.plan import Plan
 from hsdump.dump.space import check_space
-from hsdump.dump.status import Status, status
-from hsdump.engines.selection import Served, make_engines, open_servers, uses_vllm
-from hsdump.engines.vllm_engine import VllmEngine
+from hsdump.dump.status import Status, describe, status
+from hsdump.exporting.finish import finish_dump
 from hsdump.files.commit import remove_dead_temps
-from hsdump.planning.planner import make_plan
-from hsdump.running.activity import reporting
-from hsdump.running.driver import Driver
-from hsdump.running.metrics import serving_metrics
-from hsdump.running.progress import Progress
-from hsdump.running.watching import Monitor
-from hsdump.running.work import DumpUnit
-from hsdump.trainers.finish import finish_dump
+from hsdump.generation.options import RegenerateOptions
+from hsdump.planning.planner import PlanSettings, make_plan
+from hsdump.running.progress import DumpProgress
+from hsdump.running.work import Backlog
+from hsdump.running.worker import WorkerSettings
+
+
+@dataclass(frozen=True)
+class Job:
+    planning: PlanSettings
+    worker: WorkerSettings
+    share: ShareOptions
+    rewrite: RegenerateOptions
+
+    @property
+    def root(self) -> Path:
+        return self.planning.output.output_dir
 
 
 @dataclass(frozen=True)
@@ -41,62 +47,18 @@ class RunResult:
     advice: str  # how to read the dump, or the trainer's flags for it
 
 
-def run(config: RunConfig) -> RunResult:
-    """Dump what is missing. Raises HsdumpError if the run cannot go on; nothing is lost by that."""
-    with serving_metrics(Monitor(config.output_dir), config):
-        return run_to_end(_run(config))
+def plan_work(job: Job) -> tuple[Backlog, list[int]]:
+    """Plan the input, and return this process's share of the units that are left."""
+    with interruptible():
+        plan = make_plan(job.planning)
+    limit, backlog = job.planning.rows.limit, Backlog(Dump(job.root))
+    wanted = _trial_units(plan, limit) if limit else range(len(plan.units))
+    return backlog, backlog.pending(filter(job.share.takes, wanted))
 
 
-async def _run(config: RunConfig) -> RunResult:
-    async with contextlib.AsyncExitStack() as stack:
-        served: list[Served] = []
-        if config.regenerate:
-            served = await stack.enter_async_context(open_servers(config))
-            config = await _regenerate(config, served)
-        with interruptible():
-            plan = make_plan(config)
-        dump = Dump(config.output_dir)
-        units = pending_units(config, plan, dump.survey())
-        progress = Progress(None)
-        if units:
-            check_space(config, plan, units)
-        if units and config.launcher == "ray":
-            from hsdump.launchers.ray_job import dump_on_ray
-
-            with interruptible():
-                progress = dump_on_ray(config, dump, plan, units)
-        elif units:
-            if not served and uses_vllm(config):
-                served = await stack.enter_async_context(open_servers(config))
-            progress = await dump_units(config, dump, plan, units, served)
-    return conclude(dump, units, progress)
-
-
-async def _regenerate(config: RunConfig, served: list[Served]) -> RunConfig:
-    from hsdump.generation.regenerate import dump_config, is_complete, regenerate
-
-    servers = [server for server, _ in served]
-    if not is_complete(config):
-        # The probe finds a server that could not dump before hours go into generating.
-        await run_all(VllmEngine(*pair, _runs_every_block).start() for pair in served)
-    await regenerate(config, servers)
-    return dump_config(config)
-
-
-def _runs_every_block(info: ServerInfo) -> None:
-    if info.skips_blocks:
-        raise UsageError("--regenerate needs a server that was started without --no-final-state")
-
-
-def pending_units(config: RunConfig, plan: Plan, survey: Survey) -> list[int]:
-    """This process's share of the units that are not complete, untried ones first.
-
-    Shares go by unit number, so workers agree on them whenever they start.
-    """
-    wanted = _trial_units(plan, config.limit) if config.limit else range(len(plan.units))
-    share = (unit for unit in wanted if unit % config.num_shards in config.shard_ids)
-    tried = {failure.unit for failure in survey.failures.values()}
-    return sorted((unit for unit in share if not survey.is_complete(unit)), key=tried.__contains__)
+def require_space(job: Job, backlog: Backlog, units: Sequence[int]) -> None:
+    if units and not job.planning.output.ignore_free_space:
+        check_space(backlog.dump, backlog.plan, units)
 
 
 def _trial_units(plan: Plan, limit: int) -> list[int]:
@@ -107,31 +69,7 @@ def _trial_units(plan: Plan, limit: int) -> list[int]:
     return [unit for unit in range(len(plan.units)) if unit < leading or unit >= added]
 
 
-async def dump_units(
-    config: RunConfig, dump: Dump, plan: Plan, units: Sequence[int], served: list[Served]
-) -> Progress:
-    """Dump these units on the servers, or without any on the embedded engine."""
-    remove_dead_temps(dump.root)
-    progress = Progress(int(plan.units.num_tokens[list(units)].sum()))
-    engines = make_engines(config, dump.settings, served)
-    driver = Driver(engines, config, progress, lambda record: record.claim(dump.root))
-    try:
-        with reporting(dump.root, progress):
-            await driver.drive(as_work(dump, plan, units, dump.survey()))
-    finally:
-        progress.close()
-    progress.stopped = driver.stop.requested
-    return progress
-
-
-def as_work(dump: Dump, plan: Plan, units: Sequence[int], survey: Survey) -> Iterator[DumpUnit]:
-    failures: dict[int, dict[int, Failure]] = defaultdict(dict)
-    for index, failure in survey.failures.items():
-        failures[failure.unit][index] = failure
-    return (DumpUnit(dump, plan, unit, failures.get(unit, {})) for unit in units)
-
-
-def conclude(dump: Dump, units: Sequence[int], progress: Progress) -> RunResult:
+def conclude(dump: Dump, units: Sequence[int], progress: DumpProgress) -> RunResult:
     remove_dead_temps(dump.root)  # now also those of the servers that were just stopped
     survey = dump.survey()
     advice = finish_dump(dump.root) if survey.committed else ""
@@ -145,3 +83,27 @@ def conclude(dump: Dump, units: Sequence[int], progress: Progress) -> RunResult:
         seconds=progress.seconds,
         advice=advice,
     )
+
+
+def report(result: RunResult, *, strict: bool = False) -> int:
+    """Print the summary and return the exit status."""
+    counts = result.status
+    print(describe(counts))
+    if result.conversations:
+        seconds = result.seconds
+        print(
+            f"This run dumped {result.conversations:,} conversations in {seconds:.1f} s: "
+            f"{result.tokens:,} tokens ({result.computed_tokens:,} computed), "
+            f"{result.tokens / seconds:,.0f} tokens/s, {format_bytes(result.bytes / seconds)}/s."
+        )
+    if result.advice:
+        print(result.advice)
+    if not counts.dumped + counts.pending + counts.failed:
+        log("error: no row could be dumped; the summary gives the reasons")
+    elif not result.complete:
+        log("Rows remain or failed. The same command takes them up again.")
+    elif strict and counts.invalid:
+        log(f"error: {counts.invalid:,} rows are invalid, and --strict is set")
+    else:
+        return 0
+    return 1

@@ -29,7 +29,7 @@ class Stop:
         if not self.requested:
             self._give_up_at = time.monotonic() + self._grace
             log(f"Stopping. Units in flight get {self._grace:g} s; Ctrl-C stops at once.")
-        elif number == signal.SIGINT:  # schedulers repeat their signals, and mean nothing by it
+        elif number == signal.SIGINT:  # only Ctrl-C: schedulers repeat their signals routinely
             self._give_up_at = 0.0
 
     @contextlib.contextmanager

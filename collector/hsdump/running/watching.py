@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hsdump.core.terminal import format_bytes, printable
 from hsdump.dump.status import Status, describe, status
-from hsdump.running.activity import Worker, live_workers
+from hsdump.running.activity import WorkerReport, live_workers
 
 REFRESH_SECONDS = 2.0
 REST_FACTOR = 10  # counting a large dump takes seconds, and must not become a load of its own
@@ -20,7 +20,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[J"
 @dataclass(frozen=True)
 class Snapshot:
     status: Status
-    workers: list[Worker]
+    workers: list[WorkerReport]
 
     @property
     def share_done(self) -> float:

@@ -1,7 +1,8 @@
 """A unit as the driver sees it: what is left to write, and where its outcome is recorded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault
@@ -16,9 +17,12 @@ class Work(ABC):
 
     def __init__(self) -> None:
         self.setbacks = 0  # attempts that were lost as a whole
-        self.careful = False  # run alone, one conversation at a time, to find a culprit
-        self.suspects: set[int] = set()  # conversations that an engine has died on
-        self.failed_before: set[int] = set()
+        self.failed_before: dict[int, Failure] = {}  # in an earlier run, by index
+
+    def has_crashed(self, order: Order) -> bool:
+        """Whether one of the order's conversations has killed an engine in an earlier run."""
+        failures = (self.failed_before.get(c.index) for c in order.conversations)
+        return any(failure and failure.reason == "crash" for failure in failures)
 
     @abstractmethod
     def next_order(self, norm: FinalNorm | None) -> Order | None:
@@ -35,8 +39,7 @@ class DumpUnit(Work):
     ) -> None:
         super().__init__()
         self._dump, self._plan, self._number = dump, plan, number
-        self.failed_before = set(failures)
-        self.suspects = {index for index, f in failures.items() if f.reason == "crash"}
+        self.failed_before = dict(failures)
         self._given_up: set[int] = set()
         self._conversations: list[Conversation] | None = None
 
@@ -45,24 +48,46 @@ class DumpUnit(Work):
         if self._conversations is None:
             self._conversations = self._plan.read_unit(unit)
         while True:
-            passes = dump.passes(unit)  # another worker may have committed one since we looked
-            present = dump.indexes_in(passes)
-            for index in self.failed_before & present:
+            passes = dump.format.passes(
+                unit
+            )  # another worker may have committed one since we looked
+            present = dump.format.indexes_in(passes)
+            for index in self.failed_before.keys() & present:
                 dump.forget_failure(unit, index)
             settled = present | self._given_up
             missing = [c for c in self._conversations if c.index not in settled]
             if not missing:
                 return None
             # Earlier failures get a pass of their own, so they cannot hold up the others again.
-            batch = [c for c in missing if c.index not in self.failed_before]
-            if not batch:
-                batch, self.careful = missing, self.careful or bool(self.suspects)
+            batch = [c for c in missing if c.index not in self.failed_before] or missing
             share = bool(self._plan.units.shared_prefixes[unit])
-            if order := dump.order(unit, len(passes), batch, norm, share):
+            if order := Order.for_pass(dump, unit, len(passes), batch, norm, share):
                 return order
-            dump.finish_pass(unit, len(passes), batch)
+            dump.format.finish_pass(unit, len(passes), batch)
 
     def give_up(self, conversation: Conversation, fault: Fault) -> None:
         failure = Failure(self._number, fault.reason, fault.detail)
         self._dump.record_failure(conversation.index, failure)
         self._given_up.add(conversation.index)
+
+
+class Backlog:
+    """A dump's plan beside one survey of its folder: what was left to do at that moment."""
+
+    def __init__(self, dump: Dump) -> None:
+        self.dump, self.survey = dump, dump.survey()
+        self.plan = dump.plan()
+        self._failures: dict[int, dict[int, Failure]] = defaultdict(dict)
+        for index, failure in self.survey.failures.items():
+            self._failures[failure.unit][index] = failure
+
+    def pending(self, units: Iterable[int]) -> list[int]:
+        """Those that are not complete, untried ones first."""
+        left = (unit for unit in units if not self.survey.is_complete(unit))
+        return sorted(left, key=self._failures.__contains__)
+
+    def num_tokens(self, units: Sequence[int]) -> int:
+        return int(self.plan.units.num_tokens[list(units)].sum())
+
+    def as_work(self, units: Iterable[int]) -> Iterator[DumpUnit]:
+        return (DumpUnit(self.dump, self.plan, u, self._failures.get(u, {})) for u in units)

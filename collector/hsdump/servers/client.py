@@ -1,6 +1,7 @@
 """The one HTTP client: time-outs, retries for passing faults only, and the API key."""
 
 import asyncio
+import copy
 import json
 import os
 import random
@@ -42,7 +43,7 @@ class Client:
         socket_path: str | None = None,
         explain: Callable[[str], str] = lambda fault: fault,
     ) -> None:
-        """`explain` adds what the server's owner knows to the words for its being down."""
+        """`explain` adds to the message for a server that is down, such as its last error."""
         self._root = url.rstrip("/").removesuffix("/v1")
         parts = urlsplit(self._root)
         self.name = "vLLM" if socket_path else parts.netloc.rpartition("@")[2] + parts.path
@@ -66,6 +67,12 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
+
+    def with_timeout(self, timeout: float) -> Self:
+        """A client on the same connections. It lasts as long as this one, which is entered."""
+        other = copy.copy(self)
+        other.timeout = timeout
+        return other
 
     async def get(self, route: str) -> Any:
         return await self._request("GET", route, None)
@@ -125,7 +132,7 @@ class Client:
                     return sending.result()
         finally:
             if not sending.cancel() and not sending.cancelled():
-                sending.exception()  # a fault that raced with our own cancellation is no news
+                sending.exception()  # or asyncio would log it as never retrieved
         fault = f"gave no reply for {self.timeout:g} s (--timeout)"
         raise EngineDownError(f"{self.name} {self._explain(fault)}")
 

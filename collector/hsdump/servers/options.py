@@ -10,7 +10,7 @@ from pydantic import (
     model_validator,
 )
 
-from hsdump.core.options import Name, Options, as_list
+from hsdump.core.options import LoraOptions, as_list
 
 
 def _check_url(url: str) -> str:
@@ -20,25 +20,18 @@ def _check_url(url: str) -> str:
     return url
 
 
-def _check_lora(value: str) -> str:
-    name, _, path = value.partition("=")
-    if not name or not path:
-        raise ValueError("expected NAME=PATH")
-    return value
-
-
 Url = Annotated[str, AfterValidator(_check_url)]
 
 
-class ServerOptions(Options):
+class ServerOptions(LoraOptions):
     """How to reach running vLLM servers, or how to start some."""
+
+    help_group = "Engines"
 
     base_url: Annotated[list[Url], BeforeValidator(as_list)] = []
     """A running server to use, in place of starting one. Repeatable."""
     api_key: SecretStr | None = None
     """The servers' key. Default: $VLLM_API_KEY, else $OPENAI_API_KEY. Never stored."""
-    lora: Annotated[Name, AfterValidator(_check_lora)] | None = None
-    """NAME=PATH of a LoRA adapter to apply."""
     max_inflight: PositiveInt | None = None
     """The most requests in flight per server. Default: enough to keep it busy."""
     timeout: PositiveFloat = 600
@@ -47,14 +40,6 @@ class ServerOptions(Options):
     """Seconds that a server started by hsdump gets to load the model."""
     vllm_args: list[str] = []
     """vLLM's own flags."""
-
-    @property
-    def lora_name(self) -> str | None:
-        return self.lora.partition("=")[0] if self.lora else None
-
-    @property
-    def lora_path(self) -> str | None:
-        return self.lora.partition("=")[2] if self.lora else None
 
     @model_validator(mode="after")
     def _flags_need_our_own_server(self) -> Self:

@@ -1,4 +1,4 @@
-"""vLLM servers: one that somebody else runs, and one that hsdump starts and stops."""
+"""A vLLM server that hsdump starts, restarts and stops."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,11 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
 
 from hsdump.core.errors import EngineDownError, UsageError
 from hsdump.core.options import ModelOptions
 from hsdump.core.terminal import log
-from hsdump.servers.client import Client
+from hsdump.servers.base import Server
 from hsdump.servers.options import ServerOptions
 from hsdump.servers.vllm_command import flag_value, lora_flags, serve_command, serve_environment
 
@@ -28,59 +27,7 @@ _ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception):|error:|Value error,) (.+
 _NOT_CAUSES = ("WARNING", "See root cause", "See stack trace", "initialization failed", "cancelled")
 
 
-class RunningServer:
-    """A server at an address. Enter it with `async with`, then `start` it."""
-
-    def __init__(self, url: str, options: ServerOptions, socket_path: str | None = None) -> None:
-        self.options = options
-        self.client = Client(
-            url,
-            api_key=options.api_key,
-            timeout=options.timeout,
-            socket_path=socket_path,
-            explain=self._explain,
-        )
-
-    async def __aenter__(self) -> Self:
-        await self.client.__aenter__()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.client.__aexit__()
-
-    async def start(self) -> None:
-        """Return once the server answers; a started server stays as it is."""
-        try:
-            await self.client.models()
-        except EngineDownError as error:
-            remedy = "Start it with `hsdump serve`, or check --base-url"
-            raise EngineDownError(f"{error}. {remedy}") from None
-
-    async def restart(self) -> None:
-        """Wait for its owner to bring it back."""
-        name, seconds = self.client.name, self.options.timeout
-        log(f"Waiting up to {seconds:g} s (--timeout) for {name} to come back.")
-        deadline = time.monotonic() + seconds
-        while not await self.client.healthy():
-            if time.monotonic() > deadline:
-                raise EngineDownError(f"{name} did not come back in {seconds:g} s")
-            await asyncio.sleep(0.5)
-
-    async def served_name(self) -> str:
-        """The `model` of requests: the adapter's name under --lora, else the base model's."""
-        names = [str(card["id"]) for card in await self.client.models()]
-        if (lora := self.options.lora_name) and lora not in names:
-            raise UsageError(
-                f"{self.client.name} has no adapter {lora!r}: start it with "
-                f"--enable-lora --lora-modules {self.options.lora}"
-            )
-        return lora or names[0]
-
-    def _explain(self, fault: str) -> str:
-        return fault
-
-
-class OwnedServer(RunningServer):
+class OwnedServer(Server):
     """A server of our own. It listens on a private socket, so no two collide on a port."""
 
     def __init__(
@@ -137,7 +84,7 @@ class OwnedServer(RunningServer):
                 raise self._failure(f"was not ready in {seconds:g} s (--startup-timeout)")
             await asyncio.sleep(0.25)
 
-    async def restart(self) -> None:
+    async def restart(self, patience: float) -> None:
         self._keep_log = True
         await asyncio.to_thread(self._stop)
         await self.start()

@@ -1,19 +1,20 @@
 """The model's final norm as plain numbers, so that a reader needs no model to apply it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel
 
 from hsdump.core.errors import HsdumpError
+from hsdump.core.lazy import compiled_kernels, torch
 from hsdump.core.wire import Float32Array
-
-if TYPE_CHECKING:
-    import torch
+from hsdump.files.mapping import fresh_tensor
 
 MAX_ERROR = 0.015  # relative, per token; bf16 rounding alone gives about 0.003
-_BLOCK_VALUES = 1 << 19
+_BLOCK_VALUES = 1 << 19  # a block's float32 copy stays in the CPU's cache
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 
 
@@ -23,15 +24,15 @@ class FinalNorm(BaseModel):
     weight: Float32Array  # as applied: Gemma's 1 + w is folded in
     bias: Float32Array | None = None
 
-    def apply(self, pre: "torch.Tensor") -> "torch.Tensor":
+    def apply(self, pre: torch.Tensor) -> torch.Tensor:
         """[..., H] before the norm to after it, computed in float32 and returned in pre's type."""
-        import torch
-
         width = pre.shape[-1]
         rows = pre.reshape(-1, width)
-        # NumPy's memory comes in huge pages, and a block of the scratch stays in the cache.
-        memory = torch.from_numpy(np.empty(rows.numel() * pre.itemsize, np.uint8))
-        post = memory.view(pre.dtype).view(rows.shape)
+        post = fresh_tensor(rows.shape, pre.dtype)
+        is_usual = pre.dtype == torch.bfloat16 and self.kind == "rms" and self.bias is None
+        if is_usual and (kernels := compiled_kernels(rows.numel())):
+            kernels.rms_norm(rows, self.weight, self.eps, post)
+            return post.view(pre.shape)
         step = max(_BLOCK_VALUES // width, 1)
         scratch = torch.empty_like(post[:step], dtype=torch.float32)
         weight = torch.from_numpy(self.weight)
@@ -46,16 +47,14 @@ class FinalNorm(BaseModel):
             target.copy_(x)
         return post.view(pre.shape)
 
-    def same_as(self, other: "FinalNorm") -> bool:
+    def same_as(self, other: FinalNorm) -> bool:
         """Equal up to the rounding of a 16-bit load."""
         return self.weight.shape == other.weight.shape and bool(
             np.allclose(self.weight, other.weight, rtol=0.01, atol=0.01)
         )
 
 
-def fit_norm(
-    decoder: "torch.nn.Module", pre: "torch.Tensor", post: "torch.Tensor"
-) -> FinalNorm | None:
+def fit_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) -> FinalNorm | None:
     """Find the formula that turns the engine's own `pre` into its `post`, if one does."""
     pre, post = pre.float().cpu(), post.float().cpu()
     usable = pre.isfinite().all(-1) & post.isfinite().all(-1) & post.any(-1)
@@ -73,11 +72,11 @@ def fit_norm(
     return best if best and error(best) <= MAX_ERROR else None
 
 
-def final_norm_modules(decoder: "torch.nn.Module") -> list["torch.nn.Module"]:
+def final_norm_modules(decoder: torch.nn.Module) -> list[torch.nn.Module]:
     return [child for child in decoder.children() if "norm" in type(child).__name__.lower()]
 
 
-def _candidates(decoder: "torch.nn.Module", width: int) -> Iterator[FinalNorm]:
+def _candidates(decoder: torch.nn.Module, width: int) -> Iterator[FinalNorm]:
     for module in final_norm_modules(decoder):
         eps = next((getattr(module, name) for name in _EPS_NAMES if hasattr(module, name)), None)
         weight, bias = (_parameter(module, name, width) for name in ("weight", "bias"))
@@ -87,7 +86,7 @@ def _candidates(decoder: "torch.nn.Module", width: int) -> Iterator[FinalNorm]:
             yield FinalNorm(kind="layer", eps=eps or 1e-5, weight=applied, bias=bias)
 
 
-def _parameter(module: "torch.nn.Module", name: str, width: int) -> np.ndarray | None:
+def _parameter(module: torch.nn.Module, name: str, width: int) -> np.ndarray | None:
     value = getattr(module, name, None)
     if getattr(value, "shape", None) != (width,):
         return None

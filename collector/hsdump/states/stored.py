@@ -1,17 +1,18 @@
 """One conversation as a file holds it, whatever the format."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from hsdump.core.errors import DamagedError
-from hsdump.files.mapping import fresh_bytes
-from hsdump.states.layout import POST, PRE
+from hsdump.core.lazy import torch
+from hsdump.states.conversation import Conversation
+from hsdump.states.layout import POST, PRE, StateSpec
 from hsdump.states.norm import FinalNorm
-
-COMPILED_VALUES = 1 << 18  # from this size, a tensor is worth a compiled pass
 
 
 class MismatchError(DamagedError):
@@ -24,7 +25,7 @@ class Stored:
     id: str | None  # None, like the mask, where the file does not hold it
     input_ids: torch.Tensor
     loss_mask: torch.Tensor | None
-    dtype: torch.dtype  # as stored; fp8 has become bf16 below
+    dtype: str  # the codec in the file; the states below are decoded
     aux: torch.Tensor  # [T, A, H]
     pre: torch.Tensor | None  # [T, H]
     post: torch.Tensor | None
@@ -48,14 +49,20 @@ class Stored:
         """The last state after the norm, stored or derived."""
         if self.post is not None or self.pre is None or self.norm is None:
             return self.post
-        pre, norm = self.pre, self.norm
-        usual = pre.dtype == torch.bfloat16 and norm.kind == "rms" and norm.bias is None
-        if not usual or pre.numel() < COMPILED_VALUES:
-            return norm.apply(pre)
-        from hsdump.codecs import kernels
+        return self.norm.apply(self.pre)
 
-        kernels.rms_norm(pre, norm.weight, norm.eps, post := _empty(pre.shape))
-        return post
+    def check_tokens(self, planned: Conversation) -> None:
+        check_tokens(self.path, self.input_ids, self.loss_mask, planned)
+
+    def check_spec(self, spec: StateSpec) -> None:
+        """Raise MismatchError unless these are the states that dump.json describes."""
+        has_final = self.pre is not None or self.post is not None
+        found = self.aux.shape[1], self.aux.shape[2], self.dtype, has_final
+        wanted = len(spec.layers), spec.hidden_size, spec.dtype, spec.final_state
+        if found != wanted:
+            raise MismatchError(
+                f"{self.path} holds {_describe(*found)}, but dump.json says {_describe(*wanted)}"
+            )
 
     def slots(self, layers: Sequence[int]) -> dict[str, torch.Tensor]:
         """Each state [T, H] under its slot's name, given the layers that `aux` holds."""
@@ -64,17 +71,15 @@ class Stored:
         return found | {slot: states for slot, states in last.items() if states is not None}
 
 
-def dequantize(path: Path, states: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """fp8 [T, S, H] times its scales, as bf16."""
-    if scales.shape not in ((*states.shape[:2], 1), (len(states), 1, 1)):
-        raise DamagedError(f"{path} has scales {list(scales.shape)} for {list(states.shape)}")
-    if states.numel() < COMPILED_VALUES:
-        return (states.float() * scales).bfloat16()
-    from hsdump.codecs import kernels
-
-    kernels.dequantize(states, scales, result := _empty(states.shape))
-    return result
+def check_tokens(
+    path: Path, input_ids: torch.Tensor, loss_mask: torch.Tensor | None, planned: Conversation
+) -> None:
+    pairs = {"token ids": (input_ids, planned.input_ids), "mask": (loss_mask, planned.loss_mask)}
+    for what, (found, wanted) in pairs.items():
+        if found is not None and not np.array_equal(found.long().numpy(), wanted):
+            raise DamagedError(f"{path} differs from the plan in the {what} of {planned.id!r}")
 
 
-def _empty(shape: torch.Size) -> torch.Tensor:
-    return fresh_bytes(2 * shape.numel()).view(torch.bfloat16).view(shape)
+def _describe(num_layers: int, width: int, dtype: str, has_final: bool) -> str:
+    final = "and a final state" if has_final else "and no final state"
+    return f"{num_layers} layers of width {width} in {dtype} {final}"

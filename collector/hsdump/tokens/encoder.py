@@ -10,13 +10,10 @@ from hsdump.inputs.conversation import Chat, RowError, Tokens
 from hsdump.tokens.masker import Masker
 from hsdump.tokens.options import TokenOptions
 from hsdump.tokens.renderer import Renderer
-from hsdump.tokens.spans import DROPPED
 from hsdump.tokens.template import Template
 from hsdump.tokens.tokenized import Tokenized
 
 MIN_TOKENS = 11
-
-NOTES = DROPPED | {"truncated": "cut to --max-seq-len"}
 
 
 @dataclass(frozen=True)

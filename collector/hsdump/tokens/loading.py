@@ -6,6 +6,7 @@ from typing import Any
 
 from hsdump.core.errors import UsageError
 from hsdump.core.options import ModelOptions
+from hsdump.core.text import decode
 
 _VOCABULARY_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
 
@@ -35,8 +36,7 @@ def load_tokenizer(model: ModelOptions) -> Any | None:
 def read_template_file(path: Path) -> str:
     """Jinja, or JSON with a `chat_template` key. Windows line ends read as plain ones."""
     try:
-        raw = path.read_bytes()
-        source = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
+        source = decode(path.read_bytes()).replace("\r\n", "\n")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read --chat-template {path}: {error}") from None
     try:

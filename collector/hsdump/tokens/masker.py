@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
+from hsdump.dump.notes import DROPPED
 from hsdump.inputs.conversation import Chat, RowError, is_answer
 from hsdump.tokens.frame import Frame
 from hsdump.tokens.sentinels import locate, no_mask, split_padding
-from hsdump.tokens.spans import DROPPED, Span, derived_spans, dropped, tagged_spans
+from hsdump.tokens.spans import Span, derived_spans, dropped, tagged_spans
 from hsdump.tokens.template import Template
 
 _Shape = tuple[tuple[str, str, bool, str], ...]  # by turn: role, padding, has text, padding

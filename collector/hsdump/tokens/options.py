@@ -13,6 +13,8 @@ def _from_json(value: Any) -> Any:
 
 
 class TemplateOptions(Options):
+    help_group = "Tokens and masks"
+
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's own template."""
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_from_json)] = {}
@@ -21,10 +23,17 @@ class TemplateOptions(Options):
     """The date that the template prints, as YYYY-MM-DD. Default: the day of the first run."""
 
 
-class TokenOptions(TemplateOptions):
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    """What the loss mask covers: every assistant turn, the last one, or every token."""
+class LengthOptions(Options):
+    help_group = "Tokens and masks"
+
     max_seq_len: PositiveInt = 8192
     """The most tokens in a conversation."""
+
+
+class TokenOptions(LengthOptions, TemplateOptions):
+    help_group = "Tokens and masks"
+
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """What the loss mask covers: every assistant turn, the last one, or every token."""
     on_too_long: Literal["skip", "truncate"] = "skip"
     """What happens to a longer conversation."""

@@ -20,12 +20,6 @@ from hsdump.tokens.template import Message
 
 Span = tuple[int, int]
 
-DROPPED = {
-    "dropped_tool_call": "the chat template left out a tool call",
-    "dropped_turn": "the chat template left out a turn's text",
-    "dropped_reasoning": "the chat template left out reasoning",
-}
-
 
 def _turn_anchors(located: Located) -> list[Anchor]:
     """A call's name comes back in the header of its result: only its first anchor is the call."""

@@ -9,11 +9,11 @@ from hsdump.verification.reference_model import TWICE
 from hsdump.verification.scores import EARLY, LATE, Fit, Score, pool
 
 # As distances from a cosine of 1. docs/verify.md has the measurements behind them.
-BASE_SLACK, FP8_SLACK, LOW_PRECISION_SLACK = 0.0005, 0.0005, 0.0005
+BASE_SLACK, LOW_PRECISION_SLACK = 0.0005, 0.0005
 CONVERSATION_FACTOR = 10
-# Where the model's own rounding was measured: the multiples of it that pass, and the most believed.
+# A slot may be off by these multiples of the model's own rounding, itself capped at MOST_ROUNDING.
 POOLED_ROUNDING_FACTOR, CONVERSATION_ROUNDING_FACTOR, MOST_ROUNDING = 2, 5, 0.005
-RIVAL_MARGIN = 0.9  # a rival must be clearly nearer: two states of a model can be all but equal
+RIVAL_MARGIN = 0.9  # another state must fit clearly better, since two can be nearly equal
 NAMED_CONVERSATIONS = 3
 
 
@@ -24,19 +24,19 @@ class Thresholds:
     scale_error: float
 
     @classmethod
-    def choose(cls, options: VerifyOptions, fp8: bool) -> "Thresholds":
+    def choose(cls, options: VerifyOptions, codec_loss: float) -> "Thresholds":
         low_precision = options.reference_dtype != "fp32"
-        slack = BASE_SLACK + FP8_SLACK * fp8 + LOW_PRECISION_SLACK * low_precision
+        slack = BASE_SLACK + codec_loss + LOW_PRECISION_SLACK * low_precision
         pooled = options.min_cosine or 1 - slack
         conversation = options.min_conversation_cosine or 1 - CONVERSATION_FACTOR * (1 - pooled)
         return cls(pooled, conversation, options.max_scale_error)
 
-    def allowing(self, rounding: float, fp8: bool) -> "Thresholds":
+    def allowing(self, rounding: float, codec_loss: float) -> "Thresholds":
         """For a slot that 16-bit arithmetic alone takes this far from a cosine of 1."""
-        rounding, stored = min(rounding, MOST_ROUNDING), FP8_SLACK * fp8
+        rounding = min(rounding, MOST_ROUNDING)
         return Thresholds(
-            min(self.pooled, 1 - stored - POOLED_ROUNDING_FACTOR * rounding),
-            min(self.conversation, 1 - stored - CONVERSATION_ROUNDING_FACTOR * rounding),
+            min(self.pooled, 1 - codec_loss - POOLED_ROUNDING_FACTOR * rounding),
+            min(self.conversation, 1 - codec_loss - CONVERSATION_ROUNDING_FACTOR * rounding),
             self.scale_error,
         )
 

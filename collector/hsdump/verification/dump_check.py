@@ -1,51 +1,34 @@
 """Checking a whole dump: its plan, every committed unit, and that nothing is left to do."""
 
-import os
-import re
-from collections import defaultdict
 from pathlib import Path
 
 from hsdump.core.errors import DamagedError
-from hsdump.dump.engine_record import FILE_NAME as ENGINE_FILE
+from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
-from hsdump.formats import speculators
-from hsdump.formats.speculators_rows import INCOMING
-from hsdump.states.layout import SUFFIXES
-from hsdump.verification.findings import Findings, check_all
+from hsdump.formats.base import Planned
+from hsdump.states.findings import Findings
+from hsdump.states.norm import FinalNorm
 from hsdump.verification.options import VerifyOptions
+from hsdump.verification.parallel import check_all
 from hsdump.verification.plan_check import CheckedPlan
 from hsdump.verification.repair import set_aside
 from hsdump.verification.result import VerifyResult
-from hsdump.verification.units import UnitChecker
 
 
 def check_dump(dump: Dump, options: VerifyOptions, result: VerifyResult) -> None:
     """Raises DamagedError for a record without which nothing else can be checked."""
-    commits = _list_commits(dump)  # before the plan, which a running job may extend
+    commits = dump.format.commits()  # before the plan, which a running job may extend
     plan = CheckedPlan(dump.root)
     if (last := max(commits, default=-1)) >= plan.num_units:
         raise DamagedError(f"{commits[last][0]} is not in the plan: restore plan/ from a copy")
-    if dump.settings.format == "speculators":
-        dump.row_numbers.refresh()  # if these are damaged, no conversation's file is to blame
-    if commits and not (dump.root / ENGINE_FILE).exists():
-        result.faults.append(f"{dump.root / ENGINE_FILE} is missing: restore it from a copy")
+    dump.format.check_records()
+    if commits and not (path := dump.root / EngineRecord.file_name).exists():
+        result.faults.append(f"{path} is missing: restore it from a copy")
     if not options.sample_only:
         _check_units(dump, plan, commits, options, result)
-        if dump.settings.format == "speculators":
-            _check_arrow_files(dump, plan.plan, options.repair, result)
-        elif dump.settings.format != "shards":
-            result.faults += _strays(dump, plan)
+        _check_folder(dump, options.repair, result)
     result.faults += _incompleteness(dump, plan.plan)
-
-
-def _list_commits(dump: Dump) -> dict[int, list[Path]]:
-    """Dump.survey opens some of these files, and stops at one that is damaged."""
-    commits, first = defaultdict(list), dump.commit_path(0)
-    for path in sorted(first.parent.glob(f"unit-*{first.suffix}")):
-        if match := re.fullmatch(r"unit-(\d+)(\.\d+)?", path.stem):
-            commits[int(match[1])].append(path)
-    return dict(commits)
 
 
 def _check_units(
@@ -55,14 +38,19 @@ def _check_units(
     options: VerifyOptions,
     result: VerifyResult,
 ) -> None:
-    checker = UnitChecker(dump)
+    record = EngineRecord.load(dump.root)
+    norm = record.norm if record else None
 
     def check(unit: int) -> Findings:
         try:
             conversations = plan.read_unit(unit)
         except DamagedError as error:
             return Findings([str(error)])
-        return checker.check(unit, commits[unit], conversations) if unit in commits else Findings()
+        if unit not in commits:
+            return Findings()
+        return _check_unit(
+            dump, unit, len(commits[unit]), {c.index: c for c in conversations}, norm
+        )
 
     faulty: dict[int, Findings] = {}
     for unit, findings in enumerate(
@@ -87,30 +75,35 @@ def _check_units(
             result.set_aside += set_aside(dump.root, [*files, *commits[unit]])
 
 
-def _check_arrow_files(dump: Dump, plan: Plan, repair: bool, result: VerifyResult) -> None:
-    stale = speculators.stale_arrow_files(dump)
-    result.faults += [f"{path} is missing, or differs from the plan" for path in stale]
-    waiting = list((dump.root / INCOMING).glob("*" + SUFFIXES["speculators"]))
-    if waiting:
-        result.faults.append(
-            f"{len(waiting)} files in {waiting[0].parent} are not in speculators' dataset yet: "
-            "run the same `hsdump run` line again"
-        )
-    result.repairable |= bool(stale)
-    if repair and stale:
-        result.set_aside += set_aside(dump.root, stale)
-        speculators.publish(dump, plan)
+def _check_unit(
+    dump: Dump, unit: int, num_passes: int, planned: Planned, norm: FinalNorm | None
+) -> Findings:
+    format, findings = dump.format, Findings()
+    present: set[int] = set()
+    for number in range(num_passes):
+        with findings.checking(commit := format.commit_path(unit, number)):
+            present |= format.check_commit(commit, planned, norm, findings)
+    lost = (
+        []
+        if findings.faults
+        else [i for i in planned.keys() - present if not dump.failure(unit, i)]
+    )
+    if lost and len(format.passes(unit)) <= num_passes:  # else a run has just added them
+        first = format.commit_path(unit)
+        fault = f"{first} lacks {len(lost)} of its unit's conversations"
+        findings.blame(first, f"{fault}, and they are not recorded as failed")
+    format.check_conversations(unit, planned, present, norm, findings)
+    findings.num_conversations = len(present)
+    return findings
 
 
-def _strays(dump: Dump, plan: CheckedPlan) -> list[str]:
-    """Files that the trainer would take for conversations."""
-    suffix, faults = SUFFIXES[dump.settings.format], []
-    planned = {dump.conversation_file(*place) for place in plan.places()}
-    for folder, _, names in os.walk(dump.root):
-        for path in (Path(folder, name) for name in sorted(names) if name.endswith(suffix)):
-            if str(path.relative_to(dump.root)) not in planned:
-                faults.append(f"{path} is not in the plan, yet the trainer would load it: move it")
-    return faults
+def _check_folder(dump: Dump, repair: bool, result: VerifyResult) -> None:
+    dump.format.check_folder(dump.plan, findings := Findings())
+    result.faults += findings.faults
+    result.repairable |= bool(findings.damaged)
+    if repair and findings.damaged:
+        result.set_aside += set_aside(dump.root, findings.damaged)
+        dump.format.publish(dump.plan)
 
 
 def _incompleteness(dump: Dump, plan: Plan) -> list[str]:
@@ -127,7 +120,7 @@ def _incompleteness(dump: Dump, plan: Plan) -> list[str]:
         more = f", like {len(pending) - 1:,} more" if pending[1:] else ""
         faults.append(
             f"incomplete: {counts[pending].sum():,} of {plan.num_conversations:,} conversations "
-            f"are not dumped; {dump.commit_path(pending[0])} is missing{more}. "
+            f"are not dumped; {dump.format.commit_path(pending[0])} is missing{more}. "
             "Run the same `hsdump run` line again"
         )
     if survey.failures:

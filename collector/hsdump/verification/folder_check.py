@@ -4,23 +4,22 @@ from collections import Counter
 from pathlib import Path
 
 from hsdump.core.errors import DamagedError
-from hsdump.files.checksums import check_file
-from hsdump.formats.speculators_rows import PUBLISHED
 from hsdump.reading.folder_source import FolderSource
+from hsdump.states.findings import Findings
 from hsdump.states.stored import Stored
 from hsdump.states.values import check_values
-from hsdump.verification.findings import Findings, check_all
 from hsdump.verification.options import VerifyOptions
+from hsdump.verification.parallel import check_all
 from hsdump.verification.repair import set_aside
 from hsdump.verification.result import VerifyResult
 
 
 def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyResult) -> None:
     def check(position: int) -> tuple[Findings, str | None]:
-        findings, path = Findings(num_conversations=1), source.root / source.names[position]
+        findings, path = Findings(num_conversations=1), source.root / source.files.names[position]
         with findings.checking(path):
             findings.num_bytes = path.stat().st_size
-            check_file(path, foreign=True)
+            source.files.format.check_bytes(path, foreign=True)
             stored = source.read(position)
             _check_tokens(stored)
             check_values(stored, None)
@@ -30,7 +29,7 @@ def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyRes
     damaged: list[Path] = []
     kinds, first_of_kind = Counter[str](), dict[str, Path]()
     outcomes = check_all(check, range(len(source)), options.workers, "file")
-    for name, (findings, kind) in zip(source.names, outcomes, strict=True):
+    for name, (findings, kind) in zip(source.files.names, outcomes, strict=True):
         result.num_conversations += findings.num_conversations
         result.num_bytes += findings.num_bytes
         result.faults += findings.faults
@@ -42,7 +41,9 @@ def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyRes
         more = f" and {count - 1:,} more" if count > 1 else ""
         usual = kinds.most_common(1)[0][0]
         result.faults.append(f"{first_of_kind[kind]}{more}: {kind}, but most files have {usual}")
-    result.faults += _listing_faults(source)
+    result.faults += source.files.listing_faults()
+    if not len(source):
+        result.faults.append(f"{source.root} holds no conversation")
     result.repairable = any(path.exists() for path in damaged)
     if options.repair:
         result.set_aside += set_aside(source.root, damaged)
@@ -61,19 +62,4 @@ def _describe(stored: Stored) -> str:
     final = "a last state after the norm" if stored.post is not None else "no last state"
     final = "a last state before the norm" if stored.pre is not None else final
     _, count, width = stored.aux.shape
-    return f"{count} layers of width {width} in {str(stored.dtype).removeprefix('torch.')}, {final}"
-
-
-def _listing_faults(source: FolderSource) -> list[str]:
-    names = set(source.names)
-    faults = [
-        f"{source.root / name} is also there as .gz, so the trainer would read it twice"
-        for name in source.names
-        if f"{name}.gz" in names
-    ]
-    if source.format == "speculators":
-        files = sorted((source.root / PUBLISHED).glob("*.safetensors"))
-        faults += [f"{p} has no Arrow row" for p in files if f"{PUBLISHED}/{p.name}" not in names]
-    if not names:
-        faults.append(f"{source.root} holds no conversation")
-    return faults
+    return f"{count} layers of width {width} in {stored.dtype}, {final}"

@@ -5,13 +5,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from hsdump.config import Format, Layers
+from hsdump.core.layers import Layers
 from hsdump.core.options import Name, Options
+from hsdump.formats.base import FormatName
 
 Cosine = Annotated[float, Field(gt=0, le=1)]
 
 
 class VerifyOptions(Options):
+    first_flags = ("reference", "repair")
+
     folder: Path
     """A dump, or a folder of a trainer's files that another tool wrote."""
     repair: bool = False
@@ -37,12 +40,12 @@ class VerifyOptions(Options):
     device: str | None = None
     """Where --reference computes: cpu, cuda:1, ... Default: the GPUs if there are any."""
     min_cosine: Cosine | None = None
-    """The least mean cosine of a layer over the sample. Default: 0.9995, less for fp8."""
+    """The least mean cosine of a layer over the sample. Default: 0.9995, less a codec's loss."""
     min_conversation_cosine: Cosine | None = None
     """The same within one conversation. Default: ten times as far from 1 as --min-cosine."""
     max_scale_error: PositiveFloat = 0.02
     """How far a state's magnitude may be from the reference's, as a fraction."""
-    format: Format | None = None
+    format: FormatName | None = None
     """For a folder without dump.json: whose files it holds. Default: told from their names."""
     layers: Layers | None = None
     """For such a folder: the layers it should hold, in hsdump's numbering. Default: eagle3."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from hsdump.core.errors import DamagedError, HsdumpError
+from hsdump.dump.names import PLAN
 from hsdump.dump.plan import Plan
 from hsdump.dump.plan_part import LEDGER_SCHEMA
 from hsdump.states.conversation import Conversation
@@ -16,7 +17,7 @@ class CheckedPlan:
     """Parquet's checksums cover the values. Comparing the files covers footers and part.json."""
 
     def __init__(self, root: Path) -> None:
-        self._folder = root / "plan"
+        self._folder = root / PLAN
         with self._reading():
             self.plan = plan = Plan(root)
             self.num_units = len(plan.units)
@@ -43,11 +44,6 @@ class CheckedPlan:
             whole = len(found) == self.plan.units.num_conversations[unit]
             self._require(whole and found == listed, f"catalog and the tokens of unit {unit}")
         return conversations
-
-    def places(self) -> Iterator[tuple[int, int, str]]:
-        """Each conversation's unit, index and id."""
-        for index, name in enumerate(self._ids.to_pylist()):
-            yield int(self._units[index]), index, name
 
     def _require(self, agree: bool, parties: str) -> None:
         if not agree:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from tqdm import tqdm
 
+from hsdump.codecs.base import CODECS
 from hsdump.core.errors import DamagedError, UsageError
-from hsdump.core.model_facts import DFLASH_LAYERS, resolve_layers
+from hsdump.core.layers import DFLASH_LAYERS, resolve_layers
 from hsdump.dump.origin import Origin
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
@@ -30,7 +31,7 @@ _DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final n
 class _Compared:
     scores: dict[Slot, dict[str, Score]] = field(default_factory=dict)  # then by conversation
     sample: list[Recomputed] = field(default_factory=list)
-    fp8: bool = False
+    dtypes: set[str] = field(default_factory=set)
 
 
 def check_reference(source: Source, options: VerifyOptions, result: VerifyResult) -> None:
@@ -39,20 +40,21 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
         return
     origin = Origin.load(source.root) if isinstance(source, DumpSource) else None
     compared = _compare(source, options, result)
-    fp8 = compared.fp8 or bool(origin and "fp8" in origin.earlier_dtypes)
-    scores, thresholds = compared.scores, Thresholds.choose(options, fp8)
+    dtypes = compared.dtypes.union(origin.earlier_dtypes if origin else [])
+    loss = sum(CODECS[name].cosine_loss for name in dtypes if name in CODECS)
+    scores, thresholds = compared.scores, Thresholds.choose(options, loss)
     faults = {slot: diagnose(slot, by_place, thresholds) for slot, by_place in scores.items()}
-    widest = thresholds.allowing(MOST_ROUNDING, fp8)
+    widest = thresholds.allowing(MOST_ROUNDING, loss)
     doubtful = [
         slot for slot in scores if faults[slot] and not diagnose(slot, scores[slot], widest)
     ]
     thresholds_given = options.min_cosine or options.min_conversation_cosine
     if doubtful and options.reference_dtype == "fp32" and not thresholds_given:
-        gc.collect()  # the float32 model, whose hooks form a cycle, must make room
+        gc.collect()  # frees the float32 model, whose hooks form a reference cycle
         cosines = rounding_cosines(options, compared.sample)
         result.rounding_cosines = {slot.name: cosines[slot.expected] for slot in scores}
         for slot in doubtful:
-            calibrated = thresholds.allowing(1 - cosines[slot.expected], fp8)
+            calibrated = thresholds.allowing(1 - cosines[slot.expected], loss)
             faults[slot] = diagnose(slot, scores[slot], calibrated)
     if any(found for slot, found in faults.items() if slot.name == PRE):
         faults.pop(_DERIVED, None)  # it only repeats what is wrong with its source
@@ -79,10 +81,10 @@ def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _C
         for slot, states in _slots(stored, layers, model.num_layers):
             by_place = compared.scores.setdefault(slot, {})
             by_place[f"{stored.id!r} ({stored.path})"] = score(states, slot.expected, candidates)
-            # Rounding once moves a cosine by a millionth, and halves what is kept.
+            # Kept in bf16, which halves the memory and moves a cosine by only a millionth.
             exact[slot.expected] = candidates[slot.expected].to("cpu", torch.bfloat16)
         compared.sample.append(Recomputed(stored.input_ids, exact))
-        compared.fp8 |= stored.dtype == torch.float8_e4m3fn
+        compared.dtypes.add(stored.dtype)
         result.num_compared += 1
     return compared
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hsdump.capture.packing import TORCH_DTYPES
+from hsdump.core.elements import ELEMENTS
 from hsdump.core.errors import HsdumpError, UsageError, first_line
 from hsdump.states.layout import POST, PRE
 from hsdump.verification.options import VerifyOptions
@@ -74,7 +74,7 @@ def _load(options: VerifyOptions) -> Any:
             loader = transformers.AutoModelForImageTextToText
         model = loader.from_pretrained(
             options.model,
-            dtype=TORCH_DTYPES[options.reference_dtype],
+            dtype=ELEMENTS[options.reference_dtype].dtype,
             device_map="auto" if spread else None,
             **source,
         )

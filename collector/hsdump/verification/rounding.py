@@ -24,7 +24,7 @@ class Recomputed:
 
 def rounding_cosines(options: VerifyOptions, sample: Sequence[Recomputed]) -> dict[str, float]:
     """Each slot's mean cosine between the two precisions. No stored state has a say in it."""
-    model = ModelOptions(**options.model_dump(include=set(ModelOptions.model_fields)))
+    model = options.part(ModelOptions)
     dtype = "fp16" if read_model_facts(model).dtype == "fp16" else "bf16"
     rounding_model = ReferenceModel(options.model_copy(update={"reference_dtype": dtype}))
     scores: dict[str, list[Score]] = {}

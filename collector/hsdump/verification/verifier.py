@@ -10,7 +10,7 @@ from hsdump.core.options import ModelOptions
 from hsdump.core.terminal import log
 from hsdump.core.weights import weights_revision
 from hsdump.dump.folder import Dump
-from hsdump.dump.settings import FILE_NAME, DumpSettings
+from hsdump.dump.settings import DumpSettings
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
 from hsdump.verification.dump_check import check_dump
@@ -27,7 +27,7 @@ def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:
     """
     options, result = VerifyOptions(folder=Path(folder), **flags), VerifyResult()
     try:
-        if (options.folder / FILE_NAME).exists():
+        if DumpSettings.exist_in(options.folder):
             _verify_dump(options, result)
         else:
             _verify_folder(options, result)
@@ -49,17 +49,14 @@ def _verify_dump(options: VerifyOptions, result: VerifyResult) -> None:
 
 
 def _verify_folder(options: VerifyOptions, result: VerifyResult) -> None:
-    if options.format == "shards":
-        raise UsageError(f"{options.folder} is not a dump of shards: it has no {FILE_NAME}")
     hidden_size = None
     if options.model:
-        model = ModelOptions(**options.model_dump(include=set(ModelOptions.model_fields)))
-        hidden_size = read_model_facts(model).hidden_size
+        hidden_size = read_model_facts(options.part(ModelOptions)).hidden_size
     source = FolderSource(options.folder, options.format, hidden_size)
     if options.reference and not options.model:
         raise UsageError(f"{source.root} does not record its model: --reference needs --model")
-    log(f"{source.root} has no {FILE_NAME}: reading it as {source.format}.")
-    if source.format != "speculators":
+    log(f"{source.root} has no dump.json: reading it as {source.files.format.name}.")
+    if not source.files.has_index:
         log("That format has no index, so a missing file cannot be noticed.")
     if not options.sample_only:
         check_folder(source, options, result)

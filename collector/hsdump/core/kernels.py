@@ -1,6 +1,6 @@
-"""The two computations of reading, each as one compiled pass; torch needs several on a CPU.
+"""Faster reading with Numba, which is optional: see `lazy.compiled_kernels`.
 
-Importing this and compiling takes about a second in each process, so small tensors stay with torch.
+Each function is one pass over the states, where torch needs several on a CPU.
 """
 
 import numba

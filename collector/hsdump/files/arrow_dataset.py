@@ -1,37 +1,24 @@
 """The files of a `datasets` folder, as `save_to_disk` leaves them, written a piece at a time."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
+from hsdump.core.errors import DamagedError
+from hsdump.core.lazy import pyarrow as pa
 from hsdump.files.commit import commit_if_changed
-from hsdump.states.conversation import Conversation
 
 STATE_FILE, INFO_FILE = "state.json", "dataset_info.json"
 
 
 def piece_name(number: int) -> str:
     return f"data-{number:07d}.arrow"
-
-
-def to_table(conversations: Sequence[Conversation]) -> pa.Table:
-    """The torch format widens every integer to int64, so these can be narrow."""
-    lengths = np.array([len(c) for c in conversations], np.int64)
-    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
-    ids = np.concatenate([c.input_ids for c in conversations], dtype=np.int32)
-    mask = np.concatenate([c.loss_mask for c in conversations]).astype(np.int8)
-    return pa.table(
-        {
-            "input_ids": pa.ListArray.from_arrays(offsets, ids),
-            "loss_mask": pa.ListArray.from_arrays(offsets, mask),
-            "seq_len": lengths,
-            "conversation_id": pa.array([c.id for c in conversations], pa.string()),
-        }
-    )
 
 
 def to_bytes(table: pa.Table) -> bytes:
@@ -59,12 +46,15 @@ def count_pieces(root: Path) -> int:
         return 0
 
 
-def write_state(root: Path, pieces: Sequence[np.ndarray]) -> None:
-    """Make the folder a dataset of the first pieces, each given as its conversations' indexes."""
+def write_state(root: Path, pieces: Sequence[np.ndarray], columns: Sequence[str]) -> None:
+    """Make the folder a dataset of the first pieces, each given as its rows' keys.
+
+    Loaded, it gives `columns` as torch tensors.
+    """
     state = {
         "_data_files": [{"filename": piece_name(number)} for number in range(len(pieces))],
         "_fingerprint": xxhash.xxh3_64_hexdigest(np.concatenate(pieces).tobytes()),
-        "_format_columns": ["input_ids", "loss_mask", "seq_len"],
+        "_format_columns": list(columns),
         "_format_kwargs": {},
         "_format_type": "torch",
         "_output_all_columns": False,
@@ -73,3 +63,15 @@ def write_state(root: Path, pieces: Sequence[np.ndarray]) -> None:
     # With no features given, `datasets` takes them from the Arrow files, in every version.
     for name, document in (INFO_FILE, {}), (STATE_FILE, state):
         commit_if_changed(root, root / name, json.dumps(document, indent=2).encode() + b"\n")
+
+
+def load_dataset(root: Path, columns: Sequence[str]) -> Any:
+    from datasets import load_from_disk
+
+    try:
+        dataset = load_from_disk(str(root)).with_format(None)
+    except Exception as error:  # Arrow, JSON and datasets share no base class
+        raise DamagedError(f"the Arrow dataset in {root} is damaged: {error}") from None
+    if lacking := set(columns) - set(dataset.column_names):
+        raise DamagedError(f"the Arrow dataset in {root} has no column {min(lacking)!r}")
+    return dataset

@@ -1,14 +1,16 @@
 """The settings of `export` and `vocab`."""
 
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from hsdump.config import Dtype, Format, Layers, ShareOptions
-from hsdump.core.options import Options
-
-VocabFormat = Literal["modelopt", "speculators", "specforge"]
+from hsdump.codecs.base import CodecName
+from hsdump.core.layers import Layers
+from hsdump.core.options import Options, PathLike
+from hsdump.dump.options import ShareOptions
+from hsdump.formats.base import FormatName
+from hsdump.trainers.base import VocabTrainerName
 
 
 class ExportConfig(ShareOptions):
@@ -18,18 +20,24 @@ class ExportConfig(ShareOptions):
     """The dump to read. It may still be growing."""
     output_dir: Path
     """The folder of the new dump."""
-    format: Format
+    format: FormatName
     """The trainer to write for."""
     layers: Layers | None = None
     """Keep only these, numbered as for `run`. Default: all that the format can hold."""
     no_final_state: bool = False
     """Leave the final state out."""
-    dtype: Dtype | None = None
-    """How the states are stored. Default: as in the dump, or bf16 where fp8 cannot be read."""
+    dtype: CodecName | None = None
+    """How the states are stored. Default: as in the dump, or bf16 if the format cannot hold it."""
     workers: PositiveInt = 8
     """Units that are rewritten at once."""
     ignore_free_space: bool = False
     """Start even when the export seems not to fit."""
+
+    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+
+        def __init__(
+            self, *, dump: PathLike, output_dir: PathLike, format: str, **settings: Any
+        ) -> None: ...
 
 
 class VocabConfig(Options):
@@ -39,7 +47,11 @@ class VocabConfig(Options):
     """The dump. Only its plan is read."""
     size: PositiveInt
     """Tokens in the draft vocabulary."""
-    format: VocabFormat | None = None
+    format: VocabTrainerName | None = None
     """The trainer to write for. Default: the dump's format."""
     output_dir: Path | None = None
     """Where the files go. Default: a speculators dump's own folder, else its vocab/."""
+
+    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+
+        def __init__(self, *, dump: PathLike, size: int, **settings: Any) -> None: ...

@@ -12,8 +12,9 @@ from hsdump.dump.folder import Dump
 from hsdump.dump.origin import Origin
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
-from hsdump.states.layout import POST, PRE, make_layout, slot_label
-from hsdump.trainers.flags import Advice, advise
+from hsdump.formats.base import FORMATS
+from hsdump.states.layout import POST, PRE, slot_label
+from hsdump.trainers.base import Advice, Sizes, advise
 
 GENERATED = "<!-- Written by hsdump. Delete this line to keep your own edits. -->"
 
@@ -85,8 +86,7 @@ class Description:
 
 
 def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, ...]:
-    shape = settings.layers, settings.final_state, settings.dtype, settings.hidden_size
-    return make_layout(settings.format, *shape, norm_is_derivable=norm_is_derivable).slots
+    return FORMATS[settings.format].layout(settings.spec, norm_is_derivable).slots
 
 
 def describe(dump: Dump) -> Description:
@@ -101,6 +101,6 @@ def describe(dump: Dump) -> Description:
         "tokens": int(lengths[dumped].sum(dtype=np.int64)),
         "trained_tokens": int(trained[dumped].sum(dtype=np.int64)),
     }
-    advice = advise(dump.root, dump.settings, lengths, trained)
+    advice = advise(dump.root, dump.settings, Sizes(lengths, trained))
     records = EngineRecord.load(dump.root), Origin.load(dump.root)
     return Description(dump.settings, *records, counts, advice)

@@ -7,12 +7,10 @@ from pathlib import Path
 
 from hsdump.core.terminal import printable
 from hsdump.dump.folder import Dump
-from hsdump.dump.plan import Plan
+from hsdump.dump.names import CARD, TRAINER_FLAGS
+from hsdump.exporting.card import GENERATED, Description, describe
 from hsdump.files.commit import commit_if_changed
-from hsdump.formats import speculators
-from hsdump.trainers.card import GENERATED, Description, describe
 
-CARD_FILE, FLAGS_FILE = "README.md", "trainer_flags.txt"
 _ATTEMPTS = 3
 
 
@@ -22,10 +20,9 @@ def finish_dump(root: Path) -> str:
     It may be called after a partial run, again, and by several workers at once.
     """
     dump = Dump(root)
-    if dump.settings.format == "speculators":
-        speculators.publish(dump, Plan(dump.root))
+    dump.format.publish(dump.plan)
     description = describe(dump)
-    for _ in range(_ATTEMPTS):  # our card may have replaced a newer one
+    for _ in range(_ATTEMPTS):  # another worker's newer card may just have been replaced
         _write_files(dump.root, description)
         written, description = description, describe(dump)
         if written.counts == description.counts:
@@ -35,8 +32,8 @@ def finish_dump(root: Path) -> str:
 
 def _write_files(root: Path, description: Description) -> None:
     if words := description.advice.words:
-        commit_if_changed(root, root / FLAGS_FILE, os.fsencode(shlex.join(words) + "\n"))
+        commit_if_changed(root, root / TRAINER_FLAGS, os.fsencode(shlex.join(words) + "\n"))
     with contextlib.suppress(FileNotFoundError):
-        if GENERATED.encode() not in (root / CARD_FILE).read_bytes():
+        if GENERATED.encode() not in (root / CARD).read_bytes():
             return  # the user's own
-    commit_if_changed(root, root / CARD_FILE, description.as_card().encode())
+    commit_if_changed(root, root / CARD, description.as_card().encode())

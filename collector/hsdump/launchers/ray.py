@@ -2,46 +2,54 @@
 
 import contextlib
 import logging
+import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import util
 from typing import Any
 
-from hsdump.config import RunConfig
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.core.terminal import log
 from hsdump.dump.folder import Dump
-from hsdump.dump.plan import Plan
-from hsdump.launchers.base import worker_settings
-from hsdump.launchers.ray_actor import COUNTS, DumpActor
-from hsdump.running.progress import Progress
+from hsdump.engines.options import EngineSettings
+from hsdump.launchers.base import portable_settings
+from hsdump.launchers.ray_actor import DumpActor
+from hsdump.running.job import Job, RunResult, conclude, plan_work, require_space
+from hsdump.running.progress import DumpProgress
+from hsdump.running.worker import WorkerSettings
 from hsdump.servers.vllm_command import gpus_per_engine
 
-MAX_BATCH_UNITS = 32  # an engine drains once per batch
+MAX_BATCH_UNITS = 32  # an engine runs dry at the end of each batch, so they are large
 BATCHES_PER_ACTOR = 2  # of what is left, so that the actors end together
 # When Ray kills an actor it would kill the server's guard too, and orphan the engine's processes.
 _ACTOR_ENVIRONMENT = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
-def dump_on_ray(config: RunConfig, dump: Dump, plan: Plan, units: Sequence[int]) -> Progress:
-    progress = Progress(int(plan.units.num_tokens[list(units)].sum()))
-    first_order_at = float("inf")
-    with _connected(config.ray_address), contextlib.closing(progress):
-        for outcome in _outcomes(config, worker_settings(config, dump), units):
-            if outcome["exit_status"]:
-                kind = (
-                    UsageError if outcome["exit_status"] == UsageError.exit_status else HsdumpError
-                )
-                raise kind(outcome["error"])
-            for name in COUNTS:
-                setattr(progress, name, getattr(progress, name) + int(outcome[name]))
-            first_order_at = min(first_order_at, time.monotonic() - outcome["seconds"])
-            progress.seconds = time.monotonic() - first_order_at
-            progress.start()
-            progress.advance(int(outcome["tokens"]))
-    return progress
+def run(job: Job, address: str | None) -> RunResult:
+    backlog, units = plan_work(job)
+    require_space(job, backlog, units)
+    progress = DumpProgress(backlog.num_tokens(units))
+    if units:
+        with _connected(address), contextlib.closing(progress):
+            _tally(_outcomes(job.worker, backlog.dump, units), progress)
+    return conclude(backlog.dump, units, progress)
+
+
+def _tally(outcomes: Iterable[dict[str, Any]], progress: DumpProgress) -> None:
+    first_order_at = math.inf
+    for outcome in outcomes:
+        if status := outcome["exit_status"]:
+            raise (UsageError if status == UsageError.exit_status else HsdumpError)(
+                outcome["error"]
+            )
+        for name in progress.TOTALS:
+            setattr(progress, name, getattr(progress, name) + int(outcome[name]))
+        first_order_at = min(first_order_at, time.monotonic() - outcome["seconds"])
+        progress.seconds = time.monotonic() - first_order_at
+        progress.start()
+        progress.advance(int(outcome["tokens"]))
 
 
 @contextlib.contextmanager
@@ -63,24 +71,24 @@ def _connected(address: str | None) -> Iterator[None]:
 
 
 def _outcomes(
-    config: RunConfig, settings: dict[str, Any], units: Sequence[int]
+    settings: WorkerSettings, dump: Dump, units: Sequence[int]
 ) -> Iterator[dict[str, Any]]:
     import ray.data
     from ray.data.exceptions import ExecutionTimeoutError
 
     nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-    num_actors, gpus = pool_shape(config, nodes, len(units))
+    num_actors, gpus = pool_shape(settings.engines, nodes, len(units))
     log(f"Ray actors: {num_actors}, " + (f"with {gpus} GPU each." if gpus else "with no GPU."))
-    batches = [{"units": batch} for batch in split(units, num_actors)]
+    batches = [{"units": batch} for batch in split_batches(units, num_actors)]
     dataset = ray.data.from_items(batches, override_num_blocks=len(batches))
     context = dataset.context
     context.enable_progress_bars = context.print_on_execution_start = False
     # Ray restarts actors without end, so this is what bounds a job that cannot get on.
-    waits = config.startup_timeout + config.timeout
-    context.execution_no_progress_timeout_s = waits * (config.max_restarts + 1)
+    waits = settings.engines.servers.startup_timeout + settings.engines.servers.timeout
+    context.execution_no_progress_timeout_s = waits * (settings.driver.max_restarts + 1)
     dataset = dataset.map(
         DumpActor,
-        fn_constructor_args=[settings | {"num_engines": 1}],
+        fn_constructor_args=[portable_settings(settings, dump) | {"num_engines": 1}],
         compute=ray.data.ActorPoolStrategy(size=num_actors, max_tasks_in_flight_per_actor=1),
         num_gpus=gpus or None,
         runtime_env={"env_vars": _ACTOR_ENVIRONMENT},
@@ -92,19 +100,21 @@ def _outcomes(
         raise HsdumpError(f"Ray gave up; the same command carries on from here. {error}") from None
 
 
-def pool_shape(config: RunConfig, gpus_by_node: Sequence[int], num_units: int) -> tuple[int, int]:
+def pool_shape(
+    engines: EngineSettings, gpus_by_node: Sequence[int], num_units: int
+) -> tuple[int, int]:
     """The number of actors, and the GPUs of each."""
-    gpus = gpus_per_engine(config.vllm_args) if any(gpus_by_node) else 0
+    gpus = gpus_per_engine(engines.servers.vllm_args) if any(gpus_by_node) else 0
     room = sum(count // gpus for count in gpus_by_node) if gpus else 1
     if not room:
         raise UsageError(
             f"--tensor-parallel-size {gpus} needs that many GPUs on one node; "
             f"the largest in the Ray cluster has {max(gpus_by_node)}"
         )
-    return min(config.num_engines or room, num_units), gpus
+    return min(engines.choice.num_engines or room, num_units), gpus
 
 
-def split(units: Sequence[int], num_actors: int) -> Iterator[list[int]]:
+def split_batches(units: Sequence[int], num_actors: int) -> Iterator[list[int]]:
     """Batches that shrink towards the end."""
     start = 0
     while left := len(units) - start:

@@ -1,0 +1,39 @@
+"""`run`, `plan` and `submit`: the one place that splits a flat config into components' settings."""
+
+from hsdump.config import RunConfig, SubmitConfig
+from hsdump.core.errors import UsageError
+from hsdump.core.options import given_values, split
+from hsdump.core.terminal import log
+from hsdump.launchers import local, ray, slurm
+from hsdump.launchers.options import LauncherOptions, SlurmOptions
+from hsdump.launchers.slurm import Submission
+from hsdump.planning.planner import PlanSettings
+from hsdump.planning.report import PlanReport, report_plan
+from hsdump.running.job import Job, RunResult
+from hsdump.running.metrics import serving_job_metrics
+from hsdump.running.options import MetricsOptions
+from hsdump.running.watching import Monitor
+
+
+def run(config: RunConfig) -> RunResult:
+    """Dump what is missing. Raises HsdumpError if the run cannot go on; nothing is lost by that."""
+    job, launcher = split(Job, given_values(config)), config.part(LauncherOptions)
+    with serving_job_metrics(Monitor(job.root), config.part(MetricsOptions)):
+        return ray.run(job, launcher.ray_address) if launcher.launcher == "ray" else local.run(job)
+
+
+def plan(config: RunConfig) -> PlanReport:
+    """Tokenize and plan, with no GPU and no weights. A run with these settings uses the plan."""
+    return report_plan(split(PlanSettings, given_values(config)))
+
+
+def submit(config: SubmitConfig, *, dry_run: bool = False) -> Submission:
+    """Submit what is pending. A dry run does all but call sbatch, so its script can be used."""
+    if config.regenerate:
+        raise UsageError("--regenerate needs a single process: run `generate` first, then submit")
+    if config.base_url or config.launcher != "local":
+        raise UsageError("each task starts its own engines: drop --base-url and --launcher")
+    if config.metrics_port:
+        log("Tasks serve no metrics. `hsdump status --metrics-port` serves those of the whole job.")
+    job = split(Job, given_values(config))
+    return slurm.submit_job(job, config.part(SlurmOptions), dry_run=dry_run)

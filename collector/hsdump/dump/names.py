@@ -1,0 +1,7 @@
+"""What lies in a dump's folder besides its records and its format's files."""
+
+PLAN, FAILURES = "plan", "failures"
+CARD, TRAINER_FLAGS, VOCAB = "README.md", "trainer_flags.txt", "vocab"
+REGENERATED, REGENERATED_RECEIPT = "regenerated.jsonl", ".regenerated.done"
+LOGS, SUBMISSIONS, WORKERS = "logs", "submissions", ".workers"
+DAMAGED = "damaged"

@@ -1,0 +1,30 @@
+"""Which engines a worker starts, and all that they need to know."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from hsdump.capture.options import CaptureOptions, ChannelOptions
+from hsdump.core.options import ModelOptions, Options
+from hsdump.servers.options import ServerOptions
+from hsdump.tokens.options import LengthOptions
+
+
+class EngineOptions(Options):
+    help_group = "Engines"
+
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """auto takes vLLM where it is installed and there is a GPU."""
+    num_engines: PositiveInt | None = None
+    """Engines on this machine, or on Ray. Default: one per tensor-parallel group of GPUs."""
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    choice: EngineOptions
+    model: ModelOptions
+    capture: CaptureOptions
+    length: LengthOptions
+    servers: ServerOptions
+    channel: ChannelOptions

@@ -1,0 +1,100 @@
+"""Rows' ids: making one from a row's content, and a table on disk of those that are taken."""
+
+import contextlib
+import errno
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+_ID_BYTES = 12
+_CACHE_KIB = 32 * 1024
+
+
+class Holder(NamedTuple):
+    """Who has an id."""
+
+    source: int | None  # the first row with it in this input, if there was one yet
+    row: int | None
+    planned_index: int | None  # its conversation in an earlier part, if any
+    token_hash: bytes | None
+
+
+@contextlib.contextmanager
+def database(path: Path | None = None) -> Iterator[sqlite3.Connection]:
+    """A scratch file, by default in $TMPDIR, so that memory does not grow with the input.
+
+    It has no journal, no syncs, and no locks for NFS to refuse.
+    """
+    try:
+        uri = f"{path.as_uri()}?nolock=1" if path else ""
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+            for pragma in ("journal_mode=OFF", "synchronous=OFF"):
+                connection.execute(f"PRAGMA {pragma}")
+            if path:  # the planner looks far more up than the others
+                connection.execute(f"PRAGMA cache_size=-{_CACHE_KIB}")
+            yield connection
+    except sqlite3.OperationalError as error:
+        number = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
+        message = str(error) if path else f"cannot keep the ids in $TMPDIR: {error}"
+        raise OSError(number, message) from error
+    finally:
+        if path:
+            path.unlink(missing_ok=True)
+
+
+class Ids:
+    """The ids of the rows read so far."""
+
+    def __init__(
+        self, connection: sqlite3.Connection, planned: Iterable[tuple[str, int, bytes]] = ()
+    ) -> None:
+        """`planned` has the id, index and token hash of each conversation of a plan."""
+        self._run = connection.cursor().execute
+        self._run(
+            "CREATE TABLE ids (key PRIMARY KEY, source, row, planned_index, token_hash, repeats) "
+            "WITHOUT ROWID"
+        )
+        connection.executemany(
+            "INSERT INTO ids VALUES (?, NULL, NULL, ?, ?, 0)",
+            ((_key(name), index, token_hash) for name, index, token_hash in planned),
+        )
+
+    def take(self, name: str, source: int, row: int) -> Holder | None:
+        """Give the id to this row, unless an earlier row has it. Return who had it before."""
+        key = _key(name)
+        insert = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?, NULL, NULL, 0)"
+        if self._run(insert, (key, source, row)).rowcount:
+            return None
+        select = "SELECT source, row, planned_index, token_hash FROM ids WHERE key=?"
+        holder = Holder(*self._run(select, (key,)).fetchone())
+        if holder.row is None:
+            self._run("UPDATE ids SET source=?, row=? WHERE key=?", (source, row, key))
+        return holder
+
+    def take_numbered(
+        self, stem: str, source: int, row: int, first_number: int = 1
+    ) -> tuple[str, Holder | None]:
+        """Take the first of `stem`, `stem-1`, `stem-2`... that no earlier row has."""
+        name, key = stem, (_key(stem),)
+        while (holder := self.take(name, source, row)) and holder.row is not None:
+            self._run("UPDATE ids SET repeats=repeats+1 WHERE key=?", key)
+            (repeats,) = self._run("SELECT repeats FROM ids WHERE key=?", key).fetchone()
+            name = f"{stem}-{first_number + repeats - 1}"
+        return name, holder
+
+
+def _key(name: str) -> bytes:
+    return xxhash.xxh3_128_digest(name.encode())
+
+
+def content_hash(content: Any, *, sort_keys: bool = True) -> bytes:
+    return xxhash.xxh3_128_digest(json.dumps(content, sort_keys=sort_keys, default=str).encode())
+
+
+def content_id(digest: bytes) -> str:
+    """For a row without an id. It is the same in any file and at any position."""
+    return digest[:_ID_BYTES].hex()

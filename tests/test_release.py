@@ -1,0 +1,105 @@
+"""What version 0.1 (commit 9853a54) offered still works, and its dumps open and resume."""
+
+import json
+import runpy
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import hsdump
+from hsdump.cli.main import main
+from hsdump.launchers.slurm_script import STOPPED_STATUS
+from support.releases import CASES, dump_case, public_surface, state_bytes
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(FIXTURES / "dumps" / "v1-every-format.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def test_every_command_flag_name_and_default_is_still_there():
+    released = (FIXTURES / "release" / "surface.txt").read_text().splitlines()
+    assert len(released) > 700
+    assert sorted(set(released) - set(public_surface())) == []
+
+
+def assert_same_dump(ours, theirs):
+    """Other processors round otherwise, so the values may differ by one step of their type."""
+    sizes = [
+        {name: len(data) for name, data in state_bytes(root).items()} for root in (ours, theirs)
+    ]
+    assert sizes[0] == sizes[1] and hsdump.verify(ours).faults == []
+    step = {"fp8": 2**-3, "fp32": 1e-4}.get(theirs.parent.suffix[1:], 2**-7)
+    for item, wanted in zip(hsdump.open(ours), hsdump.open(theirs), strict=True):
+        assert item.pop("conversation_id") == wanted.pop("conversation_id")
+        for key in ("input_ids", "loss_mask"):
+            assert torch.equal(item.pop(key), wanted.pop(key))
+        torch.testing.assert_close(item, wanted, rtol=step, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_same_input_gives_the_same_dump_and_a_half_done_one_resumes(work, tmp_path, case):
+    whole, half = (work / "released" / case / name for name in ("whole", "half"))
+    assert hsdump.verify(whole).faults == []
+    assert dump_case(work, tmp_path / "fresh", case).complete
+    assert_same_dump(tmp_path / "fresh", whole)
+    for name in ("dump.json", "engine.json"):  # so that the release can resume ours too
+        ours, theirs = (
+            json.loads((root / name).read_text()) for root in (tmp_path / "fresh", whole)
+        )
+        assert ours.keys() >= theirs.keys()
+
+    resumed = shutil.copytree(half, tmp_path / "resumed")
+    result = dump_case(work, resumed, case)
+    assert result.complete and 0 < result.conversations < 4
+    assert state_bytes(resumed).items() > state_bytes(half).items()
+    assert_same_dump(resumed, whole)
+
+
+def test_a_batch_script_that_the_release_wrote_still_runs(work, tmp_path, monkeypatch):
+    root = shutil.copytree(work / "released" / "shards.bf16" / "half", tmp_path / "dump")
+    job = json.loads((FIXTURES / "release" / "submission.json").read_text())
+    job["settings"] |= {"model": str(work / "model"), "output_dir": str(root)}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    monkeypatch.setattr(sys, "argv", ["task", str(tmp_path / "job.json"), "0"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_module("hsdump.cluster.task", run_name="__main__")
+    assert_same_dump(root, work / "released" / "shards.bf16" / "whole")
+    assert STOPPED_STATUS == 138  # on which those scripts requeue
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("status {half}", 0),
+        ("show {half} --json", 0),
+        ("info {half}", 0),
+        ("verify {whole}", 0),
+        ("verify {half}", 1),
+        ("export {whole} --format modelopt --output-dir {new}", 0),
+        ("export {half} --format modelopt --output-dir {new}", 1),
+        ("vocab {half} --size 8 --format modelopt --output-dir {new}", 0),
+        ("vocab {half} --size 8 --format eagle", 2),
+        ("plan {job} --output-dir {new}", 0),
+        ("plan {job} --output-dir {new} --max-seq-len 4", 1),
+        ("run {job} --output-dir {new} --deadline 0s", 1),
+        ("run {job} --output-dir {whole} --layers 1", 2),
+        ("run {job} --output-dir {new} --dtype int3", 2),
+        ("submit {job} --output-dir {new} --dry-run", 0),
+        ("show {whole} no-such-id", 2),
+        ("status {new}", 2),
+    ],
+)
+def test_exit_statuses(work, tmp_path, line, status):
+    places = {name: work / "released" / "shards.bf16" / name for name in ("whole", "half")}
+    job = f"--model {work}/model --input-file {work}/rows.jsonl --engine transformers"
+    assert main(line.format(**places, job=job, new=tmp_path / "new").split()) == status
