@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -q
 GPU_PYTHON ?= python3
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
 
-.PHONY: demo test quick lint e2e test-models check-vllm check-release test-gpu bench
+.PHONY: setup docs demo test quick lint e2e test-models check-vllm check-release test-gpu bench
 
 ifeq ($(ENGINE),transformers)
 demo: $(VENV)/.base
@@ -23,9 +23,14 @@ endif
 demo:
 	$(BIN)/hsdump run --config configs/demo-cpu.yaml --engine $(ENGINE) --output-dir out/demo-$(ENGINE)
 
+setup: $(VENV)/.dev
+
+docs: $(VENV)/.dev
+	$(BIN)/python scripts/write_reference.py
+
 test: $(VENV)/.dev
 	scripts/install_system_packages.sh
-	$(PYTEST) -n 2 --dist loadgroup
+	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
 	PYTHONPATH=$(VENV)/transformers-4 $(PYTEST) -n 2 tests/tokens
 	PYTHONPATH=$(VENV)/transformers-5 $(PYTEST) -n 2 tests/tokens
 

@@ -66,7 +66,9 @@ def make_dump(folder: Path, lengths: np.ndarray, width: int, shard_size: int) ->
     EngineRecord(engine="random numbers", norm=norm).claim(root)
     dump, states = Dump(root), torch.randn(4, int(lengths.max()), width, dtype=torch.bfloat16)
     for unit in range(len(plan.units)):
-        order = Order.for_pass(dump, unit, 0, plan.read_unit(unit), norm, share_prefixes=True)
+        order = Order.for_pass(
+            dump.format, unit, 0, plan.read_unit(unit), norm, share_prefixes=True
+        )
         writer = UnitWriter(order)
         for slot in range(len(order.conversations)):
             writer.add(slot, dict(zip(order.layout.slots, states, strict=True)))

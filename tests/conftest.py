@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,9 @@ os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
 os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # importing trl would silence the servers' logs
 # On the CPU this runs the worker inside the engine's process, which saves a quarter of a start.
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parent / "support" / "quick_start")])
+)
 # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -28,9 +32,16 @@ def smol_server():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep a file's tests on one worker, and also all that share SmolLM2's servers."""
+    """Keep a file's tests on one worker, and also all that share SmolLM2's servers.
+
+    The groups that start vLLM go first, so that the workers end together.
+    """
+    groups = {}
     for item in items:
+        shares = "smol_server" in item.fixturenames or item.path.parent.name == "generation"
+        groups[item] = "servers" if shares else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(groups[item]))
         if item.get_closest_marker("slow") or item.get_closest_marker("vllm"):
             item.add_marker(pytest.mark.timeout(SLOW_TEST_SECONDS))
-        shares = "smol_server" in item.fixturenames or item.path.parent.name == "generation"
-        item.add_marker(pytest.mark.xdist_group("servers" if shares else item.path.stem))
+    long = {groups[item] for item in items if item.get_closest_marker("vllm")}
+    items.sort(key=lambda item: (groups[item] != "servers", groups[item] not in long))

@@ -38,7 +38,7 @@ class RunConfig(
 
     first_flags: ClassVar[tuple[str, ...]] = ("layers", "format", "limit")
 
-    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 
         def __init__(
             self,
@@ -67,7 +67,7 @@ class SubmitConfig(SlurmOptions, RunConfig):
 
     first_flags = (*RunConfig.first_flags, "tasks", "partition", "time")
 
-    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 
         def __init__(
             self,

@@ -141,7 +141,7 @@ class Attempts:
         if answer.error:
             self._logger.warning("hsdump: attempt %s failed: %s", key, answer.error.detail)
         try:
-            # Without a meta file nobody waits, and any request could litter the folder.
+            # With no meta file nobody waits for a receipt, and a stray request must leave none.
             if self._channel.meta_path(key).exists():
                 self._channel.answer(key, answer)
         except (HsdumpError, OSError) as error:

@@ -56,7 +56,7 @@ class LegacyChannel:
         try:
             meta = read_message(self._meta_file, LegacyMeta)
             last = self._last
-            # A request that waited in the queue shows up as its rival finishes.
+            # A queued request first appears when the one before it ends, and those overlapped too.
             if last and last.meta == meta and last.request_id in others | self._just_finished:
                 self._retract(last)
                 raise ChannelError(_OVERLAP)

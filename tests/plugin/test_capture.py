@@ -1,10 +1,12 @@
 """The plugin on real vLLM, against Transformers. `make test-gpu` runs this file on both runners."""
 
+import asyncio
 import json
 import os
 import socket
 import time
 import urllib.request
+from unittest import mock
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -12,8 +14,9 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.capture.channel import KEY_ARG, POSITION_ARG, Channel, Meta
+from hsdump.capture.channel import KEY_ARG, POSITION_ARG, Channel, Meta, new_key
 from hsdump.capture.order import Order
+from hsdump.engines.vllm_engine import VllmEngine
 from hsdump.states.conversation import Conversation
 from support.data import (
     assert_matches_transformers,
@@ -86,6 +89,26 @@ def test_short_conversations_share_requests(server, tmp_path):
 
 
 def test_evicted_prefixes_cost_no_row(server, tmp_path):
+    """Somebody else's long prompts fill the cache between two that share a prefix."""
+    prefix, (first, second) = random_tokens(512), (random_tokens(40, seed) for seed in (1, 2))
+    rows = [token_row("first", prefix + first), token_row("second", prefix + second)]
+    complete_prompts = VllmEngine._complete
+
+    async def then_evict(engine, prompts, *rest):
+        await complete_prompts(engine, prompts, *rest)
+        for seed in (3, 4):
+            await asyncio.to_thread(
+                complete, server, random_tokens(1000, seed), None, cache_salt=new_key()
+            )
+
+    kept = dump_and_check(server, tmp_path / "kept", rows, max_inflight=1)
+    with mock.patch.object(VllmEngine, "_complete", then_evict):
+        evicted = dump_and_check(server, tmp_path / "evicted", rows, max_inflight=1)
+    assert (kept.computed_tokens, evicted.computed_tokens) == (512 + 80, 2 * 512 + 80)
+    assert kept.bytes == evicted.bytes
+
+
+def test_more_prefixes_at_once_than_the_cache_holds(server, tmp_path):
     rows = [
         row
         for seed in (1, 2, 3)

@@ -36,7 +36,8 @@ def dump_and_check(folder, model, rows=ROWS, **options):
     assert_matches_transformers(folder / "dump", rows)
 
 
-def test_experts_with_tensor_parallelism(tmp_path):
+def test_experts_with_tensor_parallelism(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEEP_SPAWN", "1")
     # In float32, since rounding makes a random router choose other experts.
     model = tiny_model("qwen3_moe", dtype="float32")
     dump_and_check(tmp_path, model, vllm_args=[*CHUNKED, "-tp", "2", "--dtype", "float32"])

@@ -85,7 +85,9 @@ def miswrite(source, root, change, **settings):
     dump = Dump(root)
     for unit in range(len(plan.units)):
         conversations = plan.read_unit(unit)
-        writer = UnitWriter(Order.for_pass(dump, unit, 0, conversations, reader.norm(), False))
+        writer = UnitWriter(
+            Order.for_pass(dump.format, unit, 0, conversations, reader.norm(), False)
+        )
         for position, conversation in enumerate(conversations):
             slots = reader.slots(unit, conversation)
             writer.add(position, slots | change(slots, conversation))

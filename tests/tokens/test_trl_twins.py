@@ -35,16 +35,20 @@ WRITTEN_BY_THE_MODEL = {
     "muse": r" to=user|(?<=<\|eom\|>)<\|start\|>assistant",
 }
 # Where the twin's mask differs, by template and chat: text only we train, text only it trains.
-# docs/masks.md gives the reasons.
 DIFFERENCES = [
+    # The twin trains an EOS after the last <|end|>, where the model has already stopped.
     ("phi3|phi3_5|phi4_mini|phi4_mini_reasoning", ".*", "", "</s>"),
+    # The prompt closes the think block by default, but the rendered reasoning is the assistant's.
     ("laguna|laguna_v2|qwen3_5_nothink", ".*reasoning", "(Some|More)thought.", ""),
+    # The twin trains an empty text part, which comes from the empty `content` beside a call.
     ("inkling", "tool|tool_last", "", r"<\|content_text\|><\|end_message\|><\|message_model\|>"),
 ]
 # Where the twin renders other text: what to take out of our trained text, and out of the twin's.
 TEXT_DIFFERENCES = [
+    # The twin adds a stop token where the stock template prints none.
     ("glm.*", ".*", "", r"<\|(user|observation)\|>$"),
     ("glm.*", "two_answers", "", r"<\|user\|>"),
+    # The stock template ends the last turn with the EOS token.
     ("olmo3_instruct.*", ".*", "</s>$", r"<\|im_end\|>$"),
     ("qwen3_5_nothink", "earlier_reasoning", "Morethought.", ""),
 ]
@@ -107,6 +111,7 @@ def compare(name, chat, tokenizer, encoded, twin):
         found = [squeezed(runs(tokenizer, ids, pairs, only)) for only in ((1, 0), (0, 1))]
         ours, theirs = without_listed(DIFFERENCES, name, chat, *found)
         if chat == "tool" and "dropped_tool_call" in encoded.notes:
+            # The twin trains the end of a turn that is left empty, which would teach empty answers.
             theirs = re.sub(END_TOKEN, "", theirs, count=1)
         assert (ours, theirs) == ("", ""), chat
         return "listed" if any(found) else "equal"

@@ -122,7 +122,7 @@ class Channel:
         self._write(self.receipt_path(key), answer)
 
     def answered(self) -> set[str]:
-        # A listing, since NFS caches that a name does not exist.
+        # Not `exists`: NFS would go on saying no for a while after the file has appeared.
         names = os.listdir(self.folder)
         return {name.removesuffix(".receipt") for name in names if name.endswith(".receipt")}
 

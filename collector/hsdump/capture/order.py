@@ -9,8 +9,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from hsdump.codecs.base import CodecName
-from hsdump.dump.folder import Dump
-from hsdump.formats.base import FORMATS, FormatName
+from hsdump.formats.base import FORMATS, Format, FormatName
 from hsdump.formats.contents import Output
 from hsdump.states.conversation import Conversation
 from hsdump.states.layout import Layout, StateSpec
@@ -27,14 +26,14 @@ class Order(BaseModel):
     final_state: bool
     dtype: CodecName
     hidden_size: int
-    norm: FinalNorm | None = None  # without it, a shard stores the last state twice
+    norm: FinalNorm | None = None  # without it, a shard also stores the normed last state
     share_prefixes: bool = False
     conversations: list[Conversation] = Field(min_length=1)
 
     @classmethod
     def for_pass(
         cls,
-        dump: Dump,
+        format: Format,
         unit: int,
         number: int,
         conversations: Sequence[Conversation],
@@ -42,12 +41,11 @@ class Order(BaseModel):
         share_prefixes: bool,
     ) -> Self | None:
         """What is left to write for a pass. None when an earlier attempt wrote every file."""
-        format = dump.format
         files, left = format.unwritten(unit, number, conversations)
         if not left:
             return None
         return cls(
-            root=dump.root,
+            root=format.root,
             files=files,
             format=format.name,
             norm=norm if format.file_per_unit else None,

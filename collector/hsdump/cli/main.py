@@ -5,7 +5,6 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from hsdump.core.errors import HsdumpError
 from hsdump.core.terminal import log
@@ -28,31 +27,50 @@ COMMANDS = {
 }
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
+def command_parser(name: str) -> argparse.ArgumentParser:
+    """Imports only this command, so that --help answers at once."""
+    module = importlib.import_module(f"hsdump.cli.{name}")
     parser = argparse.ArgumentParser(
-        prog="hsdump", description="Dump a model's hidden states to train drafters."
+        f"hsdump {name}", description=COMMANDS[name], allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=_version())
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    own, passed_on = list(argv), []
-    passes_unknown = False
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if own[:1] != [name]:
-            continue  # only the chosen command is imported, so that --help answers at once
-        module = importlib.import_module(f"hsdump.cli.{name}")
-        module.configure(command)
-        command.set_defaults(execute=module.execute)
-        passes_unknown = getattr(module, "PASSES_UNKNOWN_FLAGS", False)
-        if command.get_default("vllm_args") is not None and "--" in own:
-            own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
-    args, unknown = parser.parse_known_args(own) if passes_unknown else (parser.parse_args(own), [])
+    module.configure(parser)
+    passes_unknown = getattr(module, "PASSES_UNKNOWN_FLAGS", False)
+    parser.set_defaults(execute=module.execute, passes_unknown=passes_unknown)
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    name, *own = argv or [""]
+    if name not in COMMANDS:
+        overview = _overview()
+        overview.parse_args(argv)  # prints the help, the version or an error, and exits
+        overview.error("the command must come first")
+    parser, passed_on = command_parser(name), []
+    if parser.get_default("vllm_args") is not None and "--" in own:
+        own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
+    if parser.get_default("passes_unknown"):
+        args, unknown = parser.parse_known_args(own)
+    else:
+        args, unknown = parser.parse_args(own), []
     if unknown or passed_on:
         args.vllm_args = unknown + passed_on
     return args
 
 
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hsdump", description="Dump a model's hidden states to train drafters."
+    )
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
 def _version() -> str:
+    from importlib import metadata
+
     try:
         return metadata.version("hsdump")
     except metadata.PackageNotFoundError:

@@ -1,7 +1,7 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.compat.send import SendConfig, send
+from hsdump.compat.options import SendConfig
 from hsdump.core.terminal import log
 
 
@@ -10,7 +10,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    result = send(read_flags(args, SendConfig))
+    config = read_flags(args, SendConfig)
+    from hsdump.compat.send import send
+
+    result = send(config)
     outcomes = [f"{count:,} {name}" for name, count in sorted(result.rows.items()) if count]
     print(f"{result.rows.total():,} rows: {', '.join(outcomes) or 'the input is empty'}.")
     if result.missing_files:

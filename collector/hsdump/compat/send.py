@@ -10,17 +10,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from pydantic import PositiveInt, SecretStr
-
 from hsdump.capture.channel import Channel, ServerInfo
-from hsdump.capture.options import ChannelOptions
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault
+from hsdump.compat.options import SendConfig
 from hsdump.core.errors import UsageError
-from hsdump.core.options import ModelOptions, Name, given_values
+from hsdump.core.options import ModelOptions, given_values
 from hsdump.core.tasks import run_to_end
 from hsdump.core.terminal import log
-from hsdump.dump.options import ShareOptions
 from hsdump.dump.record import DumpRecord
 from hsdump.engines.vllm_engine import VllmEngine
 from hsdump.files.commit import make_folder, remove_dead_temps, storage_errors
@@ -32,42 +29,18 @@ from hsdump.inputs.records import Record
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import read_records
 from hsdump.running.driver import Driver
-from hsdump.running.options import DriverOptions
 from hsdump.running.progress import DumpProgress
 from hsdump.running.work import Work
-from hsdump.servers.options import ServerOptions, Url
+from hsdump.servers.options import ServerOptions
 from hsdump.servers.remote import RemoteServer
 from hsdump.states.conversation import Conversation
 from hsdump.states.layout import StateSpec
 from hsdump.states.norm import FinalNorm
 from hsdump.tokens.encoder import Encoder
-from hsdump.tokens.options import TemplateOptions, TokenOptions
+from hsdump.tokens.options import TokenOptions
 
 UNIT_CONVERSATIONS = 16
 LOGGED_ROWS = 20
-
-
-class SendConfig(DriverOptions, ChannelOptions, ShareOptions, TemplateOptions):
-    first_flags = ("model", "base_url")
-
-    input_file: Path
-    """A JSONL file; with several shards, a folder of train-%05d-%05d.jsonl."""
-    output_dir: Path
-    """Gets train-%05d-%05d/<id>.pt."""
-    model: Name | None = None
-    """The served name. Default: the server's model."""
-    model_card: Name | None = None
-    """Where the tokenizer is. Default: the served model."""
-    base_url: Url = "http://localhost:8000/v1"
-    """A server started with `hsdump serve`."""
-    openai_api_key: SecretStr | None = None
-    """The server's key. Default: $VLLM_API_KEY, else $OPENAI_API_KEY."""
-    max_seq_len: PositiveInt = 3072
-    """Longer conversations are skipped."""
-    debug_max_num_conversations: PositiveInt | None = None
-    """Take only the first N rows of each input file."""
-    trust_remote_code: bool = False
-    """Let the tokenizer's repository run its own Python code."""
 
 
 @dataclass
@@ -209,7 +182,7 @@ class _Reader:
 
     def _read(self, record: Record, names: "_Names") -> tuple[str, Conversation]:
         data = record.load()
-        # The script knows no `id` column, and a rerun must find the files that it wrote.
+        # ModelOpt's script ignores an `id` column, and our names must match its files.
         given = row_id({key: data[key] for key in data if key.lower() != "id"}, self._columns)
         conversation_id = f"{record.row:08d}" if given is None else given
         name = names.take(conversation_id)

@@ -31,7 +31,7 @@ class Failure:
 @dataclass(frozen=True)
 class Survey:
     committed: dict[int, list[Path]]  # each unit's commits
-    partial: dict[int, set[int]]  # for committed units that lack conversations: those they have
+    partial: dict[int, set[int]]  # the indexes that each incomplete unit does hold
     failures: dict[int, Failure]  # by conversation index
 
     def is_complete(self, unit: int) -> bool:

@@ -1,7 +1,7 @@
 """Reading a dump's plan: its units, their conversations, and the ledger of input rows.
 
 The plan is a series of parts, `plan/0000/`, `plan/0001/` and so on. A part is never edited.
-docs/planning.md describes the files.
+plan_part.py describes the files.
 """
 
 import contextlib
@@ -173,7 +173,7 @@ def _conversation(index: int, id: str, input_ids: bytes, loss_mask: bytes) -> Co
 def _parquet(path: Path) -> Iterator[Any]:
     with (
         _reading(path),
-        path.open("rb") as raw,  # Arrow's own files take only UTF-8 names
+        path.open("rb") as raw,  # Arrow cannot open a path that is not UTF-8
         pq.ParquetFile(raw, page_checksum_verification=True, pre_buffer=False) as file,
     ):
         yield file

@@ -1,4 +1,12 @@
-"""The files of a plan part: their names, their columns, and what part.json holds."""
+"""The files of a plan part: their names, their columns, and what part.json holds.
+
+Unit numbers and indexes run on from one part to the next. With n = unit - first_unit, a unit is row
+n of UNITS, and row group n % units_per_file of token file n // units_per_file, in the order in
+which a shard stores it. Row n of CATALOG is conversation first_index + n.
+
+Only the last part's LEDGER is current. It has the input's rows in order, then the planned
+conversations that the input lacks, so every index occurs exactly once.
+"""
 
 from typing import Any
 
@@ -14,6 +22,7 @@ UNITS_SCHEMA = pa.schema(
     (name, pa.int64())
     for name in ("num_conversations", "num_tokens", "num_trained", "num_stored_rows")
 )
+# A little-endian int32 per token, and a byte of mask.
 TOKENS_SCHEMA = pa.schema(
     {"index": pa.int64(), "id": pa.string(), "input_ids": pa.binary(), "loss_mask": pa.binary()}
 )
@@ -24,17 +33,17 @@ LEDGER_SCHEMA = pa.schema(
     {
         "file": pa.string(),
         "row": pa.int64(),
-        "id": pa.string(),
+        "id": pa.string(),  # the row's own, or null
         "status": pa.string(),
         "reason": pa.string(),
         "detail": pa.string(),
-        "conversation_id": pa.string(),
+        "conversation_id": pa.string(),  # this and the index are null for a row that is not used
         "index": pa.int64(),
         "num_tokens": pa.int32(),
         "num_trained": pa.int32(),
-        "notes": pa.string(),
-        "row_hash": pa.binary(),
-        "token_hash": pa.binary(),
+        "notes": pa.string(),  # keys of NOTES, joined by commas
+        "row_hash": pa.binary(),  # XXH3-128 of the id and the parsed row
+        "token_hash": pa.binary(),  # XXH3-128 of the big-endian ids, then the mask
     }
 )
 

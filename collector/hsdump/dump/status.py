@@ -20,6 +20,8 @@ STATUSES = ("dumped", "pending", "skipped", "invalid", "failed")
 
 @dataclass(frozen=True)
 class Status:
+    """The counts of `hsdump status`."""
+
     rows: int  # the sum of the next five
     dumped: int
     pending: int
@@ -39,7 +41,7 @@ class Status:
 def status(root: str | os.PathLike[str]) -> Status:
     """Count a dump's rows. Safe while it is being written."""
     dump = Dump(Path(root))
-    survey = dump.survey()  # first, so that the plan has every unit that it lists
+    survey = dump.survey()  # before the plan, which a running job may extend
     plan = Plan(dump.root)
     last = plan.parts[-1] if plan.parts else None
     counts, reasons = (last.counts, dict(last.reasons)) if last else ({}, {})

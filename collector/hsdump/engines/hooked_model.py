@@ -100,7 +100,7 @@ def _load(options: ModelOptions, adapter: str | None, device: str) -> torch.nn.M
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, adapter).get_base_model()
-        # The LM head is never run. Some classes name themselves as their base.
+        # Drop the LM head. For some classes `base_model` is the whole model, head included.
         body = model.model if model.base_model is model else model.base_model
         return body.to(device).eval()
     except ImportError as error:

@@ -50,7 +50,7 @@ class PluginSetup(BaseModel):
             raise UsageError("--additional-config must be one JSON object") from None
         config["hsdump"] = self.graph_key()
         flags = ["--worker-cls", WORKER_CLASS, "--additional-config", json.dumps(config)]
-        if self.skip_blocks:  # what such a model samples means nothing
+        if self.skip_blocks:  # without its last blocks the model writes nonsense
             flags += ["--override-generation-config", '{"max_new_tokens": 1}']
         # ModelOpt's requests carry no salt, and a cached token has no states.
         return [*flags, "--no-enable-prefix-caching"] if self.legacy_meta_file else flags

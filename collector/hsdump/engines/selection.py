@@ -89,7 +89,7 @@ def _own_server(
     env = setup.environment()
     if longest == facts.max_positions:
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
-    if facts.multimodal:  # the other towers stay unloaded; such a model may need its tokenizer
+    if facts.multimodal:  # leaves the vision and audio encoders out, but needs the tokenizer
         defaults += ["--language-model-only"]
     elif not generates:
         defaults += ["--skip-tokenizer-init"]

@@ -32,7 +32,7 @@ from hsdump.states.conversation import Conversation, common_prefix
 MAX_INFLIGHT = 512
 SENT_STEPS = 5  # two that run at once, a full batch for the next, and two to cover HTTP's delay
 QUEUED_STEPS = SENT_STEPS + 1  # the next order is ready before the window has room for it
-OPEN_STEPS, OPEN_ORDERS = 32, 4  # uncommitted work stays under one of these
+OPEN_STEPS, OPEN_ORDERS = 32, 4  # a new order needs uncommitted work below either limit
 BUNDLES_PER_STEP = 8
 POLL_SECONDS = 0.01
 PROBE_ANSWER_SECONDS = 3
@@ -148,7 +148,7 @@ class VllmEngine:
             load.queued -= cost
             advance(sum(len(conversations[position]) for position in positions))
 
-        # A request has one salt, so only conversations that share their rows can share it.
+        # A request has one cache salt, so conversations are bundled only if they may share rows.
         requests = _bundle(conversations, self.info.step_tokens // BUNDLES_PER_STEP if share else 0)
         if isolated:
             for positions in requests:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-FEWEST_REQUESTS = 4  # however long they are, the next ones must be there when one ends
+FEWEST_REQUESTS = 4  # even of very long prompts, so that vLLM always has the next one waiting
 
 
 class Window:

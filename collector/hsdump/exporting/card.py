@@ -91,7 +91,7 @@ def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, 
 
 def describe(dump: Dump) -> Description:
     """Reads the plan and the folder's listing, and no state."""
-    survey = dump.survey()  # first, so that the plan holds every unit of it
+    survey = dump.survey()  # before the plan, which a running job may extend
     catalog = Plan(dump.root).catalog(["unit", "num_tokens", "num_trained"])
     units, lengths, trained = (column.to_numpy() for column in catalog.columns)
     dumped = survey.is_dumped(units)

@@ -43,7 +43,7 @@ class ExportResult:
 def export(config: ExportConfig) -> ExportResult:
     """Write what the source has and the output lacks. A damaged unit is left out and reported."""
     source = Dump(config.dump)
-    in_source = source.survey()  # first: the plan and the engine's record precede any state
+    in_source = source.survey()  # first, so that the plan and record read next cover it
     plan, record = Plan(source.root), EngineRecord.load(source.root)
     if not in_source.committed:
         raise UsageError(f"{source.root} holds no states yet: fill it with `hsdump run`")
@@ -110,7 +110,7 @@ class _Copier:
             unknown = Failure(unit, "not_in_source", "the source lacks it")
             target.record_failure(index, self._in_source.failures.get(index, unknown))
         shares = bool(self.plan.units.shared_prefixes[unit])
-        while order := Order.for_pass(target, unit, len(passes), todo, self._norm, shares):
+        while order := Order.for_pass(target.format, unit, len(passes), todo, self._norm, shares):
             faults = self._write(unit, order)
             for index, fault in faults.items():
                 target.record_failure(index, Failure(unit, fault.reason, fault.detail))

@@ -33,7 +33,7 @@ class ExportConfig(ShareOptions):
     ignore_free_space: bool = False
     """Start even when the export seems not to fit."""
 
-    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 
         def __init__(
             self, *, dump: PathLike, output_dir: PathLike, format: str, **settings: Any
@@ -52,6 +52,6 @@ class VocabConfig(Options):
     output_dir: Path | None = None
     """Where the files go. Default: a speculators dump's own folder, else its vocab/."""
 
-    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 
         def __init__(self, *, dump: PathLike, size: int, **settings: Any) -> None: ...

@@ -133,7 +133,7 @@ def _is_dead(path: Path) -> bool:
         return time.time() - changed > FOREIGN_TEMP_SECONDS
     try:
         owner = psutil.Process(int(pid))
-        # A process younger than the file has merely inherited the pid.
+        # A process that started after the file was written has only been given the same pid.
         reused = owner.create_time() > changed + 60
         return reused or owner.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -52,7 +52,7 @@ class GenerateConfig(JobOptions, RewriteOptions, PromptOptions, RowOptions, Inpu
     keep_order: bool = False
     """Write rows in input order, not as they finish."""
 
-    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 
         def __init__(
             self,
@@ -81,7 +81,7 @@ class BatchConfig(JobOptions):
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """The port of the metrics."""
 
-    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 
         def __init__(self, *, input_file: PathLike, **settings: Any) -> None: ...
 
@@ -102,7 +102,7 @@ class ReadoutConfig(JobOptions, SamplingOptions, PromptOptions):
     strict: bool = False
     """Exit with 1 when any row is invalid."""
 
-    if TYPE_CHECKING:  # the constructor takes more types than the fields then hold
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 
         def __init__(
             self, *, input_file: PathLike, output_file: PathLike, **settings: Any

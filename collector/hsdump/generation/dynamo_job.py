@@ -79,7 +79,7 @@ class DynamoJob(BatchJob):
             except RefusedError as refusal:
                 if "context length" not in str(refusal):
                     raise
-        # None means the room left. vLLM 0.26 refuses more than that; later ones, the context.
+        # vLLM refuses a limit that does not fit the context. None asks for the room that is left.
         return await endpoint.client.post("/v1/chat/completions", body | {_LIMIT: None})
 
     def _count(self, text: str, given: Any) -> int:

@@ -26,7 +26,7 @@ from hsdump.inputs.sources import Source, find_sources
 from hsdump.servers.base import Server
 from hsdump.servers.client import RefusedError
 
-# A sample's later requests step the seed by this, or each would repeat the first one's noise.
+# Each further request of a sample adds this to the seed, so that it draws new random numbers.
 _SEED_STRIDE = 2**40
 
 

@@ -106,7 +106,7 @@ async def keep_log(
         await asyncio.sleep(LOG_SECONDS)
         fields = line()
         log(f"progress {json.dumps(fields)}")
-        with contextlib.suppress(HsdumpError):  # a full disk is for the output to report
+        with contextlib.suppress(HsdumpError):  # writing the output will report a full disk
             append_line(path, fields)
         for endpoint in endpoints:
             if gauges := _GAUGES.findall(await engine_metrics(endpoint)):

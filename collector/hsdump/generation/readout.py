@@ -155,7 +155,7 @@ class _ReadoutJob(Job):
             return sample
         if len(self._end_think) != 1 or self._end_think[0] not in ids:
             return sample | {"post_lp": None}
-        # The sampled ids, never their text encoded again: these are in the prefix cache.
+        # Reuse the sampled ids: encoded anew, their text could miss the prefix cache.
         chain = ids[: ids.index(self._end_think[0]) + 1] + self._prompter.ids_of("\n\n")
         try:
             return sample | {"post_lp": await read_letters(endpoint, prompt + chain, letters)}

@@ -34,7 +34,7 @@ def database(path: Path | None = None) -> Iterator[sqlite3.Connection]:
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
             for pragma in ("journal_mode=OFF", "synchronous=OFF"):
                 connection.execute(f"PRAGMA {pragma}")
-            if path:  # the planner looks far more up than the others
+            if path:  # only the planner needs a large cache
                 connection.execute(f"PRAGMA cache_size=-{_CACHE_KIB}")
             yield connection
     except sqlite3.OperationalError as error:

@@ -8,7 +8,7 @@ from hsdump.inputs.conversation import RowError
 from hsdump.inputs.records import DECODER, MAX_ROW_CHARS, Payload, too_large
 from hsdump.inputs.text_stream import StreamDamage
 
-# Joined files have byte-order marks inside; DOS tools and crashes leave the last two at the end.
+# Also the BOMs inside joined files, and the Ctrl-Z or NULs that DOS tools and crashes leave.
 _BLANK = " \t\r\n\f\v\xa0\ufeff\x1a\x00"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _NOT_SEPARATOR = re.compile(f"[^{_BLANK},]")
@@ -107,7 +107,7 @@ def _lines(window: _Window, newline: str) -> Iterator[Payload | None]:
         line = window.text[window.at : end].rstrip(_BLANK)
         window.at = end
         if end < len(window.text) or not window.damage or _is_json(line):
-            yield line  # otherwise the report of the damage stands for this row
+            yield line  # a cut last line is reported once, as the file's damage
 
 
 def _is_json(text: str) -> bool:

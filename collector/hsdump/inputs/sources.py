@@ -88,7 +88,7 @@ def _glob(pattern: str, options: InputOptions) -> list[Source]:
         if not os.path.isdir(name):
             if not _METADATA.fullmatch(os.path.basename(name)):
                 sources.append(file_source(name))
-        elif "**" not in pattern:  # which lists the files inside by itself
+        elif "**" not in pattern:  # `**` has already matched the files inside
             sources += _folder(name, options, may_be_empty=True)
     if not sources:
         raise UsageError(f"--input-file {pattern!r} matches no file")

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from importlib import util
 from typing import Any
 
@@ -22,7 +22,7 @@ from hsdump.running.worker import WorkerSettings
 from hsdump.servers.vllm_command import gpus_per_engine
 
 MAX_BATCH_UNITS = 32  # an engine runs dry at the end of each batch, so they are large
-BATCHES_PER_ACTOR = 2  # of what is left, so that the actors end together
+BATCHES_PER_ACTOR = 2  # the remaining units are cut into this many, so that actors end together
 # When Ray kills an actor it would kill the server's guard too, and orphan the engine's processes.
 _ACTOR_ENVIRONMENT = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
@@ -32,8 +32,9 @@ def run(job: Job, address: str | None) -> RunResult:
     require_space(job, backlog, units)
     progress = DumpProgress(backlog.num_tokens(units))
     if units:
-        with _connected(address), contextlib.closing(progress):
-            _tally(_outcomes(job.worker, backlog.dump, units), progress)
+        outcomes = _outcomes(job.worker, backlog.dump, units)
+        with _connected(address), contextlib.closing(progress), contextlib.closing(outcomes):
+            _tally(outcomes, progress)
     return conclude(backlog.dump, units, progress)
 
 
@@ -72,7 +73,7 @@ def _connected(address: str | None) -> Iterator[None]:
 
 def _outcomes(
     settings: WorkerSettings, dump: Dump, units: Sequence[int]
-) -> Iterator[dict[str, Any]]:
+) -> Generator[dict[str, Any], None, None]:
     import ray.data
     from ray.data.exceptions import ExecutionTimeoutError
 
@@ -83,7 +84,7 @@ def _outcomes(
     dataset = ray.data.from_items(batches, override_num_blocks=len(batches))
     context = dataset.context
     context.enable_progress_bars = context.print_on_execution_start = False
-    # Ray restarts actors without end, so this is what bounds a job that cannot get on.
+    # Ray restarts actors without end, so only this time-out stops a job that makes no progress.
     waits = settings.engines.servers.startup_timeout + settings.engines.servers.timeout
     context.execution_no_progress_timeout_s = waits * (settings.driver.max_restarts + 1)
     dataset = dataset.map(

@@ -46,7 +46,7 @@ class KnownRows:
     def _outcomes(columns: dict[str, list]) -> Iterator[tuple]:
         for row_hash, *values in zip(*columns.values(), strict=True):
             outcome = Outcome(*values)
-            if outcome.token_hash:  # any reason is about its id, and may no longer hold
+            if outcome.token_hash:  # it was tokenized, so a reason can only be an id's conflict
                 yield row_hash, *outcome._replace(reason=None, detail=None)
             elif row_hash and outcome.reason not in ("duplicate_id", "changed"):
                 yield row_hash, *outcome

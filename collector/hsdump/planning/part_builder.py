@@ -117,7 +117,7 @@ def _source_batches(source: Source, limit: int | None) -> Iterator[list[Record]]
             if len(batch) >= BATCH_ROWS or chars >= _BATCH_CHARS:
                 yield batch
                 batch, chars = [], 0
-    except OSError as error:  # or it would be taken for a fault of the output folder
+    except OSError as error:  # the caller would report it as a failed write
         raise HsdumpError(
             f"cannot read {source.name}: {error.strerror or error}. Mend that and run the same "
             "command again"

@@ -18,6 +18,8 @@ _EXAMPLE_RUNS, _EXAMPLE_RUN_CHARS = 8, 600
 
 @dataclass(frozen=True)
 class PlanReport:
+    """What `hsdump plan` prints: the `status`, lengths and bytes of a plan."""
+
     status: Status
     num_units: int
     lengths: dict[int, int]  # conversations of at most this many tokens, and over half as many

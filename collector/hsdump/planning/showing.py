@@ -53,7 +53,9 @@ def _windows(lines: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     window, tokens, most = [], 0, _FIRST_WINDOW_TOKENS
     for line in lines:
         window.append(line)
-        if (tokens := tokens + line["num_tokens"] + 200) >= most:  # 200: a row's own memory
+        if (
+            tokens := tokens + line["num_tokens"] + 200
+        ) >= most:  # a row itself takes about 200 tokens' memory
             yield window
             window, tokens, most = [], 0, min(2 * most, _MOST_WINDOW_TOKENS)
     if window:

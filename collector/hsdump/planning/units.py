@@ -1,4 +1,8 @@
-"""From new conversations to units: sorted by tokens on disk, then cut to size."""
+"""From new conversations to units: sorted by tokens on disk, then cut to size.
+
+Sorting makes neighbours of conversations with a common prefix. A unit ends, within its last 30%,
+where that prefix is shortest, because the next unit stores it again.
+"""
 
 import heapq
 import os

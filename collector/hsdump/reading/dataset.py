@@ -63,7 +63,7 @@ class DumpDataset(Dataset[Item]):
         }
         if (final := stored.after_norm()) is not None:
             item["hidden_states"] = final
-        elif stored.pre is not None:  # never under the name of the normed state
+        elif stored.pre is not None:  # the norm is unknown, so it cannot be `hidden_states`
             item["pre_norm_states"] = stored.pre
         return item
 

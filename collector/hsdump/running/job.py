@@ -37,6 +37,8 @@ class Job:
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `run` did, and the `status` of the whole dump afterwards."""
+
     status: Status  # of the whole dump
     complete: bool  # every conversation of this process's share is dumped
     conversations: int  # these four count what this run committed
@@ -70,7 +72,7 @@ def _trial_units(plan: Plan, limit: int) -> list[int]:
 
 
 def conclude(dump: Dump, units: Sequence[int], progress: DumpProgress) -> RunResult:
-    remove_dead_temps(dump.root)  # now also those of the servers that were just stopped
+    remove_dead_temps(dump.root)  # again, for the servers that have just been stopped
     survey = dump.survey()
     advice = finish_dump(dump.root) if survey.committed else ""
     return RunResult(

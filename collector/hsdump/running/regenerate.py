@@ -30,7 +30,7 @@ async def regenerate(job: Job, servers: Sequence[Server]) -> Job:
     config = _generate_config(job)
     sources = input_sources(config)
     if not _is_complete(job.root, config, sources):
-        # The probe finds a server that could not dump before hours go into generating.
+        # Check that each server can dump, before hours go into generating.
         channels = job.worker.engines.channel
         engines = (VllmEngine(s, channel_of(s, channels), _runs_every_block) for s in servers)
         await run_all(engine.start() for engine in engines)

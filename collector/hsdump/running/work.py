@@ -61,7 +61,7 @@ class DumpUnit(Work):
             # Earlier failures get a pass of their own, so they cannot hold up the others again.
             batch = [c for c in missing if c.index not in self.failed_before] or missing
             share = bool(self._plan.units.shared_prefixes[unit])
-            if order := Order.for_pass(dump, unit, len(passes), batch, norm, share):
+            if order := Order.for_pass(dump.format, unit, len(passes), batch, norm, share):
                 return order
             dump.format.finish_pass(unit, len(passes), batch)
 

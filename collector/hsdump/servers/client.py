@@ -127,7 +127,9 @@ class Client:
         try:
             while (left := max(started, self._last_reply) + self.timeout - time.monotonic()) > 0:
                 if (await asyncio.wait([sending], timeout=left))[0]:
-                    if method == "POST":  # a hung engine's front end still answers GET
+                    if (
+                        method == "POST"
+                    ):  # a reply to GET proves nothing: it comes from the front end
                         self._last_reply = time.monotonic()
                     return sending.result()
         finally:

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -108,6 +109,8 @@ class OwnedServer(Server):
                 stderr=sink,
                 process_group=self._guard.pid,
             )
+        group = self._process, self._guard.pid
+        threading.Thread(target=_end_group_with, args=group, daemon=True).start()
 
     def _stop(self) -> None:
         guard, self._guard = self._guard, None
@@ -138,12 +141,19 @@ class OwnedServer(Server):
         return f"{what}{last}. Its log is {self.log_file}"
 
 
+def _end_group_with(front_end: subprocess.Popen[bytes], group: int) -> None:
+    """A forked engine outlives a killed front end and keeps its socket, so requests would hang."""
+    front_end.wait()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+
+
 def _last_error(log_file: Path, start: int) -> str:
     try:
         with log_file.open("rb") as file:
             file.seek(max(start, log_file.stat().st_size - LOG_TAIL_BYTES))
             text = file.read().decode(errors="replace")
-    except OSError:  # a sick disk may be why the server is down
+    except OSError:  # a failing disk may be why the server is down
         return ""
     lines = [line for line in text.splitlines() if not any(n in line for n in _NOT_CAUSES)]
     causes = [match[1] for match in map(_ERROR_LINE.search, lines) if match]

@@ -33,7 +33,7 @@ class Findings:
             self.blame(path, str(error))
         except FileNotFoundError:
             self.blame(path, f"{path} is missing")
-        except OSError as error:  # permissions or a sick mount: the file itself may be sound
+        except OSError as error:  # permissions or a failing mount: the file itself may be sound
             self.faults.append(f"{path} cannot be read: {error.strerror}")
         except HsdumpError:
             raise

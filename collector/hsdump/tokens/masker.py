@@ -1,4 +1,12 @@
-"""The trained spans of a rendered chat, under one template and one `--train-on` rule."""
+"""The trained spans of a rendered chat, under one template and one `--train-on` rule.
+
+The chat is rendered a second time, with a sentinel at each end of every text and after each tool
+call's name (sentinels.py). Their positions count only if taking them out gives the first render.
+If the template has {% generation %} tags, those give the spans, less a header that they enclose.
+Otherwise a span runs from the last assistant header before a turn's first sentinel to the first
+end marker after its last (spans.py). Headers and markers are learned from probe chats (frame.py).
+A tokenizer without offsets works too, but tokenizes a chat twice more for each span.
+"""
 
 import re
 from bisect import bisect_right
@@ -16,17 +24,17 @@ from hsdump.tokens.template import Template
 
 _Shape = tuple[tuple[str, str, bool, str], ...]  # by turn: role, padding, has text, padding
 
-_SLOT = re.compile(r"Zq8(\d+)Q")
+_GAP = re.compile(r"Zq8(\d+)Q")
 _MAX_SHAPE_TURNS = 64
 _MAX_SHAPE_PADDING = 16
 
 
 @dataclass(frozen=True)
 class _Outline:
-    """A shape rendered with slots in place of its texts."""
+    """A shape rendered with gaps in place of its texts."""
 
-    pieces: list[str]  # the template's text and a slot, in turns
-    turns: list[int]  # whose text fills each slot
+    pieces: list[str]  # the template's text and a gap, alternating
+    turns: list[int]  # whose text fills each gap
     edges: list[tuple[int, int]]  # the spans' starts and ends: a piece, and an offset in it
     notes: list[str]
 
@@ -70,7 +78,7 @@ class Masker:
     def _from_outline(self, chat: Chat, text: str) -> tuple[list[Span], list[str]] | None:
         """Spares plain chats the second render: most share their roles and padding with others.
 
-        The outline counts only if filling its slots gives exactly this row's render.
+        The outline counts only if filling its gaps gives exactly this row's render.
         """
         if chat.tools or len(chat.messages) > _MAX_SHAPE_TURNS:
             return None
@@ -101,7 +109,7 @@ class Masker:
             spans, notes = self._from_sentinels(Chat(messages), text)
         except RowError:
             return None
-        pieces = _SLOT.split(text)
+        pieces = _GAP.split(text)
         turns = [int(turn) for turn in pieces[1::2]]
         pieces[1::2] = [f"Zq8{turn}Q" for turn in turns]
         starts = [0, *accumulate(map(len, pieces))][:-1]

@@ -57,7 +57,7 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
             calibrated = thresholds.allowing(1 - cosines[slot.expected], loss)
             faults[slot] = diagnose(slot, scores[slot], calibrated)
     if any(found for slot, found in faults.items() if slot.name == PRE):
-        faults.pop(_DERIVED, None)  # it only repeats what is wrong with its source
+        faults.pop(_DERIVED, None)  # it is computed from PRE, so it would repeat that fault
     for slot, by_place in scores.items():
         every = list(by_place.values())
         result.cosines[slot.name] = pool(every).fits[slot.expected].cosine

@@ -14,7 +14,7 @@ _LOST_COSINE = 0.9
 class Fit:
     cosine: float
     scale: float  # the stored magnitude over the candidate's
-    distance: float  # 0 to 1. Unlike a cosine it tells a state from its norm when the weights are 1
+    distance: float  # 0 to 1; unlike a cosine, it sees a norm that only rescales the state
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def test_any_conversations_read_back_exactly(blocks, format, shard_size, rng):
         dump, stored = Dump(root), 0
         for unit in range(len(plan.units)):
             conversations = plan.read_unit(unit)
-            order = Order.for_pass(dump, unit, 0, conversations, None, share_prefixes=True)
+            order = Order.for_pass(dump.format, unit, 0, conversations, None, share_prefixes=True)
             stored += write_in_random_pieces(UnitWriter(order), rng)
             dump.format.finish_pass(unit, 0, conversations)
 
