@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
 PINNED := $(PIP) -c requirements/constraints.txt
 PYTEST := $(BIN)/python -m pytest -q
-# The GPU targets run on the machine's own vLLM: `pip install '.[vllm]' pytest matplotlib` first.
+# The GPU targets run on the machine's own vLLM: `pip install '.[vllm]' pytest-timeout matplotlib` first.
 GPU_PYTHON ?= python3
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
 
