@@ -3,7 +3,8 @@
     python scripts/compare_release.py [COMMIT] [--fixtures FILE.tar.xz]
 
 For each format and dtype, both dump one input in full and in half, and then finish the other's
-half. Every file of states must be the same, byte for byte. It needs the commit in git's history.
+half. Every file of states must be the same, byte for byte, apart from its stamp. It needs the
+commit in git's history.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-from support.releases import CASES, dump_case, state_bytes  # noqa: E402
+from support.releases import CASES, dump_case, state_bytes, unstamped  # noqa: E402
 
 
 def stage(work: Path, side: str, step: str) -> None:
@@ -70,7 +71,10 @@ def main() -> int:
         differing = 0
         for case in CASES:
             roots = [*work.glob(f"*/{case}/whole"), *work.glob(f"*/{case}/resumed")]
-            first, *others = map(state_bytes, roots)
+            first, *others = (
+                {name: unstamped(data) for name, data in state_bytes(root).items()}
+                for root in roots
+            )
             same = len(others) == 3 and bool(first) and all(files == first for files in others)
             print(f"{case:24} {len(first)} files: {'the same' if same else 'DIFFERENT'}")
             differing += not same

@@ -13,7 +13,7 @@ import torch
 import hsdump
 from hsdump.cli.main import main
 from hsdump.launchers.slurm_script import STOPPED_STATUS
-from support.releases import CASES, dump_case, public_surface, state_bytes
+from support.releases import CASES, dump_case, public_surface, state_bytes, unstamped
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -32,10 +32,16 @@ def test_every_command_flag_name_and_default_is_still_there():
     assert sorted(set(released) - set(public_surface())) == []
 
 
+def _size(name, data):
+    """A stamp lies in the padding of a safetensors header, but adds to a torch file."""
+    return len(data if name.endswith(".safetensors") else unstamped(data))
+
+
 def assert_same_dump(ours, theirs):
     """Other processors round otherwise, so the values may differ by one step of their type."""
     sizes = [
-        {name: len(data) for name, data in state_bytes(root).items()} for root in (ours, theirs)
+        {name: _size(name, data) for name, data in state_bytes(root).items()}
+        for root in (ours, theirs)
     ]
     assert sizes[0] == sizes[1] and hsdump.verify(ours).faults == []
     step = {"fp8": 2**-3, "fp32": 1e-4}.get(theirs.parent.suffix[1:], 2**-7)

@@ -4,10 +4,11 @@ from hsdump.config import RunConfig, SubmitConfig
 from hsdump.core.errors import UsageError
 from hsdump.core.options import given_values, split
 from hsdump.core.terminal import log
+from hsdump.dump.command import remember_command
 from hsdump.launchers import local, ray, slurm
 from hsdump.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.launchers.slurm import Submission
-from hsdump.planning.planner import PlanSettings
+from hsdump.planning.planner import PlanSettings, make_plan
 from hsdump.planning.report import PlanReport, report_plan
 from hsdump.running.job import Job, RunResult
 from hsdump.running.metrics import serving_job_metrics
@@ -24,7 +25,10 @@ def run(config: RunConfig) -> RunResult:
 
 def plan(config: RunConfig) -> PlanReport:
     """Tokenize and plan, with no GPU and no weights. A run with these settings uses the plan."""
-    return report_plan(split(PlanSettings, given_values(config)))
+    settings = split(PlanSettings, given_values(config))
+    made = make_plan(settings)
+    remember_command(made, given_values(config))
+    return report_plan(made.root, settings.model)
 
 
 def submit(config: SubmitConfig, *, dry_run: bool = False) -> Submission:

@@ -1,6 +1,8 @@
 """The flat settings that users give to `run`, `plan` and `submit`. `hsdump.api` splits them."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import model_validator
@@ -15,6 +17,17 @@ from hsdump.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.running.options import DriverOptions, MetricsOptions
 from hsdump.servers.options import ServerOptions
 from hsdump.tokens.options import TokenOptions
+
+
+def _completed(given: dict[str, Any]) -> dict[str, Any]:
+    """A dump's folder stands in for a missing model or input, and brings its other settings."""
+    folder = given.get("output_dir")
+    if given.keys() >= {"model", "input_file"} or not isinstance(folder, str | os.PathLike):
+        return given
+    from hsdump.dump.command import own_settings  # slow to import, and --help does not need it
+    from hsdump.dump.settings import DumpSettings
+
+    return own_settings(Path(folder), given) if DumpSettings.exist_in(Path(folder)) else given
 
 
 class RunConfig(
@@ -43,11 +56,16 @@ class RunConfig(
         def __init__(
             self,
             *,
-            model: PathLike,
-            input_file: PathLike | Sequence[PathLike],
             output_dir: PathLike,
+            model: PathLike = ...,
+            input_file: PathLike | Sequence[PathLike] = ...,
             **settings: Any,
         ) -> None: ...
+
+    else:
+
+        def __init__(self, /, **values):
+            super().__init__(**_completed(values))
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -72,9 +90,9 @@ class SubmitConfig(SlurmOptions, RunConfig):
         def __init__(
             self,
             *,
-            model: PathLike,
-            input_file: PathLike | Sequence[PathLike],
             output_dir: PathLike,
+            model: PathLike = ...,
+            input_file: PathLike | Sequence[PathLike] = ...,
             **settings: Any,
         ) -> None: ...
 

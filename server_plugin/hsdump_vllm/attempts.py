@@ -1,6 +1,8 @@
 """The server's end of the meta channel: from a request's key to a writer, and back to a receipt."""
 
+import contextlib
 import logging
+import os
 import threading
 import time
 from collections import OrderedDict
@@ -70,6 +72,7 @@ class Attempts:
         self._channel, self._info, self._decoder, self._logger = channel, info, decoder, logger
         self._live: dict[str, Attempt] = {}
         self._ended: OrderedDict[str, None] = OrderedDict()  # a late request must not reopen one
+        self._unchanged_since: dict[tuple[str, int], float] = {}
         self._committer = ThreadPoolExecutor(COMMIT_THREADS, "hsdump-commit")
         threading.Thread(target=self._sweep_for_ever, name="hsdump-sweep", daemon=True).start()
 
@@ -111,9 +114,11 @@ class Attempts:
         if isinstance(states, Fault):
             return self._end(probe.key, Answer(error=states))
         info = self._info.model_copy(deep=True)
-        if path := probe.lora_path:
-            info.adapter, info.adapter_revision = path, weights_revision(path)
         try:
+            if path := probe.lora_path:
+                if not os.path.isdir(path):
+                    raise ChannelError(f"its adapter is no longer in {path}: restart the server")
+                info.adapter, info.adapter_revision = path, weights_revision(path)
             if info.final_state:
                 info.record.norm = fit_norm(self._decoder, states[PRE], states[POST])
         except Exception as error:
@@ -153,6 +158,16 @@ class Attempts:
             for key, attempt in self._live.copy().items():
                 if self._is_abandoned(key, attempt):
                     attempt.writer.close(Fault(reason="abandoned", detail="its client has gone"))
+            with contextlib.suppress(OSError):
+                self._remove_orphans()
+
+    def _remove_orphans(self) -> None:
+        """Remove the files of killed clients. A live one touches its meta file."""
+        now, before = time.monotonic(), self._unchanged_since
+        self._unchanged_since = {state: before.get(state, now) for state in self._channel.states()}
+        for (key, _), since in self._unchanged_since.items():
+            if now - since > ABANDONED_SECONDS and key not in self._live:
+                self._channel.withdraw(key)
 
     def _is_abandoned(self, key: str, attempt: Attempt) -> bool:
         try:

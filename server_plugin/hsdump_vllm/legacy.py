@@ -65,10 +65,10 @@ class LegacyChannel:
             order = self._order(meta, request)
             if (order.root / order.files[0]).exists():
                 raise ChannelError(f"{meta.output_file} exists already")
+            writer = UnitWriter(order)
         except Exception as error:  # a client's file must never take the engine down
             self._logger.error("hsdump does not dump this request: %s", error)
             return None
-        writer = UnitWriter(order)
         writer.receipt.add_done_callback(self._report)
         self._last = _Claim(request.id, meta, writer)
         return Binding(Attempt(writer, synchronous=True), 0)

@@ -8,7 +8,7 @@ import torch
 
 from hsdump.engines.plugin_setup import PluginSetup
 
-OLDEST_VLLM = (0, 26)
+OLDEST_VLLM, NEWEST_VLLM = (0, 26), (0, 35)
 EMBEDDED = "use --engine transformers"
 
 
@@ -19,7 +19,7 @@ class UnsupportedError(RuntimeError):
 def check_version(version: str, missing_names: list[str]) -> None:
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     from_source = release < (0, 2)  # a build without git tags calls itself 0.1.devN
-    if missing_names or (release < OLDEST_VLLM and not from_source):
+    if missing_names or not (from_source or OLDEST_VLLM <= release <= NEWEST_VLLM):
         lacks = f" (its model runner has no {', '.join(missing_names)})" if missing_names else ""
         raise UnsupportedError(
             f"hsdump cannot capture on vLLM {version}{lacks}: install vLLM 0.26 to 0.35, "

@@ -16,7 +16,7 @@ import hsdump
 from hsdump.capture.order import Order
 from hsdump.capture.packing import pack_on_host
 from hsdump.capture.writer import UnitWriter
-from hsdump.compat.send import _Names
+from hsdump.compat.folder import Names
 from hsdump.dump.folder import Dump
 from hsdump.files.container import TensorSpec
 from hsdump.files.torch_writer import TorchFile
@@ -109,7 +109,7 @@ IDS = st.lists(
 @settings(SEEDED, max_examples=200)
 @given(IDS)
 def test_no_id_leaves_its_folder_or_collides_even_ignoring_case(ids):
-    taken = _Names(set())
+    taken = Names([])
     for names in ([file_stem(i) + ".pt" for i in ids], [taken.take(i) for i in ids]):
         assert len({unicodedata.normalize("NFD", name).casefold() for name in names}) == len(ids)
         for name in names:

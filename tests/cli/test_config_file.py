@@ -105,7 +105,7 @@ def test_nothing_set(read):
         ("model: a\n---\nmodel: b", "single document"),
         ("vllm_args: --name 'open", "closing quotation"),
         ("input_file: &a [*a]", "alias"),
-        ("chat_template_kwargs: {a: !!python/name:os.getcwd ''}", "python/name"),
+        ("chat_template_kwargs: {a: !!python/name:os.getcwd ''}", "constructor for the tag"),
         pytest.param("model: " + "[" * 5000, "nested too deep", id="deep"),
         pytest.param("#" * 2**21, "over 1 MiB", id="large"),
         (b"model: caf\xe9", "save it as UTF-8"),

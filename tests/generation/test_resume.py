@@ -8,11 +8,14 @@ import pytest
 
 import hsdump
 from hsdump.core.errors import UsageError
-from hsdump.generation.journal import Journal, journal_path
+from hsdump.generation.journal import Journal
+from hsdump.generation.output_files import journal_path
 from hsdump.generation.rows import Outcome, Row
 from hsdump.inputs.records import Record
+from hsdump.servers.remote import RemoteServer
 from support.data import write_jsonl
 from support.generation import read_lines, request
+from support.plans import TEMPLATE, save_model
 
 ROWS = [Row(at, "in", Record(at, f"row {at}")) for at in range(4)]
 SETTINGS = {"command": "test"}
@@ -24,8 +27,8 @@ KILLED = {
 
 
 def write_missing(path):
-    with Journal(path) as journal:
-        journal.resume(SETTINGS, ROWS, overwrite=False)
+    with Journal(path, ("é", "n")) as journal:
+        journal.resume(SETTINGS, {}, ROWS, overwrite=False)
         for row, count in zip(ROWS, (1, 0, 3, 1), strict=True):
             if row.index not in journal:
                 journal.save(row, Outcome([{"é": row.index, "n": n} for n in range(count)]))
@@ -101,7 +104,7 @@ def test_files_that_are_not_its_own_work_are_left_alone(command, stub, capsys):
         assert command.status("generate", None, "--base-url", stub.url) == 2
         assert message in capsys.readouterr().err
         assert read_lines(command.output) == lines[::-1]
-        journal_path(command.output).unlink()
+        journal_path(command.output).unlink(missing_ok=True)
     command.output = command.input
     assert command.status("generate", None, "--base-url", stub.url, "--overwrite") == 2
     assert read_lines(command.input) == token_rows(3)
@@ -124,5 +127,64 @@ def test_an_output_in_the_input_folder_is_not_input(tmp_path, stub):
 
 
 def test_a_second_writer_is_refused(tmp_path):
-    with Journal(tmp_path / "out"), pytest.raises(UsageError, match="another process"):
+    with Journal(tmp_path / "out", ("é",)), pytest.raises(UsageError, match="another process"):
         write_missing(tmp_path / "out")
+
+
+def test_lines_that_a_user_has_appended_stop_a_rerun(command, stub, capsys):
+    command.lines("generate", token_rows(3), "--base-url", stub.url)
+    command.output.write_bytes(command.output.read_bytes() + b'{"id": "mine"}\n')
+    before = command.output.read_bytes()
+    for rows in (token_rows(3), token_rows(4)):
+        assert command.status("generate", rows, "--base-url", stub.url) == 2
+        assert "Move all from line 4 on" in capsys.readouterr().err
+        assert command.output.read_bytes() == before
+
+
+def test_finished_lines_outlive_a_wrong_byte_in_the_journal(command, stub):
+    lines = command.lines("generate", token_rows(5), "--base-url", stub.url)
+    entries = journal_path(command.output).read_bytes().split(b"\n")
+    entries[2] = b"X" + entries[2][1:]
+    journal_path(command.output).write_bytes(b"\n".join(entries))
+    assert command.status("generate", None, "--base-url", stub.url, "--deadline", "0s") == 1
+    kept = read_lines(command.output.with_name("out.jsonl.1.bak"))
+    assert read_lines(command.output) + kept == lines
+
+
+def test_rows_that_kill_the_server_do_not_keep_a_rerun_from_new_rows(command, stub, monkeypatch):
+    deaths = []
+
+    async def before(body):
+        if body["prompt"][1] in range(5, 50, 10) and stub.is_up:
+            stub.is_up = False
+            deaths.append(body["prompt"][1])
+
+    async def restart(*_):
+        stub.is_up = True
+
+    monkeypatch.setattr(RemoteServer, "restart", restart)
+    stub.before, flags = before, ("--base-url", stub.url, "--max-inflight", 1)
+    assert command.status("generate", token_rows(60), *flags) == 1
+    assert command.status("generate", token_rows(70), *flags, "--deadline", "0s") == 1
+    deaths.clear()
+    stub.is_up = True
+    assert command.status("generate", None, *flags) == 1
+    assert (len(read_lines(command.output)), len(read_lines(command.errors))) == (65, 5)
+    assert deaths == [5, 15, 25, 35, 45]
+    stub.before, stub.is_up = None, True
+    assert command.status("generate", None, *flags) == 0 and not command.errors.exists()
+
+
+def test_a_changed_template_is_noticed(command, stub, tmp_path, capsys):
+    flags = "--base-url", stub.url, "--model", save_model(tmp_path / "chatty")
+    command.lines("generate", [{"prompt": "Hi"}], *flags)
+    save_model(tmp_path / "chatty", "Changed. " + TEMPLATE)
+    assert command.status("generate", [{"prompt": "Hi"}, {"prompt": "Ho"}], *flags) == 2
+    assert "chat template has changed" in capsys.readouterr().err
+
+
+def test_a_column_flag_that_matches_no_row_is_reported(command, stub, capsys):
+    flags = "--base-url", stub.url, "--id-column", "uid"
+    assert command.status("generate", token_rows(2), *flags, "--strict") and not stub.count
+    assert command.status("generate", None, *flags) == 0
+    assert capsys.readouterr().err.count("no row has the column of --id-column 'uid'") == 2

@@ -185,6 +185,7 @@ def test_arrow_adds_no_keys_to_a_tool_call(read):
     assert read(as_bytes(pq.write_table, pa.table({"arguments": pairs}))) == rows[:1]
 
 
+@pytest.mark.slow  # the quick tier also runs on datasets 3.0, which cannot write such a file
 def test_fields_of_mixed_types_as_datasets_stores_them(read):
     import datasets
 

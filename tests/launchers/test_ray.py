@@ -15,12 +15,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+import hsdump
 from hsdump.running.activity import live_workers
 from support.clusters import (
     WAIT_SECONDS,
     assert_whole_and_right,
     job_flags,
     shards,
+    unfinished_shards,
     wait_until,
     with_system_programs,
 )
@@ -126,3 +128,17 @@ def test_vllm_lives_and_dies_with_its_actor_on_a_local_cluster(tmp_path):
     assert len(list((root / "logs").glob("vllm-*"))) == 2  # one start an actor, not one a batch
     assert before.items() < shards(root).items()
     assert_whole_and_right(root, 400)
+
+
+def test_ctrl_c_commits_the_units_in_flight(run_on_cluster, tmp_path):
+    root, log = tmp_path / "dump", tmp_path / "log"
+    flags = [*job_flags(tmp_path, root, 4000), "--shard-size", "10MB"]
+    with started([*run_on_cluster, *flags], log) as run:
+        actors = await_actors(run, root, log, num_actors=2, num_shards=1)
+        in_flight = wait_until(lambda: unfinished_shards(root))
+        run.send_signal(signal.SIGINT)
+        assert run.wait(WAIT_SECONDS) == 1, log.read_text()
+    wait_until(lambda: all(map(is_gone, actors)))
+    assert in_flight <= {inode for inode, _ in shards(root).values()}, log.read_text()
+    assert f"This run dumped {len(hsdump.open(root)):,} " in log.read_text()
+    assert hsdump.status(root).pending and not unfinished_shards(root)

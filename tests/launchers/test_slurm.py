@@ -6,10 +6,26 @@ import shutil
 
 import pytest
 
+import hsdump
 from hsdump.cli.main import main
-from support.clusters import assert_whole_and_right, job_flags, shards, wait_until
+from support.clusters import (
+    assert_whole_and_right,
+    job_flags,
+    shards,
+    unfinished_shards,
+    wait_until,
+)
+from support.data import token_rows, write_jsonl
 from support.models import tiny_model
-from support.slurm import await_state, cancel_every_job, field, release, slurm, slurm_cluster
+from support.slurm import (
+    MAX_ARRAY_SIZE,
+    await_state,
+    cancel_every_job,
+    field,
+    release,
+    slurm,
+    slurm_cluster,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -127,3 +143,30 @@ def test_slurms_refusal_is_passed_on(cluster, tmp_path, capsys):
     flags = job_flags(tmp_path, tmp_path / "dump", 10)
     assert main(["submit", *flags, "--gpus-per-task", "0", "--partition", "none"]) == 2
     assert "invalid partition" in capsys.readouterr().err.lower()
+
+
+@pytest.mark.vllm
+def test_scancel_in_the_middle_of_a_unit_commits_it_within_the_grace(submit, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEEP_SPAWN", "1")
+    root, rows = tmp_path / "dump", token_rows(2400, lengths=(100, 120))
+    flags = [*job_flags(tmp_path, root, 0, engine="vllm"), "--max-seq-len", "128"]
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    task = submit(*flags, "--shard-size", "30MB", "--grace", "25") + "_0"
+    wait_until(lambda: shards(root) and unfinished_shards(root), lambda: log_of(root, task))
+    in_flight = unfinished_shards(root)
+    slurm("scancel", task)
+    await_state(task, "CANCELLED", restarts=0)
+
+    committed = {inode for inode, _ in shards(root).values()}
+    assert in_flight and in_flight <= committed, log_of(root, task)
+    stopped_at = int(re.search(r"This run dumped ([\d,]+)", log_of(root, task))[1].replace(",", ""))
+    assert stopped_at == len(hsdump.open(root)) < len(rows)
+    assert "back into the queue" not in log_of(root, task) and not unfinished_shards(root)
+
+
+def test_an_array_is_throttled_and_fits_the_clusters_limit(submit, tmp_path, capsys):
+    flags = [*job_flags(tmp_path, tmp_path / "dump", 100), "--sbatch-option", "hold"]
+    assert main(["submit", *flags, "--gpus-per-task", "0", "--tasks", str(MAX_ARRAY_SIZE + 1)]) == 2
+    assert f"at most {MAX_ARRAY_SIZE} tasks (MaxArraySize)" in capsys.readouterr().err
+    job = submit(*flags, "--tasks", str(MAX_ARRAY_SIZE), "--max-running-tasks", "2")
+    assert field(job, "ArrayTaskThrottle") == "2"

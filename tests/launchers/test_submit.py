@@ -144,3 +144,18 @@ def test_the_kubernetes_pods_take_every_share_once():
         words = [word.replace("$(POD_INDEX)", str(index)) for word in container["args"]]
         shares += (config := read_flags(parse(words), hsdump.RunConfig)).shard_ids
     assert shares == list(range(config.num_shards))
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ("", ["cpus-per-task=4"]),
+        ("--gpus-per-task 8", ["cpus-per-task=32"]),
+        ("--cpus-per-task 2", ["cpus-per-task=2"]),
+        ("--sbatch-option cpus-per-gpu=6", ["cpus-per-gpu=6"]),
+    ],
+)
+def test_a_task_gets_several_cpus_for_each_gpu(tmp_path, capsys, flags, wanted):
+    job = job_flags(tmp_path, tmp_path / "dump", 5)
+    assert main(["submit", *job, *flags.split(), "--dry-run"]) == 0
+    assert re.findall(r"#SBATCH --(cpus\S+)", capsys.readouterr().out) == wanted

@@ -143,6 +143,7 @@ def test_a_planned_row_keeps_its_id_when_its_duplicate_moves_ahead(job):
 
 def test_other_column_flags_read_the_file_again(job):
     job.plan([A, {"q": "A question", "a": "An answer"}])
+    job.commit(0)
     assert job.plan(prompt_column="q", response_column="a").num_conversations == 2
 
 
@@ -156,12 +157,13 @@ def test_rows_that_the_model_cannot_take(job):
 
 def test_other_settings_are_refused_by_name_before_anything_is_written(job):
     job.plan([A])
+    job.commit(0)
     before = snapshot(job.root)
     with pytest.raises(UsageError, match=r"(?s)--layers.*--max-seq-len"):
         job.plan([A, B], layers="1,2", max_seq_len=99)
     assert snapshot(job.root) == before
     (job.root / "dump.json").unlink()
-    with pytest.raises(UsageError, match="tokenized with other settings"):
+    with pytest.raises(UsageError, match="--max-seq-len: 8192 in the plan"):
         job.plan(max_seq_len=99)
 
 
@@ -171,6 +173,7 @@ def test_a_try_that_planned_nothing_binds_no_settings(job):
     assert len(job.plan(max_seq_len=12).parts) == 1
     assert job.plan(max_seq_len=100).num_conversations == 1
     assert DumpSettings.of(job.root).max_seq_len == 100
+    job.commit(0)
     with pytest.raises(UsageError, match="--max-seq-len"):
         job.plan(max_seq_len=12)
 
@@ -199,6 +202,7 @@ def test_a_dated_template_keeps_the_date_of_the_first_run(tmp_path):
     job.plan([A, chat("a", id="again")])
     first, second = job.conversations()
     assert first.input_ids.tolist() == second.input_ids.tolist()
+    job.commit(0)
     with pytest.raises(UsageError, match="--template-date"):
         job.plan(template_date="2002-02-03")
 

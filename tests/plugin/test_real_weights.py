@@ -46,7 +46,9 @@ def test_send_keeps_modelopts_folders_and_names(smol_server, tmp_path, capsys):
     write_jsonl(tmp_path / "in" / "train-00003-00004.jsonl", rows)  # another process's share
     folder = tmp_path / "out" / "train-00002-00004"
     folder.mkdir(parents=True)
-    (folder / "theirs.pt").write_bytes(b"written by the original script")
+    theirs = {"input_ids": torch.arange(12), "conversation_id": "theirs"}
+    theirs |= {"hidden_states": torch.ones(12, 576), "aux_hidden_states": torch.ones(12, 3 * 576)}
+    torch.save(theirs, folder / "theirs.pt")  # as the original script writes it
     command = ["send", "--model", SMOL, "--model_card", SMOL, *smol_server.flags]
     command += ["--input-file", tmp_path / "in", "--output-dir", tmp_path / "out"]
     command += [

@@ -162,13 +162,15 @@ def test_only_dead_writers_temporary_files_are_removed(tmp_path):
     host = live.name.partition("-")[0]
     ended = subprocess.Popen([sys.executable, "-IS", "-c", ""])
     ended.wait()
-    dead = live.with_name(f"{host}-{ended.pid}-0.tmp")
-    elsewhere, long_idle = live.with_name("0-1-0.tmp"), live.with_name("0-1-1.tmp")
-    for path in (live, dead, elsewhere, long_idle):
+    dead = live.with_name(f"{host}-{ended.pid}-{0:012}.tmp")
+    elsewhere, long_idle = (live.with_name(f"{0:08}-1-{number:012}.tmp") for number in (0, 1))
+    users = live.with_name("my-1-notes.tmp")
+    for path in (live, dead, elsewhere, long_idle, users):
         path.touch()
-    os.utime(long_idle, (0, time.time() - 2 * commit.FOREIGN_TEMP_SECONDS))
+    for path in (long_idle, users):
+        os.utime(path, (0, time.time() - 2 * commit.FOREIGN_TEMP_SECONDS))
     commit.remove_dead_temps(tmp_path)
-    assert set(live.parent.iterdir()) == {live, elsewhere}
+    assert set(live.parent.iterdir()) == {live, elsewhere, users}
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from support.data import (
 from support.lora import make_adapter
 from support.models import MULTIMODAL, edited_model, tiny_model
 
+NEWER = pytest.mark.slow  # these need Transformers 5, and the quick tier also runs on 4.57
 ROWS = token_rows(12)
 
 
@@ -37,7 +38,11 @@ def run(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma2", "gpt2", "qwen3_moe", "qwen3_next", *MULTIMODAL]
+    "family",
+    [
+        *("llama", "gemma2", "gpt2", "qwen3_moe", "qwen3_next"),
+        *(pytest.param(f, marks=[NEWER] if f in ("qwen3_5", "gemma4") else []) for f in MULTIMODAL),
+    ],
 )
 def test_states_and_the_derived_norm_match_transformers(tmp_path, family):
     rows = token_rows(4) + token_rows(4, seed=1, lengths=(1, 4), prefix=random_tokens(50))
@@ -154,6 +159,7 @@ def test_a_checkpoint_that_lacks_weights_is_refused(run, tmp_path):
     assert outcome.status == 2 and "model.norm.weight" in outcome.errors[0]
 
 
+@NEWER
 def test_a_model_that_loads_but_cannot_run_is_one_message(run):
     outcome = run("--model", tiny_model("gemma4", pad_token_id=None))
     assert outcome.status == 2 and "Transformers cannot run" in outcome.errors[0]

@@ -15,13 +15,12 @@ from hsdump.engines import vllm_engine
 from hsdump.servers import client
 from hsdump.servers import owned as servers
 from support import faulty_server
-from support.commands import call, row_statuses, state_files
-from support.data import random_tokens, token_row, token_rows, write_jsonl
-from support.faulty_server import LAYERS, FaultyServer, expected_states
+from support.commands import row_statuses, state_files
+from support.data import random_tokens, token_row, token_rows
+from support.faulty_job import ROWS, Job
 from support.models import tiny_model
-from support.servers import free_port, serve_app
+from support.servers import free_port
 
-ROWS = token_rows(12)
 VICTIM = ROWS[5]["input_ids"]
 
 
@@ -30,33 +29,6 @@ def impatient(monkeypatch):
     monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 0.005)
     monkeypatch.setattr(vllm_engine, "QUIET_SECONDS", 0.2)
     monkeypatch.setattr(servers, "STOP_SECONDS", 0.2)
-
-
-class Job:
-    def __init__(self, folder, capsys, stack):
-        self.folder, self.root, self.capsys, self.stack = folder, folder / "dump", capsys, stack
-        self.urls = []
-
-    def serve(self, **faults):
-        server = FaultyServer(tiny_model(), self.folder / "channel" / "default", **faults)
-        url = self.stack.enter_context(serve_app(server.app(), handler_cancellation=True))
-        self.urls += ["--base-url", f"{url}/v1"]
-        return server
-
-    def run(self, *flags, rows=ROWS):
-        return call(
-            self.capsys,
-            *("run", "--model", tiny_model(), "--output-dir", self.root, "--shard-size", "128KiB"),
-            *("--input-file", write_jsonl(self.folder / "rows.jsonl", rows), "--engine", "vllm"),
-            *("--channel-dir", self.folder / "channel", *self.urls, *flags),
-        )
-
-    def assert_holds(self, rows):
-        items = list(hsdump.open(self.root))
-        assert [item["conversation_id"] for item in items] == [row["id"] for row in rows]
-        for item, row in zip(items, rows, strict=True):
-            expected = torch.stack([expected_states(row["input_ids"], k) for k in LAYERS], 1)
-            assert torch.equal(item["aux_hidden_states"], expected)
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def add_worker(root, name, rate, age=0):
     worker = WorkerReport(
         name=name, written_at=then, starting=False, tokens_per_second=rate, bytes_per_second=1e9
     )
-    path = root / WORKERS / f"file{rate}"
+    path = root / WORKERS / f"{rate:016}"
     path.parent.mkdir(exist_ok=True)
     path.write_text(worker.model_dump_json())
     os.utime(path, (then, then))
@@ -135,7 +135,9 @@ def test_status_serves_metrics_on_loopback_until_interrupted(root, flags):
     command = [sys.executable, "-m", "hsdump", "status", root, "--metrics-port", str(port)]
     with subprocess.Popen(command) as server:
         try:
-            (listener,) = wait_until(psutil.Process(server.pid).net_connections)
+            (listener,) = wait_until(
+                lambda: [each for each in psutil.net_connections() if each.pid == server.pid]
+            )
             metrics = scrape(port)
         finally:
             server.send_signal(signal.SIGINT)

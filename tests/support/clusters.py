@@ -1,5 +1,6 @@
 """What the tests on Slurm and on Ray share."""
 
+import contextlib
 import os
 import time
 
@@ -34,6 +35,17 @@ def shards(root):
     """Each committed unit's file, as its inode and the time of its last change."""
     stats = {int(path.stem[5:]): path.stat() for path in (root / "shards").glob("unit-*")}
     return {unit: (stat.st_ino, stat.st_mtime_ns) for unit, stat in stats.items()}
+
+
+def unfinished_shards(root):
+    """The inodes of those that are being written. A commit keeps its file's inode."""
+    with os.scandir(root / ".partial") as entries:
+        found = set()
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if entry.stat().st_size > 2**20:
+                    found.add(entry.inode())
+    return found
 
 
 def assert_whole_and_right(root, num_rows):

@@ -34,9 +34,23 @@ def expected_states(ids, layer):
 class FaultyServer:
     """`fault(server, ids)` may return a reply of its own, and `spoil(ids, aux)` edit the states."""
 
-    def __init__(self, model, channel, fault=None, spoil=None, key=None):
+    def __init__(
+        self,
+        model,
+        channel,
+        fault=None,
+        spoil=None,
+        key=None,
+        *,
+        max_model_len=300,
+        comes_back=False,
+        lora_path=None,
+    ):
         self.model, self.channel = str(model), Channel(channel)
         self.fault, self.spoil, self.key = fault, spoil, key
+        self.max_model_len, self.lora_path = max_model_len, lora_path
+        self.comes_back = comes_back  # at the first health check after a death
+        self.engine_errors = []  # each would have killed a real engine
         self.prompts = []  # probes aside
         self.down = False
         self.boot()
@@ -51,7 +65,7 @@ class FaultyServer:
             layers=LAYERS,
             final_state=True,
             dtype="bf16",
-            max_model_len=300,
+            max_model_len=self.max_model_len,
             step_tokens=128,
             record=EngineRecord(engine="a stand-in"),
         )
@@ -62,6 +76,9 @@ class FaultyServer:
         )
 
     async def handle(self, request):
+        if self.down and self.comes_back and request.path == "/health":
+            self.boot()
+            self.down = False
         if self.down:
             return web.Response(status=503)
         if request.path == "/health":
@@ -69,7 +86,7 @@ class FaultyServer:
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.Response(status=401)
         if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": self.model}]})
+            return web.json_response({"data": [{"id": self.model}, {"id": "tiny"}]})
         body = await request.json()
         for ids in body["prompt"]:
             if len(ids) > len(PROBE_TOKENS):
@@ -80,8 +97,12 @@ class FaultyServer:
             aux = [expected_states(ids, layer) for layer in (*LAYERS, DEPTH)]
             aux = self.spoil(ids, aux) if self.spoil else aux
             name, post = new_key(), self.decoder(aux[-1].float()).bfloat16()
-            new, span = NewRequest(name, ids, body["vllm_xargs"]), Span(name, 0, 0, len(ids))
-            self.tap.capture(Step(set(), [new], [span], aux, post))
+            new = NewRequest(name, ids, body["vllm_xargs"], lora_path=self.lora_path)
+            try:
+                self.tap.capture(Step(set(), [new], [Span(name, 0, 0, len(ids))], aux, post))
+            except Exception as error:
+                self.engine_errors.append(error)
+                raise
         return web.json_response({})
 
     def app(self):

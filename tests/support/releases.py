@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import json
+import re
 import typing
 from unittest import mock
 
@@ -34,6 +35,15 @@ def state_bytes(root):
         p for folder in ("shards", "data", "hidden_states") for p in (root / folder).rglob("*")
     ]
     return {str(path.relative_to(root)): path.read_bytes() for path in paths if path.is_file()}
+
+
+def unstamped(data):
+    """A file of states without its stamp, which 0.1 did not write."""
+    if data.startswith(b"PK"):
+        return re.sub(rb"\x28\0hsdump:[0-9a-f-]{33}\Z", b"\0\0", data)
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = re.sub(rb', ?\\"stamp\\": ?\\"[^"]*"', b"", data[8:end])
+    return header.rstrip() + data[end:]
 
 
 def public_surface():

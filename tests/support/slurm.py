@@ -14,6 +14,8 @@ from unittest import mock
 from support.clusters import wait_until, with_system_programs
 from support.servers import free_port
 
+MAX_ARRAY_SIZE = 8
+
 
 def slurm(*command):
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
@@ -67,6 +69,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
+MaxArraySize={MAX_ARRAY_SIZE}
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=1
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=1
 PartitionName=spot Nodes=n1,n2 Default=YES State=UP PriorityTier=1

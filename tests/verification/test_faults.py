@@ -135,11 +135,11 @@ def two_passes(tmp_path, format):
 @pytest.mark.parametrize("format", ["shards", "modelopt"])
 @pytest.mark.parametrize("number", [0, 1])
 @pytest.mark.parametrize("spoil", [os.remove, lambda path: cut(path, 9)])
-def test_a_repair_sets_every_pass_of_the_unit_aside(format, number, spoil, tmp_path):
+def test_a_unit_of_two_passes_is_redone_when_one_is_lost(format, number, spoil, tmp_path):
     root, run = two_passes(tmp_path, format)
     spoil(Dump(root).format.commit_path(0, number))
     assert not hsdump.verify(root, repair=True).ok
-    assert not Dump(root).survey().committed
+    assert spoil is os.remove or not Dump(root).survey().committed
     assert run().complete and hsdump.verify(root).ok and len(hsdump.open(root)) == 3
 
 
@@ -186,7 +186,7 @@ def test_a_wrong_record_does_not_cost_the_dump(format, name, old, new, tmp_path)
     root = copy_dump(tmp_path, format)
     (root / name).write_text((root / name).read_text().replace(old, new))
     result = hsdump.verify(root, repair=True)
-    assert "no unit agrees with dump.json and engine.json" in result.faults[-1]
+    assert "no file agrees with dump.json, engine.json and plan/" in result.faults[-1]
     assert result.set_aside == []
 
 
@@ -194,8 +194,8 @@ def test_a_wrong_record_does_not_cost_the_dump(format, name, old, new, tmp_path)
 def test_speculators_dataset_is_checked_and_rebuilt(name, tmp_path):
     root = copy_dump(tmp_path, "speculators")
     cut(root / name, (root / name).stat().st_size // 2)
-    (fault,) = hsdump.verify(root, repair=True).faults
-    assert name in fault
+    faults = hsdump.verify(root, repair=True).faults
+    assert faults and all(name in fault for fault in faults)
     assert hsdump.verify(root).ok
 
 

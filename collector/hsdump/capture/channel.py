@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -24,6 +25,7 @@ from hsdump.files.commit import storage_errors
 # In a request's vllm_xargs: the key, its first prompt's position in the order, and their number.
 KEY_ARG, POSITION_ARG, COUNT_ARG = "hsdump_meta", "hsdump_slot", "hsdump_count"
 KEY_PATTERN = re.compile(r"[0-9a-zA-Z_-]{1,64}")
+_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(meta|receipt|tmp)")  # named by new_key
 RESTARTED = "restarted"  # the reason given when an order was meant for another server
 MAX_FILE_BYTES = 1 << 30
 TOUCH_SECONDS = 10  # how often a client shows that it still waits
@@ -126,12 +128,21 @@ class Channel:
         names = os.listdir(self.folder)
         return {name.removesuffix(".receipt") for name in names if name.endswith(".receipt")}
 
+    def states(self) -> Iterable[tuple[str, int]]:
+        """Each key that has files here, with the time of their last change."""
+        changed: dict[str, int] = {}
+        for match in filter(None, map(_OWN_FILE.fullmatch, os.listdir(self.folder))):
+            with contextlib.suppress(FileNotFoundError):
+                touched = (self.folder / match[0]).lstat().st_mtime_ns
+                changed[match[1]] = max(touched, changed.get(match[1], 0))
+        return changed.items()
+
     def read_answer(self, key: str) -> Answer:
         return read_message(self.receipt_path(key), Answer)
 
     def withdraw(self, key: str) -> None:
         """End an attempt. If it is unfinished, the plugin discards its files."""
-        for path in (self.meta_path(key), self.receipt_path(key)):
+        for path in (self.meta_path(key), self.receipt_path(key), self.folder / f"{key}.tmp"):
             with contextlib.suppress(OSError):
                 path.unlink()
 

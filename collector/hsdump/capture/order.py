@@ -9,9 +9,10 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from hsdump.codecs.base import CodecName
+from hsdump.files.stamps import Stamp
 from hsdump.formats.base import FORMATS, Format, FormatName
 from hsdump.formats.contents import Output
-from hsdump.states.conversation import Conversation
+from hsdump.states.conversation import Conversation, contents_hash
 from hsdump.states.layout import Layout, StateSpec
 from hsdump.states.norm import FinalNorm
 
@@ -28,6 +29,7 @@ class Order(BaseModel):
     hidden_size: int
     norm: FinalNorm | None = None  # without it, a shard also stores the normed last state
     share_prefixes: bool = False
+    recipe: str | None = Field(None, pattern="^[0-9a-f]{16}$")  # without it, files get no stamp
     conversations: list[Conversation] = Field(min_length=1)
 
     @classmethod
@@ -39,6 +41,7 @@ class Order(BaseModel):
         conversations: Sequence[Conversation],
         norm: FinalNorm | None,
         share_prefixes: bool,
+        recipe: str | None = None,
     ) -> Self | None:
         """What is left to write for a pass. None when an earlier attempt wrote every file."""
         files, left = format.unwritten(unit, number, conversations)
@@ -51,6 +54,7 @@ class Order(BaseModel):
             norm=norm if format.file_per_unit else None,
             share_prefixes=share_prefixes and format.file_per_unit,
             conversations=left,
+            recipe=recipe,
             **asdict(format.spec),
         )
 
@@ -62,6 +66,14 @@ class Order(BaseModel):
         """One for each of `files`."""
         format = FORMATS[self.format]
         return format.outputs(self.layout, self.conversations, self.norm, self.share_prefixes)
+
+    def stamp(self, positions: slice) -> str:
+        """That of the file which holds these conversations."""
+        return (
+            str(Stamp(self.recipe, contents_hash(self.conversations[positions])))
+            if self.recipe
+            else ""
+        )
 
     @property
     def num_tokens(self) -> int:

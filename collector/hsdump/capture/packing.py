@@ -70,8 +70,8 @@ class PackedRows:
             for tensor, at in zip(self.layout.tensors, starts, strict=False)
         }
 
-    def fault(self, start: int, stop: int, first_token: int) -> Fault | None:
-        """Why one of those rows must not be stored, if one must not."""
+    def fault(self, start: int, stop: int, first_token: int) -> tuple[int, Fault] | None:
+        """The first of those rows that must not be stored, counted from `start`, and why."""
         layout, at = self.layout, _starts(self.layout, self.num_rows)[-1]
         peaks = self._rows(at, PEAK_BYTES * len(layout.slots), start, stop).view(np.float32)
         if not np.isfinite(peaks).all():
@@ -79,13 +79,13 @@ class PackedRows:
             place = f"{slot_label(layout.slots[column])} at token {first_token + row}"
             if layout.codec.overflows and np.isinf(peaks[row, column]):
                 detail = f"{place} is too large for {layout.codec.name}: use --dtype bf16"
-                return Fault(reason="overflow", detail=detail)
+                return int(row), Fault(reason="overflow", detail=detail)
             detail = f"{place} holds NaN or infinity: check the weights and their dtype"
-            return Fault(reason="not_finite", detail=detail)
+            return int(row), Fault(reason="not_finite", detail=detail)
         empty = (peaks <= _NEARLY_ZERO).all(axis=1)
         if empty.any() and layout.slots != ("0",):  # a padding token's embedding may be zero
             detail = f"every state at token {first_token + empty.argmax()} is zero"
-            return Fault(reason="all_zero", detail=detail)
+            return int(empty.argmax()), Fault(reason="all_zero", detail=detail)
         return None
 
     def _rows(self, at: int, width: int, start: int, stop: int) -> np.ndarray:

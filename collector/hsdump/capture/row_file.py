@@ -15,7 +15,10 @@ from hsdump.formats.contents import Contents
 class RowFile:
     """Opens on the first write. The caller must not commit or discard while a write is running."""
 
-    def __init__(self, sink: Sink, name: str, contents: Callable[[], Contents]) -> None:
+    def __init__(
+        self, sink: Sink, name: str, contents: Callable[[], Contents], stamp: Callable[[], str]
+    ) -> None:
+        self._make_stamp = stamp
         self._sink, self._name, self._make_contents = sink, name, contents
         self._path = sink.root / name  # for messages
         self._lock = threading.Lock()
@@ -52,7 +55,7 @@ class RowFile:
                 crcs[name] = zlib_ng.crc32(data := array.tobytes())
                 rest.append((container.offsets[name], data))
             with storage_errors(self._path):
-                self._file.commit([*rest, *container.framing(crcs)])
+                self._file.commit([*rest, *container.framing(crcs, self._make_stamp())])
         finally:
             self.discard()
         return container.size

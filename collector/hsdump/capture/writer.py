@@ -56,7 +56,9 @@ class UnitWriter:
         self._targets: list[_Target] = []
         self._places: list[tuple[_Target, Ranges]] = []  # by position
         for name, output in zip(order.files, order.outputs(), strict=True):
-            target = _Target(RowFile(self._sink, name, output.contents), output.num_rows)
+            positions = slice(len(self._places), len(self._places) + len(output.ranges))
+            file = RowFile(self._sink, name, output.contents, partial(order.stamp, positions))
+            target = _Target(file, output.num_rows)
             self._targets.append(target)
             self._places += [(target, ranges) for ranges in output.ranges]
         self._uncommitted = len(self._targets)
@@ -121,12 +123,28 @@ class UnitWriter:
 
     def _store(self, piece: Piece, rows: PackedRows, start: int) -> None:
         target, stop = self._places[piece.position][0], start + piece.count
-        if fault := rows.fault(start, stop, piece.first_token):
+        if found := rows.fault(start, stop, piece.first_token):
             # The other rows are still checked, so that one attempt finds every bad conversation.
             target.is_lost = True
-            self._result.faults.setdefault(piece.position, fault)
+            offset, fault = found
+            for position in self._sharers(piece.position, piece.first_token + offset):
+                self._result.faults.setdefault(position, fault)
         elif not target.is_lost:
             target.file.write(piece.first_row, rows.tensors(start, stop))
+
+    def _sharers(self, position: int, token: int) -> range:
+        """The conversations that use this token's row. Only neighbours share rows."""
+
+        def place(at: int) -> tuple[_Target, Ranges]:
+            target, ranges = self._places[at]
+            return target, slice_ranges(ranges, token, token + 1)
+
+        low, high, own = position, position + 1, place(position)
+        while low and place(low - 1) == own:
+            low -= 1
+        while high < len(self._places) and place(high) == own:
+            high += 1
+        return range(low, high)
 
     def _commit(self, target: _Target) -> None:
         def commit_file() -> None:

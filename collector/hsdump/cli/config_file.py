@@ -15,15 +15,12 @@ from typing import Any
 
 import yaml
 
+from hsdump.cli.yaml_spacing import with_plain_spaces
 from hsdump.core.errors import UsageError
 from hsdump.core.text import decode
 
 _MAX_BYTES = 2**20
 _PATH_KEY = re.compile(r"model|chat_template|.*_(dir|file)")
-# YAML wants plain spaces in these places, but editors put tabs there and web pages no-break ones.
-_SPACING = re.compile(
-    r"^[ \t\xa0]*(?:[\w-]+:|-)?[ \t\xa0]*|(?<![ \t])[ \t]+(?=\r?$|#)", re.MULTILINE
-)
 _FLAG_AND_VALUE = re.compile(r"(--?[A-Za-z][\w.-]*)\s+(.+)", re.DOTALL)
 
 
@@ -61,14 +58,28 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
         raise UsageError(f"cannot read {path}: it is nested too deep") from None
     except UnicodeError as error:
         raise UsageError(f"cannot read {path}: {error}; save it as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        raise UsageError(f"cannot read {path}: {_without_text(error)}") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     for key in values:
         if key not in known:
             close = difflib.get_close_matches(key, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else "see --help for the names"
-            raise UsageError(f"{path}: unknown key {key!r}; {hint}")
+            shown = re.sub(r"(?s)\W.*", "...", key)  # with its colon mistyped, a value follows
+            raise UsageError(f"{path}: unknown key {shown!r}; {hint}")
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _without_text(error: yaml.MarkedYAMLError) -> str:
+    """Where and what, but nothing that the file says: the faulty line may hold a key."""
+    found = (error.context, error.context_mark), (error.problem, error.problem_mark)
+    places = (
+        text + (f" (line {mark.line + 1}, column {mark.column + 1})" if mark else "")
+        for text, mark in found
+        if text
+    )
+    return re.sub(r"(alias|tag|anchor|handle) (['\"]).*?\2", r"\1", ", ".join(places))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -77,9 +88,7 @@ def _read(path: Path) -> dict[str, Any]:
     if len(raw) > _MAX_BYTES:
         raise ValueError("it is over 1 MiB; is it a settings file?")
     text = decode(raw).rstrip("\x1a\x00")
-    text = _SPACING.sub(_as_spaces, text)
-    loader = _Loader(text)
-    loader.name = str(path)
+    loader = _Loader(with_plain_spaces(text))
     document = loader.get_single_node()
     if document is None:
         return {}
@@ -93,10 +102,6 @@ def _read(path: Path) -> dict[str, Any]:
         else:
             values[name] = _value(loader, node, is_path=bool(_PATH_KEY.fullmatch(name)))
     return values
-
-
-def _as_spaces(match: re.Match[str]) -> str:
-    return match[0].replace("\t", "    ").replace("\xa0", " ")
 
 
 def _value(loader: _Loader, node: yaml.Node, *, is_path: bool = False) -> Any:

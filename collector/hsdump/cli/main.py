@@ -5,9 +5,11 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from hsdump.core.errors import HsdumpError
-from hsdump.core.terminal import log
+from hsdump.core.secrets import without_keys
+from hsdump.core.terminal import log, open_closed_streams
 
 COMMANDS = {
     "run": "Dump hidden states. The same line again resumes.",
@@ -27,12 +29,21 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    words: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.words = args or ()
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(without_keys(message, self.words))
+
+
 def command_parser(name: str) -> argparse.ArgumentParser:
     """Imports only this command, so that --help answers at once."""
     module = importlib.import_module(f"hsdump.cli.{name}")
-    parser = argparse.ArgumentParser(
-        f"hsdump {name}", description=COMMANDS[name], allow_abbrev=False
-    )
+    parser = _Parser(f"hsdump {name}", description=COMMANDS[name], allow_abbrev=False)
     module.configure(parser)
     passes_unknown = getattr(module, "PASSES_UNKNOWN_FLAGS", False)
     parser.set_defaults(execute=module.execute, passes_unknown=passes_unknown)
@@ -58,9 +69,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _overview() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="hsdump", description="Dump a model's hidden states to train drafters."
-    )
+    parser = _Parser(prog="hsdump", description="Dump a model's hidden states to train drafters.")
     parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -78,6 +87,7 @@ def _version() -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    open_closed_streams()
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         status = int(args.execute(args))

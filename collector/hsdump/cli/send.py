@@ -2,7 +2,7 @@ import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
 from hsdump.compat.options import SendConfig
-from hsdump.core.terminal import log
+from hsdump.core.terminal import log, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,10 +12,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, SendConfig)
     from hsdump.compat.send import send
+    from hsdump.dump.status import describe_note
 
     result = send(config)
     outcomes = [f"{count:,} {name}" for name, count in sorted(result.rows.items()) if count]
     print(f"{result.rows.total():,} rows: {', '.join(outcomes) or 'the input is empty'}.")
+    for note, count in result.notes.items():
+        print(printable(f"{describe_note(note, count)} First: {result.examples[note]}"))
     if result.missing_files:
         print(f"{result.missing_files:,} input files were missing.")
     if not result.complete:

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import PositiveInt, SecretStr
 
 from hsdump.capture.options import ChannelOptions
-from hsdump.core.options import Name
+from hsdump.core.options import Name, OutputPath
 from hsdump.dump.options import ShareOptions
 from hsdump.running.options import DriverOptions
 from hsdump.servers.options import Url
@@ -17,7 +17,7 @@ class SendConfig(DriverOptions, ChannelOptions, ShareOptions, TemplateOptions):
 
     input_file: Path
     """A JSONL file; with several shards, a folder of train-%05d-%05d.jsonl."""
-    output_dir: Path
+    output_dir: OutputPath
     """Gets train-%05d-%05d/<id>.pt."""
     model: Name | None = None
     """The served name. Default: the server's model."""
@@ -27,7 +27,7 @@ class SendConfig(DriverOptions, ChannelOptions, ShareOptions, TemplateOptions):
     """A server started with `hsdump serve`."""
     openai_api_key: SecretStr | None = None
     """The server's key. Default: $VLLM_API_KEY, else $OPENAI_API_KEY."""
-    max_seq_len: PositiveInt = 3072
+    max_seq_len: PositiveInt = 8192
     """Longer conversations are skipped."""
     debug_max_num_conversations: PositiveInt | None = None
     """Take only the first N rows of each input file."""

@@ -36,5 +36,5 @@ def compiled_kernels(num_values: int) -> ModuleType | None:
 def _kernels() -> ModuleType | None:
     try:
         return importlib.import_module("hsdump.core.kernels")
-    except ImportError:
+    except Exception:  # built for another NumPy, Numba raises more than ImportError
         return None

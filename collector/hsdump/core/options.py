@@ -5,8 +5,10 @@ makes one flat set of names, and `split` hands each component its part again.
 """
 
 import os
+import re
 import typing
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
@@ -20,6 +22,10 @@ from pydantic import (
 )
 
 from hsdump.core.errors import UsageError
+from hsdump.core.secrets import without_credentials
+
+_URL_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(/|$)")
+_MAY_HOLD_KEYS = re.compile("key|url|vllm_args")
 
 
 def flag(field: str) -> str:
@@ -34,9 +40,20 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def local_path(path: Any) -> Any:
+    """A Path would make a folder named `s3:` of s3://bucket."""
+    if match := _URL_SCHEME.match(str(path)):
+        raise ValueError(
+            f"hsdump writes to a file system, not to {match[1]}://. Write to a disk, and copy the "
+            "result when it is done"
+        )
+    return path
+
+
 Kind = TypeVar("Kind", bound="Options")
 Bundle = TypeVar("Bundle")
 PathLike = str | os.PathLike[str]
+OutputPath = Annotated[Path, AfterValidator(local_path)]
 Size = Annotated[ByteSize, Field(gt=0, validate_default=True)]
 Name = Annotated[str, BeforeValidator(_as_text)]  # a path, or a name on a hub
 Names = Annotated[list[Name], BeforeValidator(as_list)]  # a repeatable flag
@@ -96,8 +113,8 @@ def _explain(problem: Any) -> str:
         return f"{flag(name)} is required"
     if problem["type"] == "extra_forbidden":
         return f"{name!r} is not a setting (see --help)"
-    value = "" if "key" in name else f" {problem['input']!r}"
-    return f"{flag(name)}{value}: {message}"
+    value = "" if _MAY_HOLD_KEYS.search(name) else f" {problem['input']!r}"
+    return without_credentials(f"{flag(name)}{value}: {message}")
 
 
 class LoadOptions(Options):

@@ -1,7 +1,10 @@
 """engine.json: what only a loaded model can tell. The first engine writes it; others must agree."""
 
+import json
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+import xxhash
 
 from hsdump.dump.record import DumpRecord
 from hsdump.states.norm import FinalNorm
@@ -9,12 +12,17 @@ from hsdump.states.norm import FinalNorm
 
 class EngineRecord(DumpRecord):
     file_name = "engine.json"
-    if_damaged = "delete it and run again"
+    if_damaged = "restore it from a copy, or move it away and run the same command again"
 
     engine: str  # its name and version, for people
     revision: str | None = None  # dump.json lacks it when the plan was made without the weights
     overrides: dict[str, str] = {}  # vLLM's flags that change the states
     norm: FinalNorm | None = None  # None without a final state, or when no formula fits
+
+    def recipe(self, settings: Any) -> str:
+        """A hash of these settings, and of what this engine adds to them."""
+        own = self.model_dump(mode="json", include={"revision", "overrides", "norm"})
+        return xxhash.xxh3_64_hexdigest(json.dumps([settings, own], sort_keys=True).encode())
 
     def conflict(self, wanted: Self, root: Path) -> str | None:
         differences = [

@@ -1,24 +1,32 @@
-"""A dump's folder: its settings, its format, and what a listing says is done.
+"""A dump's folder: its settings, its format, and which conversations it holds.
 
-A conversation that fails is recorded before its unit is committed. So a unit that has a commit
-and no failure record is complete, and resuming opens no other unit's file.
+A conversation is dumped when a commit of its unit lists it, and its file is there. The records of
+failures only say why one is not.
 """
 
+import functools
 import itertools
 import json
+import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
+from hsdump.core.errors import DamagedError
+from hsdump.core.parallel import check_all
 from hsdump.dump.names import FAILURES
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
 from hsdump.files.commit import commit_bytes, list_folder, storage_errors
-from hsdump.formats.base import FORMATS
+from hsdump.formats.base import FORMATS, Format
+from hsdump.states.layout import StateSpec
+
+CACHED_COMMITS = 2**17  # a job surveys its dump several times, and a monitor without end
 
 _FAILURE_NAME = re.compile(r"(\d+)-(\d+)\.json")
+_FAILURE_START = b'{"unit": '
 
 
 @dataclass(frozen=True)
@@ -28,20 +36,16 @@ class Failure:
     detail: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Survey:
+    plan: Plan  # read after the listing, so it has every unit of a job that is still running
     committed: dict[int, list[Path]]  # each unit's commits
-    partial: dict[int, set[int]]  # the indexes that each incomplete unit does hold
+    bytes: int  # that the commits hold
     failures: dict[int, Failure]  # by conversation index
-
-    def is_complete(self, unit: int) -> bool:
-        return unit in self.committed and unit not in self.partial
-
-    def is_dumped(self, units: np.ndarray) -> np.ndarray:
-        """For each conversation of the plan, given its unit, whether it is committed."""
-        dumped = np.isin(units, [unit for unit in self.committed if self.is_complete(unit)])
-        dumped[[index for present in self.partial.values() for index in present]] = True
-        return dumped
+    # The arrays have an entry for each conversation.
+    units: np.ndarray
+    dumped: np.ndarray
+    lost: np.ndarray  # it was committed, but its file is gone or its commit cannot be read
 
 
 class Dump:
@@ -52,43 +56,95 @@ class Dump:
         self._failures = self.root / FAILURES
 
     def plan(self) -> Plan:
-        """As it is now. Call it after `survey`, so that it has every unit that was listed."""
+        """As it is now."""
         return Plan(self.root)
 
     def survey(self) -> Survey:
-        committed = self.format.commits()  # listed first, since failures are recorded before them
-        present: dict[int, set[int]] = {}
-        failures = {}
-        for name in list_folder(self._failures):
-            if match := _FAILURE_NAME.fullmatch(name):
-                unit, index = int(match[1]), int(match[2])
-                if unit not in present:
-                    present[unit] = self.format.indexes_in(committed.get(unit, []))
-                if index not in present[unit] and (failure := self.failure(unit, index)):
-                    failures[index] = failure
-        partial = {f.unit: present[f.unit] for f in failures.values() if f.unit in committed}
-        return Survey(committed, partial, failures)
-
-    def stored_bytes(self, survey: Survey) -> int:
-        commits = itertools.chain.from_iterable(survey.committed.values())
-        return sum(map(self.format.committed_bytes, commits))
+        """Goes by listings and by each commit's own list. `audit` looks into the files."""
+        committed, plan = self.format.commits(), self.plan()
+        require_planned(committed, len(plan.units))
+        units = plan.catalog(["unit"])["unit"].to_numpy()
+        dumped, lost = np.zeros((2, len(units)), bool)
+        listed, unreadable, size = {}, [], 0
+        readings = check_all(lambda unit: self._read(unit, committed[unit], units), list(committed))
+        for unit, reading in zip(committed, readings, strict=True):
+            if reading is None:
+                unreadable.append(unit)
+            else:
+                listed[unit], size = reading[0], size + reading[1]
+                dumped[listed[unit]] = True
+        lost[self.format.lost(listed, plan)] = True
+        lost |= np.isin(units, unreadable)
+        dumped &= ~lost
+        return Survey(
+            plan, committed, size, self._list_failures(units, dumped), units, dumped, lost
+        )
 
     def failure(self, unit: int, index: int) -> Failure | None:
+        """None also for a file that is not such a record."""
         try:
-            return Failure(**json.loads(self._failure_path(unit, index).read_bytes()))
-        except FileNotFoundError:
+            data = self._failure_path(unit, index).read_bytes()
+        except (FileNotFoundError, IsADirectoryError):
             return None
+        try:
+            return Failure(**json.loads(data) | {"unit": unit})
         except (ValueError, TypeError):
-            return Failure(unit, "unknown", "its record is damaged")
+            is_cut = _FAILURE_START.startswith(data[: len(_FAILURE_START)])
+            return Failure(unit, "unknown", "its record is damaged") if is_cut else None
 
     def record_failure(self, index: int, failure: Failure) -> None:
-        path = self._failure_path(failure.unit, index)
-        commit_bytes(self.root, path, json.dumps(asdict(failure)).encode(), replace=True)
+        path, data = self._failure_path(failure.unit, index), json.dumps(asdict(failure)).encode()
+        commit_bytes(self.root, path, data, replace=bool(self.failure(failure.unit, index)))
 
     def forget_failure(self, unit: int, index: int) -> None:
-        """Only for a conversation that is now committed."""
         with storage_errors(self._failures):
-            self._failure_path(unit, index).unlink(missing_ok=True)
+            if self.failure(unit, index):
+                self._failure_path(unit, index).unlink(missing_ok=True)
 
     def _failure_path(self, unit: int, index: int) -> Path:
         return self._failures / f"{unit}-{index}.json"
+
+    def _list_failures(self, units: np.ndarray, dumped: np.ndarray) -> dict[int, Failure]:
+        failures = {}
+        for match in filter(None, map(_FAILURE_NAME.fullmatch, list_folder(self._failures))):
+            unit, index = map(int, match.groups())
+            is_open = index < len(units) and units[index] == unit and not dumped[index]
+            if is_open and (failure := self.failure(unit, index)):
+                failures[index] = failure
+        return failures
+
+    def _read(
+        self, unit: int, commits: list[Path], units: np.ndarray
+    ) -> tuple[np.ndarray, int] | None:
+        """The indexes and bytes of a unit's passes, up to a lost one. None if one is damaged."""
+        passes = (self.format.commit_path(unit, number) for number in itertools.count())
+        found, size = set(), 0
+        for path in itertools.takewhile(commits.__contains__, passes):
+            try:
+                status = os.stat(path)
+                version = status.st_ino, status.st_size, status.st_ctime_ns
+                indexes, more = _read_commit(type(self.format), self.format.spec, path, version)
+            except (DamagedError, FileNotFoundError, OverflowError):
+                return None
+            in_plan = len(indexes) and indexes.min() >= 0 and indexes.max() < len(units)
+            if not in_plan or (units[indexes] != unit).any():
+                return None
+            found.update(indexes.tolist())
+            size += more
+        return np.fromiter(found, np.int64), size
+
+
+@functools.lru_cache(CACHED_COMMITS)
+def _read_commit(
+    kind: type[Format], spec: StateSpec, path: Path, version: tuple[int, ...]
+) -> tuple[np.ndarray, int]:
+    format = kind(path.parent.parent, spec)
+    return np.array(format.committed_indexes(path), np.int64), format.committed_bytes(path)
+
+
+def require_planned(commits: dict[int, list[Path]], num_units: int) -> None:
+    if (last := max(commits, default=-1)) >= num_units:
+        raise DamagedError(
+            f"{commits[last][0]} is not in the plan. If it is not this dump's, move it out of the "
+            "folder. Else restore plan/ from a copy, or start again in another --output-dir"
+        )

@@ -3,5 +3,6 @@
 PLAN, FAILURES = "plan", "failures"
 CARD, TRAINER_FLAGS, VOCAB = "README.md", "trainer_flags.txt", "vocab"
 REGENERATED, REGENERATED_RECEIPT = "regenerated.jsonl", ".regenerated.done"
+REGENERATED_FILES, REGENERATED_JOURNAL = "regenerated.*", f".{REGENERATED}.journal"
 LOGS, SUBMISSIONS, WORKERS = "logs", "submissions", ".workers"
-DAMAGED = "damaged"
+DAMAGED, RECEIPTS = "damaged", ".written"

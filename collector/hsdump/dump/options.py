@@ -1,6 +1,5 @@
 """What a dump holds, where it goes, and which part of it a process takes."""
 
-from pathlib import Path
 from typing import Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -8,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from hsdump.codecs.base import CodecName
 from hsdump.core.errors import UsageError
 from hsdump.core.layers import Layers, resolve_layers
-from hsdump.core.options import Options, Size
+from hsdump.core.options import Options, OutputPath, Size
 from hsdump.formats.base import FormatName
 from hsdump.formats.shards import Shards
 
@@ -16,8 +15,8 @@ from hsdump.formats.shards import Shards
 class OutputOptions(Options):
     help_group = "What is stored"
 
-    output_dir: Path
-    """The dump's folder."""
+    output_dir: OutputPath
+    """The dump's folder. Given alone, it resumes with its own settings and inputs."""
     ignore_free_space: bool = False
     """Start even when the dump seems not to fit."""
 

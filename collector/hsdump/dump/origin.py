@@ -9,7 +9,7 @@ from hsdump.dump.record import DumpRecord
 
 class Origin(DumpRecord):
     file_name = "export.json"
-    if_damaged = "delete it and export again"
+    if_damaged = "move it away and export again"
 
     source: str
     earlier_dtypes: list[CodecName]  # what the states have been stored as, oldest first

@@ -7,6 +7,7 @@ plan_part.py describes the files.
 import contextlib
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,13 +17,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
-from hsdump.core.errors import DamagedError, UsageError, first_line
+from hsdump.core.errors import RESTORE, DamagedError, UsageError, first_line
 from hsdump.dump import plan_part as layout
 from hsdump.dump.names import PLAN
 from hsdump.dump.plan_part import Part
-from hsdump.files.commit import make_folder, storage_errors, sync, temp_path
+from hsdump.dump.settings import DumpSettings
+from hsdump.files.commit import list_folder, make_folder, storage_errors, sync, temp_path
 from hsdump.states.conversation import Conversation
+
+_PART_NAME = re.compile(r"\d{4}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +47,10 @@ class Units:
 class Plan:
     """The parts that exist when it is opened. Holds no open file, so threads can share it."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, num_parts: int | None = None) -> None:
         self.root = Path(root).absolute()
-        self.parts = [_read_part(part_folder(self.root, n)) for n in range(_num_parts(self.root))]
+        numbers = range(_num_parts(self.root) if num_parts is None else num_parts)
+        self.parts = [_read_part(part_folder(self.root, number)) for number in numbers]
         self.num_conversations = sum(part.num_conversations for part in self.parts)
         table = self._table(layout.UNITS, layout.UNITS_SCHEMA, layout.UNITS_SCHEMA.names)
         self.units = Units(
@@ -78,14 +84,45 @@ class Plan:
             folder = part_folder(self.root, len(self.parts) - 1)
             yield from read_groups(folder / layout.LEDGER, columns)
 
+    def token_hashes(self) -> np.ndarray:
+        """Entry i is `token_hash` of conversation i."""
+        hashes = np.zeros(self.num_conversations, "V16")
+        for table in self.ledger(["index", "token_hash"]):
+            with _reading(self.root / PLAN):
+                indexes, found = table.drop_null().columns
+                hashes[indexes.to_numpy()] = np.frombuffer(b"".join(found.to_pylist()), "V16")
+        return hashes
+
+    def first_rows(self, count: int) -> list[int]:
+        """The conversations of the input's first rows."""
+        indexes: list[int] = []
+        for table in self.ledger(["status", "index"]):
+            lines = zip(*table.slice(0, count).to_pydict().values(), strict=True)
+            indexes += (index for status, index in lines if status == layout.PLANNED)
+            if (count := count - len(table)) <= 0:
+                break
+        return indexes
+
+    def discard(self) -> None:
+        """Remove the parts, the last one first, so that a kill leaves a shorter plan."""
+        folders = [part_folder(self.root, number) for number in range(len(self.parts))]
+        for folder, part in zip(folders, self.parts, strict=True):
+            if strays := set(list_folder(folder)) - set(part.file_names):
+                raise UsageError(f"{folder / min(strays)} is not hsdump's: move it out of the dump")
+        for folder in reversed(folders):
+            with building(self.root) as temp, contextlib.suppress(FileNotFoundError):
+                folder.rename(temp / folder.name)
+
     def copy_to(self, other_root: Path) -> None:
         """Give another dump this plan. Parts that it already has are kept."""
         for number, part in enumerate(self.parts):
             final = part_folder(other_root, number)
             if not final.exists():
                 with building(other_root) as temp:
-                    for path in part_folder(self.root, number).iterdir():
-                        shutil.copyfile(path, temp / path.name)
+                    for name in part.file_names:
+                        with _reading(path := part_folder(self.root, number) / name):
+                            path.stat()
+                        shutil.copyfile(path, temp / name)
                     commit_part(temp, final)
             if _read_part(final) != part:
                 raise UsageError(f"{other_root} holds another plan: use another --output-dir")
@@ -110,7 +147,14 @@ class Plan:
         for number in range(len(self.parts)):
             with _parquet(part_folder(self.root, number) / name) as file:
                 tables.append(file.read(list(columns), use_threads=False))
-        return pa.concat_tables(tables)
+        with _reading(self.root / PLAN):
+            return pa.concat_tables(tables)
+
+
+def plan_identity(root: Path) -> str:
+    """Changes when the dump is planned anew, and not when its plan grows."""
+    paths = root / DumpSettings.file_name, part_folder(root, 0) / layout.PART
+    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths if path.exists()))
 
 
 def part_folder(root: Path, number: int) -> Path:
@@ -156,7 +200,7 @@ def _num_parts(root: Path) -> int:
         names = os.listdir(root / PLAN)
     except (FileNotFoundError, NotADirectoryError):
         return 0
-    return max((int(name) + 1 for name in names if name.isdecimal()), default=0)
+    return max((int(name) + 1 for name in names if _PART_NAME.fullmatch(name)), default=0)
 
 
 def _read_part(folder: Path) -> Part:
@@ -185,6 +229,6 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except PermissionError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (OSError, ValueError, TypeError, IndexError, pa.ArrowException) as error:
+    except (OSError, ValueError, TypeError, LookupError, pa.ArrowException) as error:
         cause = first_line(error)
-        raise DamagedError(f"{path} is damaged ({cause}): restore it from a copy") from None
+        raise DamagedError(f"{path} is damaged ({cause}): {RESTORE}") from None

@@ -83,7 +83,14 @@ class Part(BaseModel):
     num_units: int
     units_per_file: int
     shared_prefixes: bool
+    tokenizer: str | None = None  # its hash; None without one, and in plans of version 0.1
     # The rest is about the ledger, so about the whole plan up to this part.
     counts: dict[str, int]  # by status
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
     notes: dict[str, Tally]
+    unused_columns: list[str] = []  # keys of `input.columns` that name a column of no row
+
+    @property
+    def file_names(self) -> list[str]:
+        tokens = map(tokens_file, range(-(-self.num_units // self.units_per_file)))
+        return [PART, UNITS, CATALOG, LEDGER, *tokens]

@@ -6,13 +6,13 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel
 
-from hsdump.core.errors import DamagedError, UsageError
+from hsdump.core.errors import RESTORE, DamagedError, UsageError
 from hsdump.files.commit import commit_bytes
 
 
 class DumpRecord(BaseModel):
     file_name: ClassVar[str]
-    if_damaged: ClassVar[str] = "restore it from a copy"
+    if_damaged: ClassVar[str] = RESTORE
 
     @abstractmethod
     def conflict(self, wanted: Self, root: Path) -> str | None:
@@ -25,7 +25,7 @@ class DumpRecord(BaseModel):
             return cls.parse(path.read_bytes(), root)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, IsADirectoryError):
             raise DamagedError(f"{path} is damaged: {cls.if_damaged}") from None
 
     @classmethod

@@ -10,6 +10,7 @@ from pydantic import ConfigDict
 from hsdump.codecs.base import CodecName
 from hsdump.core.errors import UsageError
 from hsdump.core.options import flag
+from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.record import DumpRecord
 from hsdump.formats.base import FormatName
 from hsdump.formats.contents import FORMAT_VERSION
@@ -27,6 +28,7 @@ _LABELS = {
 
 class DumpSettings(DumpRecord):
     file_name = "dump.json"
+    if_damaged = "restore it from a copy, or move it away and run the command that made the dump"
     model_config = ConfigDict(frozen=True)
 
     format_version: int = FORMAT_VERSION
@@ -52,6 +54,11 @@ class DumpSettings(DumpRecord):
     def spec(self) -> StateSpec:
         return StateSpec.of(self)
 
+    def recipe(self, engine: EngineRecord) -> str:
+        """For the stamps: a hash of what decides the states of given tokens."""
+        own = self.model_dump(include={"format", "lora", "layers", "final_state", "dtype"})
+        return engine.recipe([own, self.hidden_size, self.revision or engine.revision])
+
     @classmethod
     def exist_in(cls, root: Path) -> bool:
         return (root / cls.file_name).exists()
@@ -71,9 +78,9 @@ class DumpSettings(DumpRecord):
 
     def conflict(self, wanted: Self, root: Path) -> str | None:
         lead = f"{root} was made with other settings. Use its own, or another --output-dir:"
-        return "\n".join([lead, *found]) if (found := self._differences(wanted)) else None
+        return "\n".join([lead, *found]) if (found := self.differences(wanted)) else None
 
-    def _differences(self, wanted: Self) -> list[str]:
+    def differences(self, wanted: Self) -> list[str]:
         ours, theirs = self.model_dump(mode="json"), wanted.model_dump(mode="json")
         ignored = {"format_version", "lora_path"}
         if self.revision is None or wanted.revision is None:  # planned without weights

@@ -1,7 +1,6 @@
 """What a dump needs on disk, beside what is free."""
 
 import shutil
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,18 +11,24 @@ from hsdump.core.terminal import format_bytes
 from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
+from hsdump.files.commit import remove_dead_temps, temp_bytes
 from hsdump.formats.base import FORMATS
 
 
+def tokens_by_unit(plan: Plan, chosen: np.ndarray) -> np.ndarray:
+    """The tokens that each unit has in the chosen conversations, given as a mask."""
+    units, lengths = (c.to_numpy()[chosen] for c in plan.catalog(["unit", "num_tokens"]).columns)
+    return np.bincount(units, lengths, len(plan.units)).astype(np.int64)
+
+
 def bytes_needed(
-    settings: DumpSettings, plan: Plan, units: Iterable[int], dtype: str | None = None
+    settings: DumpSettings, plan: Plan, chosen: np.ndarray, dtype: str | None = None
 ) -> int:
-    """The states of these units, with each token's id and mask."""
-    format, numbers = FORMATS[settings.format], np.fromiter(units, np.int64)
+    """The states of these conversations, with each token's id and mask."""
+    format, tokens = FORMATS[settings.format], tokens_by_unit(plan, chosen)
     spec = replace(settings.spec, dtype=dtype or settings.dtype)
-    tokens = int(plan.units.num_tokens[numbers].sum())
-    rows = int(plan.units.num_stored_rows[numbers].sum()) if format.file_per_unit else tokens
-    return rows * spec.row_bytes + tokens * format.token_bytes
+    rows = np.minimum(tokens, plan.units.num_stored_rows) if format.file_per_unit else tokens
+    return int(rows.sum()) * spec.row_bytes + int(tokens.sum()) * format.token_bytes
 
 
 def bytes_free(root: Path) -> int | None:
@@ -32,11 +37,12 @@ def bytes_free(root: Path) -> int | None:
     return usage.free if usage.total else None
 
 
-def check_space(dump: Dump, plan: Plan, units: Iterable[int]) -> None:
-    needed, free = bytes_needed(dump.settings, plan, units), bytes_free(dump.root)
-    if free is not None and needed > free:
+def check_space(dump: Dump, plan: Plan, chosen: np.ndarray) -> None:
+    remove_dead_temps(dump.root)
+    needed, free = bytes_needed(dump.settings, plan, chosen), bytes_free(dump.root)
+    if free is not None and needed > free + temp_bytes(dump.root):
         raise StorageError(
             f"the dump needs {format_bytes(needed)} more, and {dump.root} has "
             f"{format_bytes(free)} free. Free some space, start a smaller dump (another --dtype, "
-            "fewer --layers) in another folder, or pass --ignore-free-space to start anyway"
+            "fewer --layers), or pass --ignore-free-space to start anyway"
         )

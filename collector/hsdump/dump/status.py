@@ -36,26 +36,21 @@ class Status:
     absent: int  # rows that were planned from an earlier input, and are not in the latest
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
     notes: dict[str, Tally]  # what the template left out, and truncations
+    lost: int = 0  # pending rows that were dumped, but whose files are gone or damaged
 
 
 def status(root: str | os.PathLike[str]) -> Status:
     """Count a dump's rows. Safe while it is being written."""
-    dump = Dump(Path(root))
-    survey = dump.survey()  # before the plan, which a running job may extend
-    plan = Plan(dump.root)
+    survey = Dump(Path(root)).survey()
+    plan = survey.plan
     last = plan.parts[-1] if plan.parts else None
     counts, reasons = (last.counts, dict(last.reasons)) if last else ({}, {})
-    complete = [u for u in survey.committed if u < len(plan.units) and survey.is_complete(u)]
-    dumped = int(plan.units.num_conversations[complete].sum())
-    tokens = int(plan.units.num_tokens[complete].sum())
-    if in_partial := sorted(set().union(*survey.partial.values())):
-        dumped += len(in_partial)
-        tokens += int(plan.catalog(["num_tokens"])[0].to_numpy()[in_partial].sum())
+    dumped = int(survey.dumped.sum())
+    tokens = int(plan.catalog(["num_tokens"])[0].to_numpy()[survey.dumped].sum(dtype="int64"))
     if counts.get(SUPERSEDED):  # their rows are counted as `changed`
-        is_dumped = survey.is_dumped(plan.catalog(["unit"])[0].to_numpy())
         for table in plan.ledger(["status", "index"]):
             hidden = table.filter(pc.equal(table["status"], SUPERSEDED))
-            dumped -= int(is_dumped[hidden["index"].to_numpy()].sum())
+            dumped -= int(survey.dumped[hidden["index"].to_numpy()].sum())
     if failures := _failure_tallies(plan, survey):
         reasons["failed"] = failures
     failed = sum(tally.count for tally in failures.values())
@@ -69,21 +64,21 @@ def status(root: str | os.PathLike[str]) -> Status:
         invalid=invalid,
         failed=failed,
         tokens=tokens,
-        bytes=dump.stored_bytes(survey),
+        bytes=survey.bytes,
         planned_tokens=int(plan.units.num_tokens.sum()),
         trained_tokens=int(plan.units.num_trained.sum()),
         stored_rows=int(plan.units.num_stored_rows.sum()),
         absent=counts.get(ABSENT, 0),
         reasons=reasons,
         notes=last.notes if last else {},
+        lost=int(survey.lost.sum()),
     )
 
 
 def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
     """The lines of `hsdump status --rows`."""
     survey = Dump(root).survey()
-    plan = Plan(root)
-    is_dumped = survey.is_dumped(plan.catalog(["unit"])[0].to_numpy())
+    plan, is_dumped = survey.plan, survey.dumped
     columns = ["file", "row", "id", "status", "reason", "conversation_id", "detail", "index"]
     for table in plan.ledger(columns):
         for line in table.filter(pc.not_equal(table["status"], SUPERSEDED)).to_pylist():
@@ -104,7 +99,9 @@ def describe(status: Status) -> str:
         for reason, tally in status.reasons.get(name, {}).items():
             lines.append(f"  {tally.count:,} {name}, {reason}. {_example(tally)}: {tally.detail}")
     for note, tally in status.notes.items():
-        lines.append(f"  In {_rows(tally.count)}: {NOTES.get(note, note)}. {_example(tally)}")
+        lines.append(f"{describe_note(note, tally.count)} {_example(tally)}")
+    if status.lost:
+        lines.append(f"  Pending again, as their files are gone or damaged: {_rows(status.lost)}")
     if status.absent:
         lines.append(f"  Kept from an earlier input, and not in the latest: {_rows(status.absent)}")
     lines.append(
@@ -117,6 +114,10 @@ def describe(status: Status) -> str:
             f"{status.stored_rows:,} tokens are stored"
         )
     return "\n".join(map(printable, lines))
+
+
+def describe_note(note: str, num_rows: int) -> str:
+    return f"  In {_rows(num_rows)}: {NOTES.get(note, note)}."
 
 
 def _rows(count: int) -> str:

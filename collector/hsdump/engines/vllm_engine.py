@@ -170,7 +170,10 @@ class VllmEngine:
             if now - self._listed_at >= POLL_SECONDS:  # one listing serves every open order
                 self._answered, self._listed_at = self._channel.answered(), now
             if now - touched_at > TOUCH_SECONDS:
-                os.utime(self._channel.meta_path(key))
+                try:
+                    os.utime(self._channel.meta_path(key))
+                except FileNotFoundError:  # this process was suspended, and the server gave it up
+                    return Answer(error=Fault(reason="abandoned", detail="its meta file is gone"))
                 touched_at = now
         return self._channel.read_answer(key)
 

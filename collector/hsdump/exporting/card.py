@@ -10,7 +10,6 @@ from hsdump.core.terminal import printable
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.origin import Origin
-from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
 from hsdump.formats.base import FORMATS
 from hsdump.states.layout import POST, PRE, slot_label
@@ -91,10 +90,10 @@ def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, 
 
 def describe(dump: Dump) -> Description:
     """Reads the plan and the folder's listing, and no state."""
-    survey = dump.survey()  # before the plan, which a running job may extend
-    catalog = Plan(dump.root).catalog(["unit", "num_tokens", "num_trained"])
+    survey = dump.survey()
+    catalog = survey.plan.catalog(["unit", "num_tokens", "num_trained"])
     units, lengths, trained = (column.to_numpy() for column in catalog.columns)
-    dumped = survey.is_dumped(units)
+    dumped = survey.dumped
     counts = {
         "planned": len(units),
         "dumped": int(dumped.sum()),

@@ -12,16 +12,15 @@ from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault
 from hsdump.capture.writer import UnitWriter
 from hsdump.core.errors import DamagedError, StorageError, UsageError
+from hsdump.dump.audit import audit, audit_unit, require_engine_record
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump, Failure, Survey
-from hsdump.dump.plan import Plan
 from hsdump.dump.space import check_space
 from hsdump.exporting.finish import finish_dump
 from hsdump.exporting.options import ExportConfig
 from hsdump.exporting.setup import create_export
 from hsdump.reading.states import StateReader
 from hsdump.states.conversation import Conversation
-from hsdump.states.norm import FinalNorm
 
 
 @dataclass(frozen=True)
@@ -43,23 +42,29 @@ class ExportResult:
 def export(config: ExportConfig) -> ExportResult:
     """Write what the source has and the output lacks. A damaged unit is left out and reported."""
     source = Dump(config.dump)
-    in_source = source.survey()  # first, so that the plan and record read next cover it
-    plan, record = Plan(source.root), EngineRecord.load(source.root)
+    in_source = source.survey()
     if not in_source.committed:
         raise UsageError(f"{source.root} holds no states yet: fill it with `hsdump run`")
+    require_engine_record(source.root)
+    plan, record = in_source.plan, EngineRecord.load(source.root)
+    assert record
     target = create_export(config, source, plan, record)
     share = list(filter(config.takes, range(len(plan.units))))
-    before = target.survey()
-    started = in_source.committed.keys() | {failure.unit for failure in in_source.failures.values()}
-    units = [unit for unit in share if unit in started and not before.is_complete(unit)]
+    audit(target, share)
+    in_share, count = np.isin(in_source.units, share), plan.num_conversations
+    before = target.survey().dumped[:count]
+    wanted = in_share & ~before & (in_source.dumped | in_source.lost)
     if not config.ignore_free_space:
-        check_space(target, plan, [unit for unit in units if unit not in before.committed])
-    copier = _Copier(source, in_source, target, plan, record.norm if record else None)
-    damaged = _copy_units(copier, units, config.workers)
+        check_space(target, plan, wanted)
+    for index, failure in in_source.failures.items():
+        if in_share[index] and not before[index]:
+            target.record_failure(index, failure)
+
+    copier = _Copier(source, in_source, target, record)
+    damaged = _copy_units(copier, np.unique(in_source.units[wanted]).tolist(), config.workers)
+
     after, ours = target.survey(), set(share)
-    unit_of = plan.catalog(["unit"])["unit"].to_numpy()
-    in_share = np.isin(unit_of, share)
-    had, has = (int(survey.is_dumped(unit_of)[in_share].sum()) for survey in (before, after))
+    had, has = (int(dumped[in_share].sum()) for dumped in (before, after.dumped[:count]))
     return ExportResult(
         planned=int(in_share.sum()),
         exported=has,
@@ -90,38 +95,35 @@ def _copy_units(copier: "_Copier", units: list[int], workers: int) -> list[str]:
 
 
 class _Copier:
-    def __init__(
-        self, source: Dump, in_source: Survey, target: Dump, plan: Plan, norm: FinalNorm | None
-    ) -> None:
-        self.plan, self.stop = plan, threading.Event()
-        self._source, self._in_source, self._target, self._norm = source, in_source, target, norm
-        self._reader = StateReader(source)
+    def __init__(self, source: Dump, in_source: Survey, target: Dump, record: EngineRecord) -> None:
+        self.plan, self.stop = in_source.plan, threading.Event()
+        self._source, self._in_source, self._target = source, in_source, target
+        self._record, self._reader = record, StateReader(source)
 
     def copy(self, unit: int) -> None:
         """Add one pass to a unit, with those conversations that only the source has."""
-        target, passes = self._target, self._target.format.passes(unit)
-        done = target.format.indexes_in(passes)
-        ready = self._source.format.indexes_in(self._in_source.committed.get(unit, []))
-        missing = [c for c in self.plan.read_unit(unit) if c.index not in done]
-        todo = [c for c in missing if c.index in ready]
+        target, format, passes = self._target, self._target.format, self._target.format.passes(unit)
+        planned = {c.index: c for c in self.plan.read_unit(unit)}
+        commits = self._in_source.committed[unit]
+        if faults := audit_unit(self._source, unit, commits, planned, self._record).faults:
+            raise DamagedError(faults[0])
+        done = format.dumped(unit, passes, planned)
+        new = self._source.format.indexes_in(commits) - done
+        todo = [c for c in planned.values() if c.index in new]
         self._check_source(unit, todo)
-        # As in a run, what a pass lacks is recorded before the pass is committed.
-        for index in (c.index for c in missing if c.index not in ready):
-            unknown = Failure(unit, "not_in_source", "the source lacks it")
-            target.record_failure(index, self._in_source.failures.get(index, unknown))
+        norm, recipe = self._record.norm, target.settings.recipe(self._record)
         shares = bool(self.plan.units.shared_prefixes[unit])
-        while order := Order.for_pass(target.format, unit, len(passes), todo, self._norm, shares):
-            faults = self._write(unit, order)
-            for index, fault in faults.items():
+        while order := Order.for_pass(format, unit, len(passes), todo, norm, shares, recipe):
+            failed = self._write(unit, order)
+            for index, fault in failed.items():
                 target.record_failure(index, Failure(unit, fault.reason, fault.detail))
-            todo = [c for c in todo if c.index not in faults]
-            if not faults:
+            todo = [c for c in todo if c.index not in failed]
+            if not failed:
                 break
-        if todo:
-            target.format.finish_pass(unit, len(passes), todo)
-        for index in (
-            target.format.indexes_in(target.format.passes(unit)) - done
-        ):  # another pass may have won
+        listed = format.indexes_in(passes)  # a lost file that is written again needs no new pass
+        if unlisted := [c for c in todo if c.index not in listed]:
+            format.finish_pass(unit, len(passes), unlisted)
+        for index in format.indexes_in(format.passes(unit)) - done:  # another pass may have won
             target.forget_failure(unit, index)
 
     def _check_source(self, unit: int, conversations: Sequence[Conversation]) -> None:

@@ -1,13 +1,13 @@
 """The last step of a run or an export: make the dump ready for its trainer."""
 
-import contextlib
 import os
 import shlex
 from pathlib import Path
 
-from hsdump.core.terminal import printable
+from hsdump.core.terminal import log, printable
 from hsdump.dump.folder import Dump
 from hsdump.dump.names import CARD, TRAINER_FLAGS
+from hsdump.dump.ownership import DerivedFiles
 from hsdump.exporting.card import GENERATED, Description, describe
 from hsdump.files.commit import commit_if_changed
 
@@ -31,9 +31,26 @@ def finish_dump(root: Path) -> str:
 
 
 def _write_files(root: Path, description: Description) -> None:
+    derived, card, new_card = DerivedFiles(root), _read(root / CARD), description.as_card().encode()
+    is_generated = GENERATED.encode() in card
     if words := description.advice.words:
-        commit_if_changed(root, root / TRAINER_FLAGS, os.fsencode(shlex.join(words) + "\n"))
-    with contextlib.suppress(FileNotFoundError):
-        if GENERATED.encode() not in (root / CARD).read_bytes():
-            return  # the user's own
-    commit_if_changed(root, root / CARD, description.as_card().encode())
+        flags, new_flags = _read(root / TRAINER_FLAGS), os.fsencode(shlex.join(words) + "\n")
+        # Version 0.1 left no receipts, but its card repeats the flags.
+        is_in_card = is_generated and b" ".join(flags.split()) in _on_one_line(card)
+        if derived.is_own(flags, new_flags) or is_in_card:
+            derived.write(root, root / TRAINER_FLAGS, new_flags)
+        else:
+            log(
+                f"warning: {root / TRAINER_FLAGS} is not as hsdump wrote it, so it is left alone. "
+                "To have it written again, move it away and run the same command"
+            )
+    if is_generated or new_card.startswith(card):
+        commit_if_changed(root, root / CARD, new_card)
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def _on_one_line(text: bytes) -> bytes:
+    return b" ".join(text.replace(b"\\\n", b"").split())

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from hsdump.codecs.base import CodecName
 from hsdump.core.layers import Layers
-from hsdump.core.options import Options, PathLike
+from hsdump.core.options import Options, OutputPath, PathLike
 from hsdump.dump.options import ShareOptions
 from hsdump.formats.base import FormatName
 from hsdump.trainers.base import VocabTrainerName
@@ -18,7 +18,7 @@ class ExportConfig(ShareOptions):
 
     dump: Path
     """The dump to read. It may still be growing."""
-    output_dir: Path
+    output_dir: OutputPath
     """The folder of the new dump."""
     format: FormatName
     """The trainer to write for."""
@@ -49,7 +49,7 @@ class VocabConfig(Options):
     """Tokens in the draft vocabulary."""
     format: VocabTrainerName | None = None
     """The trainer to write for. Default: the dump's format."""
-    output_dir: Path | None = None
+    output_dir: OutputPath | None = None
     """Where the files go. Default: a speculators dump's own folder, else its vocab/."""
 
     if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here

@@ -1,6 +1,5 @@
 """What an export will hold, and making its folder a dump with the source's plan."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,11 +9,13 @@ from hsdump.core.terminal import printable
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.origin import Origin
+from hsdump.dump.ownership import has_states, require_dump_or_empty, require_vouched
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
 from hsdump.exporting.card import stored_slots
 from hsdump.exporting.options import ExportConfig
-from hsdump.files.commit import TEMP_FOLDER, remove_dead_temps
+from hsdump.files.commit import remove_dead_temps
+from hsdump.files.probe import probe_file_system
 from hsdump.formats.base import FORMATS
 from hsdump.states.layout import POST, PRE, StateSpec, slot_label
 from hsdump.states.norm import FinalNorm
@@ -28,10 +29,16 @@ def create_export(
     _check_states_exist(source, settings, record.norm if record else None)
     root = config.output_dir.absolute()
     _check_folder(root, source.root)
+    if not DumpSettings.exist_in(root):
+        probe_file_system(root)
+        if has_states(root):
+            require_vouched(root, DumpSettings.file_name, settings, record)
     settings.claim(root)
     remove_dead_temps(root)
     plan.copy_to(root)
     if record:
+        if has_states(root) and not EngineRecord.load(root):
+            require_vouched(root, record.file_name, settings, record)
         record.claim(root)
     earlier = Origin.load(source.root)
     dtypes = [*(earlier.earlier_dtypes if earlier else []), source.settings.dtype]
@@ -75,8 +82,4 @@ def _check_folder(root: Path, source_root: Path) -> None:
     ours, theirs = root.resolve(), source_root.resolve()
     if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
         raise UsageError(f"{root} overlaps the dump {source_root}: use another --output-dir")
-    if root.exists() and not root.is_dir():
-        raise UsageError(f"{root} is a file: use another --output-dir")
-    names = set(os.listdir(root) if root.exists() else []) - {TEMP_FOLDER, "lost+found"}
-    if names and not DumpSettings.exist_in(root):
-        raise UsageError(f"{root} holds {min(names)} and is no dump: use an empty --output-dir")
+    require_dump_or_empty(root)

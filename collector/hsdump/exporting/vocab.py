@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,11 @@ from tqdm import tqdm
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.dump.folder import Dump
 from hsdump.dump.names import VOCAB
+from hsdump.dump.ownership import DerivedFiles, require_own_file
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
 from hsdump.exporting.options import VocabConfig
-from hsdump.files.commit import TEMP_FOLDER, commit_if_changed
+from hsdump.files.commit import TEMP_FOLDER
 from hsdump.trainers.base import VOCAB_TRAINERS, Advice, DraftVocabulary
 
 
@@ -43,8 +45,11 @@ def vocab(config: VocabConfig) -> Vocabulary:
         folder,
         in_own_dump=folder == dump.root and dump.settings.format in trainer.formats,
     )
+    derived = DerivedFiles(dump.root)
     for path, data in contents.items():
-        commit_if_changed(folder, path, data)
+        require_own_file(path, partial(derived.is_own, wanted=data))
+    for path, data in contents.items():
+        derived.write(folder, path, data)
     if not DumpSettings.exist_in(folder):  # in a dump, writers may be using it
         with contextlib.suppress(OSError):
             (folder / TEMP_FOLDER).rmdir()

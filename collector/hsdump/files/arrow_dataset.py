@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,8 @@ import xxhash
 
 from hsdump.core.errors import DamagedError
 from hsdump.core.lazy import pyarrow as pa
-from hsdump.files.commit import commit_if_changed
 
-STATE_FILE, INFO_FILE = "state.json", "dataset_info.json"
+STATE_FILES = STATE_FILE, INFO_FILE = "state.json", "dataset_info.json"
 
 
 def piece_name(number: int) -> str:
@@ -37,17 +36,28 @@ def holds(path: Path, table: pa.Table) -> bool:
         return False
 
 
-def count_pieces(root: Path) -> int:
-    """How many Arrow files the dataset lists; 0 when it cannot be loaded."""
+def read_state(root: Path) -> dict[str, bytes]:
+    return {name: (root / name).read_bytes() for name in STATE_FILES if (root / name).exists()}
+
+
+def count_pieces(state: Mapping[str, bytes]) -> int:
+    """How many Arrow files the dataset lists; 0 when that cannot be read."""
     try:
-        json.loads((root / INFO_FILE).read_bytes())
-        return len(json.loads((root / STATE_FILE).read_bytes())["_data_files"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return len(json.loads(state[STATE_FILE])["_data_files"])
+    except (ValueError, KeyError, TypeError):
         return 0
 
 
-def write_state(root: Path, pieces: Sequence[np.ndarray], columns: Sequence[str]) -> None:
-    """Make the folder a dataset of the first pieces, each given as its rows' keys.
+def unexpected_state(
+    state: Mapping[str, bytes], pieces: Sequence[np.ndarray], columns: Sequence[str]
+) -> list[str]:
+    """The files that `state_files` has not given for these pieces, or for the first of them."""
+    expected = state_files(pieces[: count_pieces(state) or 1], columns) if pieces else {}
+    return [name for name, data in state.items() if data != expected.get(name)]
+
+
+def state_files(pieces: Sequence[np.ndarray], columns: Sequence[str]) -> dict[str, bytes]:
+    """The files that make a folder a dataset of these pieces, each given as its rows' keys.
 
     Loaded, it gives `columns` as torch tensors.
     """
@@ -61,8 +71,8 @@ def write_state(root: Path, pieces: Sequence[np.ndarray], columns: Sequence[str]
         "_split": None,
     }
     # With no features given, `datasets` takes them from the Arrow files, in every version.
-    for name, document in (INFO_FILE, {}), (STATE_FILE, state):
-        commit_if_changed(root, root / name, json.dumps(document, indent=2).encode() + b"\n")
+    documents = {INFO_FILE: {}, STATE_FILE: state}
+    return {name: json.dumps(each, indent=2).encode() + b"\n" for name, each in documents.items()}
 
 
 def load_dataset(root: Path, columns: Sequence[str]) -> Any:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from zlib_ng import zlib_ng
 
-from hsdump.core.errors import DamagedError
+from hsdump.core.errors import DamagedError, is_the_machines_fault
 from hsdump.core.lazy import torch
 from hsdump.files.mapping import read_into
 from hsdump.files.safetensors_reader import TensorFile
@@ -51,7 +51,9 @@ def check_zip(path: Path, *, foreign: bool = False) -> None:
             return  # torch's old format has no checksum, and gzip's is checked on loading
         try:
             records = zipfile.ZipFile(raw).infolist()
-        except Exception:  # zipfile raises many kinds for a damaged directory
+        except Exception as error:  # zipfile raises many kinds for a damaged directory
+            if is_the_machines_fault(error):
+                raise
             raise DamagedError(f"{path} is cut short, or its zip directory is damaged") from None
         if foreign and (
             any(record.compress_type for record in records)

@@ -7,6 +7,7 @@ import contextlib
 import errno
 import functools
 import os
+import re
 import shutil
 import socket
 import time
@@ -21,6 +22,7 @@ from hsdump.core.errors import StorageError
 TEMP_FOLDER = ".partial"
 FOREIGN_TEMP_SECONDS = 3600  # another host's file is dead once it has been idle for this long
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
+_TEMP_NAME = re.compile(r"[0-9a-f]{8}-\d+-[0-9a-f]{12}\.tmp")
 
 
 @contextlib.contextmanager
@@ -120,10 +122,24 @@ def commit_if_changed(root: Path, final: Path, data: bytes) -> None:
 def remove_dead_temps(root: Path) -> None:
     """Remove what killed writers left behind, and nothing of a live one's."""
     with contextlib.suppress(OSError):
-        for path in list((root / TEMP_FOLDER).iterdir()):
-            with contextlib.suppress(OSError, ValueError):
+        for path in _temps(root):
+            with contextlib.suppress(OSError):
                 if _is_dead(path):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def temp_bytes(root: Path) -> int:
+    """The disk space of unfinished files. It comes free, or becomes part of the dump."""
+    total = 0
+    for path in _temps(root):
+        with contextlib.suppress(OSError):
+            total += path.stat().st_blocks * 512
+    return total
+
+
+def _temps(root: Path) -> list[Path]:
+    folder = root / TEMP_FOLDER
+    return [folder / name for name in list_folder(folder) if _TEMP_NAME.fullmatch(name)]
 
 
 def _is_dead(path: Path) -> bool:
@@ -146,5 +162,5 @@ def list_folder(folder: Path) -> list[str]:
     """Sorted names; none if the folder does not exist yet."""
     try:
         return sorted(os.listdir(folder))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []

@@ -8,6 +8,7 @@ from typing import Protocol
 from hsdump.core.elements import ELEMENTS
 
 PAGE = 4096  # streamed tensors start on a page, which O_DIRECT needs
+STAMP_KEY, STAMP_LENGTH = "stamp", 40  # see stamps.py
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Container(Protocol):
     offsets: dict[str, int]  # where each tensor's bytes start
     size: int
 
-    def framing(self, crcs: Mapping[str, int]) -> list[tuple[int, bytes]]:
+    def framing(self, crcs: Mapping[str, int], stamp: str = "") -> list[tuple[int, bytes]]:
         """All bytes other than the tensors', by offset, given each tensor's CRC-32."""
         ...
 

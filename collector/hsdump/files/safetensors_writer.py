@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hsdump.core.elements import ELEMENTS
-from hsdump.files.container import PAGE, TensorSpec, round_up
+from hsdump.files.container import PAGE, STAMP_KEY, STAMP_LENGTH, TensorSpec, round_up
 
 METADATA_KEY = "hsdump"
 
@@ -20,16 +20,17 @@ class SafetensorsFile:
             start, end = end, end + spec.nbytes
             code = ELEMENTS[spec.element].safetensors_code
             self._entries[name] = {"dtype": code, "shape": spec.shape, "data_offsets": [start, end]}
-        longest = self._header(dict.fromkeys(tensors, 2**32 - 1))
+        longest = self._header(dict.fromkeys(tensors, 2**32 - 1), "0" * STAMP_LENGTH)
         self._start = round_up(8 + len(longest), PAGE)
         self.offsets = {n: self._start + e["data_offsets"][0] for n, e in self._entries.items()}
         self.size = self._start + end
 
-    def framing(self, crcs: Mapping[str, int]) -> list[tuple[int, bytes]]:
+    def framing(self, crcs: Mapping[str, int], stamp: str = "") -> list[tuple[int, bytes]]:
         length = self._start - 8
-        return [(0, struct.pack("<Q", length) + self._header(crcs).ljust(length))]
+        return [(0, struct.pack("<Q", length) + self._header(crcs, stamp).ljust(length))]
 
-    def _header(self, crcs: Mapping[str, int]) -> bytes:
-        facts = json.dumps({**self._facts, "crc32": crcs}, separators=(",", ":"))
+    def _header(self, crcs: Mapping[str, int], stamp: str) -> bytes:
+        checks = {"crc32": crcs} | ({STAMP_KEY: stamp} if stamp else {})
+        facts = json.dumps({**self._facts, **checks}, separators=(",", ":"))
         header = {"__metadata__": {METADATA_KEY: facts}, **self._entries}
         return json.dumps(header, separators=(",", ":")).encode()

@@ -18,7 +18,7 @@ from typing import Any
 
 from hsdump.core.elements import ELEMENTS
 from hsdump.core.lazy import torch
-from hsdump.files.container import PAGE, TensorSpec, round_up
+from hsdump.files.container import PAGE, STAMP_LENGTH, TensorSpec, round_up
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
@@ -49,7 +49,7 @@ class TorchFile:
             for key, (name, spec) in enumerate(tensors.items())
         }
         entries = (_CENTRAL.size + len(r.name) + _CENTRAL_EXTRA_BYTES for r in self._records)
-        self.size = self._end + sum(entries) + _END_BYTES
+        self.size = self._end + sum(entries) + _END_BYTES + STAMP_LENGTH
 
     def _add(self, name: str, size: int, content: bytes | str, alignment: int) -> int:
         path = f"archive/{name}".encode()
@@ -58,7 +58,7 @@ class TorchFile:
         self._end = data_at + size
         return data_at
 
-    def framing(self, crcs: Mapping[str, int]) -> list[tuple[int, bytes]]:
+    def framing(self, crcs: Mapping[str, int], stamp: str = "") -> list[tuple[int, bytes]]:
         pieces, directory = [], b""
         for record in self._records:
             name, size, content = record.name, record.size, record.content
@@ -74,7 +74,8 @@ class TorchFile:
             rest = _CENTRAL_EXTRA_BYTES, 0, 0, 0, 0, _SEE_EXTRA
             directory += _CENTRAL.pack(b"PK\1\2", _ZIP64, *shared, *rest) + name
             directory += struct.pack("<2H3Q", 1, 24, size, size, record.header_at)
-        return [*pieces, (self._end, directory + self._ending(len(directory)))]
+        comment = stamp.ljust(STAMP_LENGTH).encode()
+        return [*pieces, (self._end, directory + self._ending(len(directory)) + comment)]
 
     def _ending(self, directory_bytes: int) -> bytes:
         count = len(self._records)
@@ -82,7 +83,9 @@ class TorchFile:
         return (
             struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, _ZIP64, _ZIP64, 0, 0, *where, self._end)
             + struct.pack("<4sIQI", b"PK\6\7", 0, self._end + directory_bytes, 1)
-            + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, *where, min(self._end, _SEE_EXTRA), 0)
+            + struct.pack(
+                "<4s4H2IH", b"PK\5\6", 0, 0, *where, min(self._end, _SEE_EXTRA), STAMP_LENGTH
+            )
         )
 
 

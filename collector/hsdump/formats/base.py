@@ -1,7 +1,7 @@
 """A format says which files a dump's states go into, and how to find, read and check them.
 
-A unit is committed in passes. The first holds all its conversations, except those that failed,
-and a later pass can add those. Each pass ends in one file, its commit.
+A unit is committed in passes, each with some of its conversations: usually the first has all.
+A pass ends in one file, its commit, which lists them.
 """
 
 import itertools
@@ -9,9 +9,11 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
 
 from hsdump.codecs.base import Codec
 from hsdump.core.errors import DamagedError, UsageError
@@ -37,6 +39,9 @@ class Place(NamedTuple):
 
 class PlanTables(Protocol):
     """What a format may ask of a dump's plan: see `hsdump.dump.plan.Plan`."""
+
+    @property
+    def units(self) -> Sized: ...
 
     def catalog(self, columns: Sequence[str]) -> Any: ...
 
@@ -67,6 +72,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     suffix: ClassVar[str]  # of the files that hold states
+    folders: ClassVar[tuple[str, ...]]  # under the root, with its states and its commits
     commit_folder: ClassVar[str]
     commit_suffix: ClassVar[str]
     file_per_unit: ClassVar[bool]  # only then can conversations share rows, and files hold the norm
@@ -150,7 +156,7 @@ class Format(ABC):
     def commits(self) -> dict[int, list[Path]]:
         """Each unit's, from one listing. No file is opened."""
         folder, found = self.root / self.commit_folder, defaultdict(list)
-        pattern = re.compile(r"unit-(\d+)(?:\.\d+)?" + re.escape(self.commit_suffix))
+        pattern = re.compile(r"unit-(\d{7,})(?:\.[1-9]\d*)?" + re.escape(self.commit_suffix))
         for name in list_folder(folder):
             if match := pattern.fullmatch(name):
                 found[int(match[1])].append(folder / name)
@@ -163,6 +169,14 @@ class Format(ABC):
     def indexes_in(self, commits: Sequence[Path]) -> set[int]:
         return {index for path in commits for index in self.committed_indexes(path)}
 
+    def dumped(self, unit: int, commits: Sequence[Path], planned: Planned) -> set[int]:
+        """The indexes that these commits list, and whose files are there."""
+        return self.indexes_in(commits)
+
+    def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
+        """Of the indexes that each unit's commits list, those with no file. Goes by listings."""
+        return []
+
     @abstractmethod
     def committed_indexes(self, commit: Path) -> list[int]: ...
 
@@ -170,7 +184,7 @@ class Format(ABC):
     def committed_bytes(self, commit: Path) -> int: ...
 
     def damaged(self, commit: Path) -> DamagedError:
-        return DamagedError(f"{commit} is damaged: run `hsdump verify --repair` on {self.root}")
+        return DamagedError(f"{commit} is cut short or damaged")
 
     # Reading
 
@@ -209,6 +223,18 @@ class Format(ABC):
     @abstractmethod
     def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
         """The files that hold these committed conversations."""
+
+    @abstractmethod
+    def found_files(
+        self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
+    ) -> Iterator[tuple[Path, list[Conversation]]]:
+        """Each file of the unit that a run would count on, and what it ought to hold."""
+
+    @abstractmethod
+    def check_tables(
+        self, path: Path, conversations: Sequence[Conversation], norm: FinalNorm | None
+    ) -> None:
+        """For a file without a stamp: check its tokens and shapes, and read no state."""
 
     def check_records(self) -> None:  # noqa: B027
         """Raise DamagedError for a file of the format's own without which no unit can be found."""

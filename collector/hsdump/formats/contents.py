@@ -16,8 +16,8 @@ from hsdump.files.container import Container, TensorSpec
 from hsdump.files.safetensors_reader import TensorFile
 from hsdump.files.safetensors_writer import SafetensorsFile
 from hsdump.states.conversation import Ranges
-from hsdump.states.layout import Layout
-from hsdump.states.stored import MismatchError
+from hsdump.states.layout import Layout, StateSpec
+from hsdump.states.stored import MismatchError, check_spec
 
 FORMAT_VERSION = 1
 
@@ -83,6 +83,9 @@ class EncodedStates:
 
     def has_slots(self, count: int) -> bool:
         return self._entry.shape[1:] == self._codec.parts(count, self._hidden_size)[0].row_shape
+
+    def check_spec(self, spec: StateSpec, num_layers: int, *, has_final: bool) -> None:
+        check_spec(self._file.path, (num_layers, self._hidden_size, self.dtype, has_final), spec)
 
     def read(self, ranges: Ranges | None = None) -> torch.Tensor:
         """Those rows, or all, as [T, S, H]."""

@@ -1,17 +1,20 @@
 """What the formats with a file for each conversation share. A pass's commit is a small marker."""
 
 import json
+import operator
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
+import numpy as np
 import xxhash
 
-from hsdump.files.commit import commit_bytes, storage_errors, sync
+from hsdump.core.errors import DamagedError
+from hsdump.files.commit import commit_bytes, list_folder, storage_errors, sync
 from hsdump.formats.base import Format, Place, Planned, PlanTables, check_planned
 from hsdump.formats.contents import Contents, Output
 from hsdump.states.conversation import Conversation
@@ -22,11 +25,15 @@ from hsdump.states.stored import Stored
 from hsdump.states.values import check_values
 
 T = TypeVar("T")
+SAMPLES = "data"
+_NOT_PLANNED = "is not in the plan, yet the trainer would load it"
 _PORTABLE_ID = re.compile(r"[a-z0-9][a-z0-9_.-]{0,99}")
 
 
 class FilePerConversation(Format):
     commit_folder, commit_suffix = "units", ".json"
+    folders: ClassVar[tuple[str, ...]] = (commit_folder, SAMPLES)
+    endings: ClassVar[tuple[str, ...]] = ()  # what the trainer loads, besides `suffix`
     file_per_unit = False
     token_bytes = 16
 
@@ -39,7 +46,7 @@ class FilePerConversation(Format):
 
     def file_name(self, place: Place) -> str:
         """Where a writer puts a conversation, under the root."""
-        return f"data/{place.unit:07d}/{file_stem(place.id)}{self.suffix}"
+        return f"{_unit_folder(place.unit)}/{file_stem(place.id)}{self.suffix}"
 
     def path(self, place: Place) -> Path:
         """Where that file is now. `publish` may move it, once."""
@@ -60,7 +67,7 @@ class FilePerConversation(Format):
     def unwritten(
         self, unit: int, number: int, conversations: Sequence[Conversation]
     ) -> tuple[list[str], list[Conversation]]:
-        left = [c for c in conversations if not self.path(Place(unit, c.index, c.id)).exists()]
+        left = [c for c in conversations if not self._exists(Place(unit, c.index, c.id))]
         return [self.file_name(Place(unit, c.index, c.id)) for c in left], left
 
     def finish_pass(self, unit: int, number: int, conversations: Sequence[Conversation]) -> None:
@@ -79,6 +86,18 @@ class FilePerConversation(Format):
             raise
         document = {"indexes": [c.index for c in conversations], "bytes": size}
         commit_bytes(self.root, marker, json.dumps(document).encode())
+
+    def dumped(self, unit: int, commits: Sequence[Path], planned: Planned) -> set[int]:
+        listed = self.indexes_in(commits) & planned.keys()
+        return {index for index in listed if self._exists(Place(unit, index, planned[index].id))}
+
+    def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
+        lost: list[int] = []
+        for unit, indexes in listed.items():
+            if len(self._samples_in(_unit_folder(unit))) != len(indexes):
+                ids = {c.index: c.id for c in plan.read_unit(unit)}
+                lost += (i for i in indexes.tolist() if not self._exists(Place(unit, i, ids[i])))
+        return lost
 
     def committed_indexes(self, commit: Path) -> list[int]:
         return self._read_marker(commit)[0]
@@ -105,11 +124,9 @@ class FilePerConversation(Format):
         norm: FinalNorm | None,
         findings: Findings,
     ) -> None:
-        # A run trusts the files that it finds, so those of a damaged marker are checked too.
-        marker_is_damaged = bool(findings.faults)
         for index, conversation in planned.items():
             path = self.path(place := Place(unit, index, conversation.id))
-            if index in present or (marker_is_damaged and path.exists()):
+            if index in present or path.exists():  # a run counts on the files that it finds
                 with findings.checking(path):
                     findings.num_bytes += self._with_path(place, self.check_file)
                     stored = self.read(place, norm)
@@ -121,15 +138,49 @@ class FilePerConversation(Format):
         self.check_bytes(path)
         return path.stat().st_size
 
+    def found_files(
+        self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
+    ) -> Iterator[tuple[Path, list[Conversation]]]:
+        for commit in commits:
+            with findings.checking(commit):
+                self.check_commit(commit, planned, None, findings)
+        strays = {self.root / name for name in self._samples_in(_unit_folder(unit))}
+        for index, conversation in planned.items():
+            for path in self.possible_paths(Place(unit, index, conversation.id)):
+                strays.discard(path)
+                if os.path.lexists(path):
+                    yield path, [conversation]
+        for path in sorted(strays):
+            findings.disown(path, _NOT_PLANNED)
+
+    def possible_paths(self, place: Place) -> list[Path]:
+        return [self.path(place)]
+
+    def check_tables(
+        self, path: Path, conversations: Sequence[Conversation], norm: FinalNorm | None
+    ) -> None:
+        stored, (conversation,) = self.read_file(path, norm), conversations
+        if stored.id != conversation.id:
+            raise DamagedError(f"{path} holds {stored.id!r}, not {conversation.id!r}")
+        stored.check_tokens(conversation)
+        stored.check_spec(self.spec)
+
     def check_folder(self, open_plan: Callable[[], PlanTables], findings: Findings) -> None:
         """Trainers take every file with their suffix for a conversation."""
-        units, ids = open_plan().catalog(["unit", "id"]).to_pydict().values()
-        planned = set(map(self.file_name, map(Place, units, range(len(ids)), ids)))
-        findings.faults += [
-            f"{self.root / name} is not in the plan, yet the trainer would load it: move it"
-            for name in sorted(names_under(self.root, self.suffix))
-            if name not in planned
-        ]
+        folders = {
+            os.path.dirname(name) for name in names_under(self.root, (self.suffix, *self.endings))
+        }
+        # Listed first, since a running job may extend the plan. `found_files` sees to the units'.
+        for folder in sorted(folders - set(map(_unit_folder, range(len(open_plan().units))))):
+            for name in self._samples_in(folder):
+                findings.disown(self.root / name, _NOT_PLANNED)
+
+    def _samples_in(self, folder: str) -> list[str]:
+        names, endings = list_folder(self.root / folder), (self.suffix, *self.endings)
+        return [os.path.join(folder, name) for name in names if name.endswith(endings)]
+
+    def _exists(self, place: Place) -> bool:
+        return self.path(place).exists() or self.path(place).exists()  # it may have just moved
 
     def _with_path(self, place: Place, use: Callable[[Path], T]) -> T:
         try:
@@ -140,9 +191,13 @@ class FilePerConversation(Format):
     def _read_marker(self, path: Path) -> tuple[list[int], int]:
         try:
             document = json.loads(path.read_bytes())
-            return list(document["indexes"]), int(document["bytes"])
-        except (ValueError, KeyError, TypeError):
+            return list(map(operator.index, document["indexes"])), int(document["bytes"])
+        except (ValueError, KeyError, TypeError, OverflowError):
             raise self.damaged(path) from None
+
+
+def _unit_folder(unit: int) -> str:
+    return f"{SAMPLES}/{unit:07d}"
 
 
 def names_under(root: Path, endings: str | tuple[str, ...]) -> Iterator[str]:

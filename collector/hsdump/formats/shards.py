@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Shards(Format):
     name = "shards"
     suffix = commit_suffix = ".safetensors"
     commit_folder = "shards"
+    folders = (commit_folder,)
     file_per_unit = True
     token_bytes = 5
     needs_final_state = False
@@ -98,14 +99,33 @@ class Shards(Format):
         findings.num_bytes += commit.stat().st_size
         _check_states(shard, findings)
         indexes = check_planned(commit, set(shard.positions), planned)
-        for index in indexes:
-            _check_conversation(shard, planned[index])
+        self.check_tables(commit, [planned[index] for index in indexes], norm)
+        shard.read(min(indexes, key=lambda index: len(planned[index])))
+        return indexes
+
+    def found_files(
+        self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
+    ) -> Iterator[tuple[Path, list[Conversation]]]:
+        for commit in commits:
+            conversations = []
+            with findings.checking(commit):
+                check_planned(commit, set(indexes := self.committed_indexes(commit)), planned)
+                conversations = [planned[index] for index in indexes]
+            if conversations:
+                yield commit, conversations
+
+    def check_tables(
+        self, path: Path, conversations: Sequence[Conversation], norm: FinalNorm | None
+    ) -> None:
+        shard = Shard(path)
+        for conversation in conversations:
+            _check_conversation(shard, conversation)
         self._check_slots(shard)
-        shard.read(min(indexes, key=lambda index: len(planned[index]))).check_spec(self.spec)
+        num_layers = len(self.spec.layers)
+        shard.states.check_spec(self.spec, num_layers, has_final=len(shard.slots) > num_layers)
         check_facts(shard.file, shard.slots)
         if shard.norm and norm and shard.norm.model_dump() != norm.model_dump():
-            raise MismatchError(f"{commit} has another final norm than engine.json")
-        return indexes
+            raise MismatchError(f"{path} has another final norm than engine.json")
 
     def _check_slots(self, shard: Shard) -> None:
         layers, slots = self.spec.layer_slots, shard.slots

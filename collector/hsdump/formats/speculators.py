@@ -9,18 +9,26 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from hsdump.codecs.base import Codec
-from hsdump.core.errors import DamagedError, UsageError
+from hsdump.core.errors import RESTORE, DamagedError, UsageError
 from hsdump.core.lazy import pyarrow as pa
 from hsdump.core.lazy import torch
 from hsdump.files import arrow_dataset
 from hsdump.files.checksums import check_safetensors
-from hsdump.files.commit import commit_bytes, make_folder, storage_errors, sync
+from hsdump.files.commit import (
+    commit_bytes,
+    commit_if_changed,
+    list_folder,
+    make_folder,
+    storage_errors,
+    sync,
+)
 from hsdump.files.safetensors_reader import TensorFile
 from hsdump.formats.base import ForeignFolder, Place, PlanTables
 from hsdump.formats.contents import Contents, EncodedStates, check_facts, safetensors_contents
@@ -37,15 +45,19 @@ from hsdump.states.conversation import Conversation
 from hsdump.states.findings import Findings
 from hsdump.states.layout import PRE, Layout, Plane, StateSpec
 from hsdump.states.norm import FinalNorm
-from hsdump.states.stored import Stored
+from hsdump.states.stored import Stored, check_tokens
 
 PIECE_TOKENS = 2**24  # an Arrow file, built in memory, takes 5 bytes a token
+_ROW_FILE = re.compile(r"hs_(0|[1-9]\d*)\.safetensors")
+_ARROW_FILE, _ADDITION = re.compile(r"data-(\d{7})\.arrow"), re.compile(r"(\d{7})\.json")
+_COLUMNS = "input_ids", "loss_mask", "seq_len"
 OpenPlan = Callable[[], PlanTables]
 
 
 class Speculators(FilePerConversation):
     name = "speculators"
     suffix = INCOMING_SUFFIX
+    folders = FilePerConversation.commit_folder, INCOMING, PUBLISHED, ADDITIONS
     needs_layers = True
     holds_masks = False
     guess_rank = 0
@@ -73,6 +85,17 @@ class Speculators(FilePerConversation):
     def path(self, place: Place) -> Path:
         return self.rows.path(place.conversation_index)
 
+    def possible_paths(self, place: Place) -> list[Path]:
+        paths = self.root / self.file_name(place), self.path(place)
+        return list(dict.fromkeys(paths))
+
+    def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
+        # In the order in which a file moves, so that none is missed on its way.
+        incoming, published = set(_incoming(self.root)), _numbered(self.root / PUBLISHED, _ROW_FILE)
+        self.rows.refresh()
+        moved = (i for indexes in listed.values() for i in indexes.tolist() if i not in incoming)
+        return [index for index in moved if self.rows.row(index) not in published]
+
     def publish(self, open_plan: OpenPlan) -> None:
         numbers = RowNumbers(self.root)  # not shared: it must stand still from check to proposal
         numbers.refresh()
@@ -83,8 +106,8 @@ class Speculators(FilePerConversation):
             listed = len(numbers.additions)
             _write_arrow_files(open_plan, numbers)
             _move_files(numbers)
-            columns = "input_ids", "loss_mask", "seq_len"
-            arrow_dataset.write_state(self.root, numbers.additions, columns)
+            for name, data in arrow_dataset.state_files(numbers.additions, _COLUMNS).items():
+                commit_if_changed(self.root, self.root / name, data)
             numbers.refresh()
 
     def read_file(self, path: Path, norm: FinalNorm | None) -> Stored:
@@ -110,31 +133,45 @@ class Speculators(FilePerConversation):
         check_facts(TensorFile(path), self.layout(self.spec).slots)
         return size
 
-    def check_folder(self, open_plan: OpenPlan, findings: Findings) -> None:
-        for path in self.stale_arrow_files(open_plan):
-            findings.blame(path, f"{path} is missing, or differs from the plan")
-        if waiting := _incoming(self.root):
-            findings.faults.append(
-                f"{len(waiting)} files in {self.root / INCOMING} are not in speculators' dataset "
-                "yet: run the same `hsdump run` line again"
-            )
+    def check_tables(
+        self, path: Path, conversations: Sequence[Conversation], norm: FinalNorm | None
+    ) -> None:
+        file, slots = TensorFile(path), self.layout(self.spec).slots
+        check_tokens(path, file.read_checked("token_ids"), None, conversations[0])
+        check_facts(file, slots)
+        EncodedStates(file, "hidden_states").check_spec(self.spec, len(slots) - 1, has_final=True)
 
-    def stale_arrow_files(self, open_plan: OpenPlan) -> list[Path]:
-        """The dataset's files that are missing or differ from the plan."""
-        state = self.root / arrow_dataset.STATE_FILE
-        listed = arrow_dataset.count_pieces(self.root)  # read first, since it is written last
-        numbers = RowNumbers(self.root)
+    def check_folder(self, open_plan: OpenPlan, findings: Findings) -> None:
+        # All is read before the numbers, which a running job writes first.
+        root, waiting = self.root, _incoming(self.root)
+        state = arrow_dataset.read_state(root)
+        rows, pieces = _numbered(root / PUBLISHED, _ROW_FILE), _numbered(root, _ARROW_FILE)
+        additions = _numbered(root / ADDITIONS, _ADDITION)
+        numbers = RowNumbers(root)
         numbers.refresh()
-        if not numbers.additions and not state.exists():
-            return []
-        if not listed or listed > len(numbers.additions):
-            return [state]
-        paths = _arrow_paths(numbers)
-        return [
-            paths[number]
-            for number, table in _arrow_tables(open_plan, numbers, range(listed))
-            if not arrow_dataset.holds(paths[number], table)
-        ]
+        count = len(numbers.additions)
+        for found, limit in (additions, count), (pieces, count), (rows, numbers.num_rows):
+            for path in (found[number] for number in sorted(found) if number >= limit):
+                findings.blame(path, f"{path} is beyond what {root / ADDITIONS} lists")
+        for number, table in _arrow_tables(
+            open_plan, numbers, sorted(pieces.keys() & range(count))
+        ):
+            if not arrow_dataset.holds(pieces[number], table):
+                findings.blame(pieces[number], f"{pieces[number]} differs from the plan")
+        for name in arrow_dataset.unexpected_state(state, numbers.additions, _COLUMNS):
+            findings.blame(root / name, f"{root / name} is not what hsdump wrote")
+        wanted = [*arrow_dataset.STATE_FILES, *map(arrow_dataset.piece_name, range(count))]
+        missing = [name for name in wanted if count and not (root / name).exists()]
+        findings.unfinished += [f"{root / name} is missing" for name in missing]
+        if count and not missing and arrow_dataset.count_pieces(state) < count:
+            findings.unfinished.append(f"{root / arrow_dataset.STATE_FILE} lacks the last rows")
+        planned = len(open_plan().catalog(["unit"])) if waiting else 0
+        for index in (index for index in waiting if index >= planned):
+            findings.disown(root / incoming_name(index), "is not in the plan")
+        if waiting:
+            findings.unfinished.append(
+                f"{len(waiting)} files in {root / INCOMING} are not in speculators' dataset yet"
+            )
 
     def _number_committed(self, open_plan: OpenPlan, numbers: RowNumbers) -> None:
         waiting = [index for index in _incoming(self.root) if numbers.row(index) is None]
@@ -185,6 +222,11 @@ def _incoming(root: Path) -> list[int]:
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
+def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
+    matches = filter(None, map(pattern.fullmatch, list_folder(folder)))
+    return {int(match[1]): folder / match[0] for match in matches}
+
+
 def _write_arrow_files(open_plan: OpenPlan, numbers: RowNumbers) -> None:
     paths = _arrow_paths(numbers)
     missing = [number for number, path in enumerate(paths) if not path.exists()]
@@ -211,7 +253,7 @@ def _arrow_tables(
         read = (c for unit in holders for c in plan.read_unit(unit))
         ours = sorted((c for c in read if c.index in places), key=lambda c: places[c.index])
         if len(ours) != len(indexes):
-            raise DamagedError(f"{numbers.root / ADDITIONS} does not fit the plan: restore it")
+            raise DamagedError(f"{numbers.root / ADDITIONS} does not fit the plan: {RESTORE}")
         yield number, _to_table(ours)
 
 

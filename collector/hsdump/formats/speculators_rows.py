@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hsdump.core.errors import DamagedError
+from hsdump.core.errors import RESTORE, DamagedError
 from hsdump.files.commit import commit_bytes
 
 INCOMING, PUBLISHED, ADDITIONS = "incoming", "hidden_states", "rows"
@@ -81,11 +81,14 @@ class RowNumbers:
         try:
             document = json.loads(path.read_bytes())
             indexes = np.array(document["indexes"], np.int64)
-            if document["first_row"] == self.num_rows and indexes.min() >= 0:
+            is_new = (
+                indexes.min() >= 0 and (self._rows[indexes[indexes < len(self._rows)]] < 0).all()
+            )
+            if document["first_row"] == self.num_rows and is_new:
                 return indexes
         except FileNotFoundError:
             if not followed:
                 return None
         except (ValueError, KeyError, TypeError, OverflowError):
             pass
-        raise DamagedError(f"{path} is damaged or missing: restore it from a copy")
+        raise DamagedError(f"{path} is damaged or missing: {RESTORE}")

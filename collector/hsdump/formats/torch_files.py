@@ -17,7 +17,7 @@ import numpy as np
 
 from hsdump.codecs.base import Codec
 from hsdump.core.elements import element_name
-from hsdump.core.errors import DamagedError, UsageError
+from hsdump.core.errors import DamagedError, UsageError, is_the_machines_fault
 from hsdump.core.lazy import torch
 from hsdump.files.checksums import check_zip
 from hsdump.files.torch_writer import TorchFile
@@ -34,7 +34,7 @@ class TorchFiles(FilePerConversation):
     """A dict of tensors. Subclasses differ in its keys."""
 
     suffix = ".ckpt"
-    endings: ClassVar[tuple[str, ...]] = (".ckpt",)  # that the trainer loads
+    endings: ClassVar[tuple[str, ...]] = (".ckpt",)
     layers_key: ClassVar[str | None] = None
     final_key: ClassVar[str]  # of the last state, after the norm
     arrangement: ClassVar[Literal["flat", "batched"]]
@@ -75,7 +75,7 @@ class TorchFiles(FilePerConversation):
             aux = last[:, :0] if aux is None else aux
         if aux is None or ids is None:
             lacking = "input_ids" if ids is None else cls.layers_key or cls.final_key
-            raise DamagedError(f"{path} has no {lacking!r}, which {cls.name} needs")
+            raise MismatchError(f"{path} has no {lacking!r}, which {cls.name} needs")
         if hidden_size is None:
             raise UsageError(
                 f"{path} has no final state, so the width of a layer is unknown "
@@ -184,11 +184,14 @@ def load_torch_file(path: Path) -> dict[str, Any]:
         with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
             document = torch.load(source, "cpu", weights_only=True, mmap=magic == b"PK")
     except pickle.UnpicklingError:
-        raise DamagedError(f"{path} is damaged, or holds more than tensors and text") from None
-    except Exception:  # torch's zip reader and unpickler raise many kinds
+        kind = MismatchError if magic == b"PK" else DamagedError  # as a checkpoint, which is whole
+        raise kind(f"{path} is damaged, or holds more than tensors and text") from None
+    except Exception as error:  # torch's zip reader and unpickler raise many kinds
+        if is_the_machines_fault(error):
+            raise
         raise DamagedError(f"{path} is cut short or damaged: torch cannot load it") from None
     if not isinstance(document, dict):
-        raise DamagedError(f"{path} holds a {type(document).__name__}, not a conversation")
+        raise MismatchError(f"{path} holds a {type(document).__name__}, not a conversation")
     return document
 
 

@@ -1,7 +1,6 @@
 """`batch`: an OpenAI or a Dynamo batch file, told apart by its first row."""
 
 import contextlib
-import itertools
 import os
 import tempfile
 from dataclasses import replace
@@ -18,9 +17,9 @@ from hsdump.generation.batch_file import inspect_batch
 from hsdump.generation.config import BatchConfig
 from hsdump.generation.dynamo_job import DynamoJob
 from hsdump.generation.endpoint import job_servers, served_model
-from hsdump.generation.journal import errors_path, journal_path
 from hsdump.generation.metrics import serving_batch_metrics
 from hsdump.generation.openai_job import OpenAIJob
+from hsdump.generation.output_files import errors_path, free_backup_path, journal_path
 from hsdump.generation.progress import GenerationSummary
 from hsdump.inputs.sources import Source, file_source
 
@@ -78,9 +77,8 @@ async def _answer(config: BatchConfig, source: Source) -> GenerationSummary:
 def _set_aside(output: Path) -> None:
     """Both original tools replace an earlier output. We keep one that is not ours to resume."""
     if output.is_file() and output.stat().st_size and not journal_path(output).exists():
-        names = (output.with_name(f"{output.name}.{number}.bak") for number in itertools.count(1))
         with storage_errors(output):
-            kept = output.rename(next(name for name in names if not name.exists()))
+            kept = output.rename(free_backup_path(output))
         log(f"{output} has no journal to resume; it is now {kept}.")
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from hsdump.core.deadline import DeadlineOptions
-from hsdump.core.options import LoadOptions, Name, PathLike
+from hsdump.core.options import LoadOptions, Name, OutputPath, PathLike, local_path
 from hsdump.generation.options import RewriteOptions, SamplingOptions
 from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.servers.options import ServerOptions
@@ -16,6 +16,10 @@ from hsdump.tokens.options import TemplateOptions
 
 # No reply comes before a whole answer is written, and a chain of thought can take half an hour.
 REPLY_SECONDS = 3600
+
+
+def _path_or_http(target: str) -> str:
+    return target if target.lower().startswith(("http://", "https://")) else local_path(target)
 
 
 class JobOptions(DeadlineOptions, ServerOptions, LoadOptions):
@@ -45,7 +49,7 @@ class PromptOptions(TemplateOptions):
 class GenerateConfig(JobOptions, RewriteOptions, PromptOptions, RowOptions, InputOptions):
     """The flags of `hsdump generate`, with underscores."""
 
-    output_file: Path
+    output_file: OutputPath
     """The JSONL file to write or resume. `hsdump run` takes it as input."""
     max_seq_len: PositiveInt | None = None
     """The most tokens in a row, prompt included. Default: the server's context."""
@@ -68,7 +72,7 @@ class BatchConfig(JobOptions):
 
     input_file: Name
     """A path, or an http(s) URL to GET."""
-    output_file: Name | None = None
+    output_file: Annotated[Name, AfterValidator(_path_or_http)] | None = None
     """A path, or an http(s) URL to PUT. Default for {"text"} rows: output.jsonl beside them."""
     output_tmp_dir: Path | None = None
     """Where a URL's input or output is staged. Default: ~/.cache/hsdump."""
@@ -91,7 +95,7 @@ class ReadoutConfig(JobOptions, SamplingOptions, PromptOptions):
 
     input_file: Path
     """A file of items with `options`, and `question` or `messages`."""
-    output_file: Path
+    output_file: OutputPath
     """The JSONL file to write or resume."""
     thinking: bool = False
     """Sample chains of thought and parse their answers, in place of the plain readout."""

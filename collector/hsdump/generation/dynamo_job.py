@@ -23,6 +23,8 @@ _TEMPLATE_TYPES = {"model": (str,), "temperature": (int, float), _LIMIT: (int,)}
 
 
 class DynamoJob(BatchJob):
+    line_keys = ("index", "text", "response", "elapsed_ms")
+
     def __init__(self, config: BatchConfig, source: Source, output: Path, model: str) -> None:
         super().__init__(config, source, output)
         self._model = model_options(config, model)

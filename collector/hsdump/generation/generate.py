@@ -1,8 +1,9 @@
 """`generate`: conversations in, the model's own replies out, with their exact tokens."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from hsdump.core.tasks import run_all, run_to_end
@@ -19,6 +20,7 @@ from hsdump.generation.progress import GenerationSummary
 from hsdump.generation.prompts import Prompter, prompt_settings
 from hsdump.generation.rewrite import Rewriter, Stretch
 from hsdump.generation.rows import Outcome, Row
+from hsdump.inputs.column_use import columns_found, report_unused
 from hsdump.inputs.conversation import Chat, RowError, Tokens
 from hsdump.inputs.ids import Ids, content_hash, content_id, database
 from hsdump.inputs.rows import parse_row, row_id
@@ -65,6 +67,8 @@ def generate_settings(config: GenerateConfig) -> dict[str, Any]:
 
 
 class _GenerateJob(Job):
+    line_keys = ("id", "source_id", "index", "sample")
+
     def __init__(self, config: GenerateConfig, sources: Sequence[Source], model: str) -> None:
         super().__init__(config, sources, config.output_file)
         self._config, self._sampling = config, config.sampling()
@@ -78,11 +82,23 @@ class _GenerateJob(Job):
     def settings(self) -> dict[str, Any]:
         return generate_settings(self._config)
 
+    def model_hashes(self) -> dict[str, str | None]:
+        return self._prompter.hashes()
+
     def prepare(self) -> None:
         self._prompter.load()
 
     async def check(self, endpoint: Endpoint) -> None:
         await self._prompter.check(endpoint)
+
+    def first_pass(self) -> Iterator[Row]:
+        unused = self._config.named_columns
+        for row in super().first_pass():
+            with contextlib.suppress(RowError):
+                for name in columns_found(row.record.load(), unused) if unused else ():
+                    del unused[name]
+            yield row
+        report_unused(unused, unused, strict=self._config.strict)
 
     def rows(self) -> Generator[Row, None, None]:
         with database() as connection:

@@ -6,7 +6,7 @@ import os
 import resource
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,10 +14,13 @@ from hsdump.core.errors import UsageError
 from hsdump.core.progress import Progress
 from hsdump.core.tasks import cancel_all, interruptible, run_all
 from hsdump.core.terminal import log
+from hsdump.files.commit import storage_errors
 from hsdump.generation.config import JobOptions
 from hsdump.generation.endpoint import Endpoint
-from hsdump.generation.journal import Journal, errors_path, progress_path
+from hsdump.generation.errors_file import ErrorsFile
+from hsdump.generation.journal import Journal
 from hsdump.generation.loop import Result, RowLoop
+from hsdump.generation.output_files import errors_path, progress_path, require_own_lines
 from hsdump.generation.progress import GenerationSummary, ReplyStats, keep_log
 from hsdump.generation.rows import Outcome, Row, read_rows
 from hsdump.inputs.conversation import RowError
@@ -40,6 +43,7 @@ class Job(ABC):
     """A command says how one row is answered, and `run` does the rest."""
 
     default_inflight: int  # rows per server
+    line_keys: ClassVar[tuple[str, ...]]  # every output line has these, and begins with the first
     bar_style: ClassVar[dict[str, Any]] = {"unit": "row", "disable": None}
     requests_per_row = 1
     ordered = False
@@ -65,7 +69,15 @@ class Job(ABC):
     async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
         """A RowError, RefusedError or WrongReplyError costs only this row."""
 
+    def model_hashes(self) -> dict[str, str | None]:
+        """Of the model's parts that decide the prompts. A resume must have the same."""
+        return {}
+
     def rows(self) -> Generator[Row, None, None]:
+        return read_rows(self.sources, self.limit)
+
+    def first_pass(self) -> Iterator[Row]:
+        """The rows as they are counted, before anything is written."""
         return read_rows(self.sources, self.limit)
 
     def prepare(self) -> None:  # noqa: B027
@@ -81,10 +93,9 @@ class Job(ABC):
         options, summary = self.options, self.summary
         settings = self.settings() | options.model_dump(include={"revision", "lora"})
         settings["model"] = model
-        with Journal(self.output) as self._journal:
+        with Journal(self.output, self.line_keys) as self._journal:
             with interruptible():
-                rows = read_rows(self.sources, self.limit)
-                summary.rows = self._journal.resume(settings, rows, overwrite=options.overwrite)
+                self._resume(settings)
             summary.done = self._journal.num_done
             summary.pending = summary.rows - summary.done
             if summary.done:
@@ -100,6 +111,25 @@ class Job(ABC):
             log(f"The deadline left {summary.pending:,} row(s). Run again with a later one.")
         return summary
 
+    def _resume(self, settings: dict[str, Any]) -> None:
+        self._errors, killers = ErrorsFile(self.output), list[Row]()
+        if self.keeps_progress_log:
+            require_own_lines(progress_path(self.output), "time", "elapsed_min")
+
+        def noting_killers() -> Iterator[Row]:
+            for row in self.first_pass():
+                if self._errors.is_killer(row) and row.index not in self._journal:
+                    killers.append(row)
+                yield row
+
+        self.summary.rows = self._journal.resume(
+            settings, self.model_hashes(), noting_killers(), overwrite=self.options.overwrite
+        )
+        self._errors.start_run(killers)
+        if self.keeps_progress_log and not self._journal.num_done:
+            with storage_errors(self.output):
+                progress_path(self.output).unlink(missing_ok=True)
+
     async def _work(self) -> None:
         summary = self.summary
         summary.t0 = time.time()
@@ -110,6 +140,7 @@ class Job(ABC):
             max_inflight=self._affordable(self.options.max_inflight or self.default_inflight),
             ordered=self.ordered,
             deadline=self.options,
+            is_killer=self._errors.is_killer,
         )
 
         def line() -> dict[str, Any]:
@@ -132,6 +163,7 @@ class Job(ABC):
 
     def _save(self, row: Row, result: Result) -> None:
         summary = self.summary
+        self._errors.forget(row)
         if isinstance(result, Outcome):
             self._journal.save(row, result)
             summary.done += 1
@@ -139,7 +171,7 @@ class Job(ABC):
             self.saved(row, result)
         else:
             status = result.status if isinstance(result, RowError) else "failed"
-            self._journal.save_error(row, status, str(result))
+            self._errors.add(row, status, str(result))
             setattr(summary, status, getattr(summary, status) + 1)
             if summary.skipped + summary.invalid + summary.failed <= ERRORS_SHOWN:
                 log(f"{row.place}: {status}: {result}")

@@ -1,16 +1,19 @@
 """A JSONL output that resumes exactly, whenever its writer was killed.
 
 Beside the output lies its journal: the settings, then a line for each finished input row with the
-row's index and digest, and the number and checksum of its output lines. Output that the journal
-does not vouch for is cut off and made again. Rows that failed are not in the journal, so a rerun
-tries them again; the errors file lists those of the latest run.
+row's index and digest, and the number and checksum of its output lines. Our own lines that the
+journal does not list are set aside and made again, and anybody else's stop the run. Rows that
+failed are not in the journal, so a rerun tries them again.
 """
 
 import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterable
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -19,41 +22,31 @@ import xxhash
 from hsdump.core.errors import UsageError
 from hsdump.core.options import flag
 from hsdump.core.terminal import log
+from hsdump.dump.ownership import require_own_file
 from hsdump.files.commit import storage_errors, sync
+from hsdump.generation.output_files import begins_with_key, free_backup_path, journal_path
 from hsdump.generation.rows import Outcome, Row, json_line
 
 VERSION = 1
+_ENTRY = re.compile(rb"(\d{1,10}) (\d{1,20}) (\d{1,10}) (\d{1,20})\n")
 _AFRESH = "use another --output-file, or --overwrite to discard it"
-
-
-def beside(output: Path, suffix: str) -> Path:
-    return output.with_name(output.name.removesuffix(".jsonl") + suffix)
-
-
-def journal_path(output: Path) -> Path:
-    return output.with_name(f".{output.name}.journal")
-
-
-def errors_path(output: Path) -> Path:
-    return beside(output, ".errors.jsonl")
-
-
-def progress_path(output: Path) -> Path:
-    return beside(output, ".progress.jsonl")
 
 
 class Journal:
     """Enter it, `resume` it, then `save` each row that it does not yet contain."""
 
-    def __init__(self, output: Path) -> None:
-        self.output = output
+    def __init__(self, output: Path, line_keys: Sequence[str]) -> None:
+        """Every output line has these keys, and begins with the first."""
+        self.output, self._line_keys = output, line_keys
         self.num_done = 0
         self._done = bytearray()  # a bit a row
         self._digest = 0  # of the finished input rows, in any order
+        self._num_lines = 0  # that `resume` found sound
 
     def __enter__(self) -> Self:
         if self.output.exists() and not self.output.is_file():
             raise UsageError(f"--output-file {self.output} is not a regular file")
+        require_own_file(journal_path(self.output), lambda data: begins_with_key(data, "version"))
         with storage_errors(self.output), contextlib.ExitStack() as files:
             self.output.parent.mkdir(parents=True, exist_ok=True)
             self._entries = files.enter_context(journal_path(self.output).open("a+b"))
@@ -64,16 +57,29 @@ class Journal:
 
     def __exit__(self, *_: object) -> None:
         with storage_errors(self.output):
-            self._files.close()
+            with self._files:
+                if not _size(self._entries):  # a refusal leaves no journal that claims the output
+                    journal_path(self.output).unlink(missing_ok=True)
+                    return
             for path in (self.output, journal_path(self.output), self.output.parent):
                 sync(path)
 
     def __contains__(self, index: int) -> bool:
         return index >> 3 < len(self._done) and bool(self._done[index >> 3] >> (index & 7) & 1)
 
-    def resume(self, settings: dict[str, Any], rows: Iterable[Row], *, overwrite: bool) -> int:
-        """Check the output against the settings and all input rows, and return their number."""
-        header = json_line({"version": VERSION} | settings)
+    def resume(
+        self,
+        settings: dict[str, Any],
+        hashes: dict[str, str | None],
+        rows: Iterable[Row],
+        *,
+        overwrite: bool,
+    ) -> int:
+        """Check the output against the settings and all input rows, and return their number.
+
+        `hashes` are of the model's parts, by name. Journals of earlier releases have none.
+        """
+        header = json_line({"version": VERSION} | settings | {"hashes": hashes})
         keep_entries = keep_lines = 0
         if _size(self._lines) and not overwrite:
             keep_entries, keep_lines = self._replay(json.loads(header))
@@ -88,16 +94,14 @@ class Journal:
                 f"Restore them (new rows go at the end), {_AFRESH}"
             )
         with storage_errors(self.output):
-            if (extra := _size(self._lines) - keep_lines) > 0:
+            if _size(self._lines) > keep_lines:
                 if not overwrite:
-                    log(f"Cutting {extra:,} unfinished bytes off the end of {self.output}.")
+                    self._save_tail(keep_lines, has_open_rows=self.num_done < total)
                 self._lines.truncate(keep_lines)
             self._entries.truncate(keep_entries)
             if not keep_entries:
                 _append(self._entries, header)
                 os.fsync(self._entries.fileno())
-                progress_path(self.output).unlink(missing_ok=True)
-            errors_path(self.output).unlink(missing_ok=True)
         return total
 
     def save(self, row: Row, outcome: Outcome) -> None:
@@ -107,9 +111,38 @@ class Journal:
             _append(self._entries, b"%d %d %d %d\n" % entry)
         self._mark(row.index, row.digest)
 
-    def save_error(self, row: Row, status: str, reason: str) -> None:
-        place = {"file": row.file, "row": row.record.row, "id": row.id}
-        append_line(errors_path(self.output), place | {"status": status, "reason": reason})
+    def _save_tail(self, start: int, *, has_open_rows: bool) -> None:
+        """Before the output's unlisted end is cut off, keep all of it that is worth anything."""
+        self._lines.seek(start)
+        has_whole_lines = False
+        for line in self._lines:
+            is_zeros = not line.strip(b"\0")
+            if not is_zeros and not (has_open_rows and self._is_own(line)):
+                raise UsageError(
+                    f"{self.output} has lines that its journal does not explain. Move all from "
+                    f"line {self._num_lines + 1} on to another file, {_AFRESH}"
+                )
+            has_whole_lines |= line.endswith(b"\n")
+        if not has_whole_lines:
+            log(f"Cutting an unfinished line off the end of {self.output}.")
+            return
+        self._lines.seek(start)
+        with (kept := free_backup_path(self.output)).open("xb") as file:
+            shutil.copyfileobj(self._lines, file)
+        for path in (kept, kept.parent):
+            sync(path)
+        log(
+            f"The journal does not list {self.output} from line {self._num_lines + 1} on. Those "
+            f"lines are now in {kept}, and their rows are answered again."
+        )
+
+    def _is_own(self, line: bytes) -> bool:
+        if not begins_with_key(line, self._line_keys[0]):
+            return False
+        try:
+            return json.loads(line.decode()).keys() >= set(self._line_keys)
+        except (ValueError, AttributeError, RecursionError):
+            return b"\0" in line or not line.endswith(b"\n")
 
     def _lock(self) -> None:
         try:
@@ -130,22 +163,22 @@ class Journal:
         self._entries.seek(0)
         self._lines.seek(0)
         self._check_settings(self._entries.readline(), settings)
-        sound, line_number = (self._entries.tell(), 0), 1
+        sound = self._entries.tell(), 0
         for entry in self._entries:
-            numbers = entry.split()
-            if not (entry.endswith(b"\n") and len(numbers) == 4 and b"".join(numbers).isdigit()):
+            if not (match := _ENTRY.fullmatch(entry)):
                 break
-            index, digest, count, checksum = map(int, numbers)
-            data = b"".join(self._lines.readline() for _ in range(count))
+            index, digest, count, checksum = map(int, match.groups())
+            data = b"".join(islice(self._lines, count))
             if xxhash.xxh3_64_intdigest(data) != checksum:
                 if data.count(b"\n") < count or b"\0" in data:  # a kill or a power cut
                     break
                 raise UsageError(
-                    f"{self.output} was edited at or after line {line_number}. "
+                    f"{self.output} was edited at or after line {self._num_lines + 1}. "
                     f"Remove the lines from there on to have them made again, {_AFRESH}"
                 )
             self._mark(index, digest)
-            sound, line_number = (sound[0] + len(entry), sound[1] + len(data)), line_number + count
+            sound = sound[0] + len(entry), sound[1] + len(data)
+            self._num_lines += count
         return sound
 
     def _check_settings(self, header: bytes, settings: dict[str, Any]) -> None:
@@ -160,18 +193,17 @@ class Journal:
         differences = [
             f"\n  {flag(name)}: {json.dumps(stored.get(name))} then, {json.dumps(value)} now"
             for name, value in settings.items()
-            if stored.get(name) != value
+            if stored.get(name) != value and name != "hashes"
+        ] or [
+            f"\n  the model's {name} has changed"
+            for name, value in settings["hashes"].items()
+            if stored.get("hashes", {}).get(name, value) != value
         ]
         if differences:
             raise UsageError(
                 f"{self.output} was made with other settings. Keep to its own, {_AFRESH}:"
                 + "".join(differences)
             )
-
-
-def append_line(path: Path, value: Any) -> None:
-    with storage_errors(path), path.open("ab") as file:
-        file.write(json_line(value))
 
 
 def _append(file: BinaryIO, data: bytes) -> None:

@@ -1,11 +1,12 @@
 """Answering rows on the server pool, and saving them as they finish or in input order."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 from hsdump.core.deadline import DeadlineOptions
 from hsdump.core.errors import EngineDownError
 from hsdump.generation.endpoint import Endpoint, WrongReplyError
+from hsdump.generation.errors_file import KILLED_THE_SERVER
 from hsdump.generation.rows import Outcome, Row
 from hsdump.inputs.conversation import RowError
 from hsdump.servers.client import RefusedError
@@ -34,9 +35,12 @@ class RowLoop(Workload[Endpoint, Row]):
         max_inflight: int,
         ordered: bool,
         deadline: DeadlineOptions,
+        is_killer: Callable[[Row], bool],
     ) -> None:
+        """`is_killer` tells the rows that killed a server in an earlier run."""
         self.pool = ServerPool(endpoints, self)
-        self._answer, self._save = answer, save
+        self._answer, self._save, self._is_killer = answer, save, is_killer
+        self._killers: set[int] = set()  # by index
         self._max_inflight, self._ordered, self._deadline = max_inflight, ordered, deadline
         self._most_waiting = WAITING_PER_ROW * max_inflight * len(endpoints)
         self._unsaved: deque[int] = deque()  # rows' indexes, in input order
@@ -45,6 +49,7 @@ class RowLoop(Workload[Endpoint, Row]):
 
     async def run(self, rows: Iterable[Row]) -> None:
         """Return when no row is left or the deadline has drained; raise if no server is left."""
+        rows = self._killers_last(rows)
         try:
             await self.pool.run(map(self._note, rows) if self._ordered else rows)
         except EngineDownError as error:
@@ -58,6 +63,12 @@ class RowLoop(Workload[Endpoint, Row]):
     @property
     def takes_new_work(self) -> bool:
         return len(self._waiting) < self._most_waiting and self._waiting_bytes < WAITING_BYTES
+
+    def is_known_killer(self, work: Row, error: EngineDownError) -> bool:
+        return work.index in self._killers
+
+    def starts_alone(self, work: Row) -> bool:
+        return work.index in self._killers
 
     async def restart(self, server: Endpoint) -> None:
         await server.server.restart(min(server.client.timeout, COMEBACK_SECONDS))
@@ -76,8 +87,18 @@ class RowLoop(Workload[Endpoint, Row]):
         return True
 
     async def blame(self, work: Row, error: EngineDownError) -> bool:
-        self._finish(work, EngineDownError(f"the server died of this row alone: {error}"))
+        self._finish(work, EngineDownError(f"{KILLED_THE_SERVER}: {error}"))
         return True
+
+    def _killers_last(self, rows: Iterable[Row]) -> Iterator[Row]:
+        last = []
+        for row in rows:
+            if self._is_killer(row):
+                self._killers.add(row.index)
+                last.append(row)
+            else:
+                yield row
+        yield from last
 
     def _note(self, row: Row) -> Row:
         self._unsaved.append(row.index)

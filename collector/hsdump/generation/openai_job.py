@@ -14,6 +14,7 @@ _SUFFIX_ROUTES = ("/score", "/rerank")
 
 class OpenAIJob(BatchJob):
     ordered = True
+    line_keys = ("id", "custom_id", "response", "error")
 
     def settings(self) -> dict[str, Any]:
         return {"command": "batch (OpenAI)"}

@@ -16,7 +16,7 @@ from typing import Any
 from hsdump.core.errors import HsdumpError
 from hsdump.core.terminal import log
 from hsdump.generation.endpoint import Endpoint
-from hsdump.generation.journal import append_line
+from hsdump.generation.output_files import append_line
 from hsdump.generation.rows import Outcome
 
 LOG_SECONDS: float = 60

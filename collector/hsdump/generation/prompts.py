@@ -66,6 +66,11 @@ class Prompter(Renderer):
         if self.has_tokenizer and self.template_hash:
             self.ids_of_prompt(self.prompt_text(Chat([PROBE_USER])))
 
+    def hashes(self) -> dict[str, str | None]:
+        if not self.has_tokenizer:
+            return {}
+        return {"tokenizer": self.tokenizer_hash, "chat template": self.template_hash}
+
     async def check(self, endpoint: Endpoint) -> None:
         """With another model's ids, the server would answer nonsense and raise no error."""
         if not self.has_tokenizer:

@@ -74,6 +74,8 @@ def parse_answer(text: str, count: int) -> str | None:
 
 
 class _ReadoutJob(Job):
+    line_keys = ("id", "order", "prompt_tokens")
+
     def __init__(self, config: ReadoutConfig, sources: Sequence[Source], model: str) -> None:
         super().__init__(config, sources, config.output_file)
         self._config, self._sampling = config, config.sampling()
@@ -88,6 +90,9 @@ class _ReadoutJob(Job):
         config = self._config
         own = config.model_dump(include={"post_readout", "latency"})
         return {"command": "readout"} | prompt_settings(config) | config.sampling_settings() | own
+
+    def model_hashes(self) -> dict[str, str | None]:
+        return self._prompter.hashes()
 
     def prepare(self) -> None:
         self._prompter.load()

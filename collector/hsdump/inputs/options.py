@@ -34,6 +34,10 @@ class InputOptions(Options):
     def column_flags(self) -> dict[str, str | None]:
         return {name: value for name, value in self if name.endswith("_column")}
 
+    @property
+    def named_columns(self) -> dict[str, str]:
+        return {flag: name for flag, name in self.column_flags().items() if name is not None}
+
 
 class RowOptions(Options):
     help_group = "Input"
@@ -41,4 +45,4 @@ class RowOptions(Options):
     limit: PositiveInt | None = None
     """Take only the first N input rows, as a trial."""
     strict: bool = False
-    """Exit with 1 when any row is invalid."""
+    """Exit with 1 when any row is invalid, or when a column flag matches no row."""

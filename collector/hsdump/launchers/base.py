@@ -1,10 +1,11 @@
 """What launchers share: carrying a worker's settings to another node, perhaps days later.
 
-A launcher calls `plan_work`, has a `Worker` dump those units somewhere, and calls `conclude`.
+A launcher calls `plan_job` and `find_work`, has a `Worker` dump those units somewhere, and then
+calls `conclude`.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,9 @@ def portable_settings(settings: WorkerSettings, dump: Dump) -> dict[str, Any]:
     }
 
 
-def receive_settings(values: Mapping[str, Any]) -> tuple[WorkerSettings, Backlog]:
+def receive_settings(
+    values: Mapping[str, Any], only: Sequence[int] | None
+) -> tuple[WorkerSettings, Backlog]:
     """On the worker's node. It does not plan, so it checks here that the weights are the same."""
     settings = split(WorkerSettings, values)
     dump, engines = Dump(settings.output.output_dir), settings.engines
@@ -52,4 +55,4 @@ def receive_settings(values: Mapping[str, Any]) -> tuple[WorkerSettings, Backlog
                     f"the weights in {folder} are not those that {dump.root} was planned with: "
                     "restore them, or use another --output-dir"
                 )
-    return settings, Backlog(dump)
+    return settings, Backlog(dump, only)

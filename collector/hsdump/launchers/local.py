@@ -1,7 +1,16 @@
 """`hsdump run` on this machine: the worker is this process."""
 
 from hsdump.core.tasks import run_to_end
-from hsdump.running.job import Job, RunResult, conclude, plan_work, require_space
+from hsdump.planning.planner import check_folder
+from hsdump.running.job import (
+    Job,
+    RunResult,
+    conclude,
+    find_work,
+    finishing_on_error,
+    plan_job,
+    require_space,
+)
 from hsdump.running.progress import DumpProgress
 from hsdump.running.regenerate import regenerate
 from hsdump.running.worker import Worker
@@ -14,9 +23,13 @@ def run(job: Job) -> RunResult:
 async def _run(job: Job) -> RunResult:
     async with Worker(job.worker) as worker:
         if job.rewrite.regenerate:
+            check_folder(job.planning)
             job = await regenerate(job, await worker.open_servers(generates=True))
-        backlog, units = plan_work(job)
+        dump = plan_job(job)
+        await worker.restore_engine_record(dump)
+        backlog, units = find_work(job, dump)
         require_space(job, backlog, units)
         progress = DumpProgress(backlog.num_tokens(units))
-        await worker.dump(backlog, units, progress)
-    return conclude(backlog.dump, units, progress)
+        with finishing_on_error(dump):
+            await worker.dump(backlog, units, progress)
+    return conclude(backlog, units, progress)

@@ -22,7 +22,10 @@ def _sbatch_option(text: str) -> str:
         raise ValueError("expected one of sbatch's long options, such as qos=high or exclusive")
     name, value = match.groups()
     if name in _OUR_OWN:
-        raise ValueError("hsdump sets that itself: a job is --tasks array tasks of one node each")
+        raise ValueError(
+            "hsdump sets that itself: a job is --tasks array tasks of one node each, "
+            "and --max-running-tasks throttles it"
+        )
     return name if value is None else f"{name}={value}"
 
 
@@ -50,6 +53,8 @@ class SlurmOptions(Options):
 
     tasks: PositiveInt = 1
     """The array tasks to deal the pending units to."""
+    max_running_tasks: PositiveInt | None = None
+    """The most tasks that run at once. Default: as many as Slurm has room for."""
     partition: Line | None = None
     """Slurm's partition."""
     account: Line | None = None
@@ -57,7 +62,7 @@ class SlurmOptions(Options):
     gpus_per_task: NonNegativeInt | None = None
     """A task starts an engine on each tensor-parallel group of them. Default: one group."""
     cpus_per_task: PositiveInt | None = None
-    """CPUs for each task."""
+    """CPUs for each task. Default: 4 for each of its GPUs."""
     mem: Line | None = None
     """Memory for each task, such as 64G."""
     time: Line | None = None

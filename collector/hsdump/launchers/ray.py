@@ -4,7 +4,9 @@ import contextlib
 import logging
 import math
 import os
+import signal
 import sys
+import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from importlib import util
@@ -12,30 +14,45 @@ from typing import Any
 
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.core.terminal import log
-from hsdump.dump.folder import Dump
 from hsdump.engines.options import EngineSettings
 from hsdump.launchers.base import portable_settings
 from hsdump.launchers.ray_actor import DumpActor
-from hsdump.running.job import Job, RunResult, conclude, plan_work, require_space
+from hsdump.running.job import (
+    Job,
+    RunResult,
+    conclude,
+    find_work,
+    finishing_on_error,
+    plan_job,
+    require_space,
+)
 from hsdump.running.progress import DumpProgress
+from hsdump.running.stopping import Stop, handling_signals
+from hsdump.running.work import Backlog
 from hsdump.running.worker import WorkerSettings
 from hsdump.servers.vllm_command import gpus_per_engine
 
 MAX_BATCH_UNITS = 32  # an engine runs dry at the end of each batch, so they are large
 BATCHES_PER_ACTOR = 2  # the remaining units are cut into this many, so that actors end together
+REPORT_SECONDS = 15  # after the grace time, for the actors to say what they did
 # When Ray kills an actor it would kill the server's guard too, and orphan the engine's processes.
 _ACTOR_ENVIRONMENT = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
 def run(job: Job, address: str | None) -> RunResult:
-    backlog, units = plan_work(job)
+    backlog, units = find_work(job, plan_job(job))
     require_space(job, backlog, units)
     progress = DumpProgress(backlog.num_tokens(units))
     if units:
-        outcomes = _outcomes(job.worker, backlog.dump, units)
-        with _connected(address), contextlib.closing(progress), contextlib.closing(outcomes):
+        with (
+            finishing_on_error(backlog.dump),
+            _connected(address),
+            _relaying_signals(job.worker.driver.grace) as stop_requests,
+            contextlib.closing(progress),
+            contextlib.closing(_outcomes(job.worker, backlog, units, stop_requests)) as outcomes,
+        ):
             _tally(outcomes, progress)
-    return conclude(backlog.dump, units, progress)
+    return conclude(backlog, units, progress)
 
 
 def _tally(outcomes: Iterable[dict[str, Any]], progress: DumpProgress) -> None:
@@ -71,8 +88,40 @@ def _connected(address: str | None) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _relaying_signals(grace: float) -> Iterator[Any]:
+    """Yield a queue that gets an item at the first signal. The actors watch it."""
+    import ray
+    from ray.util.queue import Queue
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # On the driver's node, since any other may be pre-empted.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    requests = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+    done, first = threading.Event(), threading.Lock()
+
+    def relay() -> None:
+        Stop(grace).request()
+        requests.put_nowait(True)
+        if not done.wait(grace + REPORT_SECONDS):  # as when actors still wait for a node
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def handle(number: int, _: object) -> None:
+        if first.acquire(blocking=False):
+            threading.Thread(target=relay, daemon=True).start()
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    try:
+        with handling_signals(handle):
+            yield requests
+    finally:
+        done.set()
+        requests.shutdown(force=True)
+
+
 def _outcomes(
-    settings: WorkerSettings, dump: Dump, units: Sequence[int]
+    settings: WorkerSettings, backlog: Backlog, units: Sequence[int], stop_requests: Any
 ) -> Generator[dict[str, Any], None, None]:
     import ray.data
     from ray.data.exceptions import ExecutionTimeoutError
@@ -87,9 +136,10 @@ def _outcomes(
     # Ray restarts actors without end, so only this time-out stops a job that makes no progress.
     waits = settings.engines.servers.startup_timeout + settings.engines.servers.timeout
     context.execution_no_progress_timeout_s = waits * (settings.driver.max_restarts + 1)
+    values = portable_settings(settings, backlog.dump) | {"num_engines": 1}
     dataset = dataset.map(
         DumpActor,
-        fn_constructor_args=[portable_settings(settings, dump) | {"num_engines": 1}],
+        fn_constructor_args=[values, backlog.only, backlog.identity, stop_requests],
         compute=ray.data.ActorPoolStrategy(size=num_actors, max_tasks_in_flight_per_actor=1),
         num_gpus=gpus or None,
         runtime_env={"env_vars": _ACTOR_ENVIRONMENT},

@@ -9,9 +9,10 @@ from typing import Any
 from hsdump.core.errors import HsdumpError
 from hsdump.launchers.base import receive_settings
 from hsdump.running.progress import DumpProgress
-from hsdump.running.worker import Worker
+from hsdump.running.worker import Worker, require_same_plan
 
 CLOSE_SECONDS = 20
+STOP_POLL_SECONDS = 0.5
 
 
 def _close(worker: Worker, loop: asyncio.AbstractEventLoop) -> None:
@@ -21,11 +22,14 @@ def _close(worker: Worker, loop: asyncio.AbstractEventLoop) -> None:
 
 
 class DumpActor:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: dict[str, Any], only: list[int] | None, plan: str, stop_requests: Any
+    ) -> None:
         # A loop that lasts as long as the engine's connections, and leaves signals to Ray.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._settings, self._progress = settings, DumpProgress(quiet=True)
+        self._only, self._plan, self._stop_requests = only, plan, stop_requests
         self._worker: Worker | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -41,9 +45,16 @@ class DumpActor:
 
     def _dump(self, units: list[int]) -> None:
         if self._worker is None:  # not in __init__, where Ray would retry a fault without end
-            settings, self._backlog = receive_settings(self._settings)
+            settings, self._backlog = receive_settings(self._settings, self._only)
+            require_same_plan(self._backlog.dump.root, self._plan)
             self._worker = Worker(settings)
             # Not __del__: at exit that can run after the loop's thread has been frozen.
             weakref.finalize(self, _close, self._worker, self._loop)
+        if self._worker.stop.requested or not self._stop_requests.empty():
+            return
         dumping = self._worker.dump(self._backlog, units, self._progress)
-        asyncio.run_coroutine_threadsafe(dumping, self._loop).result()
+        future = asyncio.run_coroutine_threadsafe(dumping, self._loop)
+        while not concurrent.futures.wait([future], STOP_POLL_SECONDS).done:
+            if not self._worker.stop.requested and not self._stop_requests.empty():
+                self._worker.stop.request(quiet=True)
+        future.result()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,10 +19,10 @@ from hsdump.launchers.base import portable_settings
 from hsdump.launchers.options import SlurmOptions
 from hsdump.launchers.slurm_script import batch_script
 from hsdump.running.activity import live_workers
-from hsdump.running.job import Job, plan_work, require_space
+from hsdump.running.job import Job, find_work, plan_job, require_space
 from hsdump.servers.vllm_command import flag_value
 
-SBATCH_SECONDS = 300
+SBATCH_SECONDS, SCONTROL_SECONDS = 300, 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Submission:
 
 def submit_job(job: Job, options: SlurmOptions, *, dry_run: bool) -> Submission:
     _refuse_keys(job.worker.engines.servers.vllm_args)
-    backlog, units = plan_work(job)
+    backlog, units = find_work(job, plan_job(job))
     dump, before = backlog.dump, status(job.root)
     if not units and backlog.survey.committed:
         finish_dump(dump.root)  # the last task may have been killed before it could
@@ -45,9 +46,15 @@ def submit_job(job: Job, options: SlurmOptions, *, dry_run: bool) -> Submission:
         log(f"warning: {workers[0].name} is at work on this dump; some units may be computed twice")
 
     num_tasks = min(options.tasks, len(units))
+    _check_array_size(num_tasks)
     shares = [units[task::num_tasks] for task in range(num_tasks)]
     document = json.dumps(
-        {"settings": portable_settings(job.worker, dump), "units": shares}
+        {
+            "settings": portable_settings(job.worker, dump),
+            "units": shares,
+            "only": backlog.only,
+            "plan": backlog.identity,
+        }
     ).encode()
     # Named by its content: an array that is still queued keeps its own file.
     job_file = dump.root / SUBMISSIONS / f"{xxhash.xxh3_64_hexdigest(document)}.json"
@@ -64,6 +71,22 @@ def _refuse_keys(vllm_args: Sequence[str]) -> None:
             raise UsageError(
                 f"vLLM's {name} would be stored in the dump: drop it. The tasks' servers listen "
                 "on private sockets, and take $HF_TOKEN from the environment"
+            )
+
+
+def _check_array_size(num_tasks: int) -> None:
+    """sbatch would say no more than "Invalid job array specification"."""
+    try:
+        shown = subprocess.run(
+            ["scontrol", "show", "config"], capture_output=True, timeout=SCONTROL_SECONDS
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return  # a dry run needs no cluster
+    for name, limit in re.findall(rb"(MaxArraySize|max_array_tasks) *= *(\d+)", shown):
+        if num_tasks > int(limit):
+            raise UsageError(
+                f"this cluster's arrays have at most {int(limit):,} tasks ({name.decode()}): "
+                "lower --tasks. Each task then takes more units"
             )
 
 

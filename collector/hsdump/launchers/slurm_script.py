@@ -15,6 +15,7 @@ from hsdump.servers.vllm_command import gpus_per_engine
 # signal comes before Python can handle it.
 STOPPED_STATUS = 128 + signal.SIGUSR1
 SHUTDOWN_SECONDS = 40  # after the grace time: to stop the engines and to requeue
+CPUS_PER_GPU = 4  # Slurm's default is one a task, for vLLM's three processes and the writers
 
 _BODY = """\
 # Only hsdump gets the warning, so its engines live to finish the units in flight.
@@ -50,13 +51,17 @@ def batch_script(
     gpus = slurm.gpus_per_task
     if gpus is None:
         gpus = gpus_per_engine(worker.engines.servers.vllm_args)
+    cpus = slurm.cpus_per_task
+    if not cpus and not any(option.startswith("cpus-per-") for option in slurm.sbatch_option):
+        cpus = CPUS_PER_GPU * gpus or None  # sbatch refuses it together with --cpus-per-gpu
+    throttle = f"%{slurm.max_running_tasks}" if slurm.max_running_tasks else ""
     ours = {
         "job-name": "hsdump",
-        "array": f"0-{num_tasks - 1}",
+        "array": f"0-{num_tasks - 1}{throttle}",
         "nodes": 1,
         "ntasks": 1,
         "gres": f"gpu:{gpus}" if gpus else None,
-        "cpus-per-task": slurm.cpus_per_task,
+        "cpus-per-task": cpus,
         "mem": slurm.mem,
         "time": slurm.time,
         "partition": slurm.partition,

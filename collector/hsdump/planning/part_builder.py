@@ -40,15 +40,18 @@ class PartBuilder:
     scanner: Scanner
     rows_per_unit: int
     share_prefixes: bool
+    num_parts: int  # that the folder had at the start
 
-    def build(self, folder: Path) -> None:
+    def build(self, folder: Path) -> Part:
         first_index, first_unit = self.plan.num_conversations, len(self.plan.units)
+        columns_seen: set[str] = set()
         with contextlib.ExitStack() as stack:
             scanner = self.scanner
             if first_index:  # an empty plan may have been made with other settings
                 path = folder / "known.sqlite"
                 known = KnownRows(stack.enter_context(database(path)), path, self.plan)
-                scanner = dataclasses.replace(scanner, known=known)
+                rechecks = not any(part.tokenizer for part in self.plan.parts)
+                scanner = dataclasses.replace(scanner, known=known, rechecks=rechecks)
             ids = Ids(stack.enter_context(database(folder / "ids.sqlite")), self._planned_ids())
             writer = parquet_writer(folder / layout.LEDGER, layout.LEDGER_SCHEMA)
             files = [source.name for source in self.sources]
@@ -61,6 +64,7 @@ class PartBuilder:
             def new_entries() -> Iterator[Entry]:
                 for (source, records), results in scans:
                     for record, scanned in zip(records, results, strict=True):
+                        columns_seen.update(scanned.columns)
                         if new := ledger.add(source, record.row, scanned):
                             # One more copy of a known row without an id is new, and lacks tokens.
                             tokens = scanned.tokens or self.scanner([record])[0].tokens
@@ -84,11 +88,14 @@ class PartBuilder:
             counts=ledger.counts,
             reasons=ledger.reasons,
             notes=ledger.notes,
+            tokenizer=self.scanner.encoder.tokenizer_hash,
+            unused_columns=[name for name in self.input.columns if name not in columns_seen],
         )
         (folder / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
+        return part
 
     def check_not_overtaken(self) -> None:
-        if part_folder(self.plan.root, len(self.plan.parts)).exists():
+        if part_folder(self.plan.root, self.num_parts).exists():
             raise OvertakenError
 
     def _planned_ids(self) -> Iterator[tuple[str, int, bytes]]:

@@ -4,19 +4,28 @@ import contextlib
 import datetime
 import os
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from hsdump.core.errors import UsageError
 from hsdump.core.model_facts import ModelFacts, read_model_facts
 from hsdump.core.options import LoraOptions, ModelOptions
+from hsdump.core.terminal import log
 from hsdump.core.weights import weights_revision
+from hsdump.dump import names, ownership
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.folder import require_planned
 from hsdump.dump.options import OutputOptions, StateOptions, StorageOptions
+from hsdump.dump.origin import Origin
 from hsdump.dump.plan import Plan, building, commit_part, part_folder
 from hsdump.dump.plan_part import PlannedInput
 from hsdump.dump.settings import DumpSettings
 from hsdump.files.commit import remove_dead_temps
+from hsdump.files.probe import probe_file_system
 from hsdump.formats.base import FORMATS
+from hsdump.inputs.column_use import report_unused
 from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.inputs.sources import Source, find_sources
+from hsdump.planning.changes import changes, forget_plan
 from hsdump.planning.part_builder import OvertakenError, PartBuilder
 from hsdump.planning.scanner import Scanner
 from hsdump.states.layout import StateSpec
@@ -46,49 +55,57 @@ class PlanSettings:
     output: OutputOptions
 
 
+def check_folder(asked: PlanSettings) -> None:
+    root = asked.output.output_dir
+    own = root.glob(names.REGENERATED_FILES) if (root / names.REGENERATED_JOURNAL).exists() else ()
+    inputs = (Path(name) for name in asked.inputs.input_file if os.path.isfile(name))
+    ownership.require_dump_or_empty(root, [*own, *inputs])
+
+
 def make_plan(asked: PlanSettings) -> Plan:
     """Return a plan that covers the input, adding a part if the dump's does not."""
-    sources = find_sources(asked.inputs)
+    root = asked.output.output_dir.absolute()
+    has_input = bool(asked.inputs.input_file) or not DumpSettings.exist_in(root)
+    sources = find_sources(asked.inputs) if has_input else []
     facts = read_model_facts(asked.model)
+    check_folder(asked)
+    # Of two processes with other settings that start together, the later one must give way.
+    may_start_anew = ownership.is_dump(root)
     while True:
         with contextlib.suppress(OvertakenError):
-            return _extend(Plan(asked.output.output_dir), asked, sources, facts)
+            return _extend(root, asked, sources, facts, may_start_anew)
+        may_start_anew = False
 
 
-def _extend(plan: Plan, asked: PlanSettings, sources: list[Source], facts: ModelFacts) -> Plan:
-    root = plan.root
-    stored = DumpSettings.load(root)
-    # If no row could be planned, the user will try other settings, so those stored do not bind.
-    plan_is_empty = bool(plan.parts) and not plan.num_conversations
-    dump_date = stored.template_date if stored and not plan_is_empty else None
-    date = asked.tokens.template_date or dump_date or datetime.date.today()
+def _extend(
+    root: Path, asked: PlanSettings, sources: list[Source], facts: ModelFacts, may_start_anew: bool
+) -> Plan:
+    plan, stored = Plan(root), DumpSettings.load(root)
+    date = asked.tokens.template_date or _date_of(plan) or datetime.date.today()
     encoder = _encoder(asked, facts, date)
     settings = _settings(asked, facts, encoder, date)
-    if stored and not plan_is_empty:
-        settings.claim(root)
+    if not sources:
+        return _as_planned(plan, settings, has_template=bool(asked.tokens.chat_template))
     wanted = PlannedInput(
         fingerprints=[source.fingerprint for source in sources],
-        columns={
-            flag: name for flag, name in asked.inputs.column_flags().items() if name is not None
-        },
+        columns=asked.inputs.named_columns,
         token_settings=settings.model_dump(mode="json", include=_TOKEN_SETTINGS),
         limit=asked.rows.limit,
     )
-    if any(
-        p.num_conversations and p.input.token_settings != wanted.token_settings for p in plan.parts
-    ):
-        raise UsageError(
-            f"the plan in {root} was tokenized with other settings: use those in its part.json, "
-            "or another --output-dir"
-        )
-    if (
-        plan.parts
-        and _covers(plan.parts[-1].input, wanted)
-        and (not plan_is_empty or stored == settings)
-    ):
-        if not stored:
+    changed = changes(plan, stored, settings, wanted, encoder.tokenizer_hash)
+    if may_start_anew and (changed.settings or changed.columns) and not _is_bound(root):
+        log("\n".join([f"Nothing is dumped in {root} yet, so it is planned anew:", *changed.lines]))
+        earlier, plan = plan, Plan(root, num_parts=0)
+    elif changed.settings:
+        lead = f"{root} was made with other settings. Use its own, or another --output-dir:"
+        raise UsageError("\n".join([lead, *changed.settings]))
+    else:
+        earlier = None
+        _require_records(root, stored, settings)
+        if plan.parts and _covers(plan.parts[-1].input, wanted):
             settings.claim(root)
-        return plan
+            report_unused(plan.parts[-1].unused_columns, wanted.columns, strict=asked.rows.strict)
+            return plan
 
     can_share = FORMATS[settings.format].file_per_unit
     builder = PartBuilder(
@@ -98,19 +115,59 @@ def _extend(plan: Plan, asked: PlanSettings, sources: list[Source], facts: Model
         Scanner(asked.inputs, encoder, facts),
         rows_per_unit=max(asked.storage.shard_size // settings.spec.row_bytes, 1),
         share_prefixes=can_share and not asked.storage.no_shared_prefixes,
+        num_parts=len((earlier or plan).parts),
     )
     remove_dead_temps(root)
+    probe_file_system(root)
     with building(root) as temp:
-        builder.build(temp)
+        part = builder.build(temp)
+        report_unused(part.unused_columns, wanted.columns, strict=asked.rows.strict)
         builder.check_not_overtaken()
-        # Saved only now, so that planning that fails or is stopped leaves no settings behind.
-        if stored != settings and not settings.save(root, replace=plan_is_empty):
-            if not stored and DumpSettings.of(root).template_date != settings.template_date:
-                raise OvertakenError  # by a process that started on another day
-            settings.claim(root)
+        # Only now, so that planning that fails or is stopped leaves the folder as it was.
+        if earlier:
+            if _is_bound(root) or Plan(root).parts != earlier.parts:
+                raise OvertakenError
+            forget_plan(earlier)
+        if earlier or not stored:
+            settings.save(root, replace=bool(earlier))
+        if DumpSettings.of(root).template_date != settings.template_date:
+            raise OvertakenError  # by a process that started on another day
+        settings.claim(root)
         if not commit_part(temp, part_folder(root, len(plan.parts))):
             raise OvertakenError
     return Plan(root)
+
+
+def _date_of(plan: Plan) -> datetime.date | None:
+    """From the plan, which has it also when dump.json is lost."""
+    dates = (p.input.token_settings.get("template_date") for p in plan.parts if p.num_conversations)
+    if date := next(dates, None):
+        return datetime.date.fromisoformat(date)
+    stored = None if plan.parts else DumpSettings.load(plan.root)
+    return stored.template_date if stored else None
+
+
+def _is_bound(root: Path) -> bool:
+    """Whether the settings must stay as they are."""
+    return ownership.is_in_use(root) or (root / Origin.file_name).exists()
+
+
+def _require_records(root: Path, stored: DumpSettings | None, settings: DumpSettings) -> None:
+    """States are taken up only under the settings and the plan that made them."""
+    if not stored and ownership.has_states(root):
+        ownership.require_vouched(root, DumpSettings.file_name, settings, EngineRecord.load(root))
+    commits = FORMATS[settings.format](root, settings.spec).commits()
+    require_planned(commits, len(Plan(root).units))
+
+
+def _as_planned(plan: Plan, settings: DumpSettings, *, has_template: bool) -> Plan:
+    """With no input, nothing is tokenized, so the dump's template need not be at hand."""
+    if not plan.parts:
+        raise UsageError(f"{plan.root} has no plan: give --input-file")
+    stored = DumpSettings.of(plan.root)
+    own = {"template_hash": stored.template_hash, "template_date": stored.template_date}
+    settings.model_copy(update={} if has_template else own).claim(plan.root)
+    return plan
 
 
 def _covers(done: PlannedInput, wanted: PlannedInput) -> bool:

@@ -1,15 +1,16 @@
 """`hsdump plan`: what a run would do, before anything is spent on it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from hsdump.codecs.base import CODECS
+from hsdump.core.options import ModelOptions
 from hsdump.core.terminal import format_bytes
 from hsdump.dump.folder import Dump
 from hsdump.dump.space import bytes_free, bytes_needed
 from hsdump.dump.status import Status, describe, status
-from hsdump.planning.planner import PlanSettings, make_plan
 from hsdump.planning.showing import Placed, Run, decode_runs, planned_conversations, render
 
 _BAR_WIDTH = 40
@@ -29,20 +30,21 @@ class PlanReport:
     example: tuple[Placed, list[Run]] | None
 
 
-def report_plan(settings: PlanSettings) -> PlanReport:
-    made = make_plan(settings)
-    dump = Dump(made.root)
+def report_plan(root: Path, model: ModelOptions) -> PlanReport:
+    dump = Dump(root)
     survey = dump.survey()
-    pending = [unit for unit in range(len(made.units)) if unit not in survey.committed]
+    made = survey.plan
     first = next(planned_conversations(made), None)
     return PlanReport(
         status=status(made.root),
         num_units=len(made.units),
         lengths=_histogram(made.catalog(["num_tokens"])[0].to_numpy()),
         dtype=dump.settings.dtype,
-        bytes_needed={d: bytes_needed(dump.settings, made, pending, d) for d in CODECS},
+        bytes_needed={
+            d: bytes_needed(dump.settings, survey.plan, ~survey.dumped, d) for d in CODECS
+        },
         bytes_free=bytes_free(made.root),
-        example=(first, decode_runs(first.conversation, settings.model)) if first else None,
+        example=(first, decode_runs(first.conversation, model)) if first else None,
     )
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 import xxhash
 
+from hsdump.core.errors import UsageError
 from hsdump.core.model_facts import ModelFacts
+from hsdump.inputs.column_use import columns_found
 from hsdump.inputs.conversation import Chat, RowError, Tokens, unsupported
 from hsdump.inputs.ids import content_hash, content_id
 from hsdump.inputs.options import InputOptions
@@ -23,6 +25,7 @@ class Scanned:
     content_id: str | None = None  # for a conversation that has no id of its own
     outcome: Outcome = field(default_factory=Outcome)
     tokens: tuple[bytes, bytes] | None = None  # big-endian ids and the mask; None if it was known
+    columns: Sequence[str] = ()  # the column flags that it has a value for
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,16 @@ class Scanner:
     encoder: Encoder
     facts: ModelFacts
     known: KnownRows | None = None
+    rechecks: bool = False  # tokenize one known chat a batch again, to notice another tokenizer
 
     def __call__(self, records: Sequence[Record]) -> list[Scanned]:
         results = [Scanned() for _ in records]
         unknown: list[tuple[Scanned, Chat | Tokens]] = []
+        named, may_recheck = self.options.named_columns, self.rechecks
         for record, result in zip(records, results, strict=True):
             try:
                 data = record.load()
+                result.columns = columns_found(data, named)
                 result.id = row_id(data, self.options)
                 conversation = parse_row(data, self.options)
             except RowError as error:
@@ -48,6 +54,9 @@ class Scanner:
                 result.content_id = _content_id(conversation, result.row_hash)
             if self.known and (outcome := self.known.get(result.row_hash)):
                 result.outcome = outcome
+                if may_recheck and outcome.token_hash and isinstance(conversation, Chat):
+                    may_recheck = False
+                    self._recheck(record, outcome)
             else:
                 unknown.append((result, conversation))
         encodings = self.encoder.encode([conversation for _, conversation in unknown])
@@ -65,6 +74,14 @@ class Scanner:
                 notes=",".join(dict.fromkeys(checked.notes)) or None,
             )
         return results
+
+    def _recheck(self, record: Record, known: Outcome) -> None:
+        (now,) = Scanner(self.options, self.encoder, self.facts)([record])
+        if now.outcome.token_hash != known.token_hash:
+            raise UsageError(
+                f"the tokenizer has changed since the dump was planned, and gives row {record.row} "
+                "other tokens: restore it, or use another --output-dir"
+            )
 
     def _for_the_model(self, encoded: Encoded) -> Encoded | RowError:
         """An engine would crash on these rows, or give states that mean nothing."""

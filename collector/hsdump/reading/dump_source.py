@@ -1,4 +1,4 @@
-"""The committed conversations of a dump. Opening reads the plan's catalog and one listing."""
+"""The committed conversations of a dump. Opening reads the plan's tables, and no state."""
 
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +7,6 @@ import numpy as np
 
 from hsdump.core.errors import DamagedError
 from hsdump.dump.folder import Dump
-from hsdump.dump.plan import Plan
 from hsdump.formats.base import Place
 from hsdump.reading.states import StateReader
 from hsdump.states.stored import Stored
@@ -18,14 +17,12 @@ class DumpSource:
         dump = Dump(root)
         self.root, self.settings, self.layers = dump.root, dump.settings, dump.settings.layers
         self._reader = StateReader(dump)
-        survey = dump.survey()  # before the plan, which a running job may extend
-        self._plan = Plan(root)
-        if (last := max(survey.committed, default=-1)) >= len(self._plan.units):
-            raise DamagedError(f"the plan in {root} has no unit {last}: restore plan/ from a copy")
+        survey = dump.survey()
+        self._plan, self._hashes = survey.plan, survey.plan.token_hashes()
         catalog = self._plan.catalog(["id", "unit", "num_tokens"])
         # Arrays, not lists: forked workers would each copy the pages of a million Python objects.
         self._ids, self._units = catalog["id"].combine_chunks(), catalog["unit"].to_numpy()
-        self._indexes = np.flatnonzero(survey.is_dumped(self._units))
+        self._indexes = np.flatnonzero(survey.dumped | survey.lost)  # reading a lost one says so
         self.lengths = catalog["num_tokens"].to_numpy()[self._indexes].astype(np.int64)
 
     def __len__(self) -> int:
@@ -40,4 +37,9 @@ class DumpSource:
         unit, name = int(self._units[index]), self._ids[index].as_py()
         if not self._reader.dump.format.holds_masks:
             return self._reader.read_planned(unit, self._plan.read_conversation(unit, index))
-        return self._reader.read(Place(unit, index, name))
+        stored = self._reader.read(Place(unit, index, name))
+        if not stored.has_tokens(self._hashes[index].tobytes()):
+            raise DamagedError(
+                f"{stored.path} differs from the plan in the ids or mask of {name!r}"
+            )
+        return stored

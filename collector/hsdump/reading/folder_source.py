@@ -37,9 +37,11 @@ class FolderSource:
 
     def read(self, position: int) -> Stored:
         try:
-            return self.files.read(position)
+            stored = self.files.read(position)
         except FileNotFoundError:
             raise DamagedError(f"{self.root / self.files.names[position]} is missing") from None
+        stored.check_token_values()
+        return stored
 
     @cached_property
     def _listing(self) -> tuple[list[str], np.ndarray]:

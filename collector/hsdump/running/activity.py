@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import threading
 import time
@@ -12,11 +13,13 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from hsdump.dump.names import WORKERS
+from hsdump.dump.ownership import STALE_SECONDS
 from hsdump.running.progress import DumpProgress
 
 WRITE_SECONDS = 5.0
-STALE_SECONDS = 60  # leaves room for NFS's caches, and for clocks that differ a little
 RATE_SAMPLES = 13  # rates are means over the last minute
+
+_REPORT_NAME = re.compile(r"[0-9a-f]{16}(\.tmp)?")
 
 
 class WorkerReport(BaseModel):
@@ -75,7 +78,7 @@ def _report(folder: Path, progress: DumpProgress, done: threading.Event) -> None
 
 def _files(folder: Path) -> list[Path]:
     try:
-        return list(folder.iterdir())
+        return [path for path in folder.iterdir() if _REPORT_NAME.fullmatch(path.name)]
     except OSError:
         return []
 

@@ -18,7 +18,6 @@ from hsdump.running.stopping import Stop
 from hsdump.running.work import Work
 from hsdump.servers.pool import Lane, ServerPool, Ticket, Workload
 from hsdump.states.conversation import Conversation
-from hsdump.states.norm import FinalNorm
 
 MAX_SETBACKS = 3
 MAX_FAILURE_STREAK = 1000
@@ -32,6 +31,7 @@ class Driver(Workload[Engine, Work]):
         options: DriverOptions,
         progress: DumpProgress,
         accept: Callable[[EngineRecord], EngineRecord] = lambda record: record,
+        stop: Stop | None = None,
     ) -> None:
         """`accept` checks a started engine against the dump, and returns the dump's record."""
         self.max_restarts = options.max_restarts
@@ -41,8 +41,8 @@ class Driver(Workload[Engine, Work]):
         )
         self._pool = ServerPool(engines, self)
         self._deadline, self._progress, self._accept = options.deadline, progress, accept
-        self._stop = Stop(options.grace)
-        self._norms: dict[Engine, FinalNorm | None] = {}
+        self._stop = stop or Stop(options.grace)
+        self._records: dict[Engine, EngineRecord] = {}
         self._preparing: Counter[Engine] = Counter()  # orders that it does not know of yet
         self._streak = 0
         self._durations: deque[float] = deque(maxlen=8)  # of the latest attempts
@@ -74,7 +74,7 @@ class Driver(Workload[Engine, Work]):
     async def attempt(self, ticket: Ticket[Work], lane: Lane[Engine]) -> bool:
         work = ticket.work
         while order := await self._next_order(work, lane.server):
-            if work.has_crashed(order) and not ticket.is_isolated:
+            if work.has_crashed(order.conversations) and not ticket.is_isolated:
                 ticket.limit, ticket.deaths = 1, ticket.deaths + 1
                 return False
             receipt = await self._dump(lane.server, order, ticket.is_isolated)
@@ -90,19 +90,22 @@ class Driver(Workload[Engine, Work]):
                 lane.succeeded()
         return True
 
+    def is_known_killer(self, work: Work, error: EngineDownError) -> bool:
+        return isinstance(error, CrashedOnError) and work.has_crashed([error.conversation])
+
     async def blame(self, work: Work, error: EngineDownError) -> bool:
         if isinstance(error, CrashedOnError):
             await self._give_up(work, error.conversation, Fault(reason="crash", detail=str(error)))
         return False
 
     async def _admit(self, engine: Engine, record: EngineRecord) -> None:
-        self._norms[engine] = (await asyncio.to_thread(self._accept, record)).norm
+        self._records[engine] = await asyncio.to_thread(self._accept, record)
         self._progress.start()
 
     async def _next_order(self, work: Work, engine: Engine) -> Order | None:
         self._preparing[engine] += 1
         try:
-            return await asyncio.to_thread(work.next_order, self._norms[engine])
+            return await asyncio.to_thread(work.next_order, self._records[engine])
         finally:
             self._preparing[engine] -= 1
             self._pool.wake()

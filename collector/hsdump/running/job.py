@@ -1,17 +1,20 @@
 """The main job's first and last steps, which are the same under every launcher."""
 
-import math
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from hsdump.core.errors import HsdumpError
+from hsdump.core.options import given_values
 from hsdump.core.tasks import interruptible
 from hsdump.core.terminal import format_bytes, log
+from hsdump.dump.audit import audit
+from hsdump.dump.command import remember_command
 from hsdump.dump.folder import Dump
 from hsdump.dump.options import ShareOptions
-from hsdump.dump.plan import Plan
 from hsdump.dump.space import check_space
 from hsdump.dump.status import Status, describe, status
 from hsdump.exporting.finish import finish_dump
@@ -49,35 +52,50 @@ class RunResult:
     advice: str  # how to read the dump, or the trainer's flags for it
 
 
-def plan_work(job: Job) -> tuple[Backlog, list[int]]:
-    """Plan the input, and return this process's share of the units that are left."""
+def plan_job(job: Job) -> Dump:
     with interruptible():
         plan = make_plan(job.planning)
-    limit, backlog = job.planning.rows.limit, Backlog(Dump(job.root))
-    wanted = _trial_units(plan, limit) if limit else range(len(plan.units))
-    return backlog, backlog.pending(filter(job.share.takes, wanted))
+    remember_command(plan, given_values(job))
+    return Dump(job.root)
+
+
+def find_work(job: Job, dump: Dump) -> tuple[Backlog, list[int]]:
+    """Check this process's share of the dump, and return its units that have work left."""
+    plan, limit = dump.plan(), job.planning.rows.limit
+    share = list(filter(job.share.takes, range(len(plan.units))))
+    with interruptible():
+        audit(dump, share)
+    backlog = Backlog(dump, plan.first_rows(limit) if limit else None)
+    return backlog, backlog.pending(share)
 
 
 def require_space(job: Job, backlog: Backlog, units: Sequence[int]) -> None:
     if units and not job.planning.output.ignore_free_space:
-        check_space(backlog.dump, backlog.plan, units)
+        check_space(backlog.dump, backlog.plan, backlog.conversations(units))
 
 
-def _trial_units(plan: Plan, limit: int) -> list[int]:
-    """Far more than --limit may be planned: take the first units, and what a trial has added."""
-    leading = np.searchsorted(np.cumsum(plan.units.num_conversations), limit) + 1
-    last = plan.parts[-1]
-    added = last.first_unit if (last.input.limit or math.inf) <= limit else math.inf
-    return [unit for unit in range(len(plan.units)) if unit < leading or unit >= added]
+@contextlib.contextmanager
+def finishing_on_error(dump: Dump) -> Iterator[None]:
+    """What is committed reaches the trainer also when the run ends in an error."""
+    try:
+        yield
+    except HsdumpError:
+        with contextlib.suppress(HsdumpError, OSError):
+            if dump.format.commits():
+                finish_dump(dump.root)
+        raise
 
 
-def conclude(dump: Dump, units: Sequence[int], progress: DumpProgress) -> RunResult:
+def conclude(backlog: Backlog, units: Sequence[int], progress: DumpProgress) -> RunResult:
+    dump = backlog.dump
     remove_dead_temps(dump.root)  # again, for the servers that have just been stopped
     survey = dump.survey()
+    # What was dumped before is looked at again, as files can vanish during a long run.
+    asked = backlog.conversations(units) | backlog.survey.dumped
     advice = finish_dump(dump.root) if survey.committed else ""
     return RunResult(
         status=status(dump.root),
-        complete=all(map(survey.is_complete, units)),
+        complete=bool(survey.dumped[np.flatnonzero(asked)].all()),
         conversations=progress.conversations,
         tokens=progress.tokens,
         computed_tokens=progress.computed_tokens,

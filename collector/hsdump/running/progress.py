@@ -5,6 +5,7 @@ import sys
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Receipt
 from hsdump.core.progress import Progress
+from hsdump.core.terminal import format_bytes
 
 LOG_FILE_INTERVAL_SECONDS = 30
 
@@ -21,7 +22,7 @@ class DumpProgress(Progress):
             unit_scale=True,
             smoothing=0.05,
             mininterval=0.2 if sys.stderr.isatty() else LOG_FILE_INTERVAL_SECONDS,
-            postfix="0.00 GB/s",
+            postfix="0 B/s",
             disable=quiet,
         )
         self.conversations = self.tokens = self.bytes = 0
@@ -35,4 +36,4 @@ class DumpProgress(Progress):
         self.computed_tokens += receipt.computed_tokens
         self.bytes += receipt.bytes
         self.seconds = self.elapsed
-        self.annotate(f"{self.bytes / self.seconds / 1e9:.2f} GB/s")
+        self.annotate(f"{format_bytes(self.bytes / self.seconds)}/s")

@@ -18,7 +18,7 @@ from hsdump.engines.vllm_engine import VllmEngine
 from hsdump.files.commit import commit_bytes
 from hsdump.generation.config import GenerateConfig
 from hsdump.generation.generate import generate_on, generate_settings, input_sources
-from hsdump.generation.journal import errors_path
+from hsdump.generation.output_files import errors_path
 from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.inputs.sources import Source
 from hsdump.running.job import Job

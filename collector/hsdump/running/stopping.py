@@ -5,7 +5,8 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from hsdump.core.terminal import log
 
@@ -25,25 +26,26 @@ class Stop:
     def overdue(self) -> bool:
         return self._give_up_at is not None and time.monotonic() >= self._give_up_at
 
-    def request(self, number: int = signal.SIGINT) -> None:
+    def request(self, number: int = signal.SIGINT, *, quiet: bool = False) -> None:
         if not self.requested:
             self._give_up_at = time.monotonic() + self._grace
-            log(f"Stopping. Units in flight get {self._grace:g} s; Ctrl-C stops at once.")
+            if not quiet:
+                log(f"Stopping. Units in flight get {self._grace:g} s; Ctrl-C stops at once.")
         elif number == signal.SIGINT:  # only Ctrl-C: schedulers repeat their signals routinely
             self._give_up_at = 0.0
 
-    @contextlib.contextmanager
-    def on_signals(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
+    def on_signals(self) -> contextlib.AbstractContextManager[None]:
         loop = asyncio.get_running_loop()
-        before = {
-            number: signal.signal(number, lambda n, _: loop.call_soon_threadsafe(self.request, n))
-            for number in SIGNALS
-        }
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return handling_signals(lambda number, _: loop.call_soon_threadsafe(self.request, number))
+
+
+@contextlib.contextmanager
+def handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
+    """Does nothing outside the main thread, where Python allows no handler."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in SIGNALS if is_main}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

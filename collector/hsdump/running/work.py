@@ -3,13 +3,17 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
 
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault
+from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump, Failure
-from hsdump.dump.plan import Plan
+from hsdump.dump.plan import plan_identity
+from hsdump.dump.space import tokens_by_unit
 from hsdump.states.conversation import Conversation
-from hsdump.states.norm import FinalNorm
 
 
 class Work(ABC):
@@ -19,13 +23,13 @@ class Work(ABC):
         self.setbacks = 0  # attempts that were lost as a whole
         self.failed_before: dict[int, Failure] = {}  # in an earlier run, by index
 
-    def has_crashed(self, order: Order) -> bool:
-        """Whether one of the order's conversations has killed an engine in an earlier run."""
-        failures = (self.failed_before.get(c.index) for c in order.conversations)
+    def has_crashed(self, conversations: Sequence[Conversation]) -> bool:
+        """Whether one of these has killed an engine in an earlier run."""
+        failures = (self.failed_before.get(c.index) for c in conversations)
         return any(failure and failure.reason == "crash" for failure in failures)
 
     @abstractmethod
-    def next_order(self, norm: FinalNorm | None) -> Order | None:
+    def next_order(self, engine: EngineRecord) -> Order | None:
         """What to write next, going by the disk. None once all is committed or given up."""
 
     @abstractmethod
@@ -34,60 +38,72 @@ class Work(ABC):
 
 
 class DumpUnit(Work):
-    def __init__(
-        self, dump: Dump, plan: Plan, number: int, failures: Mapping[int, Failure]
-    ) -> None:
+    def __init__(self, backlog: "Backlog", number: int, failures: Mapping[int, Failure]) -> None:
         super().__init__()
-        self._dump, self._plan, self._number = dump, plan, number
+        self._backlog, self._number = backlog, number
         self.failed_before = dict(failures)
         self._given_up: set[int] = set()
-        self._conversations: list[Conversation] | None = None
 
-    def next_order(self, norm: FinalNorm | None) -> Order | None:
-        dump, unit = self._dump, self._number
-        if self._conversations is None:
-            self._conversations = self._plan.read_unit(unit)
+    @cached_property
+    def _wanted(self) -> dict[int, Conversation]:
+        conversations = self._backlog.plan.read_unit(self._number)
+        return {c.index: c for c in conversations if self._backlog.wanted[c.index]}
+
+    def next_order(self, engine: EngineRecord) -> Order | None:
+        dump, format, unit = self._backlog.dump, self._backlog.dump.format, self._number
+        share = bool(self._backlog.plan.units.shared_prefixes[unit])
+        recipe = dump.settings.recipe(engine)
         while True:
-            passes = dump.format.passes(
-                unit
-            )  # another worker may have committed one since we looked
-            present = dump.format.indexes_in(passes)
+            passes = format.passes(unit)  # another worker may have committed one since we looked
+            present = format.dumped(unit, passes, self._wanted)
             for index in self.failed_before.keys() & present:
                 dump.forget_failure(unit, index)
             settled = present | self._given_up
-            missing = [c for c in self._conversations if c.index not in settled]
+            missing = [c for c in self._wanted.values() if c.index not in settled]
             if not missing:
                 return None
             # Earlier failures get a pass of their own, so they cannot hold up the others again.
             batch = [c for c in missing if c.index not in self.failed_before] or missing
-            share = bool(self._plan.units.shared_prefixes[unit])
-            if order := Order.for_pass(dump.format, unit, len(passes), batch, norm, share):
+            if order := Order.for_pass(
+                format, unit, len(passes), batch, engine.norm, share, recipe
+            ):
                 return order
-            dump.format.finish_pass(unit, len(passes), batch)
+            listed = format.indexes_in(passes)  # a lost file that is written again needs no pass
+            if unlisted := [c for c in batch if c.index not in listed]:
+                format.finish_pass(unit, len(passes), unlisted)
 
     def give_up(self, conversation: Conversation, fault: Fault) -> None:
         failure = Failure(self._number, fault.reason, fault.detail)
-        self._dump.record_failure(conversation.index, failure)
+        self._backlog.dump.record_failure(conversation.index, failure)
         self._given_up.add(conversation.index)
 
 
 class Backlog:
-    """A dump's plan beside one survey of its folder: what was left to do at that moment."""
+    """One survey of a dump: what was left to do at that moment."""
 
-    def __init__(self, dump: Dump) -> None:
-        self.dump, self.survey = dump, dump.survey()
-        self.plan = dump.plan()
+    def __init__(self, dump: Dump, only: Sequence[int] | None = None) -> None:
+        """`only` limits it to these conversations, as in a trial."""
+        self.identity = plan_identity(dump.root)
+        self.dump, self.only, self.survey = dump, only, dump.survey()
+        self.plan = self.survey.plan
+        self.wanted = np.full(self.plan.num_conversations, only is None)
+        self.wanted[list(only or [])] = True
+        self._tokens_left = tokens_by_unit(self.plan, self.wanted & ~self.survey.dumped)
         self._failures: dict[int, dict[int, Failure]] = defaultdict(dict)
         for index, failure in self.survey.failures.items():
             self._failures[failure.unit][index] = failure
 
     def pending(self, units: Iterable[int]) -> list[int]:
-        """Those that are not complete, untried ones first."""
-        left = (unit for unit in units if not self.survey.is_complete(unit))
+        """Those with something left, untried ones first."""
+        left = (unit for unit in units if self._tokens_left[unit])
         return sorted(left, key=self._failures.__contains__)
 
+    def conversations(self, units: Sequence[int]) -> np.ndarray:
+        """A mask of what these units have left."""
+        return np.isin(self.survey.units, units) & self.wanted & ~self.survey.dumped
+
     def num_tokens(self, units: Sequence[int]) -> int:
-        return int(self.plan.units.num_tokens[list(units)].sum())
+        return int(self._tokens_left[list(units)].sum())
 
     def as_work(self, units: Iterable[int]) -> Iterator[DumpUnit]:
-        return (DumpUnit(self.dump, self.plan, u, self._failures.get(u, {})) for u in units)
+        return (DumpUnit(self, unit, self._failures.get(unit, {})) for unit in units)

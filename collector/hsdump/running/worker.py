@@ -3,11 +3,17 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
+from hsdump.core.errors import UsageError
+from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.names import LOGS
 from hsdump.dump.options import OutputOptions
+from hsdump.dump.ownership import has_states, require_vouched
+from hsdump.dump.plan import plan_identity
+from hsdump.engines.base import Engine
 from hsdump.engines.options import EngineSettings
 from hsdump.engines.selection import make_engines, own_servers, uses_vllm
 from hsdump.files.commit import remove_dead_temps
@@ -15,6 +21,7 @@ from hsdump.running.activity import reporting
 from hsdump.running.driver import Driver
 from hsdump.running.options import DriverOptions
 from hsdump.running.progress import DumpProgress
+from hsdump.running.stopping import Stop
 from hsdump.running.work import Backlog
 from hsdump.servers.base import Server
 from hsdump.servers.opening import open_servers
@@ -37,6 +44,7 @@ class Worker:
         self._stack = contextlib.AsyncExitStack()
         self._servers: list[Server] = []
         self._driver: Driver | None = None
+        self.stop = Stop(settings.driver.grace)
 
     async def __aenter__(self) -> Self:
         return self
@@ -57,15 +65,39 @@ class Worker:
         """Return whether a signal stopped it. Later calls must give the same dump and progress."""
         if not units:
             return False
-        self._driver = self._driver or await self._open_driver(backlog.dump, progress)
+        self._driver = self._driver or await self._open_driver(backlog, progress)
         return await self._driver.drive(backlog.as_work(units))
 
-    async def _open_driver(self, dump: Dump, progress: DumpProgress) -> Driver:
-        settings = self._settings
-        remove_dead_temps(dump.root)
-        if not self._servers and uses_vllm(settings.engines):
+    async def restore_engine_record(self, dump: Dump) -> None:
+        """Start an engine to write engine.json again, if the dump has lost it."""
+        if has_states(dump.root) and not EngineRecord.load(dump.root):
+            engine, *_ = await self._engines(dump)
+            record = await engine.start()
+            require_vouched(dump.root, record.file_name, dump.settings, record)
+            record.claim(dump.root)
+
+    async def _engines(self, dump: Dump) -> list[Engine]:
+        if not self._servers and uses_vllm(self._settings.engines):
             await self.open_servers()
+        return make_engines(self._settings.engines, dump.settings, self._servers)
+
+    async def _open_driver(self, backlog: Backlog, progress: DumpProgress) -> Driver:
+        root = backlog.dump.root
+
+        def accept(record: EngineRecord) -> EngineRecord:
+            require_same_plan(root, backlog.identity)
+            return record.claim(root)
+
+        remove_dead_temps(root)
+        engines = await self._engines(backlog.dump)
         self._stack.callback(progress.close)
-        self._stack.enter_context(reporting(dump.root, progress))
-        engines = make_engines(settings.engines, dump.settings, self._servers)
-        return Driver(engines, settings.driver, progress, lambda record: record.claim(dump.root))
+        self._stack.enter_context(reporting(root, progress))
+        return Driver(engines, self._settings.driver, progress, accept, self.stop)
+
+
+def require_same_plan(root: Path, identity: str) -> None:
+    if plan_identity(root) != identity:
+        raise UsageError(
+            f"{root} was planned anew, with other settings, after this job began: run or submit "
+            "it again"
+        )

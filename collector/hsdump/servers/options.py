@@ -1,3 +1,4 @@
+import contextlib
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
@@ -14,10 +15,12 @@ from hsdump.core.options import LoraOptions, as_list
 
 
 def _check_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("expected an address such as http://localhost:8000/v1")
-    return url
+    with contextlib.suppress(ValueError):  # its message quotes the port, which may be a password
+        parts = urlsplit(url)
+        is_whole = parts.hostname and parts.port != 0 and "@" not in parts.path
+        if parts.scheme in ("http", "https") and is_whole:
+            return url
+    raise ValueError("expected an address such as http://localhost:8000/v1")
 
 
 Url = Annotated[str, AfterValidator(_check_url)]

@@ -46,7 +46,10 @@ class OwnedServer(Server):
         if options.lora_name and options.lora_path:
             args += lora_flags(options.lora_name, options.lora_path)
         args += [*options.vllm_args, *required_args]
-        self._command = serve_command(model, args)
+        self._command, self._stop_signal = serve_command(model, args), signal.SIGTERM
+        if "SLURM_JOB_ID" in os.environ and "-m" in self._command:
+            self._command[self._command.index("-m")] = str(Path(__file__).with_name("shield.py"))
+            self._stop_signal = signal.SIGINT
         self.env = serve_environment(args) | dict(env or {})
         self.folder = folder or self.new_folder()
         self._socket = self.folder / "socket"
@@ -117,7 +120,7 @@ class OwnedServer(Server):
         if guard is None:
             return
         try:
-            self._process.terminate()  # lets vLLM remove its shared memory
+            self._process.send_signal(self._stop_signal)  # lets vLLM remove its shared memory
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(STOP_SECONDS)
         finally:

@@ -75,6 +75,14 @@ class Workload(ABC, Generic[S, W]):
         """False while only work that has come back may start."""
         return True
 
+    def is_known_killer(self, work: W, error: EngineDownError) -> bool:
+        """Whether this death is one that an earlier run saw too. It costs no restart."""
+        return False
+
+    def starts_alone(self, work: W) -> bool:
+        """Whether the work has killed a server before, and so gets one to itself at once."""
+        return False
+
     async def start(self, server: S) -> None:
         """Get the server ready, unless it is. The others go on meanwhile."""
 
@@ -150,6 +158,9 @@ class ServerPool(Generic[S, W]):
     def _start_one(self) -> bool:
         if not self._has_work() or not (self._again or self._workload.takes_new_work):
             return False
+        if not self._again and self._workload.starts_alone(self._next[0]):
+            self._again.append(Ticket(self.num_taken, self._next.pop(), deaths=1, limit=1))
+            self.num_taken += 1
         if not (lanes := self._lanes_with_room(self._again[0].limit if self._again else None)):
             return False
         if self._again:
@@ -215,7 +226,8 @@ class ServerPool(Generic[S, W]):
         is_blamed = ticket.is_isolated and ticket.deaths > 0
         if not (is_blamed and await self._workload.blame(ticket.work, error)):
             heapq.heappush(self._again, ticket)
-        if not _narrow([ticket, *lane.tickets.values()]):
+        was_expected = is_blamed and self._workload.is_known_killer(ticket.work, error)
+        if not _narrow([ticket, *lane.tickets.values()]) and not was_expected:
             lane.deaths += 1
         if lane.deaths > self._workload.max_restarts:
             self._give_up(lane, EngineDownError(f"{error}{self._workload.out_of_restarts}"))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from hsdump.core.wire import Int32Array, Uint8Array
 
@@ -19,6 +20,19 @@ class Conversation:
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    @property
+    def token_hash(self) -> bytes:
+        """As the plan's ledger has it."""
+        return xxhash.xxh3_128_digest(
+            self.input_ids.astype(">i4").tobytes() + self.loss_mask.tobytes()
+        )
+
+
+def contents_hash(conversations: Sequence[Conversation]) -> str:
+    """For the stamp of a file that holds these, in this order."""
+    parts = (c.token_hash + c.id.encode(errors="surrogatepass") for c in conversations)
+    return xxhash.xxh3_64_hexdigest(b"".join(parts))
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:

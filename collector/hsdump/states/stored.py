@@ -54,15 +54,25 @@ class Stored:
     def check_tokens(self, planned: Conversation) -> None:
         check_tokens(self.path, self.input_ids, self.loss_mask, planned)
 
+    def has_tokens(self, token_hash: bytes) -> bool:
+        assert self.loss_mask is not None
+        ids, mask = self.input_ids.long().numpy(), self.loss_mask.long().numpy()
+        narrow = Conversation(0, "", ids.astype(np.int32), mask.astype(np.uint8))
+        fits = np.array_equal(ids, narrow.input_ids) and np.array_equal(mask, narrow.loss_mask)
+        return fits and narrow.token_hash == token_hash
+
+    def check_token_values(self) -> None:
+        """All that can be said without a plan."""
+        if self.input_ids.min() < 0:
+            raise DamagedError(f"{self.path} has a negative token id")
+        if (mask := self.loss_mask) is not None and not ((mask == 0) | (mask == 1)).all():
+            raise DamagedError(f"{self.path} has mask values other than 0 and 1")
+
     def check_spec(self, spec: StateSpec) -> None:
         """Raise MismatchError unless these are the states that dump.json describes."""
         has_final = self.pre is not None or self.post is not None
         found = self.aux.shape[1], self.aux.shape[2], self.dtype, has_final
-        wanted = len(spec.layers), spec.hidden_size, spec.dtype, spec.final_state
-        if found != wanted:
-            raise MismatchError(
-                f"{self.path} holds {_describe(*found)}, but dump.json says {_describe(*wanted)}"
-            )
+        check_spec(self.path, found, spec)
 
     def slots(self, layers: Sequence[int]) -> dict[str, torch.Tensor]:
         """Each state [T, H] under its slot's name, given the layers that `aux` holds."""
@@ -78,6 +88,15 @@ def check_tokens(
     for what, (found, wanted) in pairs.items():
         if found is not None and not np.array_equal(found.long().numpy(), wanted):
             raise DamagedError(f"{path} differs from the plan in the {what} of {planned.id!r}")
+
+
+def check_spec(path: Path, found: tuple[int, int, str, bool], spec: StateSpec) -> None:
+    """`found` is the number of layers, their width and dtype, and whether a final state follows."""
+    wanted = len(spec.layers), spec.hidden_size, spec.dtype, spec.final_state
+    if found != wanted:
+        raise MismatchError(
+            f"{path} holds {_describe(*found)}, but dump.json says {_describe(*wanted)}"
+        )
 
 
 def _describe(num_layers: int, width: int, dtype: str, has_final: bool) -> str:

@@ -15,6 +15,8 @@ from hsdump.tokens.options import TemplateOptions
 from hsdump.tokens.template import Template
 from hsdump.tokens.tokenized import TextTokenizer
 
+_SAMPLE = "She'd paid $1,234,567.89 on 2024-03-09.\n\n\tdef f(x):  # Naïve CAFÉ, 你好, мир, 🙂!"
+
 
 class Renderer:
     """What dumping and generating share, so that both turn a chat into the same tokens."""
@@ -47,6 +49,16 @@ class Renderer:
         if not self._sources:
             return None
         return xxhash.xxh3_128_hexdigest(json.dumps(self._sources, sort_keys=True).encode())
+
+    @cached_property
+    def tokenizer_hash(self) -> str | None:
+        """Of what the tokenizer does, since its files differ between versions of its library."""
+        if not self.has_tokenizer:
+            return None
+        tokenizer = self.tokenizer
+        vocabulary = sorted((number, token) for token, number in tokenizer.get_vocab().items())
+        facts = [vocabulary, tokenizer.bos_token, tokenizer.eos_token, self.ids_of_prompt(_SAMPLE)]
+        return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
 
     @property
     def uses_date(self) -> bool:

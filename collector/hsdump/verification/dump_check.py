@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from hsdump.core.errors import DamagedError
+from hsdump.core.parallel import check_all
+from hsdump.dump.audit import audit_unit, require_engine_record, suspect_records
+from hsdump.dump.checked_plan import CheckedPlan
 from hsdump.dump.engine_record import EngineRecord
-from hsdump.dump.folder import Dump
-from hsdump.dump.plan import Plan
+from hsdump.dump.folder import Dump, require_planned
 from hsdump.formats.base import Planned
 from hsdump.states.findings import Findings
-from hsdump.states.norm import FinalNorm
 from hsdump.verification.options import VerifyOptions
-from hsdump.verification.parallel import check_all
-from hsdump.verification.plan_check import CheckedPlan
 from hsdump.verification.repair import set_aside
 from hsdump.verification.result import VerifyResult
 
@@ -20,15 +21,17 @@ def check_dump(dump: Dump, options: VerifyOptions, result: VerifyResult) -> None
     """Raises DamagedError for a record without which nothing else can be checked."""
     commits = dump.format.commits()  # before the plan, which a running job may extend
     plan = CheckedPlan(dump.root)
-    if (last := max(commits, default=-1)) >= plan.num_units:
-        raise DamagedError(f"{commits[last][0]} is not in the plan: restore plan/ from a copy")
+    require_planned(commits, plan.num_units)
     dump.format.check_records()
-    if commits and not (path := dump.root / EngineRecord.file_name).exists():
-        result.faults.append(f"{path} is missing: restore it from a copy")
+    try:
+        require_engine_record(dump.root)
+    except DamagedError as error:
+        result.faults.append(str(error))
+    faulty: dict[int, list[Path]] = {}
     if not options.sample_only:
-        _check_units(dump, plan, commits, options, result)
-        _check_folder(dump, options.repair, result)
-    result.faults += _incompleteness(dump, plan.plan)
+        trusts_records, faulty = _check_units(dump, plan, commits, options, result)
+        _check_folder(dump, options.repair and trusts_records, result)
+    result.faults += _incompleteness(dump, named_units=[] if options.repair else list(faulty))
 
 
 def _check_units(
@@ -37,90 +40,82 @@ def _check_units(
     commits: dict[int, list[Path]],
     options: VerifyOptions,
     result: VerifyResult,
-) -> None:
+) -> tuple[bool, dict[int, list[Path]]]:
+    """Return whether the records can be trusted over the files, and each unit's faulty files."""
     record = EngineRecord.load(dump.root)
-    norm = record.norm if record else None
 
     def check(unit: int) -> Findings:
         try:
-            conversations = plan.read_unit(unit)
+            planned = {c.index: c for c in plan.read_unit(unit)}
         except DamagedError as error:
             return Findings([str(error)])
-        if unit not in commits:
-            return Findings()
-        return _check_unit(
-            dump, unit, len(commits[unit]), {c.index: c for c in conversations}, norm
-        )
+        return _check_unit(dump, unit, commits.get(unit, []), planned, record)
 
-    faulty: dict[int, Findings] = {}
-    for unit, findings in enumerate(
-        check_all(check, range(plan.num_units), options.workers, "unit")
-    ):
-        result.num_conversations += findings.num_conversations
-        result.num_bytes += findings.num_bytes
-        result.faults += findings.faults
-        if findings.damaged or findings.mismatched:
-            faulty[unit] = findings
+    total, faulty = Findings(), dict[int, list[Path]]()
+    for unit, found in enumerate(check_all(check, range(plan.num_units), options.workers, "unit")):
+        total.add(found)
+        if files := found.damaged + found.mismatched:
+            faulty[unit] = files
+    result.num_conversations, result.num_bytes = total.num_conversations, total.num_bytes
+    result.faults += total.faults
     # One wrong digit in dump.json must not make a repair throw a whole dump away.
-    records_suspect = bool(faulty) and all(u in faulty and faulty[u].mismatched for u in commits)
-    if records_suspect:
-        result.faults.append(
-            f"no unit agrees with dump.json and engine.json in {dump.root}, so one of those two "
-            "may be what is wrong; --repair leaves the units alone"
-        )
-    result.repairable = bool(faulty) and not records_suspect
-    if result.repairable and options.repair:
-        for unit, findings in faulty.items():
-            files = [p for p in findings.damaged + findings.mismatched if p not in commits[unit]]
-            result.set_aside += set_aside(dump.root, [*files, *commits[unit]])
+    if total.contradicts_records:
+        result.faults.append(f"{suspect_records(dump.root)}; --repair leaves the units alone")
+        return False, faulty
+    result.repairable = bool(faulty)
+    if options.repair:
+        for unit, files in faulty.items():
+            own = commits.get(unit, [])
+            result.set_aside += set_aside(dump.root, [*(p for p in files if p not in own), *own])
+    return True, faulty
 
 
 def _check_unit(
-    dump: Dump, unit: int, num_passes: int, planned: Planned, norm: FinalNorm | None
+    dump: Dump, unit: int, commits: list[Path], planned: Planned, record: EngineRecord | None
 ) -> Findings:
-    format, findings = dump.format, Findings()
+    format, norm, findings = dump.format, record.norm if record else None, Findings()
     present: set[int] = set()
-    for number in range(num_passes):
-        with findings.checking(commit := format.commit_path(unit, number)):
+    for commit in commits:
+        with findings.checking(commit):
             present |= format.check_commit(commit, planned, norm, findings)
-    lost = (
-        []
-        if findings.faults
-        else [i for i in planned.keys() - present if not dump.failure(unit, i)]
-    )
-    if lost and len(format.passes(unit)) <= num_passes:  # else a run has just added them
-        first = format.commit_path(unit)
-        fault = f"{first} lacks {len(lost)} of its unit's conversations"
-        findings.blame(first, f"{fault}, and they are not recorded as failed")
     format.check_conversations(unit, planned, present, norm, findings)
     findings.num_conversations = len(present)
+    audited = audit_unit(dump, unit, commits, planned, record)
+    # Where both have met a file, the full check has said more.
+    known = tuple(f"{path} " for path in findings.damaged + findings.mismatched)
+    audited.faults = [fault for fault in audited.faults if not fault.startswith(known)]
+    findings.add(audited)
     return findings
 
 
 def _check_folder(dump: Dump, repair: bool, result: VerifyResult) -> None:
     dump.format.check_folder(dump.plan, findings := Findings())
     result.faults += findings.faults
+    result.faults += [
+        f"{each}: run the same `hsdump run` line again" for each in findings.unfinished
+    ]
     result.repairable |= bool(findings.damaged)
-    if repair and findings.damaged:
+    if repair and (findings.damaged or findings.unfinished):
         result.set_aside += set_aside(dump.root, findings.damaged)
         dump.format.publish(dump.plan)
 
 
-def _incompleteness(dump: Dump, plan: Plan) -> list[str]:
+def _incompleteness(dump: Dump, named_units: list[int]) -> list[str]:
+    """What `named_units` lack has been said already."""
     try:
         survey = dump.survey()
     except DamagedError as error:
         return [str(error)]
-    if not plan.num_conversations:
+    if not (total := len(survey.dumped)):
         return [f"{dump.root} is incomplete: it has no planned conversation"]
-    counts = plan.units.num_conversations
-    pending = [unit for unit in range(len(counts)) if unit not in survey.committed]
-    faults = []
-    if pending:
-        more = f", like {len(pending) - 1:,} more" if pending[1:] else ""
+    pending, faults = ~survey.dumped & ~np.isin(survey.units, named_units), []
+    pending[list(survey.failures)] = False
+    if units := np.unique(survey.units[pending]).tolist():
+        more = f", like {len(units) - 1:,} more" if units[1:] else ""
+        state = "lacks some" if units[0] in survey.committed else "is missing"
         faults.append(
-            f"incomplete: {counts[pending].sum():,} of {plan.num_conversations:,} conversations "
-            f"are not dumped; {dump.format.commit_path(pending[0])} is missing{more}. "
+            f"incomplete: {pending.sum():,} of {total:,} conversations "
+            f"are not dumped; {dump.format.commit_path(units[0])} {state}{more}. "
             "Run the same `hsdump run` line again"
         )
     if survey.failures:

@@ -3,13 +3,12 @@
 from collections import Counter
 from pathlib import Path
 
-from hsdump.core.errors import DamagedError
+from hsdump.core.parallel import check_all
 from hsdump.reading.folder_source import FolderSource
 from hsdump.states.findings import Findings
 from hsdump.states.stored import Stored
 from hsdump.states.values import check_values
 from hsdump.verification.options import VerifyOptions
-from hsdump.verification.parallel import check_all
 from hsdump.verification.repair import set_aside
 from hsdump.verification.result import VerifyResult
 
@@ -21,7 +20,6 @@ def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyRes
             findings.num_bytes = path.stat().st_size
             source.files.format.check_bytes(path, foreign=True)
             stored = source.read(position)
-            _check_tokens(stored)
             check_values(stored, None)
             return findings, _describe(stored)
         return findings, None
@@ -47,14 +45,6 @@ def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyRes
     result.repairable = any(path.exists() for path in damaged)
     if options.repair:
         result.set_aside += set_aside(source.root, damaged)
-
-
-def _check_tokens(stored: Stored) -> None:
-    assert stored.loss_mask is not None
-    if stored.input_ids.min() < 0:
-        raise DamagedError(f"{stored.path} has a negative token id")
-    if not ((stored.loss_mask == 0) | (stored.loss_mask == 1)).all():
-        raise DamagedError(f"{stored.path} has mask values other than 0 and 1")
 
 
 def _describe(stored: Stored) -> str:

@@ -10,6 +10,7 @@ from hsdump.core.options import ModelOptions
 from hsdump.core.terminal import log
 from hsdump.core.weights import weights_revision
 from hsdump.dump.folder import Dump
+from hsdump.dump.ownership import is_dump
 from hsdump.dump.settings import DumpSettings
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
@@ -29,6 +30,11 @@ def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:
     try:
         if DumpSettings.exist_in(options.folder):
             _verify_dump(options, result)
+        elif is_dump(options.folder):
+            raise DamagedError(
+                f"{options.folder} has lost its dump.json: restore it from a copy, or run the "
+                "command that made the dump"
+            )
         else:
             _verify_folder(options, result)
     except DamagedError as error:

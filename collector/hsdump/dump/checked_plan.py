@@ -1,12 +1,13 @@
 """A plan whose files are read in full and must agree with each other."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from hsdump.core.errors import DamagedError, HsdumpError
+from hsdump.core.errors import RESTORE, DamagedError, HsdumpError, is_the_machines_fault
 from hsdump.dump.names import PLAN
 from hsdump.dump.plan import Plan
 from hsdump.dump.plan_part import LEDGER_SCHEMA
@@ -30,15 +31,20 @@ class CheckedPlan:
             counted = len(catalog), self.num_units
             stated = plan.num_conversations, sum(part.num_units for part in plan.parts)
             self._require(counted == stated, "catalog and part.json")
+            statuses: Counter[str] = Counter()
             for table in plan.ledger():
                 self._require(table.column_names == LEDGER_SCHEMA.names, "ledger and its schema")
+                statuses.update(table["status"].to_pylist())
+            counts = Counter(plan.parts[-1].counts if plan.parts else {})
+            self._require(statuses == counts, "ledger and part.json")
+            self._hashes = plan.token_hashes()
 
     def read_unit(self, unit: int) -> list[Conversation]:
         with self._reading():
             conversations = self.plan.read_unit(unit)
-            found = [(unit, c.id, len(c), len(c.loss_mask)) for c in conversations]
+            found = [(unit, c.id, len(c), c.token_hash) for c in conversations]
             listed = [
-                (self._units[i], self._ids[i].as_py(), self._lengths[i], self._lengths[i])
+                (self._units[i], self._ids[i].as_py(), self._lengths[i], self._hashes[i].tobytes())
                 for i in (c.index for c in conversations)
             ]
             whole = len(found) == self.plan.units.num_conversations[unit]
@@ -47,9 +53,7 @@ class CheckedPlan:
 
     def _require(self, agree: bool, parties: str) -> None:
         if not agree:
-            raise DamagedError(
-                f"{self._folder} is damaged (its {parties} disagree): restore it from a copy"
-            )
+            raise DamagedError(f"{self._folder} is damaged (its {parties} disagree): {RESTORE}")
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -58,7 +62,7 @@ class CheckedPlan:
         except HsdumpError:
             raise
         except Exception as error:  # a damaged footer gives other columns, of any name and type
+            if is_the_machines_fault(error):
+                raise
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise DamagedError(
-                f"{self._folder} is damaged ({cause}): restore it from a copy"
-            ) from None
+            raise DamagedError(f"{self._folder} is damaged ({cause}): {RESTORE}") from None

@@ -15,15 +15,17 @@ MAX_DEFAULT_WORKERS = 16
 
 
 def check_all(
-    check: Callable[[T], R], items: Sequence[T], workers: int | None, unit: str
+    check: Callable[[T], R], items: Sequence[T], workers: int | None = None, unit: str | None = None
 ) -> Iterator[R]:
-    """Each item's result, in order, behind a progress bar. Reading and checksums free the GIL."""
+    """Each item's result, in order, with a bar if they have a `unit`. Reading frees the GIL."""
     workers = workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
     pool = ThreadPoolExecutor(workers)
     futures = (pool.submit(check, item) for item in items)
     try:
         window = deque(itertools.islice(futures, 4 * workers))
-        for _ in tqdm(items, desc="Verifying", unit=unit, disable=None, leave=False):
+        for _ in tqdm(
+            items, "Checking", unit=unit or "", disable=None if unit else True, leave=False
+        ):
             window.extend(itertools.islice(futures, 1))
             yield window.popleft().result()
     finally:

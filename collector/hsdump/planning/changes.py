@@ -1,0 +1,62 @@
+"""How a request differs from what a dump was planned with, and giving up that plan."""
+
+import json
+from dataclasses import dataclass
+
+from hsdump.core.options import flag
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
+from hsdump.dump.plan_part import PlannedInput
+from hsdump.dump.settings import DumpSettings
+from hsdump.files.commit import storage_errors
+
+
+@dataclass(frozen=True)
+class Changes:
+    """A line for each difference."""
+
+    settings: list[str]  # these cannot share a dump
+    columns: list[str]  # these can, but are more often the correction of a mistake
+
+    @property
+    def lines(self) -> list[str]:
+        return self.settings + self.columns
+
+
+def changes(
+    plan: Plan,
+    stored: DumpSettings | None,
+    settings: DumpSettings,
+    wanted: PlannedInput,
+    tokenizer: str | None,
+) -> Changes:
+    found = stored.differences(settings) if stored else []
+    parts = [part for part in plan.parts if part.num_conversations]
+    for part in parts:  # dump.json may be lost, or not the plan's own
+        found = found or _lines(part.input.token_settings, wanted.token_settings)
+    if any(part.tokenizer not in (None, tokenizer) for part in parts):
+        found.append("  the model's tokenizer has changed")
+    before = plan.parts[-1].input if plan.parts else wanted
+    is_same_input = before.fingerprints == wanted.fingerprints
+    return Changes(found, _lines(before.columns, wanted.columns) if is_same_input else [])
+
+
+def forget_plan(plan: Plan) -> None:
+    """For a dump without states: remove the plan, and what was recorded under it."""
+    if DumpSettings.exist_in(plan.root):
+        dump = Dump(plan.root)
+        for index, failure in dump.survey().failures.items():
+            dump.forget_failure(failure.unit, index)
+    with storage_errors(plan.root):
+        if EngineRecord.load(plan.root):
+            (plan.root / EngineRecord.file_name).unlink()
+        plan.discard()
+
+
+def _lines(then: dict[str, object], now: dict[str, object]) -> list[str]:
+    return [
+        f"  {flag(name)}: {json.dumps(then.get(name))} in the plan, {json.dumps(now.get(name))} now"
+        for name in sorted(then.keys() | now.keys())
+        if then.get(name) != now.get(name)
+    ]
