@@ -109,3 +109,11 @@ def test_the_space_of_a_killed_runs_files_counts_as_free(tmp_path, monkeypatch):
 
     monkeypatch.setattr(shutil, "disk_usage", disk_usage)
     assert dump_rows(root).complete and not temp.exists()
+
+
+@pytest.mark.parametrize("name", ["units", "catalog", "tokens-00000"])
+def test_a_plan_whose_files_were_swapped_is_named(tmp_path, name):
+    part = copy_dump(tmp_path) / "plan" / "0000"
+    shutil.copy(part / f"{name}.parquet", part / "ledger.parquet")
+    with pytest.raises(HsdumpError, match=r"ledger\.parquet is damaged.*restore"):
+        dump_rows(tmp_path / "dump")

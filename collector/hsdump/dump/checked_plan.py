@@ -10,7 +10,6 @@ import numpy as np
 from hsdump.core.errors import RESTORE, DamagedError, HsdumpError, is_the_machines_fault
 from hsdump.dump.names import PLAN
 from hsdump.dump.plan import Plan
-from hsdump.dump.plan_part import LEDGER_SCHEMA
 from hsdump.states.conversation import Conversation
 
 
@@ -33,7 +32,6 @@ class CheckedPlan:
             self._require(counted == stated, "catalog and part.json")
             statuses: Counter[str] = Counter()
             for table in plan.ledger():
-                self._require(table.column_names == LEDGER_SCHEMA.names, "ledger and its schema")
                 statuses.update(table["status"].to_pylist())
             counts = Counter(plan.parts[-1].counts if plan.parts else {})
             self._require(statuses == counts, "ledger and part.json")

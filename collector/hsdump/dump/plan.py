@@ -82,7 +82,9 @@ class Plan:
         """The latest input's rows in order, then the planned conversations that it lacks."""
         if self.parts:
             folder = part_folder(self.root, len(self.parts) - 1)
-            yield from read_groups(folder / layout.LEDGER, columns)
+            with _parquet(folder / layout.LEDGER, layout.LEDGER_SCHEMA) as file:
+                for group in range(file.num_row_groups):
+                    yield file.read_row_group(group, columns, use_threads=False)
 
     def token_hashes(self) -> np.ndarray:
         """Entry i is `token_hash` of conversation i."""
@@ -134,18 +136,15 @@ class Plan:
             if 0 <= (offset := number - part.first_unit) < part.num_units:
                 file_number, group = divmod(offset, part.units_per_file)
                 path = part_folder(self.root, part_number) / layout.tokens_file(file_number)
-                with _parquet(path) as file:
-                    table = file.read_row_group(group, use_threads=False)
-                    if table.schema != layout.TOKENS_SCHEMA:  # checksums cover only the pages
-                        raise ValueError("other columns")
-                    yield table
+                with _parquet(path, layout.TOKENS_SCHEMA) as file:
+                    yield file.read_row_group(group, use_threads=False)
                 return
         raise IndexError(f"the plan has no unit {number}")
 
     def _table(self, name: str, schema: pa.Schema, columns: Sequence[str]) -> pa.Table:
         tables = [schema.empty_table().select(list(columns))]
         for number in range(len(self.parts)):
-            with _parquet(part_folder(self.root, number) / name) as file:
+            with _parquet(part_folder(self.root, number) / name, schema) as file:
                 tables.append(file.read(list(columns), use_threads=False))
         with _reading(self.root / PLAN):
             return pa.concat_tables(tables)
@@ -214,12 +213,14 @@ def _conversation(index: int, id: str, input_ids: bytes, loss_mask: bytes) -> Co
 
 
 @contextlib.contextmanager
-def _parquet(path: Path) -> Iterator[Any]:
+def _parquet(path: Path, schema: pa.Schema | None = None) -> Iterator[Any]:
     with (
         _reading(path),
         path.open("rb") as raw,  # Arrow cannot open a path that is not UTF-8
         pq.ParquetFile(raw, page_checksum_verification=True, pre_buffer=False) as file,
     ):
+        if schema is not None and file.schema_arrow != schema:  # checksums cover only the pages
+            raise ValueError("other columns")
         yield file
 
 
