@@ -64,7 +64,7 @@ check-release: $(VENV)/.dev
 test-gpu:
 	VLLM_USE_V2_MODEL_RUNNER=0 $(GPU_PYTHON) -m pytest -q tests/plugin/test_capture.py
 	VLLM_USE_V2_MODEL_RUNNER=1 $(GPU_PYTHON) -m pytest -q tests/plugin/test_capture.py
-	$(GPU_PYTHON) -m pytest -q tests/plugin/on_gpu.py
+	$(GPU_PYTHON) -m pytest -q tests/plugin/on_gpu.py tests/plugin/test_proofs.py
 
 bench:
 	$(GPU_PYTHON) benchmarks/throughput/run.py

@@ -25,7 +25,8 @@ NAMES = {
     "v1/worker/gpu_worker.py": {"Worker": "load_model execute_model model_runner"},
     "v1/worker/cpu_worker.py": {"CPUWorker": "model_runner"},
     "v1/worker/worker_base.py": {
-        "WorkerBase": "rank device vllm_config model_config scheduler_config"
+        "WorkerBase": "rank device vllm_config model_config scheduler_config parallel_config "
+        "cache_config"
     },
     "v1/core/sched/output.py": {
         "SchedulerOutput": "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens "
@@ -42,6 +43,10 @@ NAMES = {
         "EagleModelMixin": "aux_hidden_state_layers _maybe_add_hidden_state",
     },
     "model_executor/models/llama.py": {"LlamaModel": "end_layer norm"},
+    "model_executor/layers/logits_processor.py": {"LogitsProcessor": "forward"},
+    "models/deepseek_v32/nvidia/model.py": {"DeepseekV32Model": "layers use_sequence_parallel"},
+    "models/deepseek_v4/nvidia/model.py": {"DeepseekV4Model": "norm"},
+    "models/kimi_k3/nvidia/model.py": {"KimiLinearModel": "norm"},
     "model_executor/layers/layernorm.py": {"RMSNorm": "weight variance_epsilon"},
     "config/vllm.py": {
         "VllmConfig": "additional_config speculative_config parallel_config cache_config "
@@ -49,7 +54,7 @@ NAMES = {
     },
     "config/parallel.py": {
         "ParallelConfig": "worker_cls tensor_parallel_size pipeline_parallel_size "
-        "data_parallel_size prefill_context_parallel_size"
+        "data_parallel_index prefill_context_parallel_size"
     },
     "config/cache.py": {"CacheConfig": "cache_dtype enable_prefix_caching kv_sharing_fast_prefill"},
     "config/compilation.py": {"CompilationConfig": "pass_config"},

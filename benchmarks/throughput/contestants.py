@@ -17,7 +17,7 @@ from workloads import Workload
 
 import hsdump
 from hsdump.engines.plugin_setup import GPU_STEP_TOKENS
-from hsdump.engines.vllm_engine import MAX_INFLIGHT
+from hsdump.engines.vllm_rank import MAX_INFLIGHT
 from hsdump.servers.client import Client
 
 Pass = tuple[int, float, int]

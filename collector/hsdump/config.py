@@ -10,7 +10,7 @@ from pydantic import model_validator
 from hsdump.capture.options import CaptureOptions, ChannelOptions
 from hsdump.core.options import ModelOptions, PathLike
 from hsdump.dump.options import OutputOptions, ShareOptions, StorageOptions
-from hsdump.engines.options import EngineOptions
+from hsdump.engines.options import EngineOptions, ProofOptions
 from hsdump.generation.options import RegenerateOptions
 from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.launchers.options import LauncherOptions, SlurmOptions
@@ -39,6 +39,7 @@ class RunConfig(
     ChannelOptions,
     CaptureOptions,
     ServerOptions,
+    ProofOptions,
     EngineOptions,
     StorageOptions,
     OutputOptions,

@@ -31,7 +31,7 @@ from hsdump.core.errors import HsdumpError
 from hsdump.core.weights import weights_revision
 from hsdump.states.conversation import Conversation
 from hsdump.states.layout import POST, PRE
-from hsdump.states.norm import fit_norm
+from hsdump.states.norm import fit_norm, try_own_norm
 from hsdump_vllm.runners import NewRequest
 
 COMMIT_THREADS = 8
@@ -120,7 +120,9 @@ class Attempts:
                     raise ChannelError(f"its adapter is no longer in {path}: restart the server")
                 info.adapter, info.adapter_revision = path, weights_revision(path)
             if info.final_state:
-                info.record.norm = fit_norm(self._decoder, states[PRE], states[POST])
+                seen = self._decoder, states[PRE], states[POST]
+                info.record.norm = fit_norm(*seen)
+                info.norm_fit = None if info.record.norm else try_own_norm(*seen)
         except Exception as error:
             return self._end(probe.key, Answer(error=Fault(reason="probe", detail=str(error))))
         self._end(probe.key, Answer(server=info))

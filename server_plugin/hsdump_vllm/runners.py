@@ -3,7 +3,7 @@
 scripts/check_vllm_names.py checks the names used here against a vLLM release.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,11 @@ class Step:
     spans: list[Span]
     aux: list[torch.Tensor]  # [rows, H] per captured layer, ascending; rows may be padded
     post: torch.Tensor | None
+    pre: torch.Tensor | None = None  # where the last layer is not the final norm's input
+
+
+def _extra_args(request: Any) -> dict[str, Any]:
+    return (request.sampling_params and request.sampling_params.extra_args) or {}
 
 
 def _first_runner_order(runner: Any) -> list[str]:
@@ -72,13 +77,16 @@ class RunnerAdapter:
         if size:
             self._runner.model_memory_usage += size
 
+    def new_extra_args(self, scheduled: Any) -> Iterator[dict[str, Any]]:
+        return map(_extra_args, scheduled.scheduled_new_reqs)
+
     def step(self, scheduled: Any) -> Step:
         """What the `execute_model` call that just returned has computed."""
         new = [
             NewRequest(
                 request.req_id,
                 request.prompt_token_ids,
-                (request.sampling_params and request.sampling_params.extra_args) or {},
+                _extra_args(request),
                 request.lora_request.lora_name if request.lora_request else None,
                 request.lora_request.lora_path if request.lora_request else None,
             )

@@ -1,15 +1,17 @@
-"""What the plugin can serve, and making a model return the layers that it needs."""
+"""What the plugin can serve, and what in a server's settings changes the states."""
 
+import os
 import re
-import types
 from typing import Any
 
 import torch
 
+from hsdump.core.elements import element_name
 from hsdump.engines.plugin_setup import PluginSetup
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 26), (0, 35)
 EMBEDDED = "use --engine transformers"
+_SWITCHES = ("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM",)
 
 
 class UnsupportedError(RuntimeError):
@@ -29,12 +31,15 @@ def check_version(version: str, missing_names: list[str]) -> None:
 
 def check_config(config: Any, setup: PluginSetup) -> None:
     """Refuse the settings under which this worker would not see every token's states."""
-    parallel, cache = config.parallel_config, config.cache_config
+    parallel, cache, model = config.parallel_config, config.cache_config, config.model_config
     passes = config.compilation_config.pass_config
     conflicts = {
         "pipeline parallelism: use --tensor-parallel-size": parallel.pipeline_parallel_size > 1,
-        "vLLM's data parallelism: `hsdump run` starts an engine per GPU group by itself": (
-            parallel.data_parallel_size > 1
+        "micro-batches: leave out --enable-dbo": getattr(parallel, "use_ubatching", False),
+        "float16, in which vLLM scales this model's layers: use --dtype bfloat16 after --": (
+            model.dtype == torch.float16
+            and hasattr(model.hf_text_config, "kv_lora_rank")
+            and getattr(model.hf_text_config, "routed_scaling_factor", 1) != 1
         ),
         "prefill context parallelism: use --tensor-parallel-size": (
             parallel.prefill_context_parallel_size > 1
@@ -44,7 +49,7 @@ def check_config(config: Any, setup: PluginSetup) -> None:
         ),
         "speculative decoding: leave out --speculative-config": config.speculative_config,
         "--kv-sharing-fast-prefill, which skips prompt tokens": cache.kv_sharing_fast_prefill,
-        "a pooling model: use --runner generate": config.model_config.runner_type != "generate",
+        "a pooling model: use --runner generate": model.runner_type != "generate",
         "prefix caching and --legacy-meta-file together": (
             setup.legacy_meta_file and cache.enable_prefix_caching
         ),
@@ -52,38 +57,6 @@ def check_config(config: Any, setup: PluginSetup) -> None:
     for conflict, present in conflicts.items():
         if present:
             raise UnsupportedError(f"hsdump cannot capture with {conflict}")
-
-
-def capture_layers(model: torch.nn.Module, layers: tuple[int, ...], skip_blocks: bool) -> Any:
-    """Make the model return these layers, and return the module that holds its blocks."""
-    name = type(model).__name__
-    if not hasattr(model, "set_aux_hidden_state_layers"):
-        raise UnsupportedError(
-            f"vLLM's {name} does not expose its layers: add `-- --model-impl transformers`, "
-            f"or {EMBEDDED}"
-        )
-    exposed: Any = model
-    exposed.set_aux_hidden_state_layers(layers)
-    holders = [m for m in model.modules() if getattr(m, "aux_hidden_state_layers", None) == layers]
-    decoder: Any = holders[-1] if holders else _transformers_decoder(exposed)
-    if 0 in layers:
-        if not hasattr(decoder, "_maybe_add_hidden_state") or name.startswith("Deepseek"):
-            raise UnsupportedError(f"vLLM's {name} has no layer 0: leave it out, or {EMBEDDED}")
-        decoder._maybe_add_hidden_state = types.MethodType(_add_copy, decoder)
-    if skip_blocks and hasattr(decoder, "end_layer"):
-        decoder.end_layer = max(layers[-1], 1)
-    return decoder
-
-
-def _transformers_decoder(model: Any) -> torch.nn.Module:
-    inner = getattr(model, "model", model)
-    return getattr(inner, "language_model", inner)
-
-
-def _add_copy(self: Any, found: Any, layer: int, hidden: torch.Tensor, residual: Any) -> Any:
-    # Before 0.35 vLLM keeps the embeddings themselves, and the first block then overwrites them.
-    hidden = hidden.clone() if residual is None else hidden
-    return type(self)._maybe_add_hidden_state(self, found, layer, hidden, residual)
 
 
 def overrides(config: Any) -> dict[str, str]:
@@ -99,3 +72,11 @@ def overrides(config: Any) -> dict[str, str]:
     if config.load_config.load_format == "dummy":
         found["--load-format"] = "dummy"
     return found
+
+
+def conditions(config: Any) -> dict[str, str]:
+    """What else changes them: the dtype, a quantization's details and the environment."""
+    model = config.model_config
+    found = {"vLLM's --dtype": element_name(model.dtype)}
+    found["--quantization-config"] = str(getattr(model, "quantization_config", None) or "not set")
+    return found | {name: str(int(os.getenv(name) or 0)) for name in _SWITCHES}

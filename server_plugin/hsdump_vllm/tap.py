@@ -38,7 +38,7 @@ class Tap:
         spans = [span for span in step.spans if span.request_id in self._bound]
         if not spans:
             return
-        states = self._name_states(step)
+        states = name_states(self._layers, self._info, step)
         placed: dict[Layout, list[Placed]] = defaultdict(list)
         ended: list[Attempt] = []
         for span in spans:
@@ -76,22 +76,6 @@ class Tap:
                 binding = self._legacy.bind(request) if self._legacy else None
             if binding:
                 self._bound[request.id] = binding
-
-    def _name_states(self, step: Step) -> dict[str, torch.Tensor] | Fault:
-        rows, width = sum(span.count for span in step.spans), self._info.hidden_size
-        tensors = [*step.aux, *([] if step.post is None else [step.post])]
-        fits = all(t.ndim == 2 and len(t) >= rows and t.shape[1] == width for t in tensors)
-        if len(tensors) != len(self._layers) + 1 or not fits:
-            shapes = [list(tensor.shape) for tensor in step.aux]
-            detail = (
-                f"for layers {list(self._layers)} of {rows} tokens, vLLM's model returns {shapes}: "
-                "use --engine transformers"
-            )
-            return Fault(reason="unsupported", detail=detail)
-        states = dict(zip([*map(str, self._layers), POST], tensors, strict=True))
-        if self._info.final_state:
-            states[PRE] = states[str(self._info.num_layers)]
-        return states
 
     def _answer(self, probe: Probe, span: Span, states: dict[str, torch.Tensor] | Fault) -> None:
         del self._bound[span.request_id]
@@ -133,3 +117,23 @@ class Tap:
 
 def _write(writer: UnitWriter, piece: Piece, start: int, rows: PackedRows | None) -> None:
     writer.write(piece, rows, start)
+
+
+def name_states(
+    layers: tuple[int, ...], info: ServerInfo, step: Step
+) -> dict[str, torch.Tensor] | Fault:
+    """A step's states by slot."""
+    rows, width = sum(span.count for span in step.spans), info.hidden_size
+    tensors = [*step.aux, *([] if step.post is None else [step.post])]
+    fits = all(t.ndim == 2 and len(t) >= rows and t.shape[1] == width for t in tensors)
+    if len(tensors) != len(layers) + 1 or not fits:
+        shapes = [list(tensor.shape) for tensor in step.aux]
+        detail = (
+            f"for layers {list(layers)} of {rows} tokens, vLLM's model returns {shapes}: "
+            "use --engine transformers"
+        )
+        return Fault(reason="unsupported", detail=detail)
+    states = dict(zip([*map(str, layers), POST], tensors, strict=True))
+    if info.final_state:
+        states[PRE] = states[str(info.num_layers)] if step.pre is None else step.pre
+    return states

@@ -1,6 +1,7 @@
 """The `--worker-cls` that captures: the platform's own worker, with a tap after each step."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +11,19 @@ from vllm.platforms import current_platform
 
 from hsdump.capture.channel import Channel, ServerInfo, new_key
 from hsdump.capture.packing import PEAK_BYTES
+from hsdump.capture.trial import TRIAL_ARG
 from hsdump.core.elements import element_name
 from hsdump.core.weights import weights_revision
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
 from hsdump_vllm import support
 from hsdump_vllm.attempts import Attempts
+from hsdump_vllm.families import capture_layers
 from hsdump_vllm.legacy import LegacyChannel
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import RunnerAdapter
-from hsdump_vllm.tap import Tap
+from hsdump_vllm.tap import Tap, name_states
+from hsdump_vllm.trials import Trials, head_alone
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
@@ -35,6 +39,7 @@ logger = init_logger("vllm.hsdump")
 
 class CaptureWorker(PlatformWorker):
     _tap: Tap | None = None
+    _trials: Trials | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         setup = self._read_setup()
@@ -46,15 +51,20 @@ class CaptureWorker(PlatformWorker):
         info = self._describe(setup)
         last = {info.num_layers} if setup.final_state else set()
         layers = tuple(sorted({*setup.layers, *last}))
-        decoder = support.capture_layers(self._adapter.model(), layers, setup.skip_blocks)
+        model = self._adapter.model()
+        self._captured = capture_layers(model, layers, setup.skip_blocks)
         self._adapter.enable_aux_outputs()
-        if self.rank:  # tensor parallelism replicates the states, and the first rank writes them
+        # Tensor parallelism replicates the states, and its first rank writes them.
+        channel = None if self.rank else Channel(setup.channel)
+        head = partial(head_alone, model) if setup.final_state else None
+        self._trials = Trials(partial(name_states, layers, info), head, channel, logger)
+        if not channel:
             return
         num_slots = len(setup.layers) + setup.final_state
         row_bytes = num_slots * (info.hidden_size * self.model_config.dtype.itemsize + PEAK_BYTES)
         ring = Ring(self.device, info.step_tokens * row_bytes, setup.host_buffer)
         self._adapter.count_memory(ring.device_bytes)
-        attempts = Attempts(Channel(setup.channel), info, decoder, logger)
+        attempts = Attempts(channel, info, self._captured.decoder, logger)
         legacy = None
         if setup.legacy_meta_file:
             legacy = LegacyChannel(setup.legacy_meta_file, info, logger)
@@ -63,7 +73,7 @@ class CaptureWorker(PlatformWorker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         output = super().execute_model(scheduler_output)
-        if self._tap:
+        if self._trials and (self._tap or self._is_on_trial(self._trials, scheduler_output)):
             # vLLM's warm-up comes through here too, so internals that no longer fit stop the start.
             try:
                 step = self._adapter.step(scheduler_output)
@@ -71,8 +81,15 @@ class CaptureWorker(PlatformWorker):
                 support.check_version(vllm.__version__, [error.name or str(error)])
                 raise
             with torch.inference_mode():
-                self._tap.capture(step)
+                step = self._captured.mend(step)
+                if self._tap:
+                    self._tap.capture(step)
+                self._trials.observe(step)
         return output
+
+    def _is_on_trial(self, trials: Trials, scheduled: Any) -> bool:
+        new = self._adapter.new_extra_args(scheduled)
+        return bool(trials.open) or any(TRIAL_ARG in arguments for arguments in new)
 
     def _read_setup(self) -> PluginSetup:
         text = os.getenv(ENV_NAME)
@@ -98,9 +115,14 @@ class CaptureWorker(PlatformWorker):
             dtype=element_name(model.dtype),
             max_model_len=model.max_model_len,
             step_tokens=self.scheduler_config.max_num_batched_tokens,
+            rank=self.parallel_config.data_parallel_index,
+            num_ranks=setup.num_ranks,
+            on_gpu=not current_platform.is_cpu(),
+            is_quantized=bool(model.quantization) or self.cache_config.cache_dtype != "auto",
             record=EngineRecord(
                 engine=f"vLLM {vllm.__version__}, {self._adapter.name}",
                 revision=revision,
                 overrides=support.overrides(self.vllm_config),
+                conditions=support.conditions(self.vllm_config),
             ),
         )

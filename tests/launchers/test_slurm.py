@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import psutil
 import pytest
 
 import hsdump
@@ -170,3 +171,27 @@ def test_an_array_is_throttled_and_fits_the_clusters_limit(submit, tmp_path, cap
     assert f"at most {MAX_ARRAY_SIZE} tasks (MaxArraySize)" in capsys.readouterr().err
     job = submit(*flags, "--tasks", str(MAX_ARRAY_SIZE), "--max-running-tasks", "2")
     assert field(job, "ArrayTaskThrottle") == "2"
+
+
+@pytest.mark.vllm
+def test_one_engine_on_two_nodes_restarts_as_one(submit, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEEP_SPAWN", "1")
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    root = tmp_path / "dump"
+    flags = [*job_flags(tmp_path, root, 300, engine="vllm"), "--max-seq-len", "128"]
+    task = submit(*flags, "--nodes-per-task", "2", "--", "-tp", "2") + "_0"
+    wait_until(
+        lambda: shards(root) or field(task, "JobState") == "FAILED", lambda: log_of(root, task)
+    )
+    assert field(task, "NumNodes") == "2" and shards(root), log_of(root, task)
+
+    (folder,) = (root / ".workers").glob("nodes-*")
+    port = str(json.loads((folder / "start-000001").read_text())["port"])
+    commands = ((each, each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"]))
+    (second,) = (each for each, words in commands if {"--headless", port} <= set(words))
+    assert second.environ()["SLURMD_NODENAME"] == "n2"
+    second.kill()
+    await_state(task, "COMPLETED", restarts=0)
+    assert log_of(root, task).count("Starting vLLM") == 4
+    assert_whole_and_right(root, 300)

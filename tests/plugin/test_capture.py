@@ -16,7 +16,7 @@ import torch
 import hsdump
 from hsdump.capture.channel import KEY_ARG, POSITION_ARG, Channel, Meta, new_key
 from hsdump.capture.order import Order
-from hsdump.engines.vllm_engine import VllmEngine
+from hsdump.engines.vllm_rank import VllmRank
 from hsdump.states.conversation import Conversation
 from support.data import (
     assert_matches_transformers,
@@ -92,7 +92,7 @@ def test_evicted_prefixes_cost_no_row(server, tmp_path):
     """Somebody else's long prompts fill the cache between two that share a prefix."""
     prefix, (first, second) = random_tokens(512), (random_tokens(40, seed) for seed in (1, 2))
     rows = [token_row("first", prefix + first), token_row("second", prefix + second)]
-    complete_prompts = VllmEngine._complete
+    complete_prompts = VllmRank._complete
 
     async def then_evict(engine, prompts, *rest):
         await complete_prompts(engine, prompts, *rest)
@@ -102,7 +102,7 @@ def test_evicted_prefixes_cost_no_row(server, tmp_path):
             )
 
     kept = dump_and_check(server, tmp_path / "kept", rows, max_inflight=1)
-    with mock.patch.object(VllmEngine, "_complete", then_evict):
+    with mock.patch.object(VllmRank, "_complete", then_evict):
         evicted = dump_and_check(server, tmp_path / "evicted", rows, max_inflight=1)
     assert (kept.computed_tokens, evicted.computed_tokens) == (512 + 80, 2 * 512 + 80)
     assert kept.bytes == evicted.bytes

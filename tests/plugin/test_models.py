@@ -1,11 +1,15 @@
 """Other models and settings on real vLLM. Here `hsdump run` starts and stops the server."""
 
 import json
+import os
+import shutil
+from pathlib import Path
 
 import psutil
 import pytest
 
 import hsdump
+from hsdump.engines.vllm_rank import VllmRank
 from support.commands import call
 from support.data import (
     assert_matches_transformers,
@@ -16,6 +20,7 @@ from support.data import (
     write_jsonl,
 )
 from support.lora import make_adapter
+from support.masks import save_byte_tokenizer
 from support.models import tiny_model
 
 pytestmark = pytest.mark.vllm
@@ -77,3 +82,33 @@ def test_an_architecture_without_aux_outputs_is_refused_and_the_way_out_works(tm
     assert outcome.status == 1 and "Gemma2ForCausalLM does not expose its layers" in error
     assert "--model-impl transformers" in error
     dump_and_check(tmp_path, model, vllm_args=[*CHUNKED, "--model-impl", "transformers"])
+
+
+def test_a_vendors_launch_line_with_parsers(tmp_path):
+    model = shutil.copytree(tiny_model("qwen3"), tmp_path / "model")
+    save_byte_tokenizer(model, markers=["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    (tmp_path / "vllm.yaml").write_text(
+        "max_num_batched_tokens: 128\nenable-prefix-caching: true\n"
+    )
+    line = f"""vllm serve {model} --reasoning-parser qwen3 --enable-auto-tool-choice
+        --tool-call-parser hermes --served-model-name served --host 0.0.0.0 --port 8000
+        --additional-config.mine 1 --config {tmp_path}/vllm.yaml --max_num_seqs=8 --tensor-par 1"""
+    dump_and_check(tmp_path, model, vllm_args=line.split())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_data_parallelism(tmp_path, monkeypatch, family):
+    monkeypatch.setenv("KEEP_SPAWN", "1")
+    ranks, dump = set(), VllmRank.dump
+
+    def noting(rank, *arguments):
+        ranks.add(rank.info.rank)
+        return dump(rank, *arguments)
+
+    monkeypatch.setattr(VllmRank, "dump", noting)
+    flags = [*CHUNKED, "--data-parallel-size", "2", "--dtype", "float32"]
+    if family == "qwen3_moe":  # its ranks step together; the CPU's kernel crashes under -ep
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        flags += ["--worker-extension-cls", "support.cpu_experts.Collectives"]
+    dump_and_check(tmp_path, tiny_model(family, dtype="float32"), vllm_args=flags, shard_size="1MB")
+    assert ranks == {0, 1}

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from hsdump.engines.plugin_setup import PluginSetup
 from hsdump.engines.serving import ServeConfig, server_process
@@ -33,7 +34,8 @@ def test_a_version_that_does_not_fit_is_named():
     ("section", "name", "value", "message"),
     [
         ("parallel_config", "pipeline_parallel_size", 2, "pipeline parallelism"),
-        ("parallel_config", "data_parallel_size", 2, "data parallelism"),
+        ("parallel_config", "enable_dbo", True, "micro-batches"),
+        ("model_config", "dtype", torch.float16, "float16, in which vLLM scales"),
         ("cache_config", "kv_sharing_fast_prefill", True, "skips prompt tokens"),
     ],
 )
@@ -45,7 +47,11 @@ def test_settings_that_hide_states_are_refused(section, name, value, message):
         cache_config=CacheConfig(),
         compilation_config=CompilationConfig(),
         speculative_config=None,
-        model_config=SimpleNamespace(runner_type="generate"),
+        model_config=SimpleNamespace(
+            runner_type="generate",
+            dtype=torch.bfloat16,
+            hf_text_config=SimpleNamespace(kv_lora_rank=512, routed_scaling_factor=2.5),
+        ),
     )
     plugin_support.check_config(config, SETUP)
     setattr(getattr(config, section), name, value)

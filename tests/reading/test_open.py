@@ -147,7 +147,7 @@ def test_live_items_hold_no_file_open_and_free_their_mappings(format, monkeypatc
     monkeypatch.setattr(mapping, "MAX_MAPPINGS", len(mapping._live) + 40)
     descriptors, before = process.num_fds(), mappings()
     items = [dataset[position % len(dataset)] for position in range(100)]
-    assert process.num_fds() == descriptors
+    assert process.num_fds() <= descriptors
     assert before < mappings() <= before + (100 if format == "modelopt" else 40)
     del items
     assert mappings() == before

@@ -11,7 +11,7 @@ import torch
 from aiohttp import web
 
 import hsdump
-from hsdump.engines import vllm_engine
+from hsdump.engines import vllm_rank
 from hsdump.servers import client
 from hsdump.servers import owned as servers
 from support import faulty_server
@@ -27,7 +27,7 @@ VICTIM = ROWS[5]["input_ids"]
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 0.005)
-    monkeypatch.setattr(vllm_engine, "QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(vllm_rank, "QUIET_SECONDS", 0.2)
     monkeypatch.setattr(servers, "STOP_SECONDS", 0.2)
 
 
@@ -84,7 +84,7 @@ def test_a_refused_conversation_is_isolated_and_the_next_run_adds_it(job, capsys
 
 
 def test_a_refused_bundle_is_taken_apart(job, capsys, monkeypatch):
-    monkeypatch.setattr(vllm_engine, "BUNDLES_PER_STEP", 1)
+    monkeypatch.setattr(vllm_rank, "BUNDLES_PER_STEP", 1)
     job.serve(fault=on_victim(status(400)))
     assert job.run().status == 1
     job.assert_holds(ROWS[:5] + ROWS[6:])

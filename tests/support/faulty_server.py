@@ -7,12 +7,14 @@ repeats. Run as a script, it takes the place of the server that `hsdump run` sta
 import logging
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 from aiohttp import web
 
 from hsdump.capture.channel import Channel, ServerInfo, new_key
+from hsdump.capture.trial import TRIAL_ARG
 from hsdump.core.weights import weights_revision
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.engines.base import PROBE_TOKENS
@@ -20,7 +22,8 @@ from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
 from hsdump_vllm.attempts import Attempts
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import NewRequest, Span, Step
-from hsdump_vllm.tap import Tap
+from hsdump_vllm.tap import Tap, name_states
+from hsdump_vllm.trials import Trials
 
 LAYERS, DEPTH, WIDTH = (2, 4, 5), 8, 128  # as in the tiny models
 CRASH_TOKEN, HANG_ONCE_TOKEN = 501, 502  # for the script
@@ -51,7 +54,7 @@ class FaultyServer:
         self.max_model_len, self.lora_path = max_model_len, lora_path
         self.comes_back = comes_back  # at the first health check after a death
         self.engine_errors = []  # each would have killed a real engine
-        self.prompts = []  # probes aside
+        self.prompts = []  # probes and trials aside
         self.down = False
         self.boot()
 
@@ -71,9 +74,24 @@ class FaultyServer:
         )
         self.decoder = torch.nn.Sequential(torch.nn.RMSNorm(WIDTH, eps=1e-6)).requires_grad_(False)
         attempts = Attempts(self.channel, info, self.decoder, logging.getLogger("stand-in"))
+        self.head = torch.linspace(-1, 1, 8 * WIDTH).sin().view(8, WIDTH)
+        named = partial(name_states, (*LAYERS, DEPTH), info)
+        self.trials = Trials(named, self.logits, self.channel, logging.getLogger("stand-in"))
         self.tap = Tap(
             (*LAYERS, DEPTH), info, Ring(torch.device("cpu"), 1 << 17, 1 << 20), attempts
         )
+
+    def logits(self, states):
+        return states.float() @ self.head.T
+
+    def answer_trial(self, ids, arguments):
+        aux = [expected_states(ids, layer) for layer in (*LAYERS, DEPTH)]
+        name, post = new_key(), self.decoder(aux[-1].float()).bfloat16()
+        new, span = NewRequest(name, ids, arguments), Span(name, 0, 0, len(ids))
+        self.trials.observe(Step(set(), [new], [span], aux, post))
+        values = self.logits(post[-1]).log_softmax(0).tolist()
+        top = {f"token_id:{token}": value for token, value in enumerate(values)}
+        return web.json_response({"choices": [{"logprobs": {"top_logprobs": [top]}}]})
 
     async def handle(self, request):
         if self.down and self.comes_back and request.path == "/health":
@@ -88,6 +106,8 @@ class FaultyServer:
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": self.model}, {"id": "tiny"}]})
         body = await request.json()
+        if TRIAL_ARG in body["vllm_xargs"]:
+            return self.answer_trial(*body["prompt"], body["vllm_xargs"])
         for ids in body["prompt"]:
             if len(ids) > len(PROBE_TOKENS):
                 self.prompts.append(ids)

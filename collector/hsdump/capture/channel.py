@@ -17,15 +17,17 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from hsdump.capture.options import ChannelOptions
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Receipt
+from hsdump.capture.trial import Trial
 from hsdump.codecs.base import CodecName
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.files.commit import storage_errors
+from hsdump.states.norm import NormFit
 
 # In a request's vllm_xargs: the key, its first prompt's position in the order, and their number.
 KEY_ARG, POSITION_ARG, COUNT_ARG = "hsdump_meta", "hsdump_slot", "hsdump_count"
 KEY_PATTERN = re.compile(r"[0-9a-zA-Z_-]{1,64}")
-_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(meta|receipt|tmp)")  # named by new_key
+_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(meta|receipt|trial|tmp)")  # named by new_key
 RESTARTED = "restarted"  # the reason given when an order was meant for another server
 MAX_FILE_BYTES = 1 << 30
 TOUCH_SECONDS = 10  # how often a client shows that it still waits
@@ -54,6 +56,11 @@ class ServerInfo(BaseModel):
     adapter: str | None = None  # the folder of the LoRA adapter that the probe named
     adapter_revision: str | None = None
     record: EngineRecord
+    rank: int = 0  # of data parallelism
+    num_ranks: int = 1
+    on_gpu: bool = False
+    is_quantized: bool = False
+    norm_fit: NormFit | None = None  # only if no formula fits the norm
 
 
 class Meta(BaseModel):
@@ -115,13 +122,20 @@ class Channel:
         return self.folder / f"{key}.receipt"
 
     def post(self, key: str, meta: Meta) -> None:
-        self._write(self.meta_path(key), meta)
+        self._write(self.meta_path(key), meta.model_dump_json().encode())
 
     def read_meta(self, key: str) -> Meta:
         return read_message(self.meta_path(key), Meta)
 
     def answer(self, key: str, answer: Answer) -> None:
-        self._write(self.receipt_path(key), answer)
+        self._write(self.receipt_path(key), answer.model_dump_json().encode())
+
+    def answer_trial(self, key: str, trial: Trial) -> None:
+        self._write(self.folder / f"{key}.trial", trial.as_bytes())
+        self.answer(key, Answer())
+
+    def read_trial(self, key: str) -> Trial:
+        return Trial.parse(_read_own_file(self.folder / f"{key}.trial"))
 
     def answered(self) -> set[str]:
         # Not `exists`: NFS would go on saying no for a while after the file has appeared.
@@ -142,17 +156,17 @@ class Channel:
 
     def withdraw(self, key: str) -> None:
         """End an attempt. If it is unfinished, the plugin discards its files."""
-        for path in (self.meta_path(key), self.receipt_path(key), self.folder / f"{key}.tmp"):
+        for kind in ("meta", "receipt", "trial", "tmp"):
             with contextlib.suppress(OSError):
-                path.unlink()
+                (self.folder / f"{key}.{kind}").unlink()
 
-    def _write(self, path: Path, message: BaseModel) -> None:
+    def _write(self, path: Path, data: bytes) -> None:
         temp = self.folder / f"{new_key()}.tmp"
         with storage_errors(path):
             _make_private(self.folder)  # /tmp is swept on some machines
             try:
                 with open(os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                    file.write(message.model_dump_json().encode())
+                    file.write(data)
                 temp.replace(path)
             finally:
                 temp.unlink(missing_ok=True)

@@ -82,10 +82,13 @@ class PackedRows:
                 return int(row), Fault(reason="overflow", detail=detail)
             detail = f"{place} holds NaN or infinity: check the weights and their dtype"
             return int(row), Fault(reason="not_finite", detail=detail)
-        empty = (peaks <= _NEARLY_ZERO).all(axis=1)
-        if empty.any() and layout.slots != ("0",):  # a padding token's embedding may be zero
-            detail = f"every state at token {first_token + empty.argmax()} is zero"
-            return int(empty.argmax()), Fault(reason="all_zero", detail=detail)
+        empty = peaks <= _NEARLY_ZERO
+        empty[:, 0] &= layout.slots[0] != "0"  # a padding token's embedding may be zero
+        if empty.any():
+            row, column = np.argwhere(empty)[0]
+            what = "every state" if empty[row].all() else slot_label(layout.slots[column])
+            detail = f"{what} at token {first_token + row} is zero: the engine did not compute it"
+            return int(row), Fault(reason="all_zero", detail=detail)
         return None
 
     def _rows(self, at: int, width: int, start: int, stop: int) -> np.ndarray:

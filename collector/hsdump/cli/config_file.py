@@ -15,9 +15,9 @@ from typing import Any
 
 import yaml
 
-from hsdump.cli.yaml_spacing import with_plain_spaces
 from hsdump.core.errors import UsageError
 from hsdump.core.text import decode
+from hsdump.core.yaml_spacing import with_plain_spaces
 
 _MAX_BYTES = 2**20
 _PATH_KEY = re.compile(r"model|chat_template|.*_(dir|file)")

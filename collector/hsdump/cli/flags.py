@@ -14,6 +14,7 @@ from hsdump.cli.config_file import read_config_file
 from hsdump.core.errors import UsageError
 from hsdump.core.options import Options, flag
 from hsdump.core.registry import Registry
+from hsdump.servers.vllm_flags import flag_value, normalise
 
 T = TypeVar("T", bound=Options)
 FIRST_GROUP = "Main settings"
@@ -77,6 +78,8 @@ def read_flags(args: argparse.Namespace, options: type[T]) -> T:
     given = {name: value for name, value in vars(args).items() if name in options.model_fields}
     if "vllm_args" in given:  # vLLM takes the last of a repeated flag, so flags win here too
         given["vllm_args"] = [*values.get("vllm_args", []), *given["vllm_args"]]
+        if flag_value(normalise(given["vllm_args"]), "--trust-remote-code") is not None:
+            values["trust_remote_code"] = True  # hsdump loads the same config and tokenizer
     try:
         return options(**values | given)
     except UsageError as error:

@@ -34,6 +34,11 @@ def _report(result: VerifyResult, options: VerifyOptions) -> Iterator[str]:
             line = f"  {slot_label(slot):<31} {cosine:.6f}  {result.worst_cosines[slot]:.6f}"
             rounding = result.rounding_cosines.get(slot)
             yield line + (f"  (16-bit arithmetic alone gives {rounding:.6f})" if rounding else "")
+    if result.teacher_loss is not None:
+        yield (
+            f"Through the LM head, {result.teacher_tokens:,} last states predict the next token "
+            f"{result.teacher_accuracy:.0%} of the time, at a loss of {result.teacher_loss:.2f}."
+        )
     for fault in result.faults:
         yield f"fault: {fault}"
     if result.set_aside:

@@ -7,12 +7,13 @@ from pydantic import PositiveInt, SecretStr
 from hsdump.capture.options import ChannelOptions
 from hsdump.core.options import Name, OutputPath
 from hsdump.dump.options import ShareOptions
+from hsdump.engines.options import ProofOptions
 from hsdump.running.options import DriverOptions
 from hsdump.servers.options import Url
 from hsdump.tokens.options import TemplateOptions
 
 
-class SendConfig(DriverOptions, ChannelOptions, ShareOptions, TemplateOptions):
+class SendConfig(DriverOptions, ProofOptions, ChannelOptions, ShareOptions, TemplateOptions):
     first_flags = ("model", "base_url")
 
     input_file: Path

@@ -59,7 +59,8 @@ async def _send(config: SendConfig) -> SendResult:
     check_folder(config.output_dir, (path for path, _ in files))
     options = ServerOptions(api_key=config.openai_api_key)
     async with RemoteServer(config.base_url, options) as server:
-        engine = VllmEngine(server, Channel.of(config), partial(claim_folder, config.output_dir))
+        claim = partial(claim_folder, config.output_dir)
+        engine = VllmEngine(server, Channel.of(config), claim, proves=not config.skip_proofs)
         await server.start()
         served = [card["id"] for card in await server.client.models()]
         if config.model not in (None, served[0]):

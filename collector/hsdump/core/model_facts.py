@@ -20,6 +20,7 @@ class ModelFacts:
     max_positions: int | None
     dtype: str  # bf16, fp16 or fp32
     multimodal: bool = False
+    architecture: str = ""
 
     def longest(self, max_seq_len: int) -> int:
         """The most tokens in a conversation, given the user's limit."""
@@ -28,7 +29,7 @@ class ModelFacts:
 
 def read_model_facts(options: ModelOptions) -> ModelFacts:
     try:
-        whole = _load_config(options)
+        whole = load_config(options)
         text = whole.get_text_config()
         sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
     except Exception as error:  # the hub client and the config classes raise many kinds
@@ -44,10 +45,11 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         getattr(text, "max_position_embeddings", None),
         dtype if dtype in ("fp16", "fp32") else "bf16",
         multimodal=text is not whole or hasattr(whole, "vision_config"),
+        architecture=next(iter(getattr(whole, "architectures", None) or []), ""),
     )
 
 
-def _load_config(options: ModelOptions) -> Any:
+def load_config(options: ModelOptions) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
     if options.model.startswith((".", "/")) and not os.path.isdir(options.model):
@@ -58,7 +60,7 @@ def _load_config(options: ModelOptions) -> Any:
             options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
         )
     # vLLM often knows an architecture before the installed Transformers does.
-    whole = PretrainedConfig(**_plain_values(values))
+    whole = PretrainedConfig(**_plain_values(values), architectures=values.get("architectures"))
     if isinstance(text := values.get("text_config"), dict):
         whole.text_config = PretrainedConfig(**_plain_values(text))
     return whole

@@ -1,6 +1,6 @@
 """What lies in a dump's folder besides its records and its format's files."""
 
-PLAN, FAILURES = "plan", "failures"
+PLAN, FAILURES, ENGINES = "plan", "failures", "engines"
 CARD, TRAINER_FLAGS, VOCAB = "README.md", "trainer_flags.txt", "vocab"
 REGENERATED, REGENERATED_RECEIPT = "regenerated.jsonl", ".regenerated.done"
 REGENERATED_FILES, REGENERATED_JOURNAL = "regenerated.*", f".{REGENERATED}.journal"

@@ -82,9 +82,7 @@ class Plan:
         """The latest input's rows in order, then the planned conversations that it lacks."""
         if self.parts:
             folder = part_folder(self.root, len(self.parts) - 1)
-            with _parquet(folder / layout.LEDGER, layout.LEDGER_SCHEMA) as file:
-                for group in range(file.num_row_groups):
-                    yield file.read_row_group(group, columns, use_threads=False)
+            yield from read_ledger(folder, columns)
 
     def token_hashes(self) -> np.ndarray:
         """Entry i is `token_hash` of conversation i."""
@@ -160,8 +158,8 @@ def part_folder(root: Path, number: int) -> Path:
     return root / PLAN / f"{number:04d}"
 
 
-def read_groups(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-    with _parquet(path) as file:
+def read_ledger(folder: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    with _parquet(folder / layout.LEDGER, layout.LEDGER_SCHEMA) as file:
         for group in range(file.num_row_groups):
             yield file.read_row_group(group, columns, use_threads=False)
 
@@ -213,13 +211,13 @@ def _conversation(index: int, id: str, input_ids: bytes, loss_mask: bytes) -> Co
 
 
 @contextlib.contextmanager
-def _parquet(path: Path, schema: pa.Schema | None = None) -> Iterator[Any]:
+def _parquet(path: Path, schema: pa.Schema) -> Iterator[Any]:
     with (
         _reading(path),
         path.open("rb") as raw,  # Arrow cannot open a path that is not UTF-8
         pq.ParquetFile(raw, page_checksum_verification=True, pre_buffer=False) as file,
     ):
-        if schema is not None and file.schema_arrow != schema:  # checksums cover only the pages
+        if file.schema_arrow != schema:  # checksums cover only the pages
             raise ValueError("other columns")
         yield file
 

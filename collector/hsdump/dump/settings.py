@@ -12,9 +12,9 @@ from hsdump.core.errors import UsageError
 from hsdump.core.options import flag
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.record import DumpRecord
-from hsdump.formats.base import FormatName
+from hsdump.formats.base import FORMATS, FormatName
 from hsdump.formats.contents import FORMAT_VERSION
-from hsdump.states.layout import StateSpec
+from hsdump.states.layout import POST, StateSpec
 
 _LABELS = {
     "revision": "the model's revision or weights",
@@ -53,6 +53,11 @@ class DumpSettings(DumpRecord):
     @property
     def spec(self) -> StateSpec:
         return StateSpec.of(self)
+
+    @property
+    def trainer_applies_norm(self) -> bool:
+        """Whether the format has the last state only before the norm, even if no formula fits."""
+        return self.final_state and POST not in FORMATS[self.format].layout(self.spec, False).slots
 
     def recipe(self, engine: EngineRecord) -> str:
         """For the stamps: a hash of what decides the states of given tokens."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from hsdump.core.errors import StorageError
 from hsdump.core.terminal import format_bytes
+from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
@@ -27,8 +28,13 @@ def bytes_needed(
     """The states of these conversations, with each token's id and mask."""
     format, tokens = FORMATS[settings.format], tokens_by_unit(plan, chosen)
     spec = replace(settings.spec, dtype=dtype or settings.dtype)
+    engine = EngineRecord.load(plan.root)
+    norm_is_derivable = not engine or engine.norm is not None  # else a shard has one slot more
     rows = np.minimum(tokens, plan.units.num_stored_rows) if format.file_per_unit else tokens
-    return int(rows.sum()) * spec.row_bytes + int(tokens.sum()) * format.token_bytes
+    row_bytes = (
+        format.layout(spec, norm_is_derivable).row_bytes if format.file_per_unit else spec.row_bytes
+    )
+    return int(rows.sum()) * row_bytes + int(tokens.sum()) * format.token_bytes
 
 
 def bytes_free(root: Path) -> int | None:

@@ -1,5 +1,6 @@
 """A Transformers model with hooks that keep only the wanted states."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from hsdump.capture.trial import KEPT_TOKENS, Trial
+from hsdump.core.elements import element_name
 from hsdump.core.errors import UsageError, first_line
 from hsdump.core.options import ModelOptions
 from hsdump.dump.settings import DumpSettings
+from hsdump.engines.proofs import TOP_TOKENS
 from hsdump.states.layout import POST, PRE
-from hsdump.states.norm import FinalNorm, final_norm_modules, fit_norm
+from hsdump.states.norm import FinalNorm, NormFit, final_norm_modules, fit_norm, try_own_norm
 
 
 class _EnoughError(Exception):
@@ -23,7 +27,16 @@ class HookedModel:
         self, source: ModelOptions, adapter: str | None, settings: DumpSettings, device: str
     ) -> None:
         self.device, self._settings = device, settings
-        self._model = _load(source, adapter, device)
+        self._whole = _load(source, adapter, device)
+        # Without the LM head. For some classes `base_model` is the whole model, head included.
+        whole = self._whole
+        self._model = whole.model if whole.base_model is whole else whole.base_model
+        self.dtype = element_name(whole.dtype)
+        self.is_quantized = hasattr(whole.config, "quantization_config")
+        self.max_tokens = (
+            getattr(whole.config.get_text_config(), "max_position_embeddings", 0) or sys.maxsize
+        )
+        self.norm_fit: NormFit | None = None
         self._states: dict[str, torch.Tensor] = {}
         self._decoder, blocks = _find_blocks(self._model, settings.num_layers)
         for layer in settings.layers:
@@ -63,7 +76,37 @@ class HookedModel:
             ) from None
         if not self._settings.final_state:
             return None
-        return fit_norm(self._decoder, states[PRE][0], states[POST][0])
+        seen = self._decoder, states[PRE][0], states[POST][0]
+        if not (norm := fit_norm(*seen)):
+            self.norm_fit = try_own_norm(*seen)
+        return norm
+
+    def trials(self, prompts: Sequence[list[int]]) -> list[Trial]:
+        states = self.forward([np.array(prompt) for prompt in prompts])
+        trials = []
+        for row in range(len(prompts)):
+            kept = {slot: s[row, :KEPT_TOKENS].float().cpu() for slot, s in states.items()}
+            trials.append(Trial(kept, None, len(prompts) * max(map(len, prompts))))
+        if self._settings.final_state and len(prompts) == 1:
+            self._add_head(trials[0], prompts[0], states[POST][0, -1])
+        return trials
+
+    def drop_head(self) -> None:
+        self._whole = None
+
+    @torch.inference_mode()
+    def _add_head(self, trial: Trial, prompt: list[int], last_state: torch.Tensor) -> None:
+        """The model's own logits, and those that it gives when its head is handed our state."""
+
+        def logits(tokens: list[int]) -> torch.Tensor:
+            ids = torch.tensor([tokens], device=self.device)
+            return self._whole(input_ids=ids, use_cache=False).logits[0, -1].float().cpu()
+
+        top = logits(prompt).nan_to_num(-torch.inf).log_softmax(0).topk(TOP_TOKENS)
+        trial.served = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        head = self._whole.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, args: last_state.expand_as(args[0])):
+            trial.logits = logits(prompt[:1])
 
     def _keep(self, slot: str, _: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._states[slot] = (args[0] if args else kwargs["hidden_states"]).clone()
@@ -71,7 +114,7 @@ class HookedModel:
             raise _EnoughError
 
 
-def _load(options: ModelOptions, adapter: str | None, device: str) -> torch.nn.Module:
+def _load(options: ModelOptions, adapter: str | None, device: str) -> Any:
     import transformers
     from transformers.utils import logging
 
@@ -100,9 +143,7 @@ def _load(options: ModelOptions, adapter: str | None, device: str) -> torch.nn.M
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, adapter).get_base_model()
-        # Drop the LM head. For some classes `base_model` is the whole model, head included.
-        body = model.model if model.base_model is model else model.base_model
-        return body.to(device).eval()
+        return model.to(device).eval()
     except ImportError as error:
         remedy = "install hsdump[lora]" if error.name == "peft" else "install what it names"
         raise UsageError(f"cannot load {options.model}: {error}; {remedy}") from None

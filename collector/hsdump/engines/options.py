@@ -17,7 +17,14 @@ class EngineOptions(Options):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """auto takes vLLM where it is installed and there is a GPU."""
     num_engines: PositiveInt | None = None
-    """Engines on this machine, or on Ray. Default: one per tensor-parallel group of GPUs."""
+    """Engines on this machine, or on Ray. Default: one per group of -tp times -dp GPUs."""
+
+
+class ProofOptions(Options):
+    help_group = "Engines"
+
+    skip_proofs: bool = False
+    """Do not check each engine's states at its start. The dump records that."""
 
 
 @dataclass(frozen=True)
@@ -28,3 +35,4 @@ class EngineSettings:
     length: LengthOptions
     servers: ServerOptions
     channel: ChannelOptions
+    proofs: ProofOptions

@@ -7,7 +7,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from hsdump.core.errors import UsageError
-from hsdump.servers.vllm_command import cpu_build, flag_value
+from hsdump.core.model_facts import ModelFacts
+from hsdump.servers.vllm_command import cpu_build
+from hsdump.servers.vllm_flags import flag_value
+from hsdump.servers.vllm_refusals import require_capturable
 
 ENV_NAME = "HSDUMP_PLUGIN"
 WORKER_CLASS = "hsdump_vllm.worker.CaptureWorker"
@@ -21,6 +24,7 @@ class PluginSetup(BaseModel):
     channel: Path
     host_buffer: int
     legacy_meta_file: Path | None = None
+    num_ranks: int = 1  # of data parallelism, which a dense model's workers are not told
 
     def graph_key(self) -> dict[str, object]:
         """What changes the compiled graph. vLLM's compile cache hashes `additional_config`."""
@@ -35,21 +39,19 @@ class PluginSetup(BaseModel):
             return []
         return ["--max-num-batched-tokens", str(GPU_STEP_TOKENS), "--max-num-seqs", "256"]
 
-    def required_flags(self, user_args: Sequence[str]) -> list[str]:
+    def required_flags(self, user_args: Sequence[str], facts: ModelFacts) -> list[str]:
         """These go last."""
-        if flag_value(user_args, "--worker-cls") is not None:
-            raise UsageError("--worker-cls is how hsdump loads its plugin: leave it out")
-        # The worker refuses it too, but only after the time that vLLM takes to get that far.
-        if flag_value(user_args, "--pipeline-parallel-size", "-pp") not in (None, "1"):
-            raise UsageError(
-                "hsdump cannot capture with pipeline parallelism: use --tensor-parallel-size"
-            )
+        require_capturable(user_args)
+        if self.legacy_meta_file and self.num_ranks > 1:
+            raise UsageError("--legacy-meta-file needs one rank: leave out --data-parallel-size")
         try:
             config = dict(json.loads(flag_value(user_args, "--additional-config") or "{}"))
         except (ValueError, TypeError):
             raise UsageError("--additional-config must be one JSON object") from None
         config["hsdump"] = self.graph_key()
         flags = ["--worker-cls", WORKER_CLASS, "--additional-config", json.dumps(config)]
+        if facts.architecture.startswith("DeepseekV41"):  # else late layers see only a last window
+            flags.append("--no-swa-bounded-replay")
         if self.skip_blocks:  # without its last blocks the model writes nonsense
             flags += ["--override-generation-config", '{"max_new_tokens": 1}']
         # ModelOpt's requests carry no salt, and a cached token has no states.

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +14,13 @@ from hsdump.core.terminal import log
 from hsdump.dump.settings import DumpSettings
 from hsdump.engines.base import Engine
 from hsdump.engines.options import EngineSettings
-from hsdump.engines.plugin_setup import PluginSetup
+from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
 from hsdump.engines.vllm_engine import VllmEngine
 from hsdump.servers.base import Server
+from hsdump.servers.nodes import FirstNodeServer, Node, OtherNodeServer
 from hsdump.servers.owned import OwnedServer
-from hsdump.servers.vllm_command import cpu_build, gpus_per_engine, vllm_installed
+from hsdump.servers.vllm_command import cpu_build, gpus_per_engine, needs_tokenizer, vllm_installed
+from hsdump.servers.vllm_flags import flag_count
 
 _CHANNEL = "channel"  # in the private folder of a server of our own
 
@@ -56,14 +58,15 @@ def gpu_groups(gpus: Sequence[str], size: int, wanted: int | None) -> list[Seque
 
 
 def own_servers(
-    settings: EngineSettings, log_folder: Path, *, generates: bool
+    settings: EngineSettings, log_folder: Path, *, generates: bool, node: Node | None = None
 ) -> list[OwnedServer]:
     """A server with the plugin for each group of GPUs. `generates` keeps it fit for that too."""
-    size = gpus_per_engine(settings.servers.vllm_args)
-    groups = gpu_groups([] if cpu_build() else visible_gpus(), size, settings.choice.num_engines)
+    size = gpus_per_engine(settings.servers.vllm_flags)
+    wanted = 1 if node else settings.choice.num_engines
+    groups = gpu_groups([] if cpu_build() else visible_gpus(), size, wanted)
     facts, stem = read_model_facts(settings.model), f"vllm-{socket.gethostname()}-{os.getpid()}"
     return [
-        _own_server(settings, facts, gpus, log_folder / f"{stem}-{number}.log", generates)
+        _own_server(settings, facts, gpus, log_folder / f"{stem}-{number}.log", generates, node)
         for number, gpus in enumerate(groups)
     ]
 
@@ -74,13 +77,16 @@ def _own_server(
     gpus: Sequence[str],
     log_file: Path,
     generates: bool,
+    node: Node | None,
 ) -> OwnedServer:
-    folder, capture = OwnedServer.new_folder(), settings.capture
+    folder, capture, flags = OwnedServer.new_folder(), settings.capture, settings.servers.vllm_flags
+    num_ranks = flag_count(flags, "--data-parallel-size")
     setup = PluginSetup(
         layers=capture.layer_ids(facts.num_layers),
         final_state=not capture.no_final_state,
         skip_blocks=capture.no_final_state and not generates,
-        channel=folder / _CHANNEL,
+        channel=(node.folder if node and num_ranks > 1 else folder) / _CHANNEL,  # ranks write
+        num_ranks=num_ranks,
         host_buffer=capture.host_buffer,
     )
     longest = facts.longest(settings.length.max_seq_len)
@@ -91,15 +97,18 @@ def _own_server(
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     if facts.multimodal:  # leaves the vision and audio encoders out, but needs the tokenizer
         defaults += ["--language-model-only"]
-    elif not generates:
+    elif not generates and not needs_tokenizer(flags):
         defaults += ["--skip-tokenizer-init"]
     if gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    return OwnedServer(
+    make: Callable[..., OwnedServer] = OwnedServer
+    if node:
+        make = partial(OtherNodeServer if node.rank else FirstNodeServer, node)
+    return make(
         settings.model,
         settings.servers,
         default_args=defaults,
-        required_args=setup.required_flags(settings.servers.vllm_args),
+        required_args=setup.required_flags(flags, facts),
         env=env,
         log_file=log_file,
         folder=folder,
@@ -107,21 +116,23 @@ def _own_server(
 
 
 def channel_of(server: Server, options: ChannelOptions) -> Channel:
-    return (
-        Channel(server.folder / _CHANNEL)
-        if isinstance(server, OwnedServer)
-        else Channel.of(options)
-    )
+    if isinstance(server, OwnedServer):
+        return Channel(PluginSetup.model_validate_json(server.env[ENV_NAME]).channel)
+    return Channel.of(options)
 
 
 def make_engines(
     settings: EngineSettings, dump: DumpSettings, servers: Sequence[Server]
 ) -> list[Engine]:
     """An engine per server; with no server, an embedded one per GPU."""
+    proves = not settings.proofs.skip_proofs
     if servers:
         return [
             VllmEngine(
-                s, channel_of(s, settings.channel), partial(check_server, s.client.name, dump)
+                s,
+                channel_of(s, settings.channel),
+                partial(check_server, s.client.name, dump),
+                proves=proves,
             )
             for s in servers
         ]
@@ -130,7 +141,7 @@ def make_engines(
     devices = [f"cuda:{number}" for number in range(len(visible_gpus()))]
     return [
         TransformersEngine(
-            settings.model, settings.servers.lora_path, dump, group[0] if group else "cpu"
+            settings.model, settings.servers.lora_path, dump, group[0] if group else "cpu", proves
         )
         for group in gpu_groups(devices, 1, settings.choice.num_engines)
     ]

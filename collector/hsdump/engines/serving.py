@@ -11,6 +11,7 @@ from hsdump.core.model_facts import read_model_facts
 from hsdump.core.options import ModelOptions
 from hsdump.engines.plugin_setup import PluginSetup
 from hsdump.servers.vllm_command import serve_command, serve_environment
+from hsdump.servers.vllm_flags import flag_count, normalise
 
 
 class ServeConfig(ChannelOptions, CaptureOptions, ModelOptions):
@@ -30,13 +31,15 @@ class ServeConfig(ChannelOptions, CaptureOptions, ModelOptions):
 
 def server_process(config: ServeConfig) -> tuple[list[str], dict[str, str]]:
     """The server's command and environment."""
+    flags, facts = normalise(config.vllm_args), read_model_facts(config)
     setup = PluginSetup(
-        layers=config.layer_ids(read_model_facts(config).num_layers),
+        layers=config.layer_ids(facts.num_layers),
         final_state=not config.no_final_state,
         skip_blocks=config.no_final_state,
         channel=Channel.of(config).folder,
         host_buffer=config.host_buffer,
         legacy_meta_file=config.legacy_meta_file and config.legacy_meta_file.absolute(),
+        num_ranks=flag_count(flags, "--data-parallel-size"),
     )
-    args = [*setup.default_flags(), *config.vllm_args, *setup.required_flags(config.vllm_args)]
+    args = [*setup.default_flags(), *flags, *setup.required_flags(flags, facts)]
     return serve_command(config, args), serve_environment(args) | setup.environment()

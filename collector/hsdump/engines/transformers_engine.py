@@ -13,36 +13,55 @@ from hsdump.capture.receipt import Fault, Receipt
 from hsdump.capture.writer import UnitWriter
 from hsdump.core.options import ModelOptions
 from hsdump.core.weights import weights_revision
-from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.engine_record import EngineRecord, Proofs
 from hsdump.dump.settings import DumpSettings
 from hsdump.engines.base import PROBE_TOKENS, Advance
 from hsdump.engines.hooked_model import HookedModel
+from hsdump.engines.proofs import Prover, trial_prompts
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 16384
 MOST_PADDING = 0.1
+TRIAL_TOKENS = 64  # nothing is scheduled here, so only a batch's padding is on trial
 
 
 class TransformersEngine:
     def __init__(
-        self, model: ModelOptions, adapter: str | None, settings: DumpSettings, device: str
+        self,
+        model: ModelOptions,
+        adapter: str | None,
+        settings: DumpSettings,
+        device: str,
+        proves: bool,
     ) -> None:
         self.name = f"Transformers on {device}"
         self._arguments = model, adapter, settings, device
         self._batch_tokens = CPU_BATCH_TOKENS if device == "cpu" else GPU_BATCH_TOKENS
+        self._proves = proves
         self._computing = threading.Lock()
         self._open_orders = 0
 
     async def start(self) -> EngineRecord:
         self._model = await asyncio.to_thread(HookedModel, *self._arguments)
         norm = await asyncio.to_thread(self._model.fit_norm, PROBE_TOKENS)
+        proofs = await asyncio.to_thread(self._prove) if self._proves else Proofs()
+        self._model.drop_head()
         model = self._arguments[0]
         return EngineRecord(
             engine=f"Transformers {metadata.version('transformers')}",
             revision=weights_revision(model.model, model.revision),
             norm=norm,
+            proofs=proofs,
         )
 
     restart = start
+
+    def _prove(self) -> Proofs:
+        model = self._model
+        first, others = trial_prompts([TRIAL_TOKENS], model.max_tokens)
+        (alone,), together = model.trials([first]), model.trials(others)
+        return Prover(self.name, model.dtype, model.is_quantized, model.norm_fit).prove(
+            alone, together
+        )
 
     def wants_more(self) -> bool:
         return self._open_orders < 2  # one computes while the other is committed

@@ -1,222 +1,71 @@
-"""Dumping through a vLLM server: a meta file per attempt, then one-token completions."""
+"""A vLLM server as one engine. Its data-parallel ranks take orders apart, and fail together."""
 
-import asyncio
-import contextlib
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
-from hsdump.capture.channel import (
-    COUNT_ARG,
-    KEY_ARG,
-    POSITION_ARG,
-    RESTARTED,
-    TOUCH_SECONDS,
-    Answer,
-    Channel,
-    Meta,
-    ServerInfo,
-    new_key,
-)
+from hsdump.capture.channel import Channel, ServerInfo
 from hsdump.capture.order import Order
-from hsdump.capture.receipt import Fault, Receipt
-from hsdump.core.errors import EngineDownError, HsdumpError, UsageError
-from hsdump.core.tasks import cancel_all, run_all
-from hsdump.dump.engine_record import EngineRecord
-from hsdump.engines.base import PROBE_TOKENS, Advance, CrashedOnError
-from hsdump.engines.window import Window
+from hsdump.capture.receipt import Receipt
+from hsdump.core.errors import UsageError
+from hsdump.core.tasks import run_all
+from hsdump.core.terminal import log
+from hsdump.dump.engine_record import EngineRecord, Proofs
+from hsdump.engines.base import Advance
+from hsdump.engines.vllm_rank import VllmRank
 from hsdump.servers.base import Server
-from hsdump.servers.client import RefusedError
-from hsdump.states.conversation import Conversation, common_prefix
-
-MAX_INFLIGHT = 512
-SENT_STEPS = 5  # two that run at once, a full batch for the next, and two to cover HTTP's delay
-QUEUED_STEPS = SENT_STEPS + 1  # the next order is ready before the window has room for it
-OPEN_STEPS, OPEN_ORDERS = 32, 4  # a new order needs uncommitted work below either limit
-BUNDLES_PER_STEP = 8
-POLL_SECONDS = 0.01
-PROBE_ANSWER_SECONDS = 3
-QUIET_SECONDS = 5  # with every reply in but no receipt for this long, probe for a restart
-
-
-class _Load:
-    """An open order's tokens to compute: for each conversation, in all, and without a reply."""
-
-    def __init__(self, conversations: Sequence[Conversation], share: bool) -> None:
-        self.costs = [len(conversation) for conversation in conversations]
-        for at in range(1, len(conversations) if share else 0):
-            shared = common_prefix(conversations[at - 1].input_ids, conversations[at].input_ids)
-            self.costs[at] -= shared - 1  # vLLM computes a prompt's last token even if it is cached
-        self.total = self.queued = sum(self.costs)
 
 
 class VllmEngine:
     def __init__(
-        self, server: Server, channel: Channel, check: Callable[[ServerInfo], None]
+        self, server: Server, channel: Channel, check: Callable[[ServerInfo], None], *, proves: bool
     ) -> None:
-        self._server, self._client, self._channel = server, server.client, channel
-        self._check = check
-        self._window = Window(server.options.max_inflight or MAX_INFLIGHT)
-        self._loads: dict[str, _Load] = {}
-        self._answered: set[str] = set()
-        self._listed_at = 0.0
+        self._server, self._channel, self._check, self._proves = server, channel, check, proves
+        self._proofs: dict[str, Proofs] = {}  # by instance
 
     @property
     def name(self) -> str:
-        return self._client.name
+        return self._server.client.name
 
     async def start(self) -> EngineRecord:
         await self._server.start()
-        self._model = await self._server.served_name()
-        self.info = await self._probe()
-        self._check(self.info)
-        return self.info.record
+        self._ranks = await self._start_ranks()
+        self.info = self._ranks[0].info
+        for rank in self._ranks:
+            self._check(rank.info)
+        proofs, *_ = await run_all(map(self._prove, self._ranks))
+        return self.info.record.model_copy(update={"proofs": proofs})
 
     async def restart(self) -> EngineRecord:
         await self._server.restart(self._server.options.timeout)
         return await self.start()
 
     def wants_more(self) -> bool:
-        loads, step = self._loads.values(), self.info.step_tokens
-        return sum(load.queued for load in loads) < QUEUED_STEPS * step and (
-            len(loads) < OPEN_ORDERS or sum(load.total for load in loads) < OPEN_STEPS * step
-        )
+        return any(rank.wants_more() for rank in self._ranks)
 
     async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
-        limit = self.info.max_model_len
-        detail = f"the server's --max-model-len is {limit}, and must exceed a conversation's length"
-        too_long = [position for position, c in enumerate(order.conversations) if len(c) >= limit]
-        if too_long:
-            return Receipt(faults=dict.fromkeys(too_long, Fault(reason="refused", detail=detail)))
-        meta = Meta(order=order, instance=self.info.instance, lora=self._server.options.lora_name)
-        with self._posted(meta) as key:
-            self._loads[key] = _Load(order.conversations, order.share_prefixes and not isolated)
-            sending = asyncio.create_task(self._send_all(key, order, advance, isolated))
-            waiting = asyncio.create_task(self._await_answer(key))
-            tasks: list[asyncio.Task] = [sending, waiting]
-            try:
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                if not waiting.done():
-                    if refused := sending.result():
-                        return Receipt(faults=refused)
-                    tasks.append(watching := asyncio.create_task(self._watch()))
-                    await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
-                    if not waiting.done():
-                        watching.result()
-                answer = waiting.result()
-                if answer.error and answer.error.reason == RESTARTED:
-                    raise EngineDownError(f"{self.name} {answer.error.detail}")
-                return answer
-            finally:
-                self._loads.pop(key, None)
-                await cancel_all(tasks)
+        """An order stays on one rank, where its writer and its shared prefixes live."""
+        rank = min(self._ranks, key=lambda rank: (not rank.wants_more(), rank.queued_tokens))
+        return await rank.dump(order, advance, isolated)
 
-    @contextlib.contextmanager
-    def _posted(self, meta: Meta) -> Iterator[str]:
-        key = new_key()
-        try:
-            self._channel.post(key, meta)
-            yield key
-        finally:
-            self._channel.withdraw(key)
+    async def _start_ranks(self) -> list[VllmRank]:
+        server, client = self._server, self._server.client
+        await (any_rank := VllmRank(server, client, self._channel)).start()
+        if (count := any_rank.info.num_ranks) == 1:
+            return [any_rank]
+        ranks = [VllmRank(server, client.for_rank(n), self._channel) for n in range(count)]
+        await run_all(rank.start() for rank in ranks)
+        if [rank.info.rank for rank in ranks] != list(range(count)):
+            raise UsageError(
+                f"{self.name} ignores the header that picks a data-parallel rank: give --base-url "
+                "the server's own address, and not a proxy's"
+            )
+        return ranks
 
-    async def _send_all(
-        self, key: str, order: Order, advance: Advance, isolated: bool
-    ) -> dict[int, Fault]:
-        """Return the conversations that the server refused."""
-        conversations, refused = order.conversations, {}
-        share, load = order.share_prefixes and not isolated, self._loads[key]
-        costs = load.costs
-
-        async def send(positions: range) -> None:
-            # A cached token yields no states. Under a salt that only this attempt uses, every
-            # cached token has been computed for it, so its row is already on its way.
-            salt = key if share else f"{key}-{positions.start}"
-            cost = sum(costs[position] for position in positions)
-            try:
-                async with self._window.admit(cost, SENT_STEPS * self.info.step_tokens):
-                    prompts = [conversations[position].input_ids.tolist() for position in positions]
-                    await self._complete(prompts, key, positions.start, salt)
-            except RefusedError as error:
-                if len(positions) > 1:  # find out which
-                    await run_all(send(range(position, position + 1)) for position in positions)
-                    return
-                refused[positions.start] = Fault(reason="refused", detail=str(error))
-            except EngineDownError as error:
-                crashed = CrashedOnError(str(error), conversations[positions.start])
-                raise crashed if isolated else error from None
-            load.queued -= cost
-            advance(sum(len(conversations[position]) for position in positions))
-
-        # A request has one cache salt, so conversations are bundled only if they may share rows.
-        requests = _bundle(conversations, self.info.step_tokens // BUNDLES_PER_STEP if share else 0)
-        if isolated:
-            for positions in requests:
-                await send(positions)
-        else:
-            await run_all(map(send, requests))
-        return refused
-
-    async def _complete(self, prompts: list[list[int]], key: str, position: int, salt: str) -> None:
-        body = {"model": self._model, "prompt": prompts, "max_tokens": 1, "temperature": 0}
-        keyed = {KEY_ARG: key, POSITION_ARG: position, COUNT_ARG: len(prompts)}
-        await self._client.post("/v1/completions", body | {"cache_salt": salt, "vllm_xargs": keyed})
-
-    async def _await_answer(self, key: str) -> Answer:
-        touched_at = time.monotonic()
-        while key not in self._answered:
-            await asyncio.sleep(POLL_SECONDS)
-            now = time.monotonic()
-            if now - self._listed_at >= POLL_SECONDS:  # one listing serves every open order
-                self._answered, self._listed_at = self._channel.answered(), now
-            if now - touched_at > TOUCH_SECONDS:
-                try:
-                    os.utime(self._channel.meta_path(key))
-                except FileNotFoundError:  # this process was suspended, and the server gave it up
-                    return Answer(error=Fault(reason="abandoned", detail="its meta file is gone"))
-                touched_at = now
-        return self._channel.read_answer(key)
-
-    async def _watch(self) -> None:
-        """Raise once a receipt is overdue, or the server that owes it is gone."""
-        seconds = self._server.options.timeout
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            await asyncio.sleep(min(QUIET_SECONDS, seconds))
-            if (await self._probe()).instance != self.info.instance:
-                raise EngineDownError(f"{self.name} was restarted")
-        raise EngineDownError(f"{self.name} committed no file in {seconds:g} s (--timeout)")
-
-    async def _probe(self) -> ServerInfo:
-        with self._posted(Meta(order=None)) as key:
-            try:
-                await self._complete([PROBE_TOKENS], key, 0, key)
-                # The plugin answers a probe before the reply leaves.
-                answer = await asyncio.wait_for(self._await_answer(key), PROBE_ANSWER_SECONDS)
-            except RefusedError as error:
-                raise UsageError(f"{self.name} refuses a one-token completion: {error}") from None
-            except TimeoutError:
-                raise UsageError(
-                    f"{self.name} replies, but hsdump's plugin does not answer in "
-                    f"{self._channel.folder}. Start the server with `hsdump serve`, as the same "
-                    "user and with the same --channel-dir and --meta-channel-id"
-                ) from None
-        if answer.server is None:
-            raise HsdumpError(f"{self.name}: {answer.error.detail if answer.error else 'no info'}")
-        return answer.server
-
-
-def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[range]:
-    """Group short neighbours: vLLM's front end cannot keep a GPU busy with a request for each.
-
-    The plugin tells a request's prompts apart by their tokens, so twins never travel together.
-    """
-    start, size, seen = 0, 0, set[bytes]()
-    for position, conversation in enumerate(conversations):
-        tokens = conversation.input_ids.tobytes()
-        if seen and (size + len(conversation) > budget or tokens in seen):
-            yield range(start, position)
-            start, size, seen = position, 0, set()
-        size += len(conversation)
-        seen.add(tokens)
-    yield range(start, len(conversations))
+    async def _prove(self, rank: VllmRank) -> Proofs:
+        if not self._proves:
+            return Proofs()
+        if rank.info.instance not in self._proofs:
+            started = time.monotonic()
+            proofs = self._proofs[rank.info.instance] = await rank.prove()
+            log(f"{rank.name} passed its proofs in {time.monotonic() - started:.1f} s: {proofs}.")
+        return self._proofs[rank.info.instance]

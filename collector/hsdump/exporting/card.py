@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hsdump.core.terminal import printable
+from hsdump.dump.engine_log import logged_engines
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.origin import Origin
@@ -25,12 +26,23 @@ class Description:
     origin: Origin | None
     counts: dict[str, int]  # planned and dumped conversations; tokens of the dumped ones
     advice: Advice
+    engines: list[EngineRecord]  # each kind that has worked on it
 
     def as_json(self) -> dict[str, Any]:
         return {
             **self.settings.model_dump(mode="json"),
             **self.counts,
             "engine": self.engine and self.engine.engine,
+            "proofs": [
+                {
+                    "engine": each.engine,
+                    "conditions": each.conditions,
+                    "skipped": each.proofs.skipped,
+                }
+                | each.proofs.model_dump()
+                for each in self.engines
+                if each.proofs
+            ],
             "exported_from": self.origin and self.origin.source,
             "trainer_flags": self.advice.words,
         }
@@ -54,6 +66,7 @@ class Description:
     def _facts(self) -> dict[str, str]:
         settings, counts, origin = self.settings, self.counts, self.origin
         kwargs, layers = settings.chat_template_kwargs, ", ".join(map(str, settings.layers))
+        conditions = {n: v for each in self.engines for n, v in each.conditions.items()}
         facts = {
             "Model": settings.model,
             "Revision": settings.revision or (self.engine and self.engine.revision),
@@ -73,6 +86,11 @@ class Description:
             "Engine": self.engine and self.engine.engine,
             "Engine flags": self.engine
             and ", ".join(f"{name} {value}" for name, value in self.engine.overrides.items()),
+            "Engine conditions": ", ".join(f"{name} {value}" for name, value in conditions.items()),
+            "Proofs": "; ".join(
+                f"{each.proofs} ({each.engine})" for each in self.engines if each.proofs
+            )
+            or (self.engine and "none recorded"),
             "Exported from": origin
             and f"{origin.source} ({', then '.join(origin.earlier_dtypes)})",
         }
@@ -101,5 +119,6 @@ def describe(dump: Dump) -> Description:
         "trained_tokens": int(trained[dumped].sum(dtype=np.int64)),
     }
     advice = advise(dump.root, dump.settings, Sizes(lengths, trained))
-    records = EngineRecord.load(dump.root), Origin.load(dump.root)
-    return Description(dump.settings, *records, counts, advice)
+    first = EngineRecord.load(dump.root)
+    engines = list(logged_engines(dump.root).values()) or ([first] if first else [])
+    return Description(dump.settings, first, Origin.load(dump.root), counts, advice, engines)

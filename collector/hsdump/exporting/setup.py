@@ -5,7 +5,8 @@ from pathlib import Path
 
 from hsdump.core.errors import UsageError
 from hsdump.core.layers import resolve_layers
-from hsdump.core.terminal import printable
+from hsdump.core.terminal import log, printable
+from hsdump.dump.engine_log import log_engine, logged_engines
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.origin import Origin
@@ -40,6 +41,8 @@ def create_export(
         if has_states(root) and not EngineRecord.load(root):
             require_vouched(root, record.file_name, settings, record)
         record.claim(root)
+    for engine in logged_engines(source.root).values():
+        log_engine(root, engine)
     earlier = Origin.load(source.root)
     dtypes = [*(earlier.earlier_dtypes if earlier else []), source.settings.dtype]
     Origin(source=printable(str(source.root)), earlier_dtypes=dtypes).claim(root)
@@ -69,6 +72,8 @@ def _check_states_exist(source: Dump, wanted: DumpSettings, norm: FinalNorm | No
     held = set(stored_slots(source.settings, norm is not None))
     if norm and PRE in held:
         held.add(POST)
+    if not norm and wanted.trainer_applies_norm:
+        log(f"warning: no plain norm fitted the last state, yet {wanted.format} will apply one.")
     if lacking := sorted(set(stored_slots(wanted, norm is not None)) - held):
         raise UsageError(
             f"{wanted.format} needs {slot_label(lacking[0])}, which cannot be derived from the "

@@ -15,6 +15,7 @@ from hsdump.core.weights import weights_revision
 from hsdump.dump.folder import Dump
 from hsdump.running.work import Backlog
 from hsdump.running.worker import WorkerSettings
+from hsdump.servers.vllm_flags import without_flag
 
 
 def portable_settings(settings: WorkerSettings, dump: Dump) -> dict[str, Any]:
@@ -24,6 +25,7 @@ def portable_settings(settings: WorkerSettings, dump: Dump) -> dict[str, Any]:
     on_hub = not is_folder and not os.path.isabs(dump.settings.model)
     values = given_values(settings) | {
         "api_key": None,
+        "vllm_args": without_flag(servers.vllm_flags, "--model"),  # with vLLM's --config read
         "output_dir": dump.root,
         "model": os.path.abspath(model.model) if is_folder else model.model,
         # A branch may move while the job waits.

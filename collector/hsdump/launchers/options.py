@@ -23,7 +23,7 @@ def _sbatch_option(text: str) -> str:
     name, value = match.groups()
     if name in _OUR_OWN:
         raise ValueError(
-            "hsdump sets that itself: a job is --tasks array tasks of one node each, "
+            "hsdump sets that itself: a job is --tasks array tasks of --nodes-per-task each, "
             "and --max-running-tasks throttles it"
         )
     return name if value is None else f"{name}={value}"
@@ -53,6 +53,8 @@ class SlurmOptions(Options):
 
     tasks: PositiveInt = 1
     """The array tasks to deal the pending units to."""
+    nodes_per_task: PositiveInt = 1
+    """Spread each task's one engine over this many nodes, by vLLM's -tp or -dp."""
     max_running_tasks: PositiveInt | None = None
     """The most tasks that run at once. Default: as many as Slurm has room for."""
     partition: Line | None = None
@@ -60,9 +62,9 @@ class SlurmOptions(Options):
     account: Line | None = None
     """The account to charge."""
     gpus_per_task: NonNegativeInt | None = None
-    """A task starts an engine on each tensor-parallel group of them. Default: one group."""
+    """On each of its nodes. A task starts as many engines as fit. Default: those of one."""
     cpus_per_task: PositiveInt | None = None
-    """CPUs for each task. Default: 4 for each of its GPUs."""
+    """CPUs on each of a task's nodes. Default: 4 for each GPU."""
     mem: Line | None = None
     """Memory for each task, such as 64G."""
     time: Line | None = None

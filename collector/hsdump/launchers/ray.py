@@ -155,7 +155,7 @@ def pool_shape(
     engines: EngineSettings, gpus_by_node: Sequence[int], num_units: int
 ) -> tuple[int, int]:
     """The number of actors, and the GPUs of each."""
-    gpus = gpus_per_engine(engines.servers.vllm_args) if any(gpus_by_node) else 0
+    gpus = gpus_per_engine(engines.servers.vllm_flags) if any(gpus_by_node) else 0
     room = sum(count // gpus for count in gpus_by_node) if gpus else 1
     if not room:
         raise UsageError(

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import xxhash
 
@@ -13,6 +13,7 @@ from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.core.terminal import log
 from hsdump.dump.names import LOGS, SUBMISSIONS
 from hsdump.dump.status import Status, status
+from hsdump.engines.options import EngineSettings
 from hsdump.exporting.finish import finish_dump
 from hsdump.files.commit import commit_bytes, make_folder, storage_errors
 from hsdump.launchers.base import portable_settings
@@ -20,7 +21,7 @@ from hsdump.launchers.options import SlurmOptions
 from hsdump.launchers.slurm_script import batch_script
 from hsdump.running.activity import live_workers
 from hsdump.running.job import Job, find_work, plan_job, require_space
-from hsdump.servers.vllm_command import flag_value
+from hsdump.servers.vllm_flags import flag_value
 
 SBATCH_SECONDS, SCONTROL_SECONDS = 300, 20
 
@@ -34,8 +35,9 @@ class Submission:
 
 
 def submit_job(job: Job, options: SlurmOptions, *, dry_run: bool) -> Submission:
-    _refuse_keys(job.worker.engines.servers.vllm_args)
-    backlog, units = find_work(job, plan_job(job))
+    _refuse_keys(job.worker.engines.servers.vllm_flags)
+    on_one_node, job = job, _across_nodes(job, options.nodes_per_task)
+    backlog, units = find_work(job, plan_job(on_one_node))  # which a later `run` takes up
     dump, before = backlog.dump, status(job.root)
     if not units and backlog.survey.committed:
         finish_dump(dump.root)  # the last task may have been killed before it could
@@ -52,6 +54,7 @@ def submit_job(job: Job, options: SlurmOptions, *, dry_run: bool) -> Submission:
         {
             "settings": portable_settings(job.worker, dump),
             "units": shares,
+            "nodes": options.nodes_per_task,
             "only": backlog.only,
             "plan": backlog.identity,
         }
@@ -72,6 +75,29 @@ def _refuse_keys(vllm_args: Sequence[str]) -> None:
                 f"vLLM's {name} would be stored in the dump: drop it. The tasks' servers listen "
                 "on private sockets, and take $HF_TOKEN from the environment"
             )
+
+
+def _check_nodes(engines: EngineSettings, num_nodes: int) -> None:
+    flags = engines.servers.vllm_flags
+    if flag_value(flags, "--nnodes") not in (None, str(num_nodes)):
+        raise UsageError("vLLM's --nnodes follows from --nodes-per-task: give only that")
+    if engines.choice.engine == "transformers":
+        raise UsageError("--nodes-per-task needs --engine vllm")
+    if engines.servers.base_url or (engines.choice.num_engines or 1) > 1:
+        raise UsageError("--nodes-per-task starts one engine: drop --base-url and --num-engines")
+    for name in ("--node-rank", "--master-addr", "--data-parallel-size-local"):
+        if flag_value(flags, name) is not None:
+            raise UsageError(f"leave out vLLM's {name}: --nodes-per-task places the nodes")
+
+
+def _across_nodes(job: Job, num_nodes: int) -> Job:
+    engines = job.worker.engines
+    if num_nodes == 1:
+        return job
+    _check_nodes(engines, num_nodes)
+    flags = ["--nnodes", str(num_nodes), *engines.servers.vllm_flags]
+    servers = engines.servers.model_copy(update={"vllm_args": flags})
+    return replace(job, worker=replace(job.worker, engines=replace(engines, servers=servers)))
 
 
 def _check_array_size(num_tasks: int) -> None:

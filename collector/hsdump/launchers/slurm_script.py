@@ -23,7 +23,7 @@ trap 'warned=1; [ -z "$task" ] || kill -USR1 "$task" 2>/dev/null' USR1 TERM
 {setup}
 {command} "$SLURM_ARRAY_TASK_ID" &
 task=$!
-[ -z "$warned" ] || kill -USR1 "$task"
+{other_nodes}[ -z "$warned" ] || kill -USR1 "$task"
 while kill -0 "$task" 2>/dev/null; do wait "$task"; done  # a signal ends a wait early
 wait "$task"
 status=$?
@@ -40,6 +40,11 @@ if [[ $status == {stopped} || $status == {terminated} ]] &&
 fi
 exit "$status"
 """
+# If the other nodes' step fails, the task stops and is requeued. Slurm ends that step with the job.
+_OTHER_NODES = """\
+{{ srun --nodes={count} --ntasks={count} --relative=1 --kill-on-bad-exit=1 {cpus}\\
+    {command} "$SLURM_ARRAY_TASK_ID" follow || kill -USR1 "$task"; }} &
+"""
 
 
 def batch_script(
@@ -50,7 +55,7 @@ def batch_script(
     log_pattern = str(log_folder).replace("%", "%%") + "/slurm-%A_%a.log"
     gpus = slurm.gpus_per_task
     if gpus is None:
-        gpus = gpus_per_engine(worker.engines.servers.vllm_args)
+        gpus = gpus_per_engine(worker.engines.servers.vllm_flags)
     cpus = slurm.cpus_per_task
     if not cpus and not any(option.startswith("cpus-per-") for option in slurm.sbatch_option):
         cpus = CPUS_PER_GPU * gpus or None  # sbatch refuses it together with --cpus-per-gpu
@@ -58,8 +63,8 @@ def batch_script(
     ours = {
         "job-name": "hsdump",
         "array": f"0-{num_tasks - 1}{throttle}",
-        "nodes": 1,
-        "ntasks": 1,
+        "nodes": slurm.nodes_per_task,
+        "ntasks": slurm.nodes_per_task,
         "gres": f"gpu:{gpus}" if gpus else None,
         "cpus-per-task": cpus,
         "mem": slurm.mem,
@@ -78,9 +83,14 @@ def batch_script(
     python = slurm.python or ("python3" if slurm.container else sys.executable)
     command = shlex.join([python, "-P", "-m", "hsdump.cluster.task", str(job_file)])
     setup = [line for block in slurm.setup for line in block.replace("\r\n", "\n").split("\n")]
+    command = f"{slurm.container.strip()} {command}" if slurm.container else command
+    count, per_task = slurm.nodes_per_task - 1, f"--cpus-per-task={cpus} " if cpus else ""
     body = _BODY.format(
+        other_nodes=_OTHER_NODES.format(count=count, cpus=per_task, command=command)
+        if count
+        else "",
         setup="\n".join(["", "set -e", *setup, "set +eu", ""]) if setup else "",
-        command=f"{slurm.container.strip()} {command}" if slurm.container else command,
+        command=command,
         stopped=STOPPED_STATUS,
         terminated=128 + signal.SIGTERM,
         max_requeues=slurm.max_requeues,

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from hsdump.core.options import flag
+from hsdump.dump.engine_log import logged_engines
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
@@ -51,6 +52,8 @@ def forget_plan(plan: Plan) -> None:
     with storage_errors(plan.root):
         if EngineRecord.load(plan.root):
             (plan.root / EngineRecord.file_name).unlink()
+        for path in logged_engines(plan.root):
+            path.unlink()
         plan.discard()
 
 

@@ -50,7 +50,9 @@ class PartBuilder:
             if first_index:  # an empty plan may have been made with other settings
                 path = folder / "known.sqlite"
                 known = KnownRows(stack.enter_context(database(path)), path, self.plan)
-                rechecks = not any(part.tokenizer for part in self.plan.parts)
+                # No hash stands for an encoder in Python, or for the tokenizer of an old plan.
+                has_hashes = any(part.tokenizer for part in self.plan.parts)
+                rechecks = not (has_hashes and scanner.encoder.template_hash)
                 scanner = dataclasses.replace(scanner, known=known, rechecks=rechecks)
             ids = Ids(stack.enter_context(database(folder / "ids.sqlite")), self._planned_ids())
             writer = parquet_writer(folder / layout.LEDGER, layout.LEDGER_SCHEMA)

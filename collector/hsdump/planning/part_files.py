@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hsdump.dump import plan_part as layout
-from hsdump.dump.plan import read_groups
+from hsdump.dump.plan import read_ledger
 from hsdump.planning.units import PackedUnit
 
 UNITS_PER_FILE = 256
@@ -69,7 +69,7 @@ def write_catalog(folder: Path, first_index: int, unit_of: np.ndarray) -> None:
     """The ledger already lists the new conversations in the order of their indexes."""
     columns = ["conversation_id", "index", "num_tokens", "num_trained"]
     with parquet_writer(folder / layout.CATALOG, layout.CATALOG_SCHEMA) as writer:
-        for table in read_groups(folder / layout.LEDGER, columns):
+        for table in read_ledger(folder, columns):
             new = table.filter(pc.greater_equal(table["index"], first_index))
             units = unit_of[new["index"].to_numpy() - first_index]
             catalog = [new["conversation_id"], units, new["num_tokens"], new["num_trained"]]

@@ -24,6 +24,9 @@ from hsdump.planning.planner import PlanSettings, make_plan
 from hsdump.running.progress import DumpProgress
 from hsdump.running.work import Backlog
 from hsdump.running.worker import WorkerSettings
+from hsdump.servers.vllm_command import gpus_per_engine
+from hsdump.servers.vllm_flags import without_flag
+from hsdump.servers.vllm_refusals import require_capturable, require_model, warn_of_unused
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,12 @@ class Job:
     worker: WorkerSettings
     share: ShareOptions
     rewrite: RegenerateOptions
+
+    def __post_init__(self) -> None:
+        flags = self.worker.engines.servers.vllm_flags
+        require_model(flags, self.planning.model.model)
+        require_capturable(flags)
+        gpus_per_engine(flags)
 
     @property
     def root(self) -> Path:
@@ -53,9 +62,11 @@ class RunResult:
 
 
 def plan_job(job: Job) -> Dump:
+    flags = job.worker.engines.servers.vllm_flags
+    warn_of_unused(flags)
     with interruptible():
         plan = make_plan(job.planning)
-    remember_command(plan, given_values(job))
+    remember_command(plan, given_values(job) | {"vllm_args": without_flag(flags, "--model")})
     return Dump(job.root)
 
 

@@ -32,7 +32,11 @@ async def regenerate(job: Job, servers: Sequence[Server]) -> Job:
     if not _is_complete(job.root, config, sources):
         # Check that each server can dump, before hours go into generating.
         channels = job.worker.engines.channel
-        engines = (VllmEngine(s, channel_of(s, channels), _runs_every_block) for s in servers)
+        proves = not job.worker.engines.proofs.skip_proofs
+        engines = (
+            VllmEngine(s, channel_of(s, channels), _runs_every_block, proves=proves)
+            for s in servers
+        )
         await run_all(engine.start() for engine in engines)
         summary = await generate_on(config, sources, servers)
         if summary.exit_status(strict=config.strict):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from hsdump.core.errors import UsageError
+from hsdump.dump.engine_log import admit_engine
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.names import LOGS
@@ -24,6 +25,7 @@ from hsdump.running.progress import DumpProgress
 from hsdump.running.stopping import Stop
 from hsdump.running.work import Backlog
 from hsdump.servers.base import Server
+from hsdump.servers.nodes import Node
 from hsdump.servers.opening import open_servers
 
 
@@ -39,8 +41,9 @@ class WorkerSettings:
 class Worker:
     """Inside `async with`. Engines start when they are first needed, and last until the end."""
 
-    def __init__(self, settings: WorkerSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: WorkerSettings, node: Node | None = None) -> None:
+        """With `node`, its one engine spans several nodes, of which this is the first."""
+        self._settings, self._node = settings, node
         self._stack = contextlib.AsyncExitStack()
         self._servers: list[Server] = []
         self._driver: Driver | None = None
@@ -56,7 +59,8 @@ class Worker:
         """vLLM servers, not yet started, which `dump` then uses too."""
         engines, logs = self._settings.engines, self._settings.output.output_dir / LOGS
         opening = open_servers(
-            engines.servers, lambda: own_servers(engines, logs, generates=generates)
+            engines.servers,
+            lambda: own_servers(engines, logs, generates=generates, node=self._node),
         )
         self._servers = await self._stack.enter_async_context(opening)
         return self._servers
@@ -86,13 +90,23 @@ class Worker:
 
         def accept(record: EngineRecord) -> EngineRecord:
             require_same_plan(root, backlog.identity)
-            return record.claim(root)
+            if not record.norm and backlog.dump.settings.trainer_applies_norm:
+                _refuse_unknown_norm(backlog.dump.settings.format, self._settings.engines)
+            return admit_engine(root, record)
 
         remove_dead_temps(root)
         engines = await self._engines(backlog.dump)
         self._stack.callback(progress.close)
         self._stack.enter_context(reporting(root, progress))
         return Driver(engines, self._settings.driver, progress, accept, self.stop)
+
+
+def _refuse_unknown_norm(format: str, engines: EngineSettings) -> None:
+    if not engines.proofs.skip_proofs:
+        raise UsageError(
+            f"{format} applies a plain norm to the last state, but none gives what this model's "
+            "head sees: use another --format"
+        )
 
 
 def require_same_plan(root: Path, identity: str) -> None:

@@ -52,6 +52,7 @@ class Client:
         key = api_key.get_secret_value() if api_key else None
         key = (key or os.getenv("VLLM_API_KEY") or os.getenv("OPENAI_API_KEY") or "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key and not parts.username else {}
+        self._pin: dict[str, str] = {}
         self._last_reply = 0.0
 
     async def __aenter__(self) -> Self:
@@ -72,6 +73,12 @@ class Client:
         """A client on the same connections. It lasts as long as this one, which is entered."""
         other = copy.copy(self)
         other.timeout = timeout
+        return other
+
+    def for_rank(self, rank: int) -> Self:
+        """A client on the same connections, whose requests go to one data-parallel rank."""
+        other = copy.copy(self)
+        other._pin = {"X-data-parallel-rank": str(rank)}
         return other
 
     async def get(self, route: str) -> Any:
@@ -127,9 +134,7 @@ class Client:
         try:
             while (left := max(started, self._last_reply) + self.timeout - time.monotonic()) > 0:
                 if (await asyncio.wait([sending], timeout=left))[0]:
-                    if (
-                        method == "POST"
-                    ):  # a reply to GET proves nothing: it comes from the front end
+                    if method == "POST":  # a reply to GET comes from the front end alone
                         self._last_reply = time.monotonic()
                     return sending.result()
         finally:
@@ -140,7 +145,9 @@ class Client:
 
     async def _send(self, method: str, route: str, body: Any) -> tuple[int, Any]:
         url = self._root + route
-        async with self._session.request(method, url, json=body, allow_redirects=False) as reply:
+        async with self._session.request(
+            method, url, json=body, headers=self._pin, allow_redirects=False
+        ) as reply:
             raw = await reply.read()
         try:
             return reply.status, json.loads(raw)

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from hsdump.core.options import LoraOptions, as_list
+from hsdump.servers.vllm_flags import normalise
 
 
 def _check_url(url: str) -> str:
@@ -43,6 +44,10 @@ class ServerOptions(LoraOptions):
     """Seconds that a server started by hsdump gets to load the model."""
     vllm_args: list[str] = []
     """vLLM's own flags."""
+
+    @property
+    def vllm_flags(self) -> list[str]:
+        return normalise(self.vllm_args)
 
     @model_validator(mode="after")
     def _flags_need_our_own_server(self) -> Self:

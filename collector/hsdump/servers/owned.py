@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -14,12 +15,13 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hsdump.core.errors import EngineDownError, UsageError
+from hsdump.core.errors import EngineDownError
 from hsdump.core.options import ModelOptions
 from hsdump.core.terminal import log
 from hsdump.servers.base import Server
 from hsdump.servers.options import ServerOptions
-from hsdump.servers.vllm_command import flag_value, lora_flags, serve_command, serve_environment
+from hsdump.servers.vllm_command import lora_flags, serve_command, serve_environment
+from hsdump.servers.vllm_refusals import require_private
 
 STOP_SECONDS = 10
 LOG_TAIL_BYTES = 200_000
@@ -45,19 +47,20 @@ class OwnedServer(Server):
         args = list(default_args)
         if options.lora_name and options.lora_path:
             args += lora_flags(options.lora_name, options.lora_path)
-        args += [*options.vllm_args, *required_args]
+        require_private(options.vllm_flags)
+        args += [*options.vllm_flags, *required_args]
         self._command, self._stop_signal = serve_command(model, args), signal.SIGTERM
         if "SLURM_JOB_ID" in os.environ and "-m" in self._command:
             self._command[self._command.index("-m")] = str(Path(__file__).with_name("shield.py"))
             self._stop_signal = signal.SIGINT
-        self.env = serve_environment(args) | dict(env or {})
+        # How long the front ends of data parallelism wait for the weights.
+        patience = {"VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(options.startup_timeout))}
+        self.env = patience | serve_environment(args) | dict(env or {})
         self.folder = folder or self.new_folder()
         self._socket = self.folder / "socket"
         self.log_file = log_file or self.folder.with_suffix(".log")
         self._keep_log = log_file is not None
         self._guard: subprocess.Popen[bytes] | None = None
-        if flag_value(args, "--api-key") is not None:  # vLLM could copy it into its log
-            raise UsageError("a server that hsdump starts is private: leave out vLLM's --api-key")
         super().__init__("http://localhost", options, str(self._socket))
 
     @staticmethod
@@ -93,7 +96,7 @@ class OwnedServer(Server):
         await asyncio.to_thread(self._stop)
         await self.start()
 
-    def _spawn(self) -> None:
+    def _spawn(self, more_flags: Sequence[str] = ()) -> None:
         log(f"Starting vLLM; its log is {self.log_file}")
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._socket.unlink(missing_ok=True)  # left behind if the last guard was killed
@@ -105,7 +108,7 @@ class OwnedServer(Server):
                 guard, stdin=subprocess.PIPE, stdout=sink, stderr=sink, process_group=0
             )
             self._process = subprocess.Popen(
-                [*self._command, "--uds", str(self._socket)],
+                [*self._command, *more_flags, "--uds", str(self._socket)],
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=sink,

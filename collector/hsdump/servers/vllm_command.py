@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import metadata, util
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from hsdump.core.errors import UsageError
 from hsdump.core.options import ModelOptions
+from hsdump.servers.vllm_flags import flag_count, flag_value, without_flag
+from hsdump.servers.vllm_refusals import require_model
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
@@ -29,30 +32,35 @@ def cpu_build() -> bool:
     return version is None or "cpu" in version
 
 
-def flag_value(args: Sequence[str], *names: str) -> str | None:
-    """The last value of one of vLLM's flags: "" for a bare flag, None when it is absent."""
-    found = None
-    for arg, following in zip(args, [*args[1:], ""], strict=False):
-        name, equals, value = arg.partition("=")
-        if name.replace("_", "-") in names:
-            found = value if equals else following
-    return found
+def gpus_per_engine(flags: Sequence[str]) -> int:
+    """On each of its nodes."""
+    sizes = "--tensor-parallel-size", "--data-parallel-size", "--nnodes"
+    tensor, data, nodes = (flag_count(flags, name) for name in sizes)
+    if tensor * data % nodes:
+        raise UsageError(
+            f"an engine of {tensor * data} GPUs does not divide among {nodes} nodes: set "
+            "--tensor-parallel-size or --data-parallel-size after --"
+        )
+    if (local := flag_value(flags, "--data-parallel-size-local") or "").isdecimal():
+        return max(min(tensor * int(local), tensor * data // nodes), 1)
+    return tensor * data // nodes
 
 
-def gpus_per_engine(args: Sequence[str]) -> int:
-    size = flag_value(args, "--tensor-parallel-size", "-tp") or "1"
-    if not size.isdecimal() or not int(size):
-        raise UsageError(f"--tensor-parallel-size {size!r} is not a number of GPUs")
-    return int(size)
+def needs_tokenizer(flags: Sequence[str]) -> bool:
+    """vLLM builds its parsers at start-up, and fails if it was told to load no tokenizer."""
+    return any(re.match("--.*(parser|reasoning|tool|structured|tokenizer)", word) for word in flags)
 
 
 def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
     """`vllm serve` on loopback. Later flags win, so `args` can override every default."""
     if not vllm_installed():
         raise UsageError("vLLM is not installed: install hsdump[vllm], or use --base-url")
+    require_model(args, model.model)
     # `vllm serve` needs a distribution of that very name, which renamed builds lack.
     if _distribution_version():
         entry = ["vllm.entrypoints.cli.main", "serve", model.model]
+    elif flag_value(args, "--headless") is not None:
+        entry = ["hsdump_vllm.serve", model.model]
     else:
         entry = ["vllm.entrypoints.openai.api_server", "--model", model.model]
     command = [sys.executable, "-P", "-m", *entry, "--host", "127.0.0.1"]
@@ -63,13 +71,16 @@ def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
         command += ["--trust-remote-code"]
     if cpu_build() and flag_value(args, "--no-enforce-eager") is None:
         command += ["--enforce-eager"]  # compiling takes minutes there
-    return [*command, *args]
+    return [*command, *without_flag(args, "--model")]
 
 
 def serve_environment(args: Sequence[str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-    multi_node = flag_value(args, "--nnodes") or (
-        flag_value(args, "--distributed-executor-backend") == "ray"
+    backends = "--distributed-executor-backend", "--data-parallel-backend"
+    multi_node = (
+        flag_count(args, "--nnodes") > 1
+        or flag_value(args, "--data-parallel-size-local")
+        or any(flag_value(args, name) == "ray" for name in backends)
     )
     if not multi_node:  # else vLLM contacts a public address to learn its own
         defaults["VLLM_HOST_IP"] = "127.0.0.1"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Literal
 
@@ -70,6 +71,28 @@ def fit_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) ->
 
     best = min(_candidates(decoder, pre.shape[-1]), key=error, default=None)
     return best if best and error(best) <= MAX_ERROR else None
+
+
+class NormFit(BaseModel):
+    """The cosine with the engine's `post` of its own norm on `pre`, applied once and twice."""
+
+    once: float
+    twice: float
+
+
+def try_own_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) -> NormFit | None:
+    """For when no formula fits. None if the model has no norm that takes these states."""
+    fits = []
+    for module in final_norm_modules(decoder):
+        with contextlib.suppress(TypeError, RuntimeError), torch.inference_mode():
+            once = module(pre.clone())
+            cosines = (
+                torch.cosine_similarity(x.float(), post.float())
+                for x in (once, module(once.clone()))
+            )
+            first, second = (float(cosine.nan_to_num().median()) for cosine in cosines)
+            fits.append(NormFit(once=first, twice=second))
+    return max(fits, key=lambda fit: fit.once, default=None)
 
 
 def final_norm_modules(decoder: torch.nn.Module) -> list[torch.nn.Module]:

@@ -1,4 +1,4 @@
-"""Finding states that no model produces: NaN, infinity, and tokens that are zero throughout."""
+"""Finding states that no model produces: NaN, infinity, and zeros throughout."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from hsdump.states.stored import Stored
 @dataclass(frozen=True)
 class Flaw:
     row: int
-    label: str | None  # the state that is not finite; None when the whole row is zero
+    label: str
+    is_zero: bool = False  # else it is not finite
 
     def describe(self, place: str) -> str:
-        if self.label is None:
-            return f"has only zeros at {place}"
+        if self.is_zero:
+            return f"has only zeros at {place}, in {self.label}"
         return f"holds NaN or infinity in {self.label} at {place}"
 
 
@@ -39,9 +40,10 @@ def find_flaw(parts: Sequence[torch.Tensor], labels: Sequence[str]) -> Flaw | No
     if not_finite.any():
         row, column = np.argwhere(not_finite)[0]
         return Flaw(int(row), labels[column])
-    empty = zero.all(axis=1)
-    if empty.any() and list(labels) != [slot_label("0")]:  # a padding token's embedding may be zero
-        return Flaw(int(empty.argmax()), None)
+    zero[:, 0] &= labels[0] not in (slot_label("0"), "slot 0")  # a padding token's embedding may be
+    if zero.any():
+        row, column = np.argwhere(zero)[0]
+        return Flaw(int(row), labels[column], is_zero=True)
     return None
 
 

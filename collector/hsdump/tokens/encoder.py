@@ -7,6 +7,7 @@ import numpy as np
 
 from hsdump.core.options import ModelOptions
 from hsdump.inputs.conversation import Chat, RowError, Tokens
+from hsdump.tokens.loading import added_tokens
 from hsdump.tokens.masker import Masker
 from hsdump.tokens.options import TokenOptions
 from hsdump.tokens.renderer import Renderer
@@ -53,8 +54,9 @@ class Encoder(Renderer):
 
     def _masker_for(self, chat: Chat) -> Masker:
         if (template := self.template_for(chat)) not in self._maskers:
-            added_tokens = self.tokenizer.get_added_vocab()
-            self._maskers[template] = Masker(template, added_tokens, self._options.train_on)
+            self._maskers[template] = Masker(
+                template, added_tokens(self.tokenizer), self._options.train_on
+            )
         return self._maskers[template]
 
     def _given(self, tokens: Tokens) -> Encoded:

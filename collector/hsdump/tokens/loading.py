@@ -1,6 +1,7 @@
 """Finding a model's tokenizer and chat template."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from hsdump.core.text import decode
 _VOCABULARY_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
 
 
-def load_tokenizer(model: ModelOptions) -> Any | None:
+def load_tokenizer(model: ModelOptions, *, for_jinja: bool = False) -> Any | None:
     """None for a model folder that has no tokenizer."""
     folder = Path(model.model)
     has_vocabulary = any(next(folder.glob(name), None) for name in _VOCABULARY_FILES)
@@ -20,9 +21,15 @@ def load_tokenizer(model: ModelOptions) -> Any | None:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(
-            model.model, revision=model.revision, trust_remote_code=model.trust_remote_code
+        source = model.model_dump(include={"revision", "trust_remote_code"})
+        tokenizer = AutoTokenizer.from_pretrained(model.model, **source)
+        # vLLM takes Mistral's own tokenizer only beside Mistral's own weights, as on the hub.
+        is_converted = (folder / "tokenizer.json").is_file() and not any(
+            folder.glob("consolidated*")
         )
+        if is_mistral_common(tokenizer) and (is_converted or for_jinja):
+            return _without_mistral_common(model, tokenizer)
+        return tokenizer
     except Exception as error:  # the hub, tokenizers and remote code share no base class
         remedy = "check --model and --revision"
         if "trust_remote_code" in str(error):
@@ -31,6 +38,29 @@ def load_tokenizer(model: ModelOptions) -> Any | None:
         raise UsageError(
             f"cannot load the tokenizer of {model.model} ({cause}); {remedy}"
         ) from error
+
+
+def is_mistral_common(tokenizer: Any) -> bool:
+    """Such a tokenizer knows no Jinja, offsets or added tokens."""
+    return type(tokenizer).__name__.startswith("MistralCommon")
+
+
+def added_tokens(tokenizer: Any) -> Collection[str]:
+    return (
+        tokenizer.all_special_tokens
+        if is_mistral_common(tokenizer)
+        else tokenizer.get_added_vocab()
+    )
+
+
+def _without_mistral_common(model: ModelOptions, tokenizer: Any) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    if Path(model.model, "tokenizer.json").is_file():
+        return PreTrainedTokenizerFast.from_pretrained(model.model)
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    return convert_tekken_tokenizer(str(tokenizer._tokenizer_path))
 
 
 def read_template_file(path: Path) -> str:

@@ -12,6 +12,7 @@ from hsdump.core.options import ModelOptions
 from hsdump.inputs.conversation import Chat
 from hsdump.tokens.loading import load_tokenizer, read_template_file
 from hsdump.tokens.options import TemplateOptions
+from hsdump.tokens.python_chats import PythonTemplate, find_encoder
 from hsdump.tokens.template import Template
 from hsdump.tokens.tokenized import TextTokenizer
 
@@ -68,12 +69,15 @@ class Renderer:
         name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
         if name not in self._templates:
             tokenizer = self.tokenizer
-            if name not in self._sources:
+            if name in self._sources:
+                template = Template(tokenizer, self._sources[name], self._kwargs, self._date)
+            elif encode := find_encoder(self.model, tokenizer):
+                template = PythonTemplate(tokenizer, encode, self._kwargs)
+            else:
                 raise UsageError(
                     f"{self.model.model} has no chat template; give one with --chat-template FILE"
                 )
-            source = self._sources[name]
-            self._templates[name] = Template(tokenizer, source, self._kwargs, self._date)
+            self._templates[name] = template
         return self._templates[name]
 
     def prompt_text(self, chat: Chat) -> str:
@@ -88,7 +92,7 @@ class Renderer:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return load_tokenizer(self.model)
+        return load_tokenizer(self.model, for_jinja=bool(self._template_file))
 
     @cached_property
     def _sources(self) -> dict[str, str]:

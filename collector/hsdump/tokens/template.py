@@ -50,13 +50,13 @@ PROBE_CALL = {
 
 class Template:
     def __init__(
-        self, tokenizer: Any, source: str, kwargs: dict[str, Any], date: datetime.date
+        self, tokenizer: Any, source: str, kwargs: dict[str, Any], date: datetime.date | None
     ) -> None:
         if reserved := sorted(_RESERVED & kwargs.keys()):
             raise UsageError(f"--chat-template-kwargs cannot set {reserved[0]!r}; remove it")
         self._tokenizer = tokenizer
         self._kwargs = kwargs
-        self._source = _date_macro(source, date) + source
+        self._source = (_date_macro(source, date) if date else "") + source
         self.has_tags = bool(_TAG.search(source))
         if self.has_tags:
             self._source = _TAG.sub(_printing_tag, self._source)
@@ -74,15 +74,7 @@ class Template:
         """`tag_marks` are printed where the template's generation tags open and close."""
         marks = {"hsdump_tag_marks": tag_marks} if self.has_tags else {}
         try:
-            return self._tokenizer.apply_chat_template(
-                [self._adapt(message) for message in messages],
-                tools=tools,
-                chat_template=self._source,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self._kwargs,
-                **marks,
-            )
+            return self._apply(list(map(self._adapt, messages)), tools, prompt, **marks)
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # a template is a program: it can raise anything
@@ -98,6 +90,17 @@ class Template:
             return self.render(messages, tools, prompt=prompt)
         except RowError:
             return ""
+
+    def _apply(self, messages: list[Message], tools: Tools, prompt: bool, **marks: Any) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages,
+            tools=tools,
+            chat_template=self._source,
+            add_generation_prompt=prompt,
+            tokenize=False,
+            **self._kwargs,
+            **marks,
+        )
 
     def _learn_message_form(self) -> None:
         self._needs_parts = "probeuser" not in self.probe([PROBE_USER], prompt=True)

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 # Ordinary text has about four characters a token.
 _CHARS_PER_TOKEN = 16
@@ -18,6 +18,25 @@ class Tokenized:
     ids: list[int]
     covering: Callable[[int, int], tuple[int, int]]  # the tokens that overlap these characters
     is_whole: bool = True
+
+
+class Decoded(str):
+    """The text of ids that are known already, with each one's characters. Text may be added."""
+
+    ids: list[int]
+    starts: list[int]
+    ends: list[int]
+
+    def __new__(cls, text: str, ids: list[int], starts: list[int], ends: list[int]) -> Self:
+        self = super().__new__(cls, text)
+        self.ids, self.starts, self.ends = ids, starts, ends
+        return self
+
+    def __add__(self, more: str) -> "Decoded":
+        return Decoded(str(self) + more, self.ids, self.starts, self.ends)
+
+    def covering(self, start: int, end: int) -> tuple[int, int]:
+        return bisect_right(self.ends, start), bisect_left(self.starts, end)
 
 
 class TextTokenizer:
@@ -36,6 +55,8 @@ class TextTokenizer:
 
     def __call__(self, texts: list[str], enough: int) -> list[Tokenized]:
         """A text of far more than `enough` tokens is tokenized only that far."""
+        if texts and isinstance(texts[0], Decoded):
+            return list(map(self.whole, texts))
         cut = (enough + _CUT_MARGIN) * _CHARS_PER_TOKEN
         results = self._tokenize([text[:cut] for text in texts])
         for index, (text, result) in enumerate(zip(texts, results, strict=True)):
@@ -50,6 +71,9 @@ class TextTokenizer:
         return Tokenized(start.ids, start.covering, is_whole=cut >= len(text))
 
     def whole(self, text: str) -> Tokenized:
+        if isinstance(text, Decoded):
+            added = text[text.ends[-1] :]
+            return Tokenized(text.ids + (self.whole(added).ids if added else []), text.covering)
         return self._tokenize([text])[0]
 
     def with_one_bos(self, ids: list[int]) -> list[int]:

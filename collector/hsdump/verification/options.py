@@ -13,7 +13,7 @@ Cosine = Annotated[float, Field(gt=0, le=1)]
 
 
 class VerifyOptions(Options):
-    first_flags = ("reference", "repair")
+    first_flags = ("reference", "teacher", "repair")
 
     folder: Path
     """A dump, or a folder of a trainer's files that another tool wrote."""
@@ -23,12 +23,14 @@ class VerifyOptions(Options):
     """Files checked at a time. Default: one per core, up to 16."""
     reference: bool = False
     """Also recompute a sample with Transformers, and compare the states."""
+    teacher: bool = False
+    """Also check a sample's last states through the LM head alone, for a model of any size."""
     sample: PositiveInt = 16
-    """How many conversations --reference recomputes."""
+    """How many conversations --reference and --teacher take."""
     sample_only: bool = False
-    """With --reference: read only the sample, not every file."""
+    """With --reference or --teacher: read only the sample, not every file."""
     model: Name | None = None
-    """The model for --reference. Default: the one that the dump records."""
+    """The model for --reference and --teacher. Default: the one that the dump records."""
     revision: str | None = None
     """Branch, tag or commit of the model. Default: the dump's, for the dump's model."""
     lora_path: Name | None = None
@@ -52,8 +54,8 @@ class VerifyOptions(Options):
 
     @model_validator(mode="after")
     def _flags_fit(self) -> Self:
-        if self.sample_only and not self.reference:
-            raise ValueError("--sample-only needs --reference")
+        if self.sample_only and not (self.reference or self.teacher):
+            raise ValueError("--sample-only needs --reference or --teacher")
         if self.sample_only and self.repair:
             raise ValueError("--repair must read every file: drop --sample-only")
         return self

@@ -67,7 +67,9 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
 
 def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _Compared:
     model, compared = ReferenceModel(options), _Compared()
-    for position in tqdm(_sample(source, options.sample), "Recomputing", disable=None, leave=False):
+    for position in tqdm(
+        sample_positions(source, options.sample), "Recomputing", disable=None, leave=False
+    ):
         try:
             stored = source.read(position)
         except DamagedError as error:
@@ -89,7 +91,7 @@ def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _C
     return compared
 
 
-def _sample(source: Source, size: int) -> list[int]:
+def sample_positions(source: Source, size: int) -> list[int]:
     """Evenly spaced, and with the longest conversation, which is the likeliest to be chunked."""
     size = min(size, len(source))
     positions = [(2 * i + 1) * len(source) // (2 * size) for i in range(size)]

@@ -17,6 +17,10 @@ class VerifyResult:
     worst_cosines: dict[str, float] = field(default_factory=dict)  # the lowest conversation's
     # The model's own, in 16 bits against float32. Measured only if rounding could explain a fault.
     rounding_cosines: dict[str, float] = field(default_factory=dict)
+    # --teacher: how well the last state predicts the next token, in nats and as a share.
+    teacher_tokens: int = 0
+    teacher_loss: float | None = None
+    teacher_accuracy: float | None = None
 
     @property
     def ok(self) -> bool:

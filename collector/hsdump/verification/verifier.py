@@ -17,8 +17,9 @@ from hsdump.reading.folder_source import FolderSource
 from hsdump.verification.dump_check import check_dump
 from hsdump.verification.folder_check import check_folder
 from hsdump.verification.options import VerifyOptions
-from hsdump.verification.reference_check import check_reference
+from hsdump.verification.reference_check import Source, check_reference
 from hsdump.verification.result import VerifyResult
+from hsdump.verification.teacher_check import check_teacher
 
 
 def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:
@@ -50,8 +51,8 @@ def _verify_dump(options: VerifyOptions, result: VerifyResult) -> None:
             f"{dump.root} records its own format and layers: drop --format and --layers"
         )
     check_dump(dump, options, result)
-    if options.reference:
-        check_reference(DumpSource(dump.root), _with_recorded_model(options, dump.settings), result)
+    if options.reference or options.teacher:
+        _check_states(DumpSource(dump.root), _with_recorded_model(options, dump.settings), result)
 
 
 def _verify_folder(options: VerifyOptions, result: VerifyResult) -> None:
@@ -59,13 +60,20 @@ def _verify_folder(options: VerifyOptions, result: VerifyResult) -> None:
     if options.model:
         hidden_size = read_model_facts(options.part(ModelOptions)).hidden_size
     source = FolderSource(options.folder, options.format, hidden_size)
-    if options.reference and not options.model:
-        raise UsageError(f"{source.root} does not record its model: --reference needs --model")
+    if (options.reference or options.teacher) and not options.model:
+        asked = "--reference" if options.reference else "--teacher"
+        raise UsageError(f"{source.root} does not record its model: {asked} needs --model")
     log(f"{source.root} has no dump.json: reading it as {source.files.format.name}.")
     if not source.files.has_index:
         log("That format has no index, so a missing file cannot be noticed.")
     if not options.sample_only:
         check_folder(source, options, result)
+    _check_states(source, options, result)
+
+
+def _check_states(source: Source, options: VerifyOptions, result: VerifyResult) -> None:
+    if options.teacher:
+        check_teacher(source, options, result)
     if options.reference:
         check_reference(source, options, result)
 

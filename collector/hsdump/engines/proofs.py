@@ -1,0 +1,152 @@
+"""The proofs that an engine's states are right, which hold for any model and need no second copy.
+
+The head: the LM head on the captured last state gives the engine's own log-probabilities.
+The step: a token's states are the same alone in a small step, and in company far from the end.
+The row, that no state is all zeros, is checked here and again for all that is written.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hsdump.capture.trial import KEPT_TOKENS, Trial
+from hsdump.core.elements import ELEMENTS
+from hsdump.core.errors import HsdumpError
+from hsdump.core.lazy import torch
+from hsdump.dump.engine_record import Proofs
+from hsdump.states.layout import POST, PRE, slot_label
+from hsdump.states.norm import NormFit
+
+TOP_TOKENS = 5
+NUM_SHORT = 3
+# The state after the norm is what the model really computed, so its change between steps measures
+# the model's own rounding. A captured layer may change by a floor, or by a few times that.
+STEP_FLOORS = {"fp32": 0.005, "fp16": 0.02, "bf16": 0.02, "quantized": 0.08}
+STEP_CEILINGS = {"fp32": 0.1, "fp16": 0.3, "bf16": 0.3, "quantized": 0.5}
+TIMES_ROUNDING = 3
+SAME_DIRECTION = 0.999  # a cosine
+
+
+class ProofError(HsdumpError):
+    def __init__(self, engine: str, proof: str, found: str, cause: str) -> None:
+        super().__init__(
+            f"{engine} fails the proof of the {proof}: {found}. The likely cause: {cause}. It has "
+            "dumped nothing. Try another vLLM version, `-- --model-impl transformers` or "
+            "--engine transformers; --skip-proofs dumps these states anyway"
+        )
+
+
+def trial_prompts(long_lengths: Sequence[int], longest: int) -> tuple[list[int], list[list[int]]]:
+    """One to send alone, and others with the same start to send together."""
+    rng = random.Random(0)
+    lengths = [*long_lengths, *(KEPT_TOKENS + 5 * n for n in range(1, NUM_SHORT + 1))]
+    tokens = [rng.randrange(30, 128) for _ in range(min(max(lengths), longest))]
+    return tokens[:KEPT_TOKENS], [tokens[:length] for length in lengths]
+
+
+@dataclass(frozen=True)
+class Prover:
+    engine: str
+    dtype: str  # that the model computes in
+    is_quantized: bool
+    norm_fit: NormFit | None  # None if a formula fits, or if the model shows no norm
+
+    def prove(self, alone: Trial, others: Sequence[Trial]) -> Proofs:
+        trials, proofs = [alone, *others], Proofs()
+        for trial in trials:
+            self._check_rows(trial)
+        if heads := [self._head(trial) for trial in trials if trial.logits is not None]:
+            proofs.head, proofs.head_tolerance = max(heads, key=_share)
+            self._check_norm_input(alone)
+        proofs.step, proofs.step_tolerance = max((self._step(alone, t) for t in others), key=_share)
+        return proofs
+
+    def _check_rows(self, trial: Trial) -> None:
+        for slot, states in trial.states.items():
+            if not states.isfinite().all():
+                found = f"{slot_label(slot)} holds NaN or infinity for a test prompt"
+                raise ProofError(self.engine, "row", found, "broken weights, or too narrow a dtype")
+            if slot != "0" and (empty := (~states.any(-1)).sum()):
+                found = f"{slot_label(slot)} is zero for {empty} of a prompt's first tokens"
+                cause = "the engine computes that layer only for a window at the prompt's end"
+                raise ProofError(self.engine, "row", found, cause)
+
+    def _head(self, trial: Trial) -> tuple[float, float]:
+        assert trial.logits is not None
+        logits, ids = trial.logits.nan_to_num(-torch.inf, neginf=-torch.inf), list(trial.served)
+        served = torch.tensor(list(trial.served.values()))
+        # A server's --logprobs-mode may make it answer with logits.
+        error = min(
+            float((ours[ids] - served).abs().max()) for ours in (logits.log_softmax(0), logits)
+        )
+        one_step = (
+            torch.finfo(ELEMENTS[self.dtype].dtype).eps * logits[logits.isfinite()].abs().max()
+        )
+        tolerance = 0.002 + float(one_step) * (2 if self.is_quantized else 1)
+        if not error <= tolerance:
+            found = (
+                f"the LM head on the captured last state is {error:.3g} away from the engine's own "
+                f"log-probabilities, and rounding explains {tolerance:.3g}"
+            )
+            raise ProofError(
+                self.engine, "head", found, self._head_cause(trial, logits[ids], served)
+            )
+        return error, tolerance
+
+    def _head_cause(self, trial: Trial, ours: torch.Tensor, served: torch.Tensor) -> str:
+        ours, served = ours - ours.mean(), served - served.mean()
+        if self.norm_fit and _cosine(trial.states[PRE], trial.states[POST]) > SAME_DIRECTION:
+            return "the last state lacks the final norm"
+        if self.norm_fit and self.norm_fit.twice > max(self.norm_fit.once, SAME_DIRECTION):
+            return "the final norm is applied twice"
+        if (self.norm_fit and self.norm_fit.once > SAME_DIRECTION) or _cosine(
+            ours, served
+        ) > SAME_DIRECTION:
+            return f"the last state has a scale of about {ours.norm() / served.norm():.2f}"
+        return "the rows are shifted, or are another layer's or another token's"
+
+    def _check_norm_input(self, trial: Trial) -> None:
+        if not self.norm_fit or self.norm_fit.once > SAME_DIRECTION:
+            return
+        found = (
+            "the model's final norm does not turn the captured state before it into the one after "
+            f"(cosine {self.norm_fit.once:.4f})"
+        )
+        cause = "the layers' rows are shifted, or the last layer is not the norm's input"
+        if _cosine(trial.states[PRE], trial.states[POST]) > SAME_DIRECTION:
+            cause = "it is normed already, so a trainer would apply the norm twice"
+        raise ProofError(self.engine, "head", found, cause)
+
+    def _step(self, alone: Trial, other: Trial) -> tuple[float, float]:
+        changes = {
+            slot: _change(states, other.states[slot]) for slot, states in alone.states.items()
+        }
+        kind = "quantized" if self.is_quantized else self.dtype
+        ceiling, rounding = STEP_CEILINGS[kind], changes.get(POST, STEP_CEILINGS[kind])
+        tolerance = min(max(STEP_FLOORS[kind], TIMES_ROUNDING * rounding), ceiling)
+        slot = max(changes, key=changes.__getitem__)
+        if changes[slot] > tolerance:
+            found = (
+                f"{slot_label(slot)} of the same tokens differs by {changes[slot]:.1%} between "
+                f"steps of {alone.step_tokens:,} and {other.step_tokens:,} tokens, and rounding "
+                f"explains {tolerance:.1%}"
+            )
+            cause = "it is one rank's partial sum, or is computed only for some of a step's rows"
+            raise ProofError(self.engine, "step", found, cause)
+        return changes[slot], tolerance
+
+
+def _change(first: torch.Tensor, second: torch.Tensor) -> float:
+    """The median over tokens, since rounding can make a router give a few other experts."""
+    lengths = first.norm(dim=-1).clamp_min(torch.finfo().tiny)
+    return float(((first - second).norm(dim=-1) / lengths).median())
+
+
+def _cosine(first: torch.Tensor, second: torch.Tensor) -> float:
+    return float(torch.cosine_similarity(first, second, dim=-1).median())
+
+
+def _share(result: tuple[float, float]) -> float:
+    return result[0] / result[1]

@@ -1,0 +1,137 @@
+"""Making a model return its layers, and mending those of vLLM's models that return other states.
+
+The models in `vllm.models` are written by hand for the GPU and are not compiled, so hooks on them
+run while a CUDA graph is captured. What a hook keeps must leave as an output of the decoder, since
+only those are filled again when the graph is replayed.
+"""
+
+import types
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from hsdump.states.norm import final_norm_modules
+from hsdump_vllm.runners import Step
+from hsdump_vllm.support import EMBEDDED, UnsupportedError
+
+_BY_HAND = "vllm.models."
+_UNREDUCED = "vllm.models.deepseek_v32.nvidia."  # also GLM-5
+_MIXED_STREAMS = "vllm.models.deepseek_v4"  # and V4.1
+_NORM_IN_HEAD = "vllm.models.kimi_k3."  # also Kimi-Linear
+
+
+@dataclass
+class CapturedModel:
+    decoder: Any  # holds the blocks and the final norm
+    returns_pre: bool = False  # as one more layer, after the others
+    late_norm_owner: Any = None  # a model that may apply the norm only in `compute_logits`
+
+    def mend(self, step: Step) -> Step:
+        if step.post is None:
+            return step
+        if self.returns_pre and step.aux:
+            return replace(step, aux=step.aux[:-1], pre=step.aux[-1])
+        if self.late_norm_owner and getattr(self.late_norm_owner, "needs_norm_in_logits", True):
+            return replace(step, pre=step.post, post=self.decoder.norm(step.post))
+        return step
+
+
+def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> CapturedModel:
+    name = type(model).__name__
+    if not hasattr(model, "set_aux_hidden_state_layers"):
+        raise UnsupportedError(
+            f"vLLM's {name} does not expose its layers: add `-- --model-impl transformers`, "
+            f"or {EMBEDDED}"
+        )
+    model.set_aux_hidden_state_layers(layers)
+    holders = [m for m in model.modules() if getattr(m, "aux_hidden_state_layers", None) == layers]
+    holder: Any = holders[-1] if holders else model
+    captured, family = CapturedModel(_decoder(holder)), type(holder).__module__
+    if family.startswith(_UNREDUCED):
+        _return_reduced_layers(holder, layers)
+    elif 0 in layers:
+        is_lost = name.startswith("Deepseek") or family.startswith((_MIXED_STREAMS, _NORM_IN_HEAD))
+        if is_lost or not hasattr(holder, "_maybe_add_hidden_state"):
+            raise UnsupportedError(f"vLLM's {name} has no layer 0: leave it out, or {EMBEDDED}")
+        holder._maybe_add_hidden_state = types.MethodType(_add_copy, holder)
+    if family.startswith(_MIXED_STREAMS):
+        _return_norm_input(holder)
+        captured.returns_pre = True
+    if family.startswith(_NORM_IN_HEAD):
+        captured.late_norm_owner = next(m for m in model.modules() if holder in m.children())
+    # Hand-written models also take `end_layer` for the place of their last mix.
+    if skip_blocks and hasattr(holder, "end_layer") and not family.startswith(_BY_HAND):
+        holder.end_layer = max(layers[-1], 1)
+    return captured
+
+
+def _decoder(holder: Any) -> torch.nn.Module:
+    """The Transformers backend keeps the layers' ids on a wrapper, around the model itself."""
+    if final_norm_modules(holder):
+        return holder
+    inner = getattr(holder, "model", holder)
+    return getattr(inner, "language_model", inner)
+
+
+def _add_copy(self: Any, found: Any, layer: int, hidden: torch.Tensor, residual: Any) -> Any:
+    # Before 0.35 vLLM keeps the embeddings themselves, and the first block then overwrites them.
+    hidden = hidden.clone() if residual is None else hidden
+    return type(self)._maybe_add_hidden_state(self, found, layer, hidden, residual)
+
+
+def _return_reduced_layers(decoder: Any, layers: tuple[int, ...]) -> None:
+    """Its blocks leave their MLP's sum over the ranks to the next norm, and it omits the last."""
+    kept: list[torch.Tensor] = []
+
+    def keep_input(_: Any, args: Any) -> None:
+        kept.append(_all_rows(args[1].clone(), len(args[0]), decoder.use_sequence_parallel))
+
+    def keep_output(_: Any, args: Any, output: Any) -> None:
+        (hidden, residual), num_rows = output, len(args[0])
+        if decoder.use_sequence_parallel or len(hidden) < num_rows:
+            kept.append(_all_rows(hidden + residual, num_rows, is_split=True))
+        else:
+            kept.append(sum_over_ranks(hidden.clone()) + residual)
+
+    def return_kept(_: Any, args: Any, post: torch.Tensor) -> Any:
+        return post, [kept.pop(0) for _ in layers]
+
+    decoder.aux_hidden_state_layers = ()
+    for layer in layers:
+        if layer:
+            decoder.layers[layer - 1].register_forward_hook(keep_output)
+        else:
+            decoder.layers[0].register_forward_pre_hook(keep_input)
+    decoder.register_forward_hook(return_kept)
+
+
+def _return_norm_input(decoder: Any) -> None:
+    """Its layers are the mean of several streams, but its norm takes a weighted mix of them."""
+    kept: list[torch.Tensor] = []
+
+    def return_kept(_: Any, args: Any, output: Any) -> Any:
+        post, aux = output
+        pre = _all_rows(kept.pop(), len(post), is_split=False)
+        kept.clear()
+        return post, [*aux, pre]
+
+    decoder.norm.register_forward_pre_hook(lambda _, args: kept.append(args[0].clone()))
+    decoder.register_forward_hook(return_kept)
+
+
+def _all_rows(states: torch.Tensor, num_rows: int, is_split: bool) -> torch.Tensor:
+    """Sequence parallelism gives each rank some of a step's rows."""
+    return join_ranks(states)[:num_rows] if is_split or len(states) < num_rows else states
+
+
+def sum_over_ranks(states: torch.Tensor) -> torch.Tensor:
+    from vllm.distributed import tensor_model_parallel_all_reduce
+
+    return tensor_model_parallel_all_reduce(states)
+
+
+def join_ranks(states: torch.Tensor) -> torch.Tensor:
+    from vllm.distributed import tensor_model_parallel_all_gather
+
+    return tensor_model_parallel_all_gather(states, 0)

@@ -1,0 +1,96 @@
+"""The server's end of the proofs: a test prompt's states, and the head's answer to the last.
+
+Every tensor-parallel rank does this, since the head is a collective. Only the first answers.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+import torch
+
+from hsdump.capture.channel import KEY_PATTERN, Answer, Channel
+from hsdump.capture.receipt import Fault
+from hsdump.capture.trial import KEPT_TOKENS, TRIAL_ARG, Trial
+from hsdump.core.errors import HsdumpError
+from hsdump.states.layout import POST
+from hsdump_vllm.runners import Span, Step
+
+States = dict[str, torch.Tensor]
+
+
+class Trials:
+    def __init__(
+        self,
+        name_states: Callable[[Step], States | Fault],
+        head: Callable[[torch.Tensor], torch.Tensor | None] | None,
+        channel: Channel | None,
+        logger: logging.Logger,
+    ) -> None:
+        self._name_states, self._head = name_states, head
+        self._channel, self._logger = channel, logger
+        self.open: dict[str, tuple[str, int, Trial]] = {}  # by request: key, length, and so far
+
+    def observe(self, step: Step) -> None:
+        for request_id in step.finished:
+            self.open.pop(request_id, None)
+        for request in step.new:
+            key = request.extra_args.get(TRIAL_ARG)
+            if isinstance(key, str) and KEY_PATTERN.fullmatch(key) and request.token_ids:
+                self.open.setdefault(request.id, (key, len(request.token_ids), Trial({}, None, 0)))
+        if spans := [span for span in step.spans if span.request_id in self.open]:
+            try:
+                self._keep(step, spans)
+            except Exception as error:  # a request must never take the engine down
+                detail = f"the proofs cannot run ({error}); --skip-proofs does without them"
+                for span in spans:
+                    self._end(span.request_id, Fault(reason="probe", detail=detail))
+
+    def _keep(self, step: Step, spans: list[Span]) -> None:
+        if isinstance(states := self._name_states(step), Fault):
+            raise HsdumpError(states.detail)
+        ended = []
+        for span in spans:
+            _, length, trial = self.open[span.request_id]
+            if not span.first_token:  # also after a preemption
+                trial.states, trial.step_tokens = {}, sum(each.count for each in step.spans)
+            if (count := min(span.count, KEPT_TOKENS - span.first_token)) > 0:
+                for slot, tensor in states.items():
+                    rows = tensor[span.first_row : span.first_row + count].float().cpu()
+                    earlier = trial.states.get(slot, rows[:0])[: span.first_token]
+                    trial.states[slot] = torch.cat([earlier, rows])
+            if span.first_token + span.count >= length:
+                ended.append(span)
+        # A row for each request, as the sampler has it: an adapter's head knows no other shape.
+        last_rows = [span.first_row + span.count - 1 for span in step.spans]
+        logits = self._head(states[POST][last_rows]) if self._head and ended else None
+        for span in ended:
+            if logits is not None:
+                self.open[span.request_id][2].logits = logits[step.spans.index(span)].float().cpu()
+            self._end(span.request_id, None)
+
+    def _end(self, request_id: str, fault: Fault | None) -> None:
+        if not (found := self.open.pop(request_id, None)) or not self._channel:
+            return
+        key, _, trial = found
+        try:
+            if not self._channel.meta_path(key).exists():  # a stray request must leave no file
+                return
+            if fault:
+                self._channel.answer(key, Answer(error=fault))
+            else:
+                self._channel.answer_trial(key, trial)
+        except (HsdumpError, OSError) as error:
+            self._logger.error("hsdump: %s", error)
+
+
+def head_alone(model: torch.nn.Module, states: torch.Tensor) -> torch.Tensor | None:
+    """The model's logits for these states, less any norm or scale that it puts before its head."""
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if "LogitsProcessor" in type(module).__name__:  # called with the head, then the states
+                swap = module.register_forward_pre_hook(
+                    lambda _, args: (args[0], states, *args[2:])
+                )
+                hooks.enter_context(swap)
+        return model.compute_logits(states.clone())  # type: ignore[operator]
