@@ -1,14 +1,15 @@
 """Time, memory and file operations of `status` and of the start of a resume, on a huge dump.
 
-    python benchmarks/large_dump.py [--conversations 10000000]
+    python benchmarks/large_dump.py [--conversations 1000000]
 
-The dump is synthetic, at the Qwen3-8B shape with 2,000 tokens a conversation. It has a whole ledger
-and catalog, empty shards for nine units in ten, and some failures. Only the first pending units
-have tokens. Each case is a fresh process, timed with its imports. The resume is `hsdump run` up to
+The dump is synthetic, at the Qwen3-8B shape with 2,000 tokens a conversation. It has a whole plan,
+some failures, and for nine units in ten a shard with its stamp and index but no states. Each case
+is a fresh process, timed with its imports. The resume is `hsdump run` up to
 the point where the driver holds its first unit; no engine starts.
 """
 
 import argparse
+import functools
 import json
 import os
 import resource
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 LENGTH, PER_UNIT, NUM_FAILURES = 2000, 32, 100
 MODEL = {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "vocab_size": 151936}
@@ -33,8 +35,11 @@ def build(folder, count):
     from safetensors.numpy import save_file
 
     from hsdump.cli.main import main
+    from hsdump.dump.engine_record import EngineRecord
     from hsdump.dump.folder import Dump, Failure
     from hsdump.dump.plan import Plan, part_folder
+    from hsdump.files.stamps import Stamp
+    from hsdump.states.conversation import contents_hash
 
     (folder / "model").mkdir()
     (folder / "model" / "config.json").write_text(json.dumps(MODEL))
@@ -48,17 +53,35 @@ def build(folder, count):
     # Sorting by tokens scatters the input's rows over the units.
     members = np.random.default_rng(0).permutation(count).reshape(num_units, PER_UNIT)
     part.num_conversations, part.num_units, part.counts = count, num_units, {"planned": count}
-    write_part(part_folder(dump.root, 0), part, members, first_pending)
+    write_part(part_folder(dump.root, 0), part, members)
+    (engine := EngineRecord(engine="none")).save(dump.root)
 
     dump.format.commit_path(0).parent.mkdir()
-    for unit in range(first_pending):
-        dump.format.commit_path(unit).touch()
-    for unit in range(0, first_pending, first_pending // NUM_FAILURES)[:NUM_FAILURES]:
-        dump.record_failure(int(members[unit, 0]), Failure(unit, "refused", "synthetic"))
-        save_file({"conversation_index": members[unit, 1:]}, dump.format.commit_path(unit))
+    failing = set(range(0, first_pending, first_pending // NUM_FAILURES)[:NUM_FAILURES])
+    for unit, indexes in enumerate(members[:first_pending]):
+        if unit in failing:
+            dump.record_failure(int(indexes[0]), Failure(unit, "refused", "synthetic"))
+            indexes = indexes[1:]
+        held = [SimpleNamespace(id=id_of(index), token_hash=token_hash()) for index in indexes]
+        facts = {"stamp": str(Stamp(dump.settings.recipe(engine), contents_hash(held)))}
+        metadata = {"hsdump": json.dumps(facts)}
+        save_file({"conversation_index": indexes}, dump.format.commit_path(unit), metadata)
 
 
-def write_part(folder, part, members, first_pending):
+def id_of(index):
+    return f"{index:032x}"
+
+
+@functools.cache
+def token_hash():
+    import numpy as np
+
+    from hsdump.states.conversation import Conversation
+
+    return Conversation(0, "", np.zeros(LENGTH, np.int32), np.ones(LENGTH, np.uint8)).token_hash
+
+
+def write_part(folder, part, members):
     import numpy as np
     import pyarrow as pa
 
@@ -76,19 +99,19 @@ def write_part(folder, part, members, first_pending):
         for start in range(0, members.size, ROWS_PER_GROUP):
             rows = np.arange(start, min(start + ROWS_PER_GROUP, members.size))
             hashes = [os.urandom(16) for _ in rows]
-            ids = pa.array([value.hex() for value in hashes])
+            ids = pa.array(map(id_of, rows.tolist()))
             same = {"file": "rows.jsonl", "status": "planned"}
             same |= {"num_tokens": LENGTH, "num_trained": LENGTH}
             columns = {name: [same.get(name)] * len(rows) for name in layout.LEDGER_SCHEMA.names}
             columns |= {"row": rows, "index": rows, "id": ids, "conversation_id": ids}
-            columns |= {"row_hash": hashes, "token_hash": hashes}
+            columns |= {"row_hash": hashes, "token_hash": [token_hash()] * len(rows)}
             writer.write_table(pa.table(columns, layout.LEDGER_SCHEMA))
     write_catalog(folder, 0, (members.ravel().argsort() // PER_UNIT).astype(np.int32))
-    number = first_pending // part.units_per_file
-    with parquet_writer(folder / layout.tokens_file(number), layout.TOKENS_SCHEMA) as writer:
-        for unit in members[number * part.units_per_file :][: part.units_per_file].tolist():
-            rows = [(index, str(index), bytes(4 * LENGTH), b"\1" * LENGTH) for index in unit]
-            writer.write_table(table_of(rows, layout.TOKENS_SCHEMA))
+    for number, start in enumerate(range(0, len(members), part.units_per_file)):
+        with parquet_writer(folder / layout.tokens_file(number), layout.TOKENS_SCHEMA) as writer:
+            for unit in members[start : start + part.units_per_file].tolist():
+                rows = [(index, id_of(index), bytes(4 * LENGTH), b"\1" * LENGTH) for index in unit]
+                writer.write_table(table_of(rows, layout.TOKENS_SCHEMA))
 
 
 def child(case, folder):
@@ -109,7 +132,8 @@ def child(case, folder):
         os._exit(0)
 
     async def take_first_unit(driver, work):
-        assert len(next(iter(work)).next_order(None).conversations) == PER_UNIT
+        order = next(iter(work)).next_order(EngineRecord(engine="none"))
+        assert len(order.conversations) == PER_UNIT
         report()
 
     sys.addaudithook(lambda event, args: event in events and count(events[event], args[0]))
@@ -119,6 +143,7 @@ def child(case, folder):
     if case == "status":
         assert main(["status", dump, "--json"]) == 0
         report()
+    from hsdump.dump.engine_record import EngineRecord
     from hsdump.running.driver import Driver
 
     Driver.drive = take_first_unit
@@ -128,7 +153,7 @@ def child(case, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--conversations", type=int, default=10_000_000)
+    parser.add_argument("--conversations", type=int, default=1_000_000)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     count = args.conversations // PER_UNIT * PER_UNIT

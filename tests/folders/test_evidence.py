@@ -11,6 +11,7 @@ import hsdump
 from hsdump.codecs.base import CODECS
 from hsdump.core.errors import HsdumpError
 from hsdump.dump.folder import Dump
+from hsdump.dump.plan import Plan
 from hsdump.dump.space import bytes_needed
 from hsdump.engines.hooked_model import HookedModel
 from hsdump.files import commit
@@ -117,3 +118,11 @@ def test_a_plan_whose_files_were_swapped_is_named(tmp_path, name):
     shutil.copy(part / f"{name}.parquet", part / "ledger.parquet")
     with pytest.raises(HsdumpError, match=r"ledger\.parquet is damaged.*restore"):
         dump_rows(tmp_path / "dump")
+
+
+def test_a_resume_reads_no_tokens_of_most_units(tmp_path, monkeypatch):
+    root, rows = tmp_path / "dump", token_rows(20)
+    assert dump_rows(root, rows, shard_size=1).complete
+    read, read_unit = [], Plan.read_unit
+    monkeypatch.setattr(Plan, "read_unit", lambda plan, n: read.append(n) or read_unit(plan, n))
+    assert dump_rows(root, rows, shard_size=1).complete and sorted(read) == [0, 19]

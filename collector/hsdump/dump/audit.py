@@ -19,21 +19,22 @@ from hsdump.states.stored import MismatchError
 SHOWN_FAULTS = 10
 
 
-def audit(dump: Dump, units: Sequence[int]) -> None:
+def audit(dump: Dump, units: Sequence[int], *, units_only: bool = False) -> None:
     """Raise unless all that belongs to these units, or to none, is explained. Files may be gone."""
     commits = dump.format.commits()  # before the plan, which a running job may extend
     plan = CheckedPlan(dump.root)
     require_planned(commits, plan.num_units)
     dump.format.check_records()
+    plan.check_token_files(units)
 
     def check(unit: int) -> Findings:
-        planned = {c.index: c for c in plan.read_unit(unit)}
-        return audit_unit(dump, unit, commits.get(unit, []), planned, record)
+        return audit_unit(dump, unit, commits.get(unit, []), plan.list_unit(unit), record)
 
     record, findings = EngineRecord.load(dump.root), Findings()
     for found in check_all(check, units, unit="unit"):
         findings.add(found)
-    dump.format.check_folder(dump.plan, findings)
+    if not units_only:
+        dump.format.check_folder(dump.plan, findings)
     if findings.contradicts_records and len(units) < plan.num_units:
         audit(dump, range(plan.num_units))  # only all the files together can speak against them
     if findings.faults:

@@ -1,8 +1,9 @@
 """A plan whose files are read in full and must agree with each other."""
 
 import contextlib
+import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,34 @@ from hsdump.core.errors import RESTORE, DamagedError, HsdumpError, is_the_machin
 from hsdump.dump.names import PLAN
 from hsdump.dump.plan import Plan
 from hsdump.states.conversation import Conversation
+
+
+class _Listed(Conversation):
+    """A conversation as the catalog has it. Its unit's tokens are read only if someone asks."""
+
+    _hash: bytes
+    _read_unit: Callable[[], dict[int, Conversation]]
+
+    def __init__(
+        self,
+        index: int,
+        id: str,
+        token_hash: bytes,
+        read_unit: Callable[[], dict[int, Conversation]],
+    ) -> None:
+        vars(self).update(index=index, id=id, _hash=token_hash, _read_unit=read_unit)
+
+    @property
+    def token_hash(self) -> bytes:
+        return self._hash
+
+    @property
+    def input_ids(self) -> np.ndarray:
+        return self._read_unit()[self.index].input_ids
+
+    @property
+    def loss_mask(self) -> np.ndarray:
+        return self._read_unit()[self.index].loss_mask
 
 
 class CheckedPlan:
@@ -36,6 +65,32 @@ class CheckedPlan:
             counts = Counter(plan.parts[-1].counts if plan.parts else {})
             self._require(statuses == counts, "ledger and part.json")
             self._hashes = plan.token_hashes()
+            self._members = np.argsort(self._units, kind="stable")
+            self._starts = np.concatenate([[0], sizes.cumsum()])
+
+    def list_unit(self, unit: int) -> dict[int, Conversation]:
+        """By index, without reading tokens: those of a large dump take gigabytes."""
+        indexes = self._members[self._starts[unit] : self._starts[unit + 1]]
+        read = functools.cache(lambda: {c.index: c for c in self.read_unit(unit)})
+        columns = (
+            indexes.tolist(),
+            self._ids.take(indexes).to_pylist(),
+            self._hashes[indexes].tolist(),
+        )
+        return {
+            index: _Listed(index, id, hash, read) for index, id, hash in zip(*columns, strict=True)
+        }
+
+    def check_token_files(self, units: Sequence[int]) -> None:
+        """Read the first and the last of these units in each file. Checksums guard the others."""
+        for part in self.plan.parts:
+            offsets = sorted(
+                u - part.first_unit for u in units if 0 <= u - part.first_unit < part.num_units
+            )
+            last = {offset // part.units_per_file: offset for offset in offsets}
+            first = {offset // part.units_per_file: offset for offset in reversed(offsets)}
+            for offset in {*first.values(), *last.values()}:
+                self.read_unit(part.first_unit + offset)
 
     def read_unit(self, unit: int) -> list[Conversation]:
         with self._reading():

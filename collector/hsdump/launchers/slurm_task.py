@@ -30,7 +30,7 @@ async def run_task(job_file: Path, task: int, *, follows: bool = False) -> int:
         return await _follow(split(WorkerSettings, values))
     settings, backlog = receive_settings(values, document.get("only"))
     require_same_plan(backlog.dump.root, document.get("plan", backlog.identity))
-    audit(backlog.dump, share)  # the task may have waited for days
+    audit(backlog.dump, share, units_only=True)  # again: the task may have waited for days
     units = backlog.pending(share)
     progress = DumpProgress(backlog.num_tokens(units))
     node = _node(settings, 0) if document.get("nodes", 1) > 1 else None

@@ -67,7 +67,7 @@ def _take_sample(source: Source, options: VerifyOptions, result: VerifyResult) -
         return None
     last, aux, tokens = map(torch.cat, zip(*parts, strict=True))
     depth = read_model_facts(options.part(ModelOptions)).num_layers
-    layers = source.layers or resolve_layers(options.layers or "eagle3", depth)
+    layers = resolve_layers(options.layers, depth) if options.layers else source.layers or ()
     return _Sample(
         last, aux, tokens, is_normed, norm, [n for n, k in enumerate(layers) if k == depth]
     )
