@@ -46,11 +46,10 @@ def is_mistral_common(tokenizer: Any) -> bool:
 
 
 def added_tokens(tokenizer: Any) -> Collection[str]:
-    return (
-        tokenizer.all_special_tokens
-        if is_mistral_common(tokenizer)
-        else tokenizer.get_added_vocab()
-    )
+    if not is_mistral_common(tokenizer):
+        return tokenizer.get_added_vocab()
+    own = tokenizer.tokenizer.instruct_tokenizer.tokenizer  # Transformers 4 does not list them
+    return [own.id_to_piece(token) for token in own.special_ids]
 
 
 def _without_mistral_common(model: ModelOptions, tokenizer: Any) -> Any:
