@@ -17,6 +17,7 @@ import numpy as np
 from hsdump.core.errors import DamagedError
 from hsdump.core.parallel import check_all
 from hsdump.dump.names import FAILURES
+from hsdump.dump.ownership import refuse_view, starts_like
 from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
 from hsdump.files.commit import commit_bytes, list_folder, storage_errors
@@ -51,6 +52,7 @@ class Survey:
 class Dump:
     def __init__(self, root: Path) -> None:
         self.root = Path(root).absolute()
+        refuse_view(self.root)
         self.settings = DumpSettings.of(self.root)
         self.format = FORMATS[self.settings.format](self.root, self.settings.spec)
         self._failures = self.root / FAILURES
@@ -89,7 +91,7 @@ class Dump:
         try:
             return Failure(**json.loads(data) | {"unit": unit})
         except (ValueError, TypeError):
-            is_cut = _FAILURE_START.startswith(data[: len(_FAILURE_START)])
+            is_cut = starts_like(data, _FAILURE_START)
             return Failure(unit, "unknown", "its record is damaged") if is_cut else None
 
     def record_failure(self, index: int, failure: Failure) -> None:

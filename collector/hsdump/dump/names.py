@@ -6,3 +6,4 @@ REGENERATED, REGENERATED_RECEIPT = "regenerated.jsonl", ".regenerated.done"
 REGENERATED_FILES, REGENERATED_JOURNAL = "regenerated.*", f".{REGENERATED}.journal"
 LOGS, SUBMISSIONS, WORKERS = "logs", "submissions", ".workers"
 DAMAGED, RECEIPTS = "damaged", ".written"
+VIEW, HALVES = "view.json", ("train", "validation")  # in a view's folder, and in a holdout's

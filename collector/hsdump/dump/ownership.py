@@ -8,6 +8,7 @@ audit.py holds a dump's files against its records.
 import contextlib
 import itertools
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -51,7 +52,29 @@ def require_dump_or_empty(root: Path, expected: Iterable[Path] = ()) -> None:
         require_empty(root, expected)
     except UsageError:  # asked last, since another worker may be making the dump right now
         if not is_dump(root):
+            refuse_view(root)
             raise
+
+
+def is_view(root: Path) -> bool:
+    return (Path(root) / names.VIEW).exists() and not is_dump(Path(root))
+
+
+def refuse_view(root: Path) -> None:
+    """For what needs a dump itself."""
+    if is_view(root):
+        raise UsageError(
+            f"{root} is a view, and this needs a dump: `hsdump info {shlex.quote(str(root))}` "
+            "names the view's dumps, and shows how much of it they hold"
+        )
+    refuse_holdout(root)
+
+
+def refuse_holdout(root: Path) -> None:
+    if (halves := [root / name for name in names.HALVES if is_view(root / name)]) and not is_dump(
+        root
+    ):
+        raise UsageError(f"{root} is a holdout: name its view {' or '.join(map(str, halves))}")
 
 
 def is_dump(root: Path) -> bool:
