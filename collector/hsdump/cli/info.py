@@ -6,14 +6,16 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dump", type=Path, help="The dump's folder.")
+    parser.add_argument("dump", type=Path, help="A dump or a view.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.dump.folder import Dump
+    from hsdump.dump.view import is_view, members_of
     from hsdump.exporting.card import describe
+    from hsdump.exporting.view_card import describe_view
 
-    description = describe(Dump(args.dump))
+    members = members_of(root := args.dump)
+    description = describe_view(root, members) if is_view(root) else describe(members[0].dump)
     print(json.dumps(description.as_json()) if args.json else description.as_text())
     return 0

@@ -42,8 +42,9 @@ def _report(result: VerifyResult, options: VerifyOptions) -> Iterator[str]:
     for fault in result.faults:
         yield f"fault: {fault}"
     if result.set_aside:
+        folders = ", ".join(dict.fromkeys(str(path.parent) for path in result.set_aside))
         yield (
-            f"Set {len(result.set_aside):,} files aside in {result.set_aside[0].parent}. "
+            f"Set {len(result.set_aside):,} files aside in {folders}. "
             "The command that made the dump now redoes what they held."
         )
     elif result.repairable and not options.repair:

@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 import xxhash
 from pydantic import BaseModel
+from tqdm import tqdm
 
 from hsdump.core.errors import DamagedError, UsageError
 from hsdump.dump import plan_part
@@ -22,6 +23,7 @@ from hsdump.dump.ownership import is_view as is_view
 from hsdump.dump.plan import Plan, part_folder
 from hsdump.dump.record import DumpRecord
 from hsdump.dump.settings import DumpSettings
+from hsdump.states.conversation import Conversation
 
 VIEW_VERSION = 1
 _STATE_SETTINGS = {"format", "dtype", "lora", "layers", "final_state"}
@@ -38,6 +40,26 @@ class Member:
     def indexes_in(self, plan: Plan) -> np.ndarray:
         """`indexes`, spelled out for the dump's plan as the caller has read it."""
         return np.arange(plan.num_conversations) if self.indexes is None else self.indexes
+
+    def mask_in(self, plan: Plan) -> np.ndarray:
+        """Whether it takes each of the plan's conversations."""
+        chosen = np.zeros(plan.num_conversations, bool)
+        chosen[self.indexes_in(plan)] = True
+        return chosen
+
+    def units_in(self, plan: Plan) -> list[int]:
+        """The units that hold its conversations, ascending."""
+        units = plan.catalog(["unit"])["unit"].to_numpy()
+        return list(np.unique(units[self.indexes_in(plan)]).tolist())
+
+    def read_units(
+        self, plan: Plan, task: str, most: int | None = None
+    ) -> Iterator[list[Conversation]]:
+        """Its conversations, a unit at a time. With `most`, only so many units, evenly spaced."""
+        chosen, units = self.mask_in(plan), self.units_in(plan)
+        units = units[:: -(-len(units) // most)] if most else units
+        for unit in tqdm(units, task, unit="unit", disable=None, leave=False):
+            yield [each for each in plan.read_unit(unit) if chosen[each.index]]
 
 
 def members_of(root: Path) -> list[Member]:
@@ -76,14 +98,13 @@ class _Entry(BaseModel):
 
     @classmethod
     def of(cls, member: Member, plan: Plan, root: Path) -> Self:
-        chosen = np.zeros(plan.num_conversations, bool)
-        chosen[member.indexes_in(plan)] = True
+        bits = np.packbits(member.mask_in(plan)).tobytes()
         return cls(
             path=os.path.relpath(member.dump.root.resolve(), root.resolve()),
             num_parts=len(plan.parts),
             plan=plan_fingerprint(member.dump, len(plan.parts)),
             id_prefix=member.id_prefix,
-            conversations=base64.b64encode(zlib.compress(np.packbits(chosen).tobytes())).decode(),
+            conversations=base64.b64encode(zlib.compress(bits)).decode(),
         )
 
     def indexes(self) -> np.ndarray:

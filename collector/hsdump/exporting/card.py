@@ -48,10 +48,7 @@ class Description:
         }
 
     def as_text(self) -> str:
-        facts = self._facts()
-        width = max(map(len, facts))
-        lines = [f"{name:<{width}}  {printable(value)}" for name, value in facts.items()]
-        return "\n".join([*lines, "", printable(self.advice.text(), keep="\n")])
+        return "\n".join([aligned(self.facts()), "", printable(self.advice.text(), keep="\n")])
 
     def as_card(self) -> str:
         front = "---\ntags: [hidden-states, speculative-decoding, hsdump]\nviewer: false\n---"
@@ -63,8 +60,8 @@ class Description:
         body = "\n".join(f"    {line}".rstrip() for line in self.as_text().split("\n"))
         return "\n\n".join([front, GENERATED, "# Hidden states", about, body]) + "\n"
 
-    def _facts(self) -> dict[str, str]:
-        settings, counts, origin = self.settings, self.counts, self.origin
+    def facts(self) -> dict[str, str]:
+        settings, origin = self.settings, self.origin
         kwargs, layers = settings.chat_template_kwargs, ", ".join(map(str, settings.layers))
         conditions = {n: v for each in self.engines for n, v in each.conditions.items()}
         facts = {
@@ -76,8 +73,7 @@ class Description:
             "Format": f"{settings.format} (version {settings.format_version}), {settings.dtype}",
             "Layers": f"{layers} (layer k is the state after k blocks)" if layers else "none",
             "Final state": self._final_state(),
-            "Conversations": f"{counts['dumped']:,} of {counts['planned']:,} planned",
-            "Tokens": f"{counts['tokens']:,}, of which {counts['trained_tokens']:,} are trained on",
+            **count_facts(self.counts),
             "Mask": f"--train-on {settings.train_on}",
             "Length limit": f"{settings.max_seq_len:,} (--on-too-long {settings.on_too_long})",
             "Chat template": settings.template_hash,
@@ -102,18 +98,30 @@ class Description:
         return ", and ".join(map(slot_label, stored)) or "none"
 
 
+def count_facts(counts: dict[str, int]) -> dict[str, str]:
+    return {
+        "Conversations": f"{counts['dumped']:,} of {counts['planned']:,} planned",
+        "Tokens": f"{counts['tokens']:,}, of which {counts['trained_tokens']:,} are trained on",
+    }
+
+
+def aligned(facts: dict[str, str]) -> str:
+    width = max(map(len, facts))
+    return "\n".join(f"{name:<{width}}  {printable(value)}" for name, value in facts.items())
+
+
 def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, ...]:
     return FORMATS[settings.format].layout(settings.spec, norm_is_derivable).slots
 
 
-def describe(dump: Dump) -> Description:
-    """Reads the plan and the folder's listing, and no state."""
-    survey = dump.survey()
-    catalog = survey.plan.catalog(["unit", "num_tokens", "num_trained"])
-    units, lengths, trained = (column.to_numpy() for column in catalog.columns)
-    dumped = survey.dumped
+def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
+    """Of all its conversations, or of these. Reads the plan and the listing, and no state."""
+    survey, chosen = dump.survey(), slice(None) if indexes is None else indexes
+    catalog = survey.plan.catalog(["num_tokens", "num_trained"])
+    lengths, trained = (column.to_numpy()[chosen] for column in catalog.columns)
+    dumped = survey.dumped[chosen]
     counts = {
-        "planned": len(units),
+        "planned": len(lengths),
         "dumped": int(dumped.sum()),
         "tokens": int(lengths[dumped].sum(dtype=np.int64)),
         "trained_tokens": int(trained[dumped].sum(dtype=np.int64)),

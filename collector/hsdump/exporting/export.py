@@ -1,26 +1,32 @@
-"""Rewriting a dump for a trainer. The export is a dump itself, with the same plan and units."""
+"""Rewriting a dump or a view for a trainer. The export is a dump, with the source's units."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault
 from hsdump.capture.writer import UnitWriter
 from hsdump.core.errors import DamagedError, StorageError, UsageError
-from hsdump.dump.audit import audit, audit_unit, require_engine_record
+from hsdump.dump.audit import audit, audit_unit
 from hsdump.dump.engine_record import EngineRecord
-from hsdump.dump.folder import Dump, Failure, Survey
+from hsdump.dump.folder import Dump, Failure
+from hsdump.dump.plan import Plan
 from hsdump.dump.space import check_space
+from hsdump.dump.view import members_of
 from hsdump.exporting.finish import finish_dump
 from hsdump.exporting.options import ExportConfig
 from hsdump.exporting.setup import create_export
+from hsdump.exporting.sources import Source, survey_sources
 from hsdump.reading.states import StateReader
 from hsdump.states.conversation import Conversation
+
+Slots = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -41,27 +47,27 @@ class ExportResult:
 
 def export(config: ExportConfig) -> ExportResult:
     """Write what the source has and the output lacks. A damaged unit is left out and reported."""
-    source = Dump(config.dump)
-    in_source = source.survey()
-    if not in_source.committed:
-        raise UsageError(f"{source.root} holds no states yet: fill it with `hsdump run`")
-    require_engine_record(source.root)
-    plan, record = in_source.plan, EngineRecord.load(source.root)
-    assert record
-    target = create_export(config, source, plan, record)
-    share = list(filter(config.takes, range(len(plan.units))))
+    sources = survey_sources(members_of(config.dump))
+    if not any(source.survey.committed for source in sources):
+        empty = sources[0].member.dump.root
+        raise UsageError(f"{empty} holds no states yet: fill it with `hsdump run`")
+    target = create_export(config, sources)
+    units = np.concatenate([source.new_units() for source in sources])
+    share, count = list(filter(config.takes, range(units.max() + 1))), len(units)
     audit(target, share)
-    in_share, count = np.isin(in_source.units, share), plan.num_conversations
-    before = target.survey().dumped[:count]
-    wanted = in_share & ~before & (in_source.dumped | in_source.lost)
+    in_target, in_share = target.survey(), np.isin(units, share)
+    before, offered = in_target.dumped[:count], np.concatenate(list(map(_committed, sources)))
+    wanted = np.zeros(len(in_target.dumped), bool)  # a run may have added to the export's plan
+    wanted[:count] = in_share & ~before & offered
     if not config.ignore_free_space:
-        check_space(target, plan, wanted)
-    for index, failure in in_source.failures.items():
-        if in_share[index] and not before[index]:
-            target.record_failure(index, failure)
+        check_space(target, in_target.plan, wanted)
+    for source in sources:
+        for old, failure in source.survey.failures.items():
+            if (new := source.new_index(old)) is not None and in_share[new] and not before[new]:
+                target.record_failure(new, replace(failure, unit=int(units[new])))
 
-    copier = _Copier(source, in_source, target, record)
-    damaged = _copy_units(copier, np.unique(in_source.units[wanted]).tolist(), config.workers)
+    copier = _Copier(sources, target, in_target.plan)
+    damaged = _copy_units(copier, np.unique(in_target.units[wanted]).tolist(), config.workers)
 
     after, ours = target.survey(), set(share)
     had, has = (int(dumped[in_share].sum()) for dumped in (before, after.dumped[:count]))
@@ -73,6 +79,11 @@ def export(config: ExportConfig) -> ExportResult:
         damaged=damaged,
         advice=finish_dump(target.root),
     )
+
+
+def _committed(source: Source) -> np.ndarray:
+    """With the lost ones, which copying reports as damaged."""
+    return np.asarray((source.survey.dumped | source.survey.lost)[source.indexes])
 
 
 def _copy_units(copier: "_Copier", units: list[int], workers: int) -> list[str]:
@@ -95,26 +106,35 @@ def _copy_units(copier: "_Copier", units: list[int], workers: int) -> list[str]:
 
 
 class _Copier:
-    def __init__(self, source: Dump, in_source: Survey, target: Dump, record: EngineRecord) -> None:
-        self.plan, self.stop = in_source.plan, threading.Event()
-        self._source, self._in_source, self._target = source, in_source, target
-        self._record, self._reader = record, StateReader(source)
+    def __init__(self, sources: Sequence[Source], target: Dump, plan: Plan) -> None:
+        self.plan, self.stop, self._target = plan, threading.Event(), target
+        record = EngineRecord.load(target.root)
+        assert record
+        self._record = record
+        self._readers = {source: StateReader(source.member.dump) for source in sources}
+        self._origins = [(source, unit) for source in sources for unit in source.units.tolist()]
 
     def copy(self, unit: int) -> None:
         """Add one pass to a unit, with those conversations that only the source has."""
         target, format, passes = self._target, self._target.format, self._target.format.passes(unit)
-        planned = {c.index: c for c in self.plan.read_unit(unit)}
-        commits = self._in_source.committed[unit]
-        if faults := audit_unit(self._source, unit, commits, planned, self._record).faults:
+        source, old_unit = self._origins[unit]
+        dump, commits = source.member.dump, source.survey.committed[old_unit]
+        olds = {c.index: c for c in source.survey.plan.read_unit(old_unit)}
+        if faults := audit_unit(dump, old_unit, commits, olds, source.record).faults:
             raise DamagedError(faults[0])
-        done = format.dumped(unit, passes, planned)
-        new = self._source.format.indexes_in(commits) - done
-        todo = [c for c in planned.values() if c.index in new]
-        self._check_source(unit, todo)
+        news, held = source.renamed(list(olds.values())), dump.format.indexes_in(commits)
+        done = format.dumped(unit, passes, {c.index: c for c in news.values()})
+        originals = {c.index: olds[i] for i, c in news.items() if i in held and c.index not in done}
+        todo = [c for c in news.values() if c.index in originals]
+        _check_bytes(dump, old_unit, list(originals.values()))
+
+        def read(conversation: Conversation) -> Slots:
+            return self._readers[source].slots(old_unit, originals[conversation.index])
+
         norm, recipe = self._record.norm, target.settings.recipe(self._record)
         shares = bool(self.plan.units.shared_prefixes[unit])
         while order := Order.for_pass(format, unit, len(passes), todo, norm, shares, recipe):
-            failed = self._write(unit, order)
+            failed = self._write(order, read)
             for index, fault in failed.items():
                 target.record_failure(index, Failure(unit, fault.reason, fault.detail))
             todo = [c for c in todo if c.index not in failed]
@@ -126,15 +146,7 @@ class _Copier:
         for index in format.indexes_in(format.passes(unit)) - done:  # another pass may have won
             target.forget_failure(unit, index)
 
-    def _check_source(self, unit: int, conversations: Sequence[Conversation]) -> None:
-        """First, since a copy of damaged states would get checksums that hold."""
-        for path in self._source.format.files_of(unit, conversations):
-            try:
-                self._source.format.check_bytes(path)
-            except FileNotFoundError:
-                raise DamagedError(f"{path} is missing") from None
-
-    def _write(self, unit: int, order: Order) -> dict[int, Fault]:
+    def _write(self, order: Order, read: Callable[[Conversation], Slots]) -> dict[int, Fault]:
         """Return the conversations that cannot be stored, by index."""
         writer = UnitWriter(order)
         try:
@@ -142,7 +154,7 @@ class _Copier:
                 if self.stop.is_set():
                     raise CancelledError
                 if not writer.receipt.done():  # it is done early when the disk has failed
-                    writer.add(position, self._reader.slots(unit, conversation))
+                    writer.add(position, read(conversation))
         finally:
             writer.close()
         receipt = writer.receipt.result()
@@ -151,3 +163,12 @@ class _Copier:
         return {
             order.conversations[position].index: fault for position, fault in receipt.faults.items()
         }
+
+
+def _check_bytes(source: Dump, unit: int, conversations: Sequence[Conversation]) -> None:
+    """First, since a copy of damaged states would get checksums that hold."""
+    for path in source.format.files_of(unit, conversations):
+        try:
+            source.format.check_bytes(path)
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing") from None

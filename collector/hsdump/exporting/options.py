@@ -17,7 +17,7 @@ class ExportConfig(ShareOptions):
     """The flags of `hsdump export`, with underscores."""
 
     dump: Path
-    """The dump to read. It may still be growing."""
+    """The dump or view to read. It may still be growing."""
     output_dir: OutputPath
     """The folder of the new dump."""
     format: FormatName
@@ -27,7 +27,7 @@ class ExportConfig(ShareOptions):
     no_final_state: bool = False
     """Leave the final state out."""
     dtype: CodecName | None = None
-    """How the states are stored. Default: as in the dump, or bf16 if the format cannot hold it."""
+    """How the states are stored. Default: the dump's, if it has one type that fits; else bf16."""
     workers: PositiveInt = 8
     """Units that are rewritten at once."""
     ignore_free_space: bool = False
@@ -44,7 +44,7 @@ class VocabConfig(Options):
     """The flags of `hsdump vocab`, with underscores."""
 
     dump: Path
-    """The dump. Only its plan is read."""
+    """A dump or a view. Only its plan is read."""
     size: PositiveInt
     """Tokens in the draft vocabulary."""
     format: VocabTrainerName | None = None

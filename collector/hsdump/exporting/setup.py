@@ -1,5 +1,6 @@
 """What an export will hold, and making its folder a dump with the source's plan."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.origin import Origin
 from hsdump.dump.ownership import has_states, require_dump_or_empty, require_vouched
-from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
+from hsdump.dump.view import is_view
 from hsdump.exporting.card import stored_slots
 from hsdump.exporting.options import ExportConfig
+from hsdump.exporting.sources import Source
+from hsdump.exporting.view_plan import write_view_plan
 from hsdump.files.commit import remove_dead_temps
 from hsdump.files.probe import probe_file_system
 from hsdump.formats.base import FORMATS
@@ -22,31 +25,48 @@ from hsdump.states.layout import POST, PRE, StateSpec, slot_label
 from hsdump.states.norm import FinalNorm
 
 
-def create_export(
-    config: ExportConfig, source: Dump, plan: Plan, record: EngineRecord | None
-) -> Dump:
+def create_export(config: ExportConfig, sources: Sequence[Source]) -> Dump:
     """Create the output folder, or check that it is an earlier attempt at the same export."""
-    settings = _export_settings(config, source.settings)
-    _check_states_exist(source, settings, record.norm if record else None)
+    dumps, origin = [source.member.dump for source in sources], config.dump.absolute()
+    record = next(source.record for source in sources if source.record)
+    settings = _export_settings(config, _joint_settings([dump.settings for dump in dumps]))
+    _check_states_exist(dumps, settings, record.norm)
     root = config.output_dir.absolute()
-    _check_folder(root, source.root)
+    _check_folder(root, [origin, *(dump.root for dump in dumps)])
     if not DumpSettings.exist_in(root):
         probe_file_system(root)
         if has_states(root):
             require_vouched(root, DumpSettings.file_name, settings, record)
     settings.claim(root)
     remove_dead_temps(root)
-    plan.copy_to(root)
-    if record:
-        if has_states(root) and not EngineRecord.load(root):
-            require_vouched(root, record.file_name, settings, record)
-        record.claim(root)
-    for engine in logged_engines(source.root).values():
+    if is_view(origin):
+        write_view_plan(root, sources, settings)
+    else:
+        sources[0].survey.plan.copy_to(root)
+    if has_states(root) and not EngineRecord.load(root):
+        require_vouched(root, record.file_name, settings, record)
+    record.claim(root)
+    for engine in (each for dump in dumps for each in logged_engines(dump.root).values()):
         log_engine(root, engine)
-    earlier = Origin.load(source.root)
-    dtypes = [*(earlier.earlier_dtypes if earlier else []), source.settings.dtype]
-    Origin(source=printable(str(source.root)), earlier_dtypes=dtypes).claim(root)
+    histories = dict.fromkeys(map(_dtypes_so_far, dumps))
+    dtypes = [dtype for history in histories for dtype in history]
+    Origin(source=printable(str(origin)), earlier_dtypes=dtypes).claim(root)
     return Dump(root)
+
+
+def _dtypes_so_far(dump: Dump) -> tuple[str, ...]:
+    earlier = Origin.load(dump.root)
+    return *(earlier.earlier_dtypes if earlier else []), dump.settings.dtype
+
+
+def _joint_settings(every: Sequence[DumpSettings]) -> DumpSettings:
+    """The first dump's, widened to hold the others' conversations."""
+    dtypes = {settings.dtype for settings in every}
+    joint = {
+        "dtype": dtypes.pop() if len(dtypes) == 1 else "bf16",
+        "max_seq_len": max(settings.max_seq_len for settings in every),
+    }
+    return every[0].model_copy(update=joint)
 
 
 def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings:
@@ -68,23 +88,28 @@ def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings
     return source.model_copy(update=asdict(spec) | {"format": format.resolve(spec).name})
 
 
-def _check_states_exist(source: Dump, wanted: DumpSettings, norm: FinalNorm | None) -> None:
-    held = set(stored_slots(source.settings, norm is not None))
-    if norm and PRE in held:
-        held.add(POST)
+def _check_states_exist(
+    dumps: Sequence[Dump], wanted: DumpSettings, norm: FinalNorm | None
+) -> None:
     if not norm and wanted.trainer_applies_norm:
         log(f"warning: no plain norm fitted the last state, yet {wanted.format} will apply one.")
-    if lacking := sorted(set(stored_slots(wanted, norm is not None)) - held):
-        raise UsageError(
-            f"{wanted.format} needs {slot_label(lacking[0])}, which cannot be derived from the "
-            f"{source.settings.format} files in {source.root}. Export from shards, or dump again "
-            f"with --format {wanted.format}"
-        )
+    for dump in dumps:
+        held = set(stored_slots(dump.settings, norm is not None))
+        if norm and PRE in held:
+            held.add(POST)
+        if lacking := sorted(set(stored_slots(wanted, norm is not None)) - held):
+            raise UsageError(
+                f"{wanted.format} needs {slot_label(lacking[0])}, which cannot be derived from the "
+                f"{dump.settings.format} files in {dump.root}. Export from shards, or dump again "
+                f"with --format {wanted.format}"
+            )
 
 
-def _check_folder(root: Path, source_root: Path) -> None:
+def _check_folder(root: Path, source_roots: Sequence[Path]) -> None:
     """Trainers search their folder at any depth, so whatever else is in it gets trained on."""
-    ours, theirs = root.resolve(), source_root.resolve()
-    if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
-        raise UsageError(f"{root} overlaps the dump {source_root}: use another --output-dir")
+    for source_root in source_roots:
+        ours, theirs = root.resolve(), source_root.resolve()
+        if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+            kind = "view" if is_view(theirs) else "dump"
+            raise UsageError(f"{root} overlaps the {kind} {source_root}: use another --output-dir")
     require_dump_or_empty(root)

@@ -1,19 +1,18 @@
 """A draft vocabulary: the tokens that are trained on most often, in each trainer's files."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from hsdump.core.errors import HsdumpError, UsageError
-from hsdump.dump.folder import Dump
 from hsdump.dump.names import VOCAB
 from hsdump.dump.ownership import DerivedFiles, require_own_file
-from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
+from hsdump.dump.view import Member, is_view, members_of
 from hsdump.exporting.options import VocabConfig
 from hsdump.files.commit import TEMP_FOLDER
 from hsdump.trainers.base import VOCAB_TRAINERS, Advice, DraftVocabulary
@@ -29,23 +28,24 @@ class Vocabulary:
 
 def vocab(config: VocabConfig) -> Vocabulary:
     """Write the files of a draft vocabulary. No state is read, so a plan is enough."""
-    dump = Dump(config.dump)
-    if not (trainer := VOCAB_TRAINERS.get(config.format or dump.settings.format)):
+    root, members = config.dump.absolute(), members_of(config.dump)
+    formats = {member.dump.settings.format for member in members}
+    format = formats.pop() if len(formats) == 1 else ""
+    if not (trainer := VOCAB_TRAINERS.get(config.format or format)):
         raise UsageError(f"name the trainer with --format: {', '.join(VOCAB_TRAINERS)}")
-    folder = _choose_folder(config, dump)
-    vocab_size = dump.settings.vocab_size
+    own_format = "" if is_view(root) else format  # no trainer reads a view's folder
+    folder = _choose_folder(config, own_format, members)
+    vocab_size = members[0].dump.settings.vocab_size
     if config.size > vocab_size:
         raise UsageError(f"--size {config.size} is above the model's {vocab_size} tokens")
-    counts = count_trained_tokens(Plan(dump.root), vocab_size)
+    counts = count_trained_tokens(members)
     if not counts.any():
-        raise HsdumpError(f"the plan of {dump.root} has no trained token: see `hsdump status`")
-    token_ids = np.sort(np.argsort(-counts, kind="stable")[: config.size])  # ties: the lower id
+        raise HsdumpError(f"the plan of {root} has no trained token: see `hsdump status`")
+    chosen = choose_vocabulary(counts, config.size)
     contents, advice = trainer.vocabulary_files(
-        DraftVocabulary(token_ids, counts),
-        folder,
-        in_own_dump=folder == dump.root and dump.settings.format in trainer.formats,
+        chosen, folder, in_own_dump=folder == root and own_format in trainer.formats
     )
-    derived = DerivedFiles(dump.root)
+    derived = DerivedFiles(root)
     for path, data in contents.items():
         require_own_file(path, partial(derived.is_own, wanted=data))
     for path, data in contents.items():
@@ -53,22 +53,31 @@ def vocab(config: VocabConfig) -> Vocabulary:
     if not DumpSettings.exist_in(folder):  # in a dump, writers may be using it
         with contextlib.suppress(OSError):
             (folder / TEMP_FOLDER).rmdir()
-    return Vocabulary(token_ids, counts[token_ids].sum() / counts.sum(), list(contents), advice)
+    coverage = counts[chosen.token_ids].sum() / counts.sum()
+    return Vocabulary(chosen.token_ids, coverage, list(contents), advice)
 
 
-def count_trained_tokens(plan: Plan, vocab_size: int) -> np.ndarray:
-    counts = np.zeros(vocab_size, np.int64)
-    for unit in tqdm(range(len(plan.units)), "Counting", unit="unit", disable=None, leave=False):
-        trained = np.concatenate([c.input_ids[c.loss_mask != 0] for c in plan.read_unit(unit)])
-        counts += np.bincount(trained, minlength=vocab_size)
+def count_trained_tokens(members: Sequence[Member]) -> np.ndarray:
+    """How often each of the model's tokens is trained on, in the planned conversations."""
+    counts = np.zeros(members[0].dump.settings.vocab_size, np.int64)
+    for member in members:
+        for conversations in member.read_units(member.dump.plan(), "Counting"):
+            trained = np.concatenate([c.input_ids[c.loss_mask != 0] for c in conversations])
+            counts += np.bincount(trained, minlength=len(counts))
     return counts
 
 
-def _choose_folder(config: VocabConfig, dump: Dump) -> Path:
+def choose_vocabulary(counts: np.ndarray, size: int) -> DraftVocabulary:
+    """The most frequent tokens. A tie goes to the lower id."""
+    return DraftVocabulary(np.sort(np.argsort(-counts, kind="stable")[:size]), counts)
+
+
+def _choose_folder(config: VocabConfig, own_format: str, members: Sequence[Member]) -> Path:
+    root = config.dump.absolute()
     if config.output_dir is None:
-        trainer = VOCAB_TRAINERS.get(dump.settings.format)
-        return dump.root if trainer and trainer.keeps_vocabulary_in_dump else dump.root / VOCAB
+        trainer = VOCAB_TRAINERS.get(own_format)
+        return root if trainer and trainer.keeps_vocabulary_in_dump else root / VOCAB
     folder = config.output_dir.resolve()
-    if folder.is_relative_to(dump.root.resolve() / "data"):
+    if any(folder.is_relative_to(member.dump.root.resolve() / "data") for member in members):
         raise UsageError(f"{config.output_dir} is among the samples: use another --output-dir")
-    return dump.root if folder == dump.root.resolve() else folder
+    return root if folder == root.resolve() else folder

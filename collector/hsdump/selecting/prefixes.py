@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-from tqdm import tqdm
 
 from hsdump.selecting.chance import scramble
 from hsdump.selecting.pool import Pool
@@ -40,12 +39,7 @@ def _tokens(pool: Pool, most_units: int | None) -> Iterator[tuple[int, np.ndarra
     """The conversations of evenly spaced units of each dump, with their positions."""
     start = 0
     for member, plan in pool.chosen():
-        indexes = member.indexes_in(plan)
-        positions = np.full(plan.num_conversations, -1)
-        positions[indexes] = np.arange(start, start := start + len(indexes))
-        units = np.unique(plan.catalog(["unit"])["unit"].to_numpy()[indexes])
-        units = units[:: -(-len(units) // most_units)] if most_units else units
-        for unit in tqdm(units.tolist(), "Comparing", unit="unit", disable=None, leave=False):
-            for conversation in plan.read_unit(unit):
-                if (position := int(positions[conversation.index])) >= 0:
-                    yield position, conversation.input_ids
+        positions = start + member.mask_in(plan).cumsum() - 1
+        for conversations in member.read_units(plan, "Comparing", most_units):
+            yield from ((int(positions[each.index]), each.input_ids) for each in conversations)
+        start = int(positions[-1]) + 1

@@ -1,4 +1,4 @@
-"""Checking a whole dump: its plan, every committed unit, and that nothing is left to do."""
+"""Checking a dump, or a view's part of one: its plan, its units, and that nothing is left to do."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from hsdump.dump.audit import audit_unit, require_engine_record, suspect_records
 from hsdump.dump.checked_plan import CheckedPlan
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump, require_planned
+from hsdump.dump.view import Member
 from hsdump.formats.base import Planned
 from hsdump.states.findings import Findings
 from hsdump.verification.options import VerifyOptions
@@ -17,8 +18,9 @@ from hsdump.verification.repair import set_aside
 from hsdump.verification.result import VerifyResult
 
 
-def check_dump(dump: Dump, options: VerifyOptions, result: VerifyResult) -> None:
+def check_dump(member: Member, options: VerifyOptions, result: VerifyResult) -> None:
     """Raises DamagedError for a record without which nothing else can be checked."""
+    dump = member.dump
     commits = dump.format.commits()  # before the plan, which a running job may extend
     plan = CheckedPlan(dump.root)
     require_planned(commits, plan.num_units)
@@ -29,30 +31,31 @@ def check_dump(dump: Dump, options: VerifyOptions, result: VerifyResult) -> None
         result.faults.append(str(error))
     faulty: dict[int, list[Path]] = {}
     if not options.sample_only:
-        trusts_records, faulty = _check_units(dump, plan, commits, options, result)
+        trusts_records, faulty = _check_units(member, plan, commits, options, result)
         _check_folder(dump, options.repair and trusts_records, result)
-    result.faults += _incompleteness(dump, named_units=[] if options.repair else list(faulty))
+    result.faults += _incompleteness(member, named_units=[] if options.repair else list(faulty))
 
 
 def _check_units(
-    dump: Dump,
+    member: Member,
     plan: CheckedPlan,
     commits: dict[int, list[Path]],
     options: VerifyOptions,
     result: VerifyResult,
 ) -> tuple[bool, dict[int, list[Path]]]:
     """Return whether the records can be trusted over the files, and each unit's faulty files."""
-    record = EngineRecord.load(dump.root)
+    dump, chosen = member.dump, member.mask_in(plan.plan)
+    record, units = EngineRecord.load(dump.root), member.units_in(plan.plan)
 
     def check(unit: int) -> Findings:
         try:
             planned = {c.index: c for c in plan.read_unit(unit)}
         except DamagedError as error:
             return Findings([str(error)])
-        return _check_unit(dump, unit, commits.get(unit, []), planned, record)
+        return _check_unit(dump, unit, commits.get(unit, []), planned, record, chosen)
 
     total, faulty = Findings(), dict[int, list[Path]]()
-    for unit, found in enumerate(check_all(check, range(plan.num_units), options.workers, "unit")):
+    for unit, found in zip(units, check_all(check, units, options.workers, "unit"), strict=True):
         total.add(found)
         if files := found.damaged + found.mismatched:
             faulty[unit] = files
@@ -71,15 +74,21 @@ def _check_units(
 
 
 def _check_unit(
-    dump: Dump, unit: int, commits: list[Path], planned: Planned, record: EngineRecord | None
+    dump: Dump,
+    unit: int,
+    commits: list[Path],
+    planned: Planned,
+    record: EngineRecord | None,
+    chosen: np.ndarray,
 ) -> Findings:
+    """All of it, since a repair takes all of it. Only the chosen conversations are counted."""
     format, norm, findings = dump.format, record.norm if record else None, Findings()
     present: set[int] = set()
     for commit in commits:
         with findings.checking(commit):
             present |= format.check_commit(commit, planned, norm, findings)
     format.check_conversations(unit, planned, present, norm, findings)
-    findings.num_conversations = len(present)
+    findings.num_conversations = int(chosen[list(present)].sum())
     audited = audit_unit(dump, unit, commits, planned, record)
     # Where both have met a file, the full check has said more.
     known = tuple(f"{path} " for path in findings.damaged + findings.mismatched)
@@ -100,15 +109,17 @@ def _check_folder(dump: Dump, repair: bool, result: VerifyResult) -> None:
         dump.format.publish(dump.plan)
 
 
-def _incompleteness(dump: Dump, named_units: list[int]) -> list[str]:
+def _incompleteness(member: Member, named_units: list[int]) -> list[str]:
     """What `named_units` lack has been said already."""
+    dump = member.dump
     try:
         survey = dump.survey()
     except DamagedError as error:
         return [str(error)]
-    if not (total := len(survey.dumped)):
+    chosen = member.mask_in(survey.plan)
+    if not (total := int(chosen.sum())):
         return [f"{dump.root} is incomplete: it has no planned conversation"]
-    pending, faults = ~survey.dumped & ~np.isin(survey.units, named_units), []
+    pending, faults = chosen & ~survey.dumped & ~np.isin(survey.units, named_units), []
     pending[list(survey.failures)] = False
     if units := np.unique(survey.units[pending]).tolist():
         more = f", like {len(units) - 1:,} more" if units[1:] else ""
@@ -118,10 +129,10 @@ def _incompleteness(dump: Dump, named_units: list[int]) -> list[str]:
             f"are not dumped; {dump.format.commit_path(units[0])} {state}{more}. "
             "Run the same `hsdump run` line again"
         )
-    if survey.failures:
-        first = next(iter(survey.failures.values()))
+    if failures := [failure for index, failure in survey.failures.items() if chosen[index]]:
+        first = failures[0]
         faults.append(
-            f"incomplete: {len(survey.failures):,} conversations failed, the first with "
+            f"incomplete: {len(failures):,} conversations failed, the first with "
             f"{first.reason} ({first.detail}). See `hsdump status --rows`"
         )
     return faults

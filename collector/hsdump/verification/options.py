@@ -16,7 +16,7 @@ class VerifyOptions(Options):
     first_flags = ("reference", "teacher", "repair")
 
     folder: Path
-    """A dump, or a folder of a trainer's files that another tool wrote."""
+    """A dump, a view, or a folder of a trainer's files that another tool wrote."""
     repair: bool = False
     """Set what is damaged aside, so that the next run redoes it."""
     workers: PositiveInt | None = None
@@ -26,7 +26,7 @@ class VerifyOptions(Options):
     teacher: bool = False
     """Also check a sample's last states through the LM head alone, for a model of any size."""
     sample: PositiveInt = 16
-    """How many conversations --reference and --teacher take."""
+    """How many conversations --reference and --teacher take, from each dump of a view."""
     sample_only: bool = False
     """With --reference or --teacher: read only the sample, not every file."""
     model: Name | None = None

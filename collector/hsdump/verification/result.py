@@ -25,3 +25,21 @@ class VerifyResult:
     @property
     def ok(self) -> bool:
         return not self.faults
+
+    def add(self, other: "VerifyResult") -> None:
+        """Take in another dump's of the same view. Each cosine is then the lower of the two."""
+        self.faults += other.faults
+        self.num_conversations += other.num_conversations
+        self.num_bytes += other.num_bytes
+        self.repairable |= other.repairable
+        self.set_aside += other.set_aside
+        self.num_compared += other.num_compared
+        for name in ("cosines", "worst_cosines", "rounding_cosines"):
+            ours = getattr(self, name)
+            ours |= {s: min(c, ours.get(s, c)) for s, c in getattr(other, name).items()}
+        if other.teacher_tokens:
+            self.teacher_tokens += other.teacher_tokens
+            share = other.teacher_tokens / self.teacher_tokens
+            for name in ("teacher_loss", "teacher_accuracy"):
+                mean = (getattr(self, name) or 0) * (1 - share) + getattr(other, name) * share
+                setattr(self, name, mean)

@@ -9,13 +9,13 @@ from hsdump.core.model_facts import read_model_facts
 from hsdump.core.options import ModelOptions
 from hsdump.core.terminal import log
 from hsdump.core.weights import weights_revision
-from hsdump.dump.folder import Dump
-from hsdump.dump.ownership import is_dump
+from hsdump.dump.ownership import is_dump, refuse_holdout
 from hsdump.dump.settings import DumpSettings
-from hsdump.reading.dump_source import DumpSource
+from hsdump.dump.view import Member, is_view, members_of
 from hsdump.reading.folder_source import FolderSource
 from hsdump.verification.dump_check import check_dump
 from hsdump.verification.folder_check import check_folder
+from hsdump.verification.member_source import MemberSource
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_check import Source, check_reference
 from hsdump.verification.result import VerifyResult
@@ -23,20 +23,21 @@ from hsdump.verification.teacher_check import check_teacher
 
 
 def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:
-    """Check a dump. Takes the flags of `hsdump verify`, with underscores.
+    """Check a dump or a view. Takes the flags of `hsdump verify`, with underscores.
 
     What is wrong with the dump is returned in `.faults`. Only a wrong call raises.
     """
     options, result = VerifyOptions(folder=Path(folder), **flags), VerifyResult()
     try:
-        if DumpSettings.exist_in(options.folder):
-            _verify_dump(options, result)
+        if DumpSettings.exist_in(options.folder) or is_view(options.folder):
+            _verify_members(members_of(options.folder), options, result)
         elif is_dump(options.folder):
             raise DamagedError(
                 f"{options.folder} has lost its dump.json: restore it from a copy, or run the "
                 "command that made the dump"
             )
         else:
+            refuse_holdout(options.folder)
             _verify_folder(options, result)
     except DamagedError as error:
         result.faults.append(str(error))
@@ -44,15 +45,22 @@ def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:
     return result
 
 
-def _verify_dump(options: VerifyOptions, result: VerifyResult) -> None:
-    dump = Dump(options.folder)
-    if options.layers or not dump.settings.format.startswith(options.format or ""):
-        raise UsageError(
-            f"{dump.root} records its own format and layers: drop --format and --layers"
-        )
-    check_dump(dump, options, result)
-    if options.reference or options.teacher:
-        _check_states(DumpSource(dump.root), _with_recorded_model(options, dump.settings), result)
+def _verify_members(members: list[Member], options: VerifyOptions, result: VerifyResult) -> None:
+    for dump in (member.dump for member in members):
+        if options.layers or not dump.settings.format.startswith(options.format or ""):
+            raise UsageError(
+                f"{dump.root} records its own format and layers: drop --format and --layers"
+            )
+    for member in members:
+        own = VerifyResult()
+        try:
+            check_dump(member, options, own)
+            if options.reference or options.teacher:
+                recorded = _with_recorded_model(options, member.dump.settings)
+                _check_states(MemberSource(member), recorded, own)
+        except DamagedError as error:  # the other dumps can still be checked
+            own.faults.append(str(error))
+        result.add(own)
 
 
 def _verify_folder(options: VerifyOptions, result: VerifyResult) -> None:
