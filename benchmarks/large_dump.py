@@ -1,15 +1,17 @@
-"""Time, memory and file operations of `status` and of the start of a resume, on a huge dump.
+"""Time, memory and file operations of `status`, `select` and a resume's start, on a huge dump.
 
-    python benchmarks/large_dump.py [--conversations 1000000]
+    python benchmarks/large_dump.py [--conversations 1000000] [--every-token]
 
 The dump is synthetic, at the Qwen3-8B shape with 2,000 tokens a conversation. It has a whole plan,
 some failures, and for nine units in ten a shard with its stamp and index but no states. Each case
 is a fresh process, timed with its imports. The resume is `hsdump run` up to
 the point where the driver holds its first unit; no engine starts.
+
+The goal for `select` is at most twice the time of `status`. --every-token adds a holdout that reads
+all tokens, as it does for data with a row for each turn. These tokens compress better than text.
 """
 
 import argparse
-import functools
 import json
 import os
 import resource
@@ -22,6 +24,15 @@ from types import SimpleNamespace
 
 LENGTH, PER_UNIT, NUM_FAILURES = 2000, 32, 100
 MODEL = {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "vocab_size": 151936}
+EVERY_TOKEN = "select --holdout, reading every token"
+SELECTS = {
+    "select": "",
+    "select --sample": "--sample 10000",
+    "select --holdout": "--holdout 0.05",
+    "select, every flag": "--source *.jsonl --exclude-ids ids.txt --max-seq-len 4096 "
+    "--sample 500000 --holdout 0.05",
+    EVERY_TOKEN: "--holdout 0.05",
+}
 
 
 def flags(folder):
@@ -53,7 +64,9 @@ def build(folder, count):
     # Sorting by tokens scatters the input's rows over the units.
     members = np.random.default_rng(0).permutation(count).reshape(num_units, PER_UNIT)
     part.num_conversations, part.num_units, part.counts = count, num_units, {"planned": count}
-    write_part(part_folder(dump.root, 0), part, members)
+    hashes = [conversation(index).token_hash for index in range(count)]
+    write_part(part_folder(dump.root, 0), part, members, hashes)
+    (folder / "ids.txt").write_text("\n".join(map(id_of, range(0, count, 100))))
     (engine := EngineRecord(engine="none")).save(dump.root)
 
     dump.format.commit_path(0).parent.mkdir()
@@ -62,7 +75,7 @@ def build(folder, count):
         if unit in failing:
             dump.record_failure(int(indexes[0]), Failure(unit, "refused", "synthetic"))
             indexes = indexes[1:]
-        held = [SimpleNamespace(id=id_of(index), token_hash=token_hash()) for index in indexes]
+        held = [SimpleNamespace(id=id_of(index), token_hash=hashes[index]) for index in indexes]
         facts = {"stamp": str(Stamp(dump.settings.recipe(engine), contents_hash(held)))}
         metadata = {"hsdump": json.dumps(facts)}
         save_file({"conversation_index": indexes}, dump.format.commit_path(unit), metadata)
@@ -72,16 +85,18 @@ def id_of(index):
     return f"{index:032x}"
 
 
-@functools.cache
-def token_hash():
+def conversation(index):
+    """Its first two tokens tell it from the others, and its last one ends a turn."""
     import numpy as np
 
     from hsdump.states.conversation import Conversation
 
-    return Conversation(0, "", np.zeros(LENGTH, np.int32), np.ones(LENGTH, np.uint8)).token_hash
+    ids = np.zeros(LENGTH, np.int32)
+    ids[0], ids[1], ids[-1] = *divmod(index, 2**16), 2**16
+    return Conversation(index, id_of(index), ids, np.ones(LENGTH, np.uint8))
 
 
-def write_part(folder, part, members):
+def write_part(folder, part, members, token_hashes):
     import numpy as np
     import pyarrow as pa
 
@@ -104,13 +119,16 @@ def write_part(folder, part, members):
             same |= {"num_tokens": LENGTH, "num_trained": LENGTH}
             columns = {name: [same.get(name)] * len(rows) for name in layout.LEDGER_SCHEMA.names}
             columns |= {"row": rows, "index": rows, "id": ids, "conversation_id": ids}
-            columns |= {"row_hash": hashes, "token_hash": [token_hash()] * len(rows)}
+            columns |= {"row_hash": hashes, "token_hash": token_hashes[start : rows[-1] + 1]}
             writer.write_table(pa.table(columns, layout.LEDGER_SCHEMA))
     write_catalog(folder, 0, (members.ravel().argsort() // PER_UNIT).astype(np.int32))
     for number, start in enumerate(range(0, len(members), part.units_per_file)):
         with parquet_writer(folder / layout.tokens_file(number), layout.TOKENS_SCHEMA) as writer:
             for unit in members[start : start + part.units_per_file].tolist():
-                rows = [(index, id_of(index), bytes(4 * LENGTH), b"\1" * LENGTH) for index in unit]
+                rows = [
+                    (each.index, each.id, each.input_ids.tobytes(), each.loss_mask.tobytes())
+                    for each in map(conversation, unit)
+                ]
                 writer.write_table(table_of(rows, layout.TOKENS_SCHEMA))
 
 
@@ -143,6 +161,14 @@ def child(case, folder):
     if case == "status":
         assert main(["status", dump, "--json"]) == 0
         report()
+    if case in SELECTS:
+        from hsdump.selecting import groups
+
+        groups.PROBED_UNITS = None if case == EVERY_TOKEN else groups.PROBED_UNITS
+        os.chdir(folder)
+        view = tempfile.mkdtemp(dir=folder)
+        assert main(["select", dump, "--output-dir", view, *SELECTS[case].split()]) == 0
+        report()
     from hsdump.dump.engine_record import EngineRecord
     from hsdump.running.driver import Driver
 
@@ -154,6 +180,7 @@ def child(case, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--conversations", type=int, default=1_000_000)
+    parser.add_argument("--every-token", action="store_true")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     count = args.conversations // PER_UNIT * PER_UNIT
@@ -162,7 +189,9 @@ def main():
         return build(Path(folder), count) if case == "build" else child(case, Path(folder))
     print(f"{count:,} conversations in {count // PER_UNIT:,} units")
     with tempfile.TemporaryDirectory() as folder:
-        for case in ("build", "status", "resume"):
+        selects = [case for case in SELECTS if case != EVERY_TOKEN or args.every_token]
+        times = {}
+        for case in ("build", "status", *selects, "resume"):
             argv = [
                 sys.executable,
                 __file__,
@@ -177,6 +206,10 @@ def main():
             if case != "build":
                 wall, load = time.perf_counter() - start, os.getloadavg()[0]
                 print(f"{case}: {wall:.1f} s wall at load average {load:.1f}\n{output}", flush=True)
+                times[case] = wall, float(output.splitlines()[-1].split()[0])
+        for case in selects:
+            wall, cpu = (own / base for own, base in zip(times[case], times["status"], strict=True))
+            print(f"{case}: {wall:.2f} of status's time by the clock, {cpu:.2f} by CPU time")
 
 
 if __name__ == "__main__":

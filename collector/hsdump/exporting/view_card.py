@@ -23,7 +23,8 @@ class ViewDescription:
 
     def as_json(self) -> dict[str, Any]:
         """A dump's keys, null where the dumps differ, and `dumps`."""
-        every = [description.as_json() | {"trainer_flags": []} for _, description in self.dumps]
+        no_flags: dict[str, Any] = {"trainer_flags": []}  # they would train on all of a dump
+        every = [description.as_json() | no_flags for _, description in self.dumps]
         shared = {
             k: v if all(each[k] == v for each in every) else None for k, v in every[0].items()
         }

@@ -10,6 +10,7 @@ import xxhash
 
 from hsdump.core.errors import UsageError
 from hsdump.dump import plan_part as layout
+from hsdump.dump.likeness import tokenizer_of
 from hsdump.dump.plan import Plan, building, commit_part, part_folder
 from hsdump.dump.plan_part import Part, PlannedInput
 from hsdump.dump.plan_sources import ledger_lines
@@ -35,12 +36,12 @@ def write_view_plan(root: Path, sources: Sequence[Source], settings: DumpSetting
 
 
 def _part(sources: Sequence[Source], settings: DumpSettings) -> Part:
-    parts = [p for source in sources for p in source.survey.plan.parts if p.num_conversations]
+    token_settings = set(sources[0].survey.plan.parts[-1].input.token_settings)
     count = sum(len(source.indexes) for source in sources)
     planned_input = PlannedInput(
         fingerprints=list(map(_fingerprint, sources)),
         columns={},
-        token_settings=settings.model_dump(mode="json", include=set(parts[0].input.token_settings)),
+        token_settings=settings.model_dump(mode="json", include=token_settings),
         limit=None,
     )
     return Part(
@@ -51,7 +52,7 @@ def _part(sources: Sequence[Source], settings: DumpSettings) -> Part:
         num_units=sum(len(source.units) for source in sources),
         units_per_file=UNITS_PER_FILE,
         shared_prefixes=all(s.survey.plan.units.shared_prefixes[s.units].all() for s in sources),
-        tokenizer=next(filter(None, (part.tokenizer for part in parts)), None),
+        tokenizer=next(filter(None, (tokenizer_of(s.member.dump) for s in sources)), None),
         counts={layout.PLANNED: count},
         reasons={},
         notes={},

@@ -38,7 +38,8 @@ def _matches(name: str, glob: str) -> bool:
 
 def listed_in(pool: Pool, path: Path) -> np.ndarray:
     """The conversations that a file names, with or without their prefix in a merge."""
-    lines = _read_lines(path)
+    if not (lines := _read_lines(path)):
+        raise UsageError(f"{path} is empty: write the ids into it, or drop --exclude-ids")
     wanted = [spelling for spellings in lines.values() for spelling in spellings]
     columns = [pool.lines[name] for name in ID_COLUMNS]
     if any(prefixes := [member.id_prefix for member in pool.members]):
@@ -53,7 +54,7 @@ def listed_in(pool: Pool, path: Path) -> np.ndarray:
         if not found:
             raise UsageError(
                 f"no line of {path} is the id of a conversation here, such as {example}. "
-                "--exclude-ids takes one id on each line, as `hsdump status --rows` shows them"
+                "--exclude-ids takes one id on each line and nothing else: no other column, and no JSON"
             )
         log(
             f"warning: no conversation here has the id on {len(unknown):,} of the "

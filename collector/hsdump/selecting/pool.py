@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hsdump.core.errors import UsageError
 from hsdump.core.terminal import printable
 from hsdump.dump.folder import Dump
 from hsdump.dump.likeness import require_alike
@@ -29,6 +30,8 @@ class Pool:
         require_alike([member.dump for member in members])
         plans, tables = [member.dump.plan() for member in members], []
         for number, (member, plan) in enumerate(zip(members, plans, strict=True)):
+            if not plan.num_conversations:
+                raise UsageError(f"{plan.root} has no planned conversation: see `hsdump status`")
             table = ledger_lines(plan, ["index", *columns], member.indexes)
             tables.append(table.append_column("member", [np.full(len(table), number, np.int32)]))
         if len(members) > 1 and _ids_collide(members, plans):

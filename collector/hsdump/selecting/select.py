@@ -43,8 +43,6 @@ def select(config: SelectConfig) -> SelectResult:
     root = config.output_dir.absolute()
     _check_folder(root, config)
     whole = Pool.of(config.dumps, _columns(config))
-    if not len(whole):
-        raise UsageError(f"{config.dumps[0]} has no planned conversation: see `hsdump status`")
     pool, left_out = _narrow(whole, config)
     pools = {root: pool}
     if config.holdout:
