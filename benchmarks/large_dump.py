@@ -164,7 +164,8 @@ def child(case, folder):
     if case in SELECTS:
         from hsdump.selecting import groups
 
-        groups.PROBED_UNITS = None if case == EVERY_TOKEN else groups.PROBED_UNITS
+        if case == EVERY_TOKEN:  # the same work as when the probe finds a pair
+            groups.PROBED_UNITS = sys.maxsize
         os.chdir(folder)
         view = tempfile.mkdtemp(dir=folder)
         assert main(["select", dump, "--output-dir", view, *SELECTS[case].split()]) == 0

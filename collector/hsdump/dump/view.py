@@ -52,13 +52,10 @@ class Member:
         units = plan.catalog(["unit"])["unit"].to_numpy()
         return list(np.unique(units[self.indexes_in(plan)]).tolist())
 
-    def read_units(
-        self, plan: Plan, task: str, most: int | None = None
-    ) -> Iterator[list[Conversation]]:
-        """Its conversations, a unit at a time. With `most`, only so many units, evenly spaced."""
-        chosen, units = self.mask_in(plan), self.units_in(plan)
-        units = units[:: -(-len(units) // most)] if most else units
-        for unit in tqdm(units, task, unit="unit", disable=None, leave=False):
+    def read_units(self, plan: Plan, task: str) -> Iterator[list[Conversation]]:
+        """Its conversations, a unit at a time, under a progress bar that names the task."""
+        chosen = self.mask_in(plan)
+        for unit in tqdm(self.units_in(plan), task, unit="unit", disable=None, leave=False):
             yield [each for each in plan.read_unit(unit) if chosen[each.index]]
 
 

@@ -54,7 +54,7 @@ def listed_in(pool: Pool, path: Path) -> np.ndarray:
         if not found:
             raise UsageError(
                 f"no line of {path} is the id of a conversation here, such as {example}. "
-                "--exclude-ids takes one id on each line and nothing else: no other column, and no JSON"
+                "--exclude-ids takes one id on each line, with no other column and no JSON"
             )
         log(
             f"warning: no conversation here has the id on {len(unknown):,} of the "

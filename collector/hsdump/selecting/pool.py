@@ -26,17 +26,23 @@ class Pool:
 
     @classmethod
     def of(cls, roots: Sequence[Path], columns: Sequence[str]) -> Self:
+        """The merge of these dumps and views."""
         members = _each_dump_once([member for root in roots for member in members_of(root)])
         require_alike([member.dump for member in members])
-        plans, tables = [member.dump.plan() for member in members], []
-        for number, (member, plan) in enumerate(zip(members, plans, strict=True)):
-            if not plan.num_conversations:
-                raise UsageError(f"{plan.root} has no planned conversation: see `hsdump status`")
-            table = ledger_lines(plan, ["index", *columns], member.indexes)
-            tables.append(table.append_column("member", [np.full(len(table), number, np.int32)]))
+        plans = [member.dump.plan() for member in members]
+        if empty := [plan.root for plan in plans if not plan.num_conversations]:
+            raise UsageError(f"{empty[0]} has no planned conversation: see `hsdump status`")
         if len(members) > 1 and _ids_collide(members, plans):
             prefixes = _prefixes([member.dump for member in members])
             members = [replace(m, id_prefix=p) for m, p in zip(members, prefixes, strict=True)]
+        return cls.read(members, plans, columns)
+
+    @classmethod
+    def read(cls, members: list[Member], plans: list[Plan], columns: Sequence[str]) -> Self:
+        tables = []
+        for number, (member, plan) in enumerate(zip(members, plans, strict=True)):
+            table = ledger_lines(plan, ["index", *columns], member.indexes)
+            tables.append(table.append_column("member", [np.full(len(table), number, np.int32)]))
         return cls(members, plans, pa.concat_tables(tables))
 
     def __len__(self) -> int:

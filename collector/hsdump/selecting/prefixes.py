@@ -10,7 +10,7 @@ from hsdump.selecting.pool import Pool
 Pairs = tuple[np.ndarray, np.ndarray]  # of positions in a pool
 
 
-def prefix_pairs(pool: Pool, most_units: int | None = None) -> Pairs:
+def prefix_pairs(pool: Pool) -> Pairs:
     """Whatever their masks; equal tokens count. Reads the tokens twice, and keeps only hashes."""
     longest = int(pool.column("num_tokens").max())
     weights = scramble(np.arange(1, longest + 1, dtype=np.uint64)) | np.uint64(1)
@@ -19,27 +19,24 @@ def prefix_pairs(pool: Pool, most_units: int | None = None) -> Pairs:
         """Of each prefix."""
         return np.cumsum((tokens.astype(np.uint64) + np.uint64(1)) * weights[: len(tokens)])
 
-    read, wholes = [], np.zeros(len(pool), np.uint64)
+    wholes, shortest = np.zeros(len(pool), np.uint64), np.zeros(len(pool), np.int64)
     ends_one = np.zeros(pool.members[0].dump.settings.vocab_size, bool)
-    for position, tokens in _tokens(pool, most_units):
-        read.append(position)
+    for position, tokens in _tokens(pool):
         wholes[position], ends_one[tokens[-1]] = hashes(tokens)[-1], True
-    known, first = np.unique(wholes[read], return_index=True)
-    owners, longer, shorter = np.array(read)[first], [], []
-    for position, tokens in _tokens(pool, most_units):
+    known, owners = np.unique(wholes, return_index=True)
+    for position, tokens in _tokens(pool):
         prefixes = hashes(tokens)[ends_one[tokens]]
         at = np.searchsorted(known, prefixes).clip(max=len(known) - 1)
-        found = owners[at[known[at] == prefixes]]  # at least itself, or its twin
-        longer.append(position)
-        shorter.append(found[0])  # the shortest begins all the others too
-    return np.array(longer), np.array(shorter)
+        # It finds itself at least, and the shortest that it finds begins all the others.
+        shortest[position] = owners[at[known[at] == prefixes][0]]
+    return np.arange(len(pool)), shortest
 
 
-def _tokens(pool: Pool, most_units: int | None) -> Iterator[tuple[int, np.ndarray]]:
-    """The conversations of evenly spaced units of each dump, with their positions."""
+def _tokens(pool: Pool) -> Iterator[tuple[int, np.ndarray]]:
+    """With each conversation's position, in the order of the units."""
     start = 0
     for member, plan in pool.chosen():
         positions = start + member.mask_in(plan).cumsum() - 1
-        for conversations in member.read_units(plan, "Comparing", most_units):
+        for conversations in member.read_units(plan, "Comparing"):
             yield from ((int(positions[each.index]), each.input_ids) for each in conversations)
         start = int(positions[-1]) + 1
