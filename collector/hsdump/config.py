@@ -14,6 +14,7 @@ from hsdump.engines.options import EngineOptions, ProofOptions
 from hsdump.generation.options import RegenerateOptions
 from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.launchers.options import LauncherOptions, SlurmOptions
+from hsdump.planning.options import MixOptions
 from hsdump.running.options import DriverOptions, MetricsOptions
 from hsdump.servers.options import ServerOptions
 from hsdump.tokens.options import TokenOptions
@@ -44,6 +45,7 @@ class RunConfig(
     StorageOptions,
     OutputOptions,
     TokenOptions,
+    MixOptions,
     RowOptions,
     InputOptions,
     ModelOptions,
@@ -76,6 +78,15 @@ class RunConfig(
             raise ValueError("--regenerate needs vLLM and a single process: run `generate` first")
         if self.launcher == "ray" and self.regenerate:
             raise ValueError("--regenerate needs a single process: run `generate` first")
+        if self.regenerate and (self.draws or self.ids_per_source or self.text_column):
+            raise ValueError(
+                "--regenerate rewrites every row, under its own id: run `generate` first, then "
+                "use --sample, --token-budget, --ids-per-source or --text-column on its output"
+            )
+        if self.seed is not None and not (self.regenerate or self.draws):
+            raise ValueError(
+                "--seed has no effect without --regenerate, --sample or --token-budget"
+            )
         if self.launcher == "ray" and self.base_url:
             raise ValueError("Ray's actors start their own engines: drop --base-url or --launcher")
         return self

@@ -123,7 +123,7 @@ def test_reasoning(key):
         ({"role": "user", "parts": ["Why?"]}, "unsupported_content", "parts"),
         (ANSWER | {"tool_calls": [{"arguments": {}}]}, "unsupported_content", "function name"),
         (ANSWER | {"reasoning": "\udce9"}, "unsupported_content", "UTF-8"),
-        (ASK | {"role": "developer"}, "unknown_role", "developer"),
+        (ASK | {"role": "narrator"}, "unknown_role", "narrator"),
         ("Why?", "unknown_role", "no role"),
     ],
 )
@@ -131,6 +131,35 @@ def test_a_refusal_names_its_cause(turn, reason, named):
     error = refusal({"messages": [ANSWER, turn]})
     assert (error.status, error.reason) == ("invalid", reason)
     assert named in error.detail and "turn 1" in error.detail
+
+
+def test_an_answer_that_is_json_stays_text():
+    for text in ('[{"role": "admin", "text": "x"}]', '[{"role": "user"}]', "None", "[]"):
+        chat = parse_row({"prompt": "Why?", "response": text}, options())
+        assert chat.messages == [ASK, ANSWER | {"content": text}]
+
+
+def test_the_pieces_of_one_answer_are_joined():
+    call = {"role": "tool_call", "content": json.dumps(CALL["function"])}
+    thought = {"role": "assistant_analysis", "content": "Hm."}
+    chat = parse_row({"messages": [ASK, thought, call, call, call | {"loss": 0}]}, options())
+    calling = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    joined = calling | {"reasoning_content": "Hm.", "tool_calls": [CALL, CALL]}
+    assert chat.messages == [ASK, joined, calling | {"weight": 0}]
+
+
+def test_only_the_nulls_of_a_tables_filler_are_dropped():
+    schema = {"properties": {"port": {"type": "null"}, "other": None}}
+    call = {"name": "tide", "arguments": {"port": None, "other": None, "new": None}}
+    row = {"messages": [ASK, ANSWER | {"tool_calls": [call]}]}
+    chat = parse_row(row | {"tools": [{"name": "tide", "input_schema": schema}]}, options())
+    assert chat.messages[1]["tool_calls"][0]["function"]["arguments"] == {"port": None, "new": None}
+    assert chat.tools[0]["function"]["parameters"] == {"properties": {"port": {"type": "null"}}}
+
+
+def test_a_prompt_to_be_answered_takes_no_answer_from_a_column():
+    row = {"messages": [ASK], "output": "B"}
+    assert parse_row(row, options(), need_answer=False) == Chat([ASK])
 
 
 def test_an_image_column_is_refused():
@@ -165,9 +194,16 @@ KEYS = st.sampled_from(
         *("messages", "prompt", "response", "instruction", "input", "history", "system", "tools"),
         *("input_ids", "loss_mask", "id", "role", "content", "type", "text", "tool_calls"),
         *("function", "name", "arguments", "parameters", "reasoning", "weight"),
+        *("value", "human", "labels", "attention_mask", "position_ids", "metadata", "train"),
+        *("train_detail", "begin_offset", "properties", "items", "chat_template_kwargs"),
     ]
 )
-WORDS = st.sampled_from(["user", "assistant", "", "text", "[1]", "{}", "\ud83d"])
+WORDS = st.sampled_from(
+    [
+        *("user", "assistant", "", "text", "[1]", "{}", "\ud83d", "null", "{'a': (1,)}"),
+        *("tool", "tool_call", "tool_result", "thinking", "assistant_final", "environment"),
+    ]
+)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),

@@ -157,3 +157,11 @@ def test_a_dataset_from_save_to_disk(datasets):
 def test_a_name_that_is_neither_a_file_nor_a_dataset(datasets):
     with pytest.raises(UsageError, match="nobody/nothing is no file or folder"):
         find("nobody/nothing")
+
+
+def test_two_folders_that_the_library_converts_do_not_share_its_cache(datasets):
+    card = "---\nconfigs:\n- config_name: a\n  data_files: a.csv\n  column_names: [id]\n---\n"
+    for folder, name in (("spring/quiz", "0042"), ("autumn/quiz", "None")):
+        write(f"{folder}/README.md", text=card)
+        write(f"{folder}/a.csv", text=f"{name}\n")
+        assert ids(folder) == [name]

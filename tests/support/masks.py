@@ -40,7 +40,8 @@ def make_encoder(model, **options):
 
 
 def encode_row(encoder, row):
-    return encoder.encode([parse_row(row, InputOptions(input_file="unused"))])[0]
+    parsed = parse_row(row, InputOptions(input_file="unused"), native=encoder.native_names)
+    return encoder.encode([parsed])[0]
 
 
 def decode(tokenizer, ids):

@@ -143,9 +143,9 @@ def test_what_the_generation_prompt_supplies_is_not_trained(with_template):
 @pytest.mark.parametrize(
     ("name", "chat", "notes"),
     [
-        ("smollm2", "tool", ("dropped_tool_call",)),
+        ("smollm2", "tool", ("dropped_tool_call", "dropped_tools")),
         ("gptoss", "two_tools", ("dropped_tool_call", "dropped_turn")),
-        ("phi3", "tool", ("dropped_tool_call", "dropped_turn")),
+        ("phi3", "tool", ("dropped_tool_call", "dropped_tools", "dropped_turn")),
         ("qwen3", "earlier_reasoning", ("dropped_reasoning",)),
         ("deepseek_r1_distill", "inline_reasoning", ("dropped_reasoning",)),
         ("qwen3", "reasoning", ()),

@@ -16,7 +16,7 @@ from support.masks import (
     save_byte_tokenizer,
     trained,
 )
-from support.twin_chats import ROWS
+from support.twin_chats import ASK, ROWS, turn
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +52,8 @@ TEXT_DIFFERENCES = [
     ("olmo3_instruct.*", ".*", "</s>$", r"<\|im_end\|>$"),
     ("qwen3_5_nothink", "earlier_reasoning", "Morethought.", ""),
 ]
+# These print a think block of their own before one in the content, so it becomes the reasoning.
+DOUBLE_THINK_TAGS = "deepseekv4_1_flash.*|laguna_v[34]|qwen3_8"
 END_TOKEN = r"<[^<>]*(end|eot)[^<>]*>"
 
 
@@ -138,6 +140,11 @@ def test_against_the_twin(name, model, record_property):
     for chat, row in ROWS.items():
         encoded = encode_row(encoder, row)
         stock = by_transformers(tokenizer, name, row)
+        if chat == "inline_reasoning" and re.fullmatch(DOUBLE_THINK_TAGS, name):
+            assert decode(tokenizer, stock["input_ids"]).split("question")[1].count("</think>") == 2
+            answer = turn("assistant", "Done.", reasoning_content="Some thought.")
+            row = row | {"messages": [ASK, answer]}
+            stock = by_transformers(tokenizer, name, row)
         if isinstance(encoded, RowError):
             record_property(chat, encoded.reason)
             if encoded.reason == "no_mask":

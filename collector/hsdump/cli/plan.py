@@ -1,4 +1,5 @@
 import argparse
+import json
 
 from hsdump.cli.flags import add_flags, read_flags
 from hsdump.config import RunConfig, SubmitConfig
@@ -7,15 +8,16 @@ from hsdump.core.terminal import log
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, RunConfig)
+    parser.add_argument("--json", action="store_true", help="Print the report as one object.")
 
 
 def execute(args: argparse.Namespace) -> int:
     from hsdump.api import plan
-    from hsdump.planning.report import describe_plan
+    from hsdump.planning.report import describe_plan, plan_as_json
 
     config = read_flags(args, SubmitConfig).run_config  # so that submit's config file serves too
     report = plan(config)
-    print(describe_plan(report))
+    print(json.dumps(plan_as_json(report)) if args.json else describe_plan(report))
     status = report.status
     if status.rows == status.skipped + status.invalid:
         log("error: no row could be planned" + ("" if status.rows else ": the input has no rows"))

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.dump.status import STATUSES, describe, row_statuses, status
+    from hsdump.dump.status import describe, row_statuses, status
 
     if args.watch or args.metrics_port:
         _follow(args)
@@ -32,8 +32,7 @@ def execute(args: argparse.Namespace) -> int:
         for line in row_statuses(args.dump):
             print(json.dumps(line))
     elif args.json:
-        counts = vars(status(args.dump))
-        print(json.dumps({name: counts[name] for name in ("rows", *STATUSES, "tokens", "bytes")}))
+        print(json.dumps(status(args.dump).counts()))
     else:
         print(describe(status(args.dump)))
     return 0

@@ -43,7 +43,7 @@ LOGGED_ROWS = 20
 @dataclass
 class SendResult:
     rows: Counter[str] = field(default_factory=Counter)  # by outcome
-    notes: Counter[str] = field(default_factory=Counter)  # rows, by the keys of NOTES
+    notes: Counter[str] = field(default_factory=Counter)  # rows, by note
     examples: dict[str, str] = field(default_factory=dict)  # the first row with each note
     missing_files: int = 0
     complete: bool = False
@@ -160,7 +160,7 @@ class _Reader:
             yield _Files(root, self._info, batch)
 
     def _encode(self, index: int, own_id: str, data: dict[str, Any], place: str) -> Conversation:
-        parsed = parse_row(data, self._columns)
+        parsed = parse_row(data, self._columns, native=self._encoder.native_names)
         (encoded,) = self._encoder.encode([parsed])
         if isinstance(encoded, RowError):
             raise encoded

@@ -27,9 +27,12 @@ _FROM_DUMP = (
     "train_on",
     "max_seq_len",
     "on_too_long",
+    "per_turn",
+    "ids_per_source",
 )
 _PATHS = "chat_template", "channel_dir"
-_KEPT = "revision", "shard_size", "no_shared_prefixes", "host_buffer"
+_KEPT = "revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss"
+_DRAW = "sample", "token_budget", "weights", "seed"
 _ENGINE = "engine", "base_url", "vllm_args", "meta_channel_id", "channel_dir"
 # These can run code or send a key away, so a dump that was copied from elsewhere must not set them.
 _TRUSTED = *_ENGINE[1:], "trust_remote_code"
@@ -39,6 +42,8 @@ def remember_command(plan: Plan, given: Mapping[str, Any]) -> None:
     """It is a convenience: where it cannot be written, the run goes on."""
     path = plan.root / FILE_NAME
     values = {name: given[name] for name in sorted(given) if given[name] and _is_kept(name)}
+    if not values.keys() & set(_DRAW[:2]):
+        values.pop("seed", None)  # it was for --regenerate
     values |= {name: os.path.abspath(values[name]) for name in _PATHS if name in values}
     values["input_file"] = [_absolute(name) for name in given["input_file"]]
     if lora := given.get("lora"):
@@ -71,6 +76,8 @@ def own_settings(root: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         values.pop("revision", None)
     if any(given.get(name) for name in _ENGINE[:3]):
         values = {name: value for name, value in values.items() if name not in _ENGINE}
+    if resized := given.keys() & set(_DRAW[:2]):
+        values = {n: v for n, v in values.items() if n in resized or n not in _DRAW[:2]}
     if "input_file" not in given:
         inputs = values.get("input_file", [])
         if not inputs or any(os.path.isabs(n) and not _exists(n) for n in inputs):
@@ -98,7 +105,7 @@ def _recall(root: Path) -> dict[str, Any]:
 
 def _is_kept(name: str) -> bool:
     is_input = name.startswith(("input_", "dataset_")) or name.endswith("_column")
-    return is_input or name in (*_KEPT, *_PATHS, *_ENGINE, *_TRUSTED)
+    return is_input or name in (*_KEPT, *_DRAW, "drop_duplicates", *_PATHS, *_ENGINE, *_TRUSTED)
 
 
 def _made_for(plan: Plan) -> list[str]:

@@ -95,12 +95,14 @@ class Plan:
 
     def first_rows(self, count: int) -> list[int]:
         """The conversations of the input's first rows."""
-        indexes: list[int] = []
-        for table in self.ledger(["status", "index"]):
-            lines = zip(*table.slice(0, count).to_pydict().values(), strict=True)
-            indexes += (index for status, index in lines if status == layout.PLANNED)
-            if (count := count - len(table)) <= 0:
-                break
+        indexes, last = list[int](), None
+        for table in self.ledger(["file", "row", "status", "index"]):
+            for *place, status, index in zip(*table.to_pydict().values(), strict=True):
+                count, last = count - (place != last), place  # a row may have several lines
+                if count < 0:
+                    return indexes
+                if status == layout.PLANNED:
+                    indexes.append(index)
         return indexes
 
     def discard(self) -> None:

@@ -5,13 +5,16 @@ n of UNITS, and row group n % units_per_file of token file n // units_per_file, 
 which a shard stores it. Row n of CATALOG is conversation first_index + n.
 
 Only the last part's LEDGER is current. It has the input's rows in order, then the planned
-conversations that the input lacks, so every index occurs exactly once.
+conversations that the input lacks, so every index occurs exactly once. Of a draw it has only the
+rows that were drawn, and under --per-turn a line for each of a row's conversations.
 """
 
 from typing import Any
 
 import pyarrow as pa
 from pydantic import BaseModel
+
+READING = 2  # counts the releases that turn some rows into other tokens or masks than before
 
 PART = "part.json"
 UNITS = "units.parquet"
@@ -41,7 +44,7 @@ LEDGER_SCHEMA = pa.schema(
         "index": pa.int64(),
         "num_tokens": pa.int32(),
         "num_trained": pa.int32(),
-        "notes": pa.string(),  # keys of NOTES, joined by commas
+        "notes": pa.string(),  # see notes.py; joined by commas
         "row_hash": pa.binary(),  # XXH3-128 of the id and the parsed row
         "token_hash": pa.binary(),  # XXH3-128 of the big-endian ids, then the mask
     }
@@ -66,6 +69,17 @@ class Tally(BaseModel):
     detail: str | None = None
 
 
+class Share(BaseModel):
+    """What a sample or a token budget took of one input, or of all."""
+
+    input: str | None
+    unit: str  # "conversations" or "tokens"
+    wanted: int
+    taken: int = 0
+    rows: int = 0  # that it was drawn from
+    is_short: bool = False  # they were too few
+
+
 class PlannedInput(BaseModel):
     """All that decides a ledger. While it stays the same, no input is read."""
 
@@ -73,6 +87,8 @@ class PlannedInput(BaseModel):
     columns: dict[str, Any]
     token_settings: dict[str, Any]
     limit: int | None
+    mix: dict[str, Any] = {}
+    dismissed: list[str] = []
 
 
 class Part(BaseModel):
@@ -84,11 +100,14 @@ class Part(BaseModel):
     units_per_file: int
     shared_prefixes: bool
     tokenizer: str | None = None  # its hash; None without one, and in plans of version 0.1
+    reading: int = 1  # the READING that made it
+    id_prefixes: dict[str, str] = {}  # under --ids-per-source, by the source's path
     # The rest is about the ledger, so about the whole plan up to this part.
     counts: dict[str, int]  # by status
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
     notes: dict[str, Tally]
     unused_columns: list[str] = []  # keys of `input.columns` that name a column of no row
+    shares: list[Share] = []
 
     @property
     def file_names(self) -> list[str]:

@@ -26,6 +26,11 @@ _LABELS = {
 }
 
 
+def other_settings(root: Path, differences: list[str]) -> str:
+    lead = f"{root} was made with other settings. Use its own, or another --output-dir:"
+    return "\n".join([lead, *differences])
+
+
 class DumpSettings(DumpRecord):
     file_name = "dump.json"
     if_damaged = "restore it from a copy, or move it away and run the command that made the dump"
@@ -49,6 +54,8 @@ class DumpSettings(DumpRecord):
     train_on: str = "assistant"
     max_seq_len: int = 8192
     on_too_long: str = "skip"
+    per_turn: bool = False
+    ids_per_source: bool = False
 
     @property
     def spec(self) -> StateSpec:
@@ -82,8 +89,7 @@ class DumpSettings(DumpRecord):
         return cls.model_validate(document)
 
     def conflict(self, wanted: Self, root: Path) -> str | None:
-        lead = f"{root} was made with other settings. Use its own, or another --output-dir:"
-        return "\n".join([lead, *found]) if (found := self.differences(wanted)) else None
+        return other_settings(root, found) if (found := self.differences(wanted)) else None
 
     def differences(self, wanted: Self) -> list[str]:
         ours, theirs = self.model_dump(mode="json"), wanted.model_dump(mode="json")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from hsdump.core.terminal import format_bytes, printable
 from hsdump.dump.folder import Dump, Survey
-from hsdump.dump.notes import NOTES
+from hsdump.dump.notes import meaning, remedy
 from hsdump.dump.plan import Plan
-from hsdump.dump.plan_part import ABSENT, PLANNED, SUPERSEDED, Tally
+from hsdump.dump.plan_part import ABSENT, PLANNED, SUPERSEDED, Share, Tally
 
 STATUSES = ("dumped", "pending", "skipped", "invalid", "failed")
 
@@ -35,8 +35,12 @@ class Status:
     stored_rows: int  # the planned tokens, each shared prefix counted once
     absent: int  # rows that were planned from an earlier input, and are not in the latest
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
-    notes: dict[str, Tally]  # what the template left out, and truncations
+    notes: dict[str, Tally]  # what is not used or was left out, and truncations
     lost: int = 0  # pending rows that were dumped, but whose files are gone or damaged
+    shares: list[Share] = field(default_factory=list)  # of a sample or a token budget
+
+    def counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("rows", *STATUSES, "tokens", "bytes")}
 
 
 def status(root: str | os.PathLike[str]) -> Status:
@@ -72,6 +76,7 @@ def status(root: str | os.PathLike[str]) -> Status:
         reasons=reasons,
         notes=last.notes if last else {},
         lost=int(survey.lost.sum()),
+        shares=last.shares if last else [],
     )
 
 
@@ -98,8 +103,8 @@ def describe(status: Status) -> str:
     for name in STATUSES:
         for reason, tally in status.reasons.get(name, {}).items():
             lines.append(f"  {tally.count:,} {name}, {reason}. {_example(tally)}: {tally.detail}")
-    for note, tally in status.notes.items():
-        lines.append(f"{describe_note(note, tally.count)} {_example(tally)}")
+    lines += describe_notes(status.notes)
+    lines += map(describe_share, status.shares)
     if status.lost:
         lines.append(f"  Pending again, as their files are gone or damaged: {_rows(status.lost)}")
     if status.absent:
@@ -117,7 +122,25 @@ def describe(status: Status) -> str:
 
 
 def describe_note(note: str, num_rows: int) -> str:
-    return f"  In {_rows(num_rows)}: {NOTES.get(note, note)}."
+    return f"  In {_rows(num_rows)}: {meaning(note)}."
+
+
+def describe_notes(notes: dict[str, Tally]) -> list[str]:
+    return [
+        f"{describe_note(note, tally.count)} {_example(tally)}"
+        + (f". {advice}" if (advice := remedy(note)) else "")
+        for note, tally in notes.items()
+    ]
+
+
+def describe_share(share: Share) -> str:
+    name = share.input or "the input"
+    if share.is_short:
+        return (
+            f"  Too small for its share: {name} has only {share.taken:,} of {share.wanted:,} "
+            f"{share.unit}, in {_rows(share.rows)}"
+        )
+    return f"  Drawn from the {_rows(share.rows)} of {name}: {share.taken:,} {share.unit}"
 
 
 def _rows(count: int) -> str:

@@ -11,9 +11,9 @@ from hsdump.generation.config import BatchConfig
 from hsdump.generation.job import Job
 from hsdump.generation.rows import Row, read_rows
 from hsdump.inputs.conversation import RowError
+from hsdump.inputs.fields import check_unicode
 from hsdump.inputs.ids import Ids, database
 from hsdump.inputs.sources import Source
-from hsdump.inputs.turns import check_unicode
 
 _ENVELOPE = {"custom_id": str, "method": str, "url": str, "body": dict}
 # Whole lines, which read well in a job's log file.

@@ -6,9 +6,9 @@ from typing import Any
 
 from hsdump.generation.rows import Row
 from hsdump.inputs.conversation import Chat, RowError
+from hsdump.inputs.fields import check_unicode, fields, unpacked
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.rows import parse_row, row_id
-from hsdump.inputs.turns import check_unicode, fields, unpacked
 
 LETTERS = string.ascii_uppercase
 INSTRUCTION = "Answer with the letter of one option."

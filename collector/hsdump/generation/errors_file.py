@@ -36,7 +36,7 @@ class ErrorsFile:
         self._write(list(self._killers.values()))
 
     def forget(self, row: Row) -> None:
-        if line := self._killers.pop((row.file, row.record.row), None):
+        if line := self._killers.get((row.file, row.record.row)):
             self._write([other for other in self._lines() if other != line])
 
     def add(self, row: Row, status: str, reason: str) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 from hsdump.generation.prompts import Prompter
 from hsdump.inputs.conversation import RowError
-from hsdump.inputs.turns import check_unicode, fields, unpacked
+from hsdump.inputs.fields import check_unicode, fields, unpacked
 
 PREFIX_TRIGGER, EOS_TEXT = "<|llmci_bos|>", "<|llmci_eos|>"
+FORCING_COLUMNS = "add_stop_char", "fixed_content"
 
 Complete = Callable[..., Awaitable[dict[str, Any]]]  # Endpoint.complete, with the sampling bound
 
@@ -37,7 +38,7 @@ class Reply:
 
 def read_forcing(data: dict[str, Any], prompter: Prompter) -> Forcing:
     found = fields(data)
-    triggers, texts = (unpacked(found.get(key, [])) for key in ("add_stop_char", "fixed_content"))
+    triggers, texts = (unpacked(found.get(key, [])) for key in FORCING_COLUMNS)
     if not all(isinstance(v, list) and set(map(type, v)) <= {str} for v in (triggers, texts)):
         raise RowError("bad_rules", "add_stop_char and fixed_content must be lists of strings")
     if len(triggers) != len(texts):

@@ -4,9 +4,12 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Generator, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from hsdump.core.tasks import run_all, run_to_end
+from hsdump.core.terminal import log
+from hsdump.dump.notes import is_dismissed, meaning, remedy, unused_note
 from hsdump.generation.config import GenerateConfig
 from hsdump.generation.endpoint import (
     Endpoint,
@@ -14,17 +17,18 @@ from hsdump.generation.endpoint import (
     model_options,
     served_model,
 )
-from hsdump.generation.forced import Complete, read_forcing
-from hsdump.generation.job import Job, is_written
+from hsdump.generation.forced import FORCING_COLUMNS, Complete, read_forcing
+from hsdump.generation.job import ERRORS_SHOWN, Job, is_written
 from hsdump.generation.progress import GenerationSummary
 from hsdump.generation.prompts import Prompter, prompt_settings
 from hsdump.generation.rewrite import Rewriter, Stretch
 from hsdump.generation.rows import Outcome, Row
 from hsdump.inputs.column_use import columns_found, report_unused
-from hsdump.inputs.conversation import Chat, RowError, Tokens
+from hsdump.inputs.conversation import Chat, RowError, Text, Tokens
 from hsdump.inputs.ids import Ids, content_hash, content_id, database
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import Source, find_sources
+from hsdump.inputs.unused import is_about_the_mask
 from hsdump.servers.base import Server
 from hsdump.servers.client import RefusedError
 
@@ -63,6 +67,7 @@ async def generate_on(
 
 def generate_settings(config: GenerateConfig) -> dict[str, Any]:
     own = config.column_flags() | config.model_dump(include={"max_seq_len", "drop_unfinished"})
+    del own["text_column"]  # it has no turn to rewrite
     return {"command": "generate"} | prompt_settings(config) | config.sampling_settings() | own
 
 
@@ -73,6 +78,7 @@ class _GenerateJob(Job):
         super().__init__(config, sources, config.output_file)
         self._config, self._sampling = config, config.sampling()
         self._prompter = Prompter(model_options(config, model), config, thinking=config.thinking)
+        self._reported: set[str] = set()  # notes
         self.ordered, self.limit, self.requests_per_row = config.keep_order, config.limit, config.n
         # Fewer under a deadline, since every row in flight is still finished after it.
         self.default_inflight = (
@@ -121,6 +127,7 @@ class _GenerateJob(Job):
     async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
         config, data = self._config, row.record.load()
         conversation, forcing = self._conversation(data), read_forcing(data, self._prompter)
+        self._report_unused(row, conversation.unused)
         context = min(endpoint.context, config.max_seq_len or endpoint.context)
 
         async def sample(number: int) -> list[Stretch]:
@@ -141,13 +148,24 @@ class _GenerateJob(Job):
 
     def _conversation(self, data: dict[str, Any]) -> Chat | Tokens:
         """Messages win over ids here: only they let the template close and open turns."""
+        parse = partial(parse_row, data, self._config, need_answer=False)
         try:
             use_ids = self._config.input_ids_column is not None
-            return parse_row(data, self._config, need_answer=False, use_ids=use_ids)
+            parsed = parse(native=self._prompter.native_names, use_ids=use_ids)
         except RowError as error:
             if error.reason != "empty":
                 raise
-            return parse_row(data, self._config, need_answer=False)
+            parsed = parse()
+        assert not isinstance(parsed, Text)
+        return parsed
+
+    def _report_unused(self, row: Row, paths: Sequence[str]) -> None:
+        """Once for each field. The output has a mask of its own."""
+        paths = [p for p in paths if p not in FORCING_COLUMNS and not is_about_the_mask(p)]
+        for note in set(map(unused_note, paths)) - self._reported:
+            if len(self._reported) < ERRORS_SHOWN and not is_dismissed(note, self._config.dismiss):
+                self._reported.add(note)
+                log(f"warning: {row.place}: {meaning(note)}. {remedy(note)}")
 
     def _completer(self, endpoint: Endpoint, seed: int | None) -> Complete:
         seeds = itertools.repeat(None) if seed is None else itertools.count(seed, _SEED_STRIDE)

@@ -40,7 +40,6 @@ class RowLoop(Workload[Endpoint, Row]):
         """`is_killer` tells the rows that killed a server in an earlier run."""
         self.pool = ServerPool(endpoints, self)
         self._answer, self._save, self._is_killer = answer, save, is_killer
-        self._killers: set[int] = set()  # by index
         self._max_inflight, self._ordered, self._deadline = max_inflight, ordered, deadline
         self._most_waiting = WAITING_PER_ROW * max_inflight * len(endpoints)
         self._unsaved: deque[int] = deque()  # rows' indexes, in input order
@@ -65,10 +64,10 @@ class RowLoop(Workload[Endpoint, Row]):
         return len(self._waiting) < self._most_waiting and self._waiting_bytes < WAITING_BYTES
 
     def is_known_killer(self, work: Row, error: EngineDownError) -> bool:
-        return work.index in self._killers
+        return self._is_killer(work)
 
     def starts_alone(self, work: Row) -> bool:
-        return work.index in self._killers
+        return self._is_killer(work)
 
     async def restart(self, server: Endpoint) -> None:
         await server.server.restart(min(server.client.timeout, COMEBACK_SECONDS))
@@ -94,7 +93,6 @@ class RowLoop(Workload[Endpoint, Row]):
         last = []
         for row in rows:
             if self._is_killer(row):
-                self._killers.add(row.index)
                 last.append(row)
             else:
                 yield row

@@ -66,13 +66,15 @@ class RewriteOptions(SamplingOptions):
 class RegenerateOptions(RewriteOptions):
     help_group = "Sampling"
 
+    seed: Annotated[int, Field(ge=0, lt=2**62)] | None = None
+    """Chooses a --sample or --token-budget (default: 0). With --regenerate, as for `generate`."""
     regenerate: bool = False
     """First rewrite the assistant turns with the model, as `hsdump generate` does."""
 
     @model_validator(mode="after")
     def _flags_have_an_effect(self) -> Self:
         for name, setting in RewriteOptions.model_fields.items():
-            if getattr(self, name) != setting.default and not self.regenerate:
+            if getattr(self, name) != setting.default and not self.regenerate and name != "seed":
                 raise ValueError(f"{flag(name)} has no effect without --regenerate")
         return self
 

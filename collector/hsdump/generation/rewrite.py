@@ -1,18 +1,16 @@
 """One sample of one conversation: its assistant turns, written anew and in order."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
 from hsdump.generation.forced import Complete, Forcing, Reply, sample_reply
 from hsdump.generation.prompts import Parts, Prompter, split_chain
 from hsdump.generation.rows import Sample
-from hsdump.inputs.conversation import Chat, RowError, Tokens
+from hsdump.inputs.conversation import RESULT_ROLES, Chat, Message, RowError, Tokens
 from hsdump.tokens.tokenized import shared_length
 
-Message = dict[str, Any]
 _CONTEXT_TOKENS = 8  # enough for a decoder to know whether a word begins
 
 
@@ -66,7 +64,7 @@ class Rewriter:
         for turn, (lead, recorded_call) in enumerate(turns):
             history += lead
             own = forcing if turn == len(turns) - 1 else Forcing()
-            text = prompter.prompt_text(Chat(history, chat.tools))
+            text = prompter.prompt_text(replace(chat, messages=history))
             prompt = prompter.ids_of_prompt(text + own.prefix)
             added = prompter.continuation(stretches[-1].input_ids, prompt) if stretches else None
             sent = prompt if added is None else stretches[-1].input_ids + added
@@ -145,7 +143,7 @@ def _turns(messages: list[Message]) -> list[tuple[list[Message], list[Message]]]
     lead: list[Message] = []
     for run, following in zip(runs, [*runs[1:], []], strict=True):
         if run[0]["role"] == "assistant" and _asks(lead):
-            has_result = bool(following) and following[0]["role"] == "tool"
+            has_result = bool(following) and following[0]["role"] in RESULT_ROLES
             turns.append((lead, run if has_result else []))
             lead = []
         else:
@@ -158,7 +156,7 @@ def _turns(messages: list[Message]) -> list[tuple[list[Message], list[Message]]]
 
 
 def _asks(messages: list[Message]) -> bool:
-    return any(message["role"] in ("user", "tool") for message in messages)
+    return any(message["role"] in ("user", *RESULT_ROLES) for message in messages)
 
 
 def _message(parts: Parts) -> Message:

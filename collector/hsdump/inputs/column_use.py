@@ -6,12 +6,12 @@ from typing import Any
 from hsdump.core.errors import HsdumpError
 from hsdump.core.options import flag
 from hsdump.core.terminal import log
-from hsdump.inputs.forms.base import Columns
+from hsdump.inputs.fields import Fields
 
 
 def columns_found(data: dict[str, Any], flags: Mapping[str, str]) -> list[str]:
     """The flags whose column has a value in this row."""
-    columns = Columns(data) if flags else None
+    columns = Fields(data) if flags else None
     return [name for name, column in flags.items() if columns and columns.get(column) is not None]
 
 

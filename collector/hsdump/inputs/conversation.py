@@ -1,11 +1,20 @@
-"""What a row becomes: a chat, given tokens, or an error that costs only that row."""
+"""What a row becomes: a chat, plain text, given tokens, or an error that costs only that row."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-_SKIPPED = frozenset({"too_short", "too_long", "no_assistant"})
+Message = dict[str, Any]
+
+RESULT_ROLES = ("tool", "environment")  # the second only under a template that has it
+_SKIPPED = frozenset({"too_short", "too_long", "no_assistant", "duplicate"})
+_COMMON_KEYS = frozenset(
+    {"role", "content", "name", "tool_call_id", "reasoning_content", "tool_calls"}
+    | {"weight", "untrained"}
+)
+_BARE_WORD = re.compile(r"[\w.-]*")
 
 
 class RowError(Exception):
@@ -26,30 +35,74 @@ class RowError(Exception):
 
 
 @dataclass(frozen=True)
-class Chat:
-    """OpenAI-style turns. `content` is always a string, and no value is null.
-
-    Reasoning is under `reasoning_content`. A call's `arguments` are an object, unless they were
-    given as a string that holds no JSON object. An answer with `weight` 0 is not to be trained.
-    """
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
+class _Parsed:
+    # The row's fields that could change the text or the mask, and are not used.
+    unused: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Chat(_Parsed):
+    """OpenAI-style turns. `content` is always a string, and no value is null.
+
+    Reasoning is under `reasoning_content`. A call's `arguments` are an object, unless they were
+    given as a string that holds no object. An answer with `weight` 0 is not to be trained, nor are
+    the ranges of its content under `untrained`. Any other key is one that the template reads.
+    """
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # for the template
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only roles and texts: no tools, results, reasoning or flags."""
+        return not self.tools and all(
+            len(message) == 2 and message["role"] != "tool" and "think>" not in message["content"]
+            for message in self.messages
+        )
+
+
+@dataclass(frozen=True)
+class Text(_Parsed):
+    """A row that needs no template."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Tokens(_Parsed):
     """A row that came tokenized."""
 
     input_ids: np.ndarray  # int32 [T]
     loss_mask: np.ndarray | None  # uint8 [T]; None where the row has no mask
 
 
-def is_answer(message: dict[str, Any]) -> bool:
-    """Whether this is an assistant turn with text or a tool call."""
+Parsed = Chat | Text | Tokens
+
+
+def native_keys(message: Message) -> list[str]:
+    """The turn's fields that are its template's own."""
+    return [key for key in message if key not in _COMMON_KEYS]
+
+
+def native_texts(message: Message) -> list[str]:
+    """The native keys whose values are there to be printed. Templates compare a bare word."""
+    texts = (key for key in native_keys(message) if isinstance(message[key], str))
+    return [key for key in texts if not _BARE_WORD.fullmatch(message[key].strip())]
+
+
+def is_answer(message: Message) -> bool:
+    """Whether this is an assistant turn that holds anything."""
     return message["role"] == "assistant" and bool(
-        message["content"].strip() or message.get("tool_calls")
+        message["content"].strip()
+        or message.get("tool_calls")
+        or message.get("reasoning_content")
+        or native_texts(message)
     )
+
+
+def trained_turns(messages: list[Message]) -> list[int]:
+    return [turn for turn, m in enumerate(messages) if is_answer(m) and m.get("weight") != 0]
 
 
 def unsupported(detail: str) -> RowError:

@@ -1,30 +1,49 @@
-"""One local file. Its first bytes decide how it is read, whatever its name."""
+"""One local file. Its first bytes decide how it is read, and only a table needs its name."""
 
-from collections.abc import Iterator
+import contextlib
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from hsdump.core.errors import UsageError
 from hsdump.inputs.json_rows import split_rows
 from hsdump.inputs.records import Payload
-from hsdump.inputs.text_stream import read_text
+from hsdump.inputs.table_rows import table_rows
+from hsdump.inputs.text_stream import StreamDamage, read_text
+
+_TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
 
 
 def file_fingerprint(path: Path) -> str:
     """Checks that the file can be read, so that a wrong name stops a job before it starts."""
     _magic(path)
+    return file_stamp(path)
+
+
+def file_stamp(path: Path) -> str:
+    """Changes when the content may have."""
     stat = path.stat()
     return f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}"
 
 
-def file_rows(path: Path) -> Iterator[Payload]:
+def file_rows(path: Path, columns: Collection[str]) -> Iterator[Payload]:
+    """A table's header is the line that has some of these `columns`."""
     magic = _magic(path)
     if not magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        if _TABLE_NAME.search(path.name) and not _starts_as_json(read_text(path, magic)):
+            return table_rows(read_text(path, magic), str(path), columns)
         return split_rows(read_text(path, magic))
     from hsdump.inputs.arrow_rows import ipc_rows, parquet_rows
 
     if magic.startswith(b"PAR1"):
         return parquet_rows(path)
     return ipc_rows(path, is_stream=not magic.startswith(b"ARROW1"))
+
+
+def _starts_as_json(chunks: Iterator[str]) -> bool:
+    with contextlib.suppress(StreamDamage):
+        return bool(re.match(r'\s*(\[\s*)?\{\s*"', next(chunks, "")))
+    return False
 
 
 def _magic(path: Path) -> bytes:
@@ -36,7 +55,7 @@ def _magic(path: Path) -> bytes:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if magic.startswith(b"PK\x03\x04"):
-        raise UsageError(f"{path} is a zip archive; unpack it and name the files in it")
+        raise UsageError(f"{path} is a zip archive; unpack it, or save a workbook as CSV")
     if magic.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is only a Git LFS pointer; fetch the data with `git lfs pull`")
     return magic

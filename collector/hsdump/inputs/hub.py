@@ -1,7 +1,7 @@
 """Hugging Face datasets: by name, as a folder with a dataset card, or from `save_to_disk`."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,21 @@ from typing import Any
 import xxhash
 
 from hsdump.core.errors import UsageError
-from hsdump.inputs.files import file_fingerprint, file_rows
+from hsdump.inputs.files import file_fingerprint, file_stamp
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.records import Payload
 
-Opened = tuple[str, Callable[[], Iterator[Payload]]]  # a fingerprint, and a way to get the rows
+Opened = tuple[str, list[Path]]  # a fingerprint, and the files that hold the rows
 
 _CARD_WITH_CONFIGS = re.compile(rb"---\s*\n(?:(?!---).*\n)*?configs:")
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|lz4)\b")
+# The formats that hsdump reads itself, unless the card sets one of these.
+_PARSING_KEYS = {
+    "json": ("field",),
+    "csv": ("names", "column_names", "encoding", "escapechar", "quoting", "comment"),
+    "parquet": (),
+    "arrow": (),
+}
+_MOST_COLUMNS = 256
 
 
 def is_dataset_folder(folder: Path) -> bool:
@@ -58,23 +65,40 @@ def _open_named(name: str, options: InputOptions) -> Opened:
 
     # A bare folder name such as "json" or "text" would be taken for one of the library's loaders.
     path = str(Path(name).resolve()) if Path(name).is_dir() else name
-    builder = datasets.load_dataset_builder(
-        path, options.dataset_config, revision=options.dataset_revision
+    load = partial(
+        datasets.load_dataset_builder,
+        path,
+        options.dataset_config,
+        revision=options.dataset_revision,
     )
+    builder = load()
     splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
     split = _choose_split(name, splits, options.dataset_split) if splits else options.dataset_split
     files = list(splits.get(split or "", ()))
-    if (
-        not files
-        or builder.name not in ("json", "parquet", "arrow")
-        or getattr(builder.config, "field", None)
-        or any(_ARCHIVE.search(Path(file).name) for file in files)
-    ):
-        builder.download_and_prepare()
-        return _from_dataset(builder.as_dataset(split or "train"))
-    # Read these ourselves: converted to one table, a broken row would fail the whole dataset.
-    paths = [Path(file) for file in datasets.DownloadManager().download(files)]
-    return _fingerprint(paths), partial(_rows_of_files, paths)
+    manager = datasets.DownloadManager()
+    paths = [Path(file) for file in manager.download(files)]
+    if paths and not _needs_the_library(builder, paths):
+        # Converted to one table, a broken row would fail them all, and "0042" become a number.
+        return _of_files(paths)
+    # The library's cache tells local datasets apart only by their folders' names and cards.
+    own: dict[str, Any] = {}
+    if paths and Path(name).is_dir():
+        cache = Path(datasets.config.HF_DATASETS_CACHE)
+        own["cache_dir"] = str(cache / _hash(map(file_stamp, paths)))
+    if builder.name == "csv":
+        own |= {"converters": dict.fromkeys(range(_MOST_COLUMNS), str), "na_filter": False}
+    builder = load(**own)
+    builder.download_and_prepare()
+    return _from_dataset(builder.as_dataset(split or "train"))
+
+
+def _needs_the_library(builder: Any, paths: list[Path]) -> bool:
+    """Other formats do, as do archives, and cards that say how to parse the files."""
+    return (
+        builder.name not in _PARSING_KEYS
+        or any(getattr(builder.config, key, None) for key in _PARSING_KEYS[builder.name])
+        or any(_ARCHIVE.search(path.name) for path in paths)
+    )
 
 
 def _choose_split(name: str, splits: Collection[str], wanted: str | None) -> str:
@@ -88,16 +112,13 @@ def _choose_split(name: str, splits: Collection[str], wanted: str | None) -> str
     return wanted or "train"
 
 
-def _fingerprint(paths: list[Path]) -> str:
-    text = "\n".join(map(file_fingerprint, paths))
-    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogateescape"))
+def _hash(stamps: Iterable[str]) -> str:
+    return xxhash.xxh3_128_hexdigest("\n".join(stamps).encode(errors="surrogateescape"))
 
 
 def _from_dataset(dataset: Any) -> Opened:
-    paths = [Path(file["filename"]) for file in dataset.cache_files]
-    return _fingerprint(paths), partial(_rows_of_files, paths)
+    return _of_files([Path(file["filename"]) for file in dataset.cache_files])
 
 
-def _rows_of_files(paths: list[Path]) -> Iterator[Payload]:
-    for path in paths:
-        yield from file_rows(path)
+def _of_files(paths: list[Path]) -> Opened:
+    return _hash(map(file_fingerprint, paths)), paths

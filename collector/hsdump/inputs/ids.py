@@ -50,30 +50,36 @@ class Ids:
     """The ids of the rows read so far."""
 
     def __init__(
-        self, connection: sqlite3.Connection, planned: Iterable[tuple[str, int, bytes]] = ()
+        self,
+        connection: sqlite3.Connection,
+        planned: Iterable[tuple[str, int, bytes]] = (),
+        table: str = "ids",
     ) -> None:
         """`planned` has the id, index and token hash of each conversation of a plan."""
-        self._run = connection.cursor().execute
+        self._run, self._table = connection.cursor().execute, table
         self._run(
-            "CREATE TABLE ids (key PRIMARY KEY, source, row, planned_index, token_hash, repeats) "
-            "WITHOUT ROWID"
+            f"CREATE TABLE {table} (key PRIMARY KEY, source, row, planned_index, token_hash, "
+            "repeats) WITHOUT ROWID"
         )
         connection.executemany(
-            "INSERT INTO ids VALUES (?, NULL, NULL, ?, ?, 0)",
+            f"INSERT OR IGNORE INTO {table} VALUES (?, NULL, NULL, ?, ?, 0)",
             ((_key(name), index, token_hash) for name, index, token_hash in planned),
         )
 
     def take(self, name: str, source: int, row: int) -> Holder | None:
         """Give the id to this row, unless an earlier row has it. Return who had it before."""
         key = _key(name)
-        insert = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?, NULL, NULL, 0)"
+        insert = f"INSERT OR IGNORE INTO {self._table} VALUES (?, ?, ?, NULL, NULL, 0)"
         if self._run(insert, (key, source, row)).rowcount:
             return None
-        select = "SELECT source, row, planned_index, token_hash FROM ids WHERE key=?"
-        holder = Holder(*self._run(select, (key,)).fetchone())
-        if holder.row is None:
-            self._run("UPDATE ids SET source=?, row=? WHERE key=?", (source, row, key))
+        if (holder := self.holder(name)) and holder.row is None:
+            self._run(f"UPDATE {self._table} SET source=?, row=? WHERE key=?", (source, row, key))
         return holder
+
+    def holder(self, name: str) -> Holder | None:
+        select = f"SELECT source, row, planned_index, token_hash FROM {self._table} WHERE key=?"
+        found = self._run(select, (_key(name),)).fetchone()
+        return Holder(*found) if found else None
 
     def take_numbered(
         self, stem: str, source: int, row: int, first_number: int = 1
@@ -81,8 +87,8 @@ class Ids:
         """Take the first of `stem`, `stem-1`, `stem-2`... that no earlier row has."""
         name, key = stem, (_key(stem),)
         while (holder := self.take(name, source, row)) and holder.row is not None:
-            self._run("UPDATE ids SET repeats=repeats+1 WHERE key=?", key)
-            (repeats,) = self._run("SELECT repeats FROM ids WHERE key=?", key).fetchone()
+            self._run(f"UPDATE {self._table} SET repeats=repeats+1 WHERE key=?", key)
+            (repeats,) = self._run(f"SELECT repeats FROM {self._table} WHERE key=?", key).fetchone()
             name = f"{stem}-{first_number + repeats - 1}"
         return name, holder
 

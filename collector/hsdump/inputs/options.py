@@ -1,4 +1,6 @@
-from pydantic import PositiveInt
+from typing import Self
+
+from pydantic import PositiveInt, model_validator
 
 from hsdump.core.options import Names, Options
 
@@ -19,17 +21,29 @@ class InputOptions(Options):
     messages_column: str | None = None
     """The column that lists the turns. Default: messages, conversations or conversation."""
     prompt_column: str | None = None
-    """The column of user texts. Default: prompt or instruction."""
+    """The column of user texts. Default: prompt, instruction or input."""
     response_column: str | None = None
     """The column of answers. Default: response, completion or output."""
     system_column: str | None = None
     """The column of system prompts. Default: system or system_prompt."""
     tools_column: str | None = None
-    """The column of tool lists. Default: tools or functions."""
+    """The column of tool lists. Default: tools, functions or tool_defs."""
     input_ids_column: str | None = None
     """The column of token ids. Default: input_ids."""
     loss_mask_column: str | None = None
-    """The column of masks for the token ids. Default: loss_mask."""
+    """The column of masks for the token ids. Default: loss_mask, or else labels."""
+    text_column: str | None = None
+    """The column of plain text, which gets no template and is all trained. Default: text."""
+
+    @property
+    def names_turns(self) -> bool:
+        return bool(self.messages_column or self.prompt_column or self.response_column)
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if self.text_column and (self.names_turns or self.input_ids_column):
+            raise ValueError("--text-column is the whole row: drop the flags of turns and tokens")
+        return self
 
     def column_flags(self) -> dict[str, str | None]:
         return {name: value for name, value in self if name.endswith("_column")}
@@ -45,4 +59,6 @@ class RowOptions(Options):
     limit: PositiveInt | None = None
     """Take only the first N input rows, as a trial."""
     strict: bool = False
-    """Exit with 1 when any row is invalid, or when a column flag matches no row."""
+    """Exit with 1 when a row is invalid or holds something unused, or a column flag fits no row."""
+    dismiss: Names = []
+    """Do not report this unused field, or this note. Repeatable; * stands for any text."""

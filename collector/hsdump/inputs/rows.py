@@ -2,21 +2,30 @@
 
 import json
 import reprlib
+from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
-from hsdump.inputs.conversation import Chat, RowError, Tokens, is_answer
-from hsdump.inputs.forms.base import Columns, ranked_forms
+from hsdump.inputs.conversation import Chat, Parsed, RowError, Text, Tokens, is_answer, unsupported
+from hsdump.inputs.fields import Fields, check_unicode, truth, unpacked
+from hsdump.inputs.forms.base import ANSWER_COLUMNS, ROW_FORMS, Columns, Turns, ranked_forms
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.turns import (
-    read_tools,
-    refuse_media,
-    text_turn,
-)
+from hsdump.inputs.tools import drop_filler, read_tools
+from hsdump.inputs.unused import unused_fields
+
+_ID_COLUMNS = ("conversation_id", "uuid", "id")
+
+
+def known_columns(options: InputOptions | None = None) -> frozenset[str]:
+    """The names by which a table's header can be told, in lower case."""
+    named = options.named_columns.values() if options else ()
+    usual = (name for form in ranked_forms() for name in form.columns)
+    return frozenset({*usual, *ANSWER_COLUMNS, *_ID_COLUMNS, *(n.strip().lower() for n in named)})
 
 
 def row_id(data: dict[str, Any], options: InputOptions) -> str | None:
-    columns = Columns(data)
-    names = [options.id_column] if options.id_column else ["conversation_id", "uuid", "id"]
+    columns = Fields(data)
+    names = [options.id_column] if options.id_column else _ID_COLUMNS
     value = next((value for value in map(columns.get, names) if value is not None), None)
     if value is None:
         return None
@@ -30,29 +39,85 @@ def parse_row(
     data: dict[str, Any],
     options: InputOptions,
     *,
+    native: Container[str] = (),
     need_answer: bool = True,
     use_ids: bool = True,
-) -> Chat | Tokens:
-    """Given token ids win over messages, unless `use_ids` is off. Raises RowError."""
-    columns = Columns(data)
-    forms = (form for form in ranked_forms() if use_ids or not form.is_tokenized)
-    readings = (form.read(columns, options) for form in forms)
-    messages = next((found for found in readings if found is not None), None)
-    if isinstance(messages, Tokens):
-        return messages
-    if not messages:
+) -> Parsed:
+    """Given token ids win over messages, unless `use_ids` is off. Raises RowError.
+
+    `native` has the names that the chat template looks for in a turn.
+    """
+    columns = Columns(data, native, need_answer)
+    forms = [ROW_FORMS["text"]] if options.text_column else ranked_forms()
+    readings = (form.read(columns, options) for form in forms if use_ids or not form.is_tokenized)
+    found = next((each for each in readings if each is not None), None)
+    if isinstance(found, Tokens):
+        return found
+    if not found or (isinstance(found, Text) and not need_answer):
         raise RowError(
             "empty",
             f"no turns or tokens in the columns {reprlib.repr(list(data))}; name the right ones "
-            "with --messages-column, or --prompt-column and --response-column",
+            "with --messages-column, or --prompt-column and --response-column"
+            + ", or --text-column"
+            * need_answer,
         )
-    refuse_media(columns.found, "the row")
-    system = columns.get(options.system_column, "system", "system_prompt")
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, text_turn("system", system))
-    if need_answer and not any(map(is_answer, messages)):
+    columns.refuse_media("the row")
+    if options.id_column:
+        columns.take(options.id_column)
+    if isinstance(found, Text):
+        return replace(found, unused=_unused(columns, found.text))
+    chat = _chat(found, columns, options)
+    if need_answer and not any(map(is_answer, chat.messages)):
+        others = f", or --response-column name one of {list(chat.unused)}" if chat.unused else ""
         raise RowError(
             "no_assistant",
-            "no assistant turn has text or a tool call; `hsdump generate` can write the answers",
+            "no assistant turn has text or a tool call; `hsdump generate` can write the answers"
+            + others,
         )
-    return Chat(messages, read_tools(columns.get(options.tools_column, "tools", "functions")))
+    return chat
+
+
+def _chat(messages: Turns, columns: Columns, options: InputOptions) -> Chat:
+    system = options.system_column, "system", "system_prompt"
+    if messages[0]["role"] != "system" and columns.get(*system):
+        messages = columns.reader.said("system", columns.take(*system)) + messages
+    if tools := read_tools(_given_tools(columns, options)):
+        drop_filler(tools, messages)
+    settings = _settings(columns)
+    return Chat(messages, tools, settings, unused=_unused(columns, [messages, tools]))
+
+
+def _given_tools(columns: Columns, options: InputOptions) -> Any:
+    given = unpacked(columns.take(options.tools_column, "tools", "functions", "tool_defs"))
+    if given or options.tools_column or "metadata" not in columns.left:
+        return given
+    metadata = Fields(columns.left["metadata"])
+    given = unpacked(metadata.get("tools"))
+    # Metadata may also just list the names of tools.
+    if not isinstance(given, list) or not all(Fields(tool).found for tool in given):
+        return None
+    metadata.take("tools")
+    columns.left["metadata"] = metadata.left
+    return given
+
+
+def _settings(columns: Columns) -> dict[str, Any]:
+    given = unpacked(columns.take("chat_template_kwargs")) or {}
+    if not isinstance(given, dict):
+        raise unsupported(f"chat_template_kwargs is {reprlib.repr(given)}; give an object")
+    settings = {k: v for k, v in (columns.reader.settings | given).items() if v is not None}
+    own = {
+        "reasoning_effort": columns.get("reasoning_effort") or None,
+        "enable_thinking": truth(columns.get("enable_thinking")),
+    }
+    for name, value in own.items():
+        if value is not None and settings.setdefault(name, value) == value:
+            columns.take(name)
+    check_unicode(settings, "a setting of the template")
+    return settings
+
+
+def _unused(columns: Columns, used: Any) -> tuple[str, ...]:
+    leftovers = columns.reader.leftovers
+    found = unused_fields([*columns.left.items(), *leftovers.spare], used)
+    return tuple(sorted({*found, *leftovers.unused}))

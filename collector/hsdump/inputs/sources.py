@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +14,11 @@ from hsdump.inputs import hub
 from hsdump.inputs.files import file_fingerprint, file_rows
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.records import Payload, Record
+from hsdump.inputs.rows import known_columns
 
 _DATA_FILE = re.compile(
-    r"\.(jsonl?|ndjson|jsonlines)(\.(gz|gzip|zst|zstd|bz2|xz))?$|\.(parquet|pq|arrow|feather)$",
+    r"\.(jsonl?|ndjson|jsonlines|[ct]sv)(\.(gz|gzip|zst|zstd|bz2|xz))?$"
+    r"|\.(parquet|pq|arrow|feather)$",
     re.IGNORECASE,
 )
 _METADATA = re.compile(
@@ -30,15 +32,21 @@ class Source:
     name: str  # as the user would recognise it
     fingerprint: str  # changes when the content may have
     _rows: Callable[[], Iterator[Payload]]
+    input: int = 0  # which --input-file it came from
+
+    @property
+    def path(self) -> str:
+        """The same from any working folder."""
+        return os.path.abspath(self.name) if os.path.exists(self.name) else self.name
 
     def records(self) -> Iterator[Record]:
         return (Record(row, payload) for row, payload in enumerate(self._rows()))
 
 
-def file_source(path: str | Path) -> Source:
+def file_source(path: str | Path, options: InputOptions | None = None) -> Source:
     name = os.fsencode(path).decode(errors="backslashreplace")
     fingerprint = os.fsencode(file_fingerprint(Path(path))).decode(errors="backslashreplace")
-    return Source(name, fingerprint, partial(file_rows, Path(path)))
+    return Source(name, fingerprint, partial(file_rows, Path(path), known_columns(options)))
 
 
 def read_records(path: str | Path) -> Iterator[Record]:
@@ -49,9 +57,9 @@ def read_records(path: str | Path) -> Iterator[Record]:
 def find_sources(options: InputOptions) -> list[Source]:
     """In the order given, and by name within a folder or glob. Each file comes once."""
     sources: dict[str, Source] = {}
-    for name in options.input_file:
+    for number, name in enumerate(options.input_file):
         for source in _expand(os.path.expanduser(name), options):
-            sources.setdefault(source.fingerprint, source)
+            sources.setdefault(source.fingerprint, replace(source, input=number))
     if not sources:
         raise UsageError("--input-file is required")
     if _chooses_part(options) and all(os.path.isfile(each.name) for each in sources.values()):
@@ -70,7 +78,7 @@ def _expand(name: str, options: InputOptions) -> list[Source]:
     if os.path.isdir(name):
         return _folder(name, options)
     if os.path.lexists(name):
-        return [file_source(name)]
+        return [file_source(name, options)]
     if any(mark in name for mark in "*?["):
         return _glob(name, options)
     if _HUB_NAME.fullmatch(name) and not _DATA_FILE.search(name):
@@ -79,7 +87,9 @@ def _expand(name: str, options: InputOptions) -> list[Source]:
 
 
 def _dataset(name: str, options: InputOptions) -> Source:
-    return Source(name, *hub.open_dataset(name, options))
+    fingerprint, paths = hub.open_dataset(name, options)
+    columns = known_columns(options)
+    return Source(name, fingerprint, lambda: (r for p in paths for r in file_rows(p, columns)))
 
 
 def _glob(pattern: str, options: InputOptions) -> list[Source]:
@@ -87,7 +97,7 @@ def _glob(pattern: str, options: InputOptions) -> list[Source]:
     for name in sorted(glob.glob(pattern, recursive=True)):
         if not os.path.isdir(name):
             if not _METADATA.fullmatch(os.path.basename(name)):
-                sources.append(file_source(name))
+                sources.append(file_source(name, options))
         elif "**" not in pattern:  # `**` has already matched the files inside
             sources += _folder(name, options, may_be_empty=True)
     if not sources:
@@ -104,11 +114,11 @@ def _folder(name: str, options: InputOptions, *, may_be_empty: bool = False) -> 
         if path.is_dir():
             sources.append(_dataset(str(path), options))
         elif _DATA_FILE.search(path.name):
-            sources.append(file_source(path))
+            sources.append(file_source(path, options))
         else:
             others.append(str(path))
     if not sources and not may_be_empty:
-        raise UsageError(f"{name} holds no .jsonl, .json, .parquet or .arrow file; name the files")
+        raise UsageError(f"{name} holds no JSON, CSV, TSV, Parquet or Arrow file; name the files")
     if others:
         log(f"Passed over {len(others)} file(s) not named as data, such as {printable(others[0])}")
     return sources

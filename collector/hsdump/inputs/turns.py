@@ -1,196 +1,193 @@
-"""From the many ways to write turns and tools to the one that `Chat` holds."""
+"""From the many ways to write turns to the one that `Chat` holds."""
 
-import json
-import math
-import re
 import reprlib
+from collections.abc import Container
 from itertools import zip_longest
 from typing import Any
 
-from hsdump.inputs.conversation import RowError, unsupported
-from hsdump.inputs.records import parse_json
+from hsdump.inputs.content import Content, Leftovers
+from hsdump.inputs.conversation import Message, RowError, is_answer, unsupported
+from hsdump.inputs.fields import Fields, check_unicode, unpacked
+from hsdump.inputs.tools import read_calls
+from hsdump.inputs.train_flags import take_flags, take_ranges
+from hsdump.inputs.unused import is_metadata
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
-    "system": "system",
-    "tool": "tool",
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "observation", "tool_response", "function", "ipython"), "tool"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+# Turns that are pieces of one answer, and the field of it that each one fills.
+_PIECES = {
+    "assistant_analysis": "reasoning_content",
+    "assistant_final": "content",
+    "function_call": "tool_calls",
+    "tool_call": "tool_calls",
+}
+_EFFORT, _ENVIRONMENT = "assistant_reasoning_effort", "environment"
+_KNOWN_ROLES = {*_ROLES, *_PIECES, _EFFORT, _ENVIRONMENT}
+_TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
-_PLAIN_KEYS = frozenset({"role", "content", "from", "value"})
-_TURN_KEYS = _PLAIN_KEYS | {"name", "tool_call_id", "weight", *_REASONING_KEYS}
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_CALL_KEYS = ("tool_calls", "function_call")
+_OWN_KEYS = {"role", "from", "weight", "untrained", *_TEXT_KEYS, *_REASONING_KEYS, *_CALL_KEYS}
+_EXCHANGE = {
+    "system": ("system",),
+    "user": ("human", "user", "input"),
+    "assistant": ("assistant", "output"),
+}
 
 
-def fields(data: dict[str, Any]) -> dict[str, Any]:
-    """Keys in lower case, and no nulls. NaN is how pandas writes a null."""
-    found: dict[str, Any] = {}
-    for key, value in data.items():
-        if value is not None and not (isinstance(value, float) and math.isnan(value)):
-            name = key.strip().lower()
-            if name == key or name not in found:
-                found[name] = value
-    return found
-
-
-def unpacked(value: Any) -> Any:
-    """Tables often hold a list or an object as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return parse_json(value)
-        except ValueError:
-            pass
-    return value
-
-
-def _object(value: Any) -> dict[str, Any]:
-    """The fields of a turn or a call, and none if it is not an object."""
-    if not isinstance(value, dict) and not isinstance(value := unpacked(value), dict):
-        return {}
-    return fields(value)
-
-
-def refuse_media(found: dict[str, Any], where: str) -> None:
-    for key in _MEDIA_KEYS:
-        if key in found and found[key] and found[key] is not True:
-            raise unsupported(f"{where} has {key!r}, and only text can be dumped; remove the row")
-
-
-def check_unicode(value: Any, where: str) -> None:
-    if isinstance(value, str):
-        if not value.isascii() and (match := _SURROGATE.search(value)):
-            raise unsupported(
-                f"{where} has the lone surrogate {match[0]!a}: half a character, or a byte "
-                "that is not UTF-8; mend the text, or save the file as UTF-8"
-            )
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            check_unicode(item, where)
-
-
-def read_turns(value: Any) -> list[dict[str, Any]]:
-    value = unpacked(value)
-    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
-        # `datasets` once stored a list of structs as a struct of lists.
-        value = [dict(zip(value, turn, strict=True)) for turn in zip_longest(*value.values())]
-    if not isinstance(value, list):
-        raise RowError("empty", f"the turns are {reprlib.repr(value)}; give them as a list")
-    return [read_turn(turn, f"turn {index}") for index, turn in enumerate(value)]
-
-
-def read_turn(turn: Any, where: str) -> dict[str, Any]:
-    if type(turn) is dict and len(turn) == 2:  # the usual turn, without the cost of the rest
-        name, text = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        if type(text) is str and type(name) is str and name in _ROLES:
-            check_unicode(text, where)
-            return {"role": _ROLES[name], "content": text}
-    found = _object(turn)
-    given = found.get("role", found.get("from"))
-    role = _ROLES.get(given.strip().lower()) if isinstance(given, str) else None
-    if role is None:
-        what = "no role" if given is None else f"the role {reprlib.repr(given)}"
-        raise RowError("unknown_role", f"{where} has {what}; use system, user, assistant or tool")
-    content = found.get("content", found.get("value", found.get("text", "")))
-    if role == "tool" and _is_data(content):
-        content = json.dumps(content, ensure_ascii=False)
-    message = {"role": role, "content": _text(content, where)}
-    if not found.keys() <= _PLAIN_KEYS:
-        message |= _extras(found, role, where)
-    for value in message.values():
-        check_unicode(value, where)
-    return message
-
-
-def _extras(found: dict[str, Any], role: str, where: str) -> dict[str, Any]:
-    refuse_media(found, where)
-    extras: dict[str, Any] = {
-        key: str(found[key]) for key in ("name", "tool_call_id") if found.get(key, "") != ""
-    }
-    if role == "assistant":
-        reasoning = next((found[key] for key in _REASONING_KEYS if found.get(key)), "")
-        if (reasoning := _text(reasoning, where)).strip():
-            extras["reasoning_content"] = reasoning
-        if calls := unpacked(found.get("tool_calls") or found.get("function_call")):
-            calls = calls if isinstance(calls, list) else [calls]
-            extras["tool_calls"] = [_call(call, where) for call in calls]
-        if found.get("weight") == 0:
-            extras["weight"] = 0
-    has_text = found.keys() & {"content", "value", "text"} or "tool_calls" in extras
-    if not has_text and (unknown := sorted(key for key in found.keys() - _TURN_KEYS if found[key])):
-        raise unsupported(f"{where} has {unknown[0]!r} but no 'content'; put its text there")
-    return extras
-
-
-def _is_data(content: Any) -> bool:
-    """Whether a tool's result is a JSON value of its own rather than content parts."""
-    return not isinstance(content, str) and not any(
-        isinstance(item, dict) and fields(item).keys() & {"type", *_MEDIA_KEYS}
-        for item in (content if isinstance(content, list) else [content])
+def are_turns(value: Any) -> bool:
+    """Whether a parsed text is surely a list of turns, and not an answer that is JSON."""
+    turns = map(Fields, value) if isinstance(value, list) and value else [Fields({})]
+    return all(
+        _role_name(turn) in _KNOWN_ROLES and turn.found.keys() & {*_TEXT_KEYS, *_CALL_KEYS}
+        for turn in turns
     )
 
 
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, int | float) and not isinstance(content, bool):
-        return str(content)
-    parts = content if isinstance(content, list) else [content]
-    return "\n".join(_part(part, where) for part in parts)
+def _role_name(turn: Fields) -> str | None:
+    given = turn.take(None, "role", "from")
+    return None if given is None else str(given).strip().lower()
 
 
-def _part(part: Any, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    found = fields(part) if isinstance(part, dict) else {}
-    kind = found.get("type", "text")
-    if str(kind).lower() not in _TEXT_PARTS:
-        raise unsupported(
-            f"{where} has a part of type {reprlib.repr(kind)}, and only text can be dumped; "
-            "remove the row"
-        )
-    refuse_media(found, where)
-    if not isinstance(found.get("text"), str):
-        raise unsupported(f"{where} has {reprlib.repr(part)} in place of text; give a string")
-    return found["text"]
+class TurnReader:
+    """Reads one row's turns, and keeps what they hold beside."""
+
+    def __init__(self, native: Container[str]) -> None:
+        """`native` has the names of the fields and roles that the template looks for."""
+        self._native = native
+        self.leftovers = Leftovers()
+        self.settings: dict[str, Any] = {}  # for the template
+
+    def turns(self, value: Any) -> list[Message]:
+        value = unpacked(value)
+        if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+            # `datasets` once stored a list of structs as a struct of lists.
+            value = [dict(zip(value, turn, strict=True)) for turn in zip_longest(*value.values())]
+        if not isinstance(value, list):
+            raise RowError("empty", f"the turns are {reprlib.repr(value)}; give them as a list")
+        messages: list[Message] = []
+        for index, turn in enumerate(value):
+            self._add(messages, turn, f"turn {index}")
+        return messages
+
+    def said(self, role: str, content: Any) -> list[Message]:
+        """The turn of a column or an exchange, after any results among its parts."""
+        messages: list[Message] = []
+        self._add(messages, {"role": role, "content": content}, f"the {role} text")
+        return messages
+
+    def _add(self, messages: list[Message], given: Any, where: str) -> None:
+        if type(given) is dict and len(given) == 2:  # the usual turn, without the cost of the rest
+            name = given.get("role", given.get("from"))
+            text = given.get("content", given.get("value"))
+            if type(text) is str and type(name) is str and name in _ROLES:
+                check_unicode(text, where)
+                messages.append({"role": _ROLES[name], "content": text})
+                return
+        turn = Fields(given)
+        turn.refuse_media(where)
+        name = _role_name(turn)
+        if name is None:
+            messages += self._exchange(turn, where)
+        elif name == _EFFORT:
+            self.settings["reasoning_effort"] = turn.take(None, *_TEXT_KEYS)
+        elif name in _PIECES:
+            self._add_piece(messages, turn, _PIECES[name], where)
+        elif name in _ROLES:
+            messages += self._turn(turn, _ROLES[name], where)
+        elif name == _ENVIRONMENT:
+            *results, last = self._turn(turn, "tool", where)
+            messages += [*results, last | {"role": name} if name in self._native else last]
+        else:
+            raise _unknown_role(where, f"the role {reprlib.repr(name)}")
+        self.leftovers.add("turn", turn)
+
+    def _exchange(self, turn: Fields, where: str) -> list[Message]:
+        texts = {role: turn.take(None, *keys) for role, keys in _EXCHANGE.items()}
+        if texts["user"] is None and texts["assistant"] is None:
+            raise _unknown_role(where, "no role")
+        if not texts["system"]:
+            del texts["system"]
+        messages = [m for r, text in texts.items() if text is not None for m in self.said(r, text)]
+        if take_flags(turn) is False and messages[-1]["role"] == "assistant":
+            messages[-1]["weight"] = 0
+        return messages
+
+    def _add_piece(self, messages: list[Message], turn: Fields, key: str, where: str) -> None:
+        """It joins the answer before it, if that has got no further and is trained alike."""
+        if (text := turn.take(None, *_TEXT_KEYS)) is not None and key not in turn.left:
+            turn.left[key] = turn.found[key] = text
+        turn.found = turn.left.copy()
+        (piece,) = self._turn(turn, "assistant", where)
+        last: Message = messages[-1] if messages else {"role": None}
+        if last["role"] == "assistant" and last.get("weight") == piece.get("weight"):
+            if key == "tool_calls" and not piece["content"] and "reasoning_content" not in piece:
+                calls = last.get(key, []) + piece.get(key, [])
+                messages[-1] = piece | last | ({key: calls} if calls else {})
+                return
+            if key == "content" and not is_answer(last | {"reasoning_content": ""}):
+                chains = [m["reasoning_content"] for m in (last, piece) if "reasoning_content" in m]
+                joined = {"reasoning_content": "\n".join(chains)} if chains else {}
+                messages[-1] = last | piece | joined
+                return
+        messages.append(piece)
+
+    def _turn(self, turn: Fields, role: str, where: str) -> list[Message]:
+        given = turn.take(None, *_TEXT_KEYS)
+        content = Content("" if given is None else given, role, where, self.leftovers)
+        message = {"role": role, "content": content.text}
+        for key in ("name", "tool_call_id"):
+            if (value := turn.take(key)) not in (None, ""):
+                message[key] = str(value)
+        before = set(turn.left)
+        if is_trained := take_flags(turn):
+            asking = sorted(before - turn.left.keys())
+            self.leftovers.unused += [f"turn.{key}" for key in asking if role != "assistant"]
+        if role == "assistant":
+            message |= self._answer(turn, content, is_trained is not False, where)
+        for key, value in list(turn.left.items()):
+            # A list or an object on an answer may hold what the model did not write.
+            fits = role != "assistant" or not isinstance(value, list | dict)
+            if fits and key in self._native and key not in _OWN_KEYS and not is_metadata(key):
+                message[key] = turn.take(key)
+        if given is None and not is_answer(message):
+            strays = [key for key in sorted(turn.left) if turn.left[key] and key not in _OWN_KEYS]
+            if strays:
+                raise unsupported(f"{where} has {strays[0]!r} but no 'content'; put its text there")
+        messages = content.results + ([] if content.results and not content.text else [message])
+        check_unicode(messages, where)
+        return messages
+
+    def _answer(self, turn: Fields, content: Content, is_trained: bool, where: str) -> Message:
+        extras: Message = {}
+        given = turn.take(None, *_REASONING_KEYS) or ""
+        chains = [Content(given, "system", where, self.leftovers).text, *content.reasoning]
+        if chains := list(dict.fromkeys(chain for chain in chains if chain.strip())):
+            extras["reasoning_content"] = "\n".join(chains)
+        calls = read_calls(turn.take(None, *_CALL_KEYS), where, self.leftovers.unused)
+        if calls := calls + [call for call in content.calls if call not in calls]:
+            extras["tool_calls"] = calls
+        text = content.text
+        untrained = sorted(content.untrained + take_ranges(turn, len(text), where))
+        if not is_trained or (untrained and not extras and _cover(untrained, text)):
+            extras["weight"] = 0
+        elif untrained:
+            extras["untrained"] = untrained
+        return extras
 
 
-def _call(call: Any, where: str) -> dict[str, Any]:
-    found = _object(call)
-    function = _object(found.get("function", found))
-    name = function.get("name")
-    if not isinstance(name, str) or not name.strip():
-        raise unsupported(f"{where} has a tool call without a function name; add it")
-    given = function.get("arguments", function.get("parameters", function.get("args", {})))
-    arguments = unpacked(given)
-    if not isinstance(arguments, dict):
-        arguments = {} if given == "" else given
-    call_id = {"id": str(found["id"])} if "id" in found else {}
-    return call_id | {"type": "function", "function": {"name": name, "arguments": arguments}}
+def _cover(ranges: list[list[int]], text: str) -> bool:
+    """Whether these sorted ranges leave only blanks."""
+    done = 0
+    for start, end in ranges:
+        if text[done:start].strip():
+            return False
+        done = max(done, end)
+    return not text[done:].strip()
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    """Key order is kept: templates print a tool as JSON."""
-    value = unpacked(value)
-    if not value:
-        return None
-    tools = []
-    for tool in map(unpacked, value if isinstance(value, list) else [value]):
-        function = unpacked(tool.get("function", tool)) if isinstance(tool, dict) else None
-        if not isinstance(function, dict):
-            raise unsupported(f"the tool {reprlib.repr(tool)} is not a JSON schema; give an object")
-        if "parameters" in function:
-            function = function | {"parameters": unpacked(function["parameters"])}
-        if "function" in tool:
-            tool = tool | {"function": function}
-        elif "name" in tool:
-            function = {key: item for key, item in function.items() if key != "type"}
-            tool = {"type": "function", "function": function}
-        tools.append(tool)
-    check_unicode(tools, "the tool list")
-    return tools
-
-
-def text_turn(role: str, content: Any) -> dict[str, Any]:
-    return read_turn({"role": role, "content": content}, f"the {role} text")
+def _unknown_role(where: str, what: str) -> RowError:
+    return RowError("unknown_role", f"{where} has {what}; use system, user, assistant or tool")

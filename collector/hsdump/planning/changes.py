@@ -18,11 +18,11 @@ class Changes:
     """A line for each difference."""
 
     settings: list[str]  # these cannot share a dump
-    columns: list[str]  # these can, but are more often the correction of a mistake
+    choices: list[str]  # these can, but are more often the correction of a mistake
 
     @property
     def lines(self) -> list[str]:
-        return self.settings + self.columns
+        return self.settings + self.choices
 
 
 def changes(
@@ -40,7 +40,14 @@ def changes(
         found.append("  the model's tokenizer has changed")
     before = plan.parts[-1].input if plan.parts else wanted
     is_same_input = before.fingerprints == wanted.fingerprints
-    return Changes(found, _lines(before.columns, wanted.columns) if is_same_input else [])
+    choices = _lines(before.columns, wanted.columns) if is_same_input else []
+    if not is_same_input and wanted.mix.keys() & {"sample", "token_budget"}:
+        choices.append("  the input has changed, and with it the draw")
+    return Changes(found, choices + mix_changes(before, wanted))
+
+
+def mix_changes(before: PlannedInput, wanted: PlannedInput) -> list[str]:
+    return _lines(before.mix, wanted.mix)
 
 
 def forget_plan(plan: Plan) -> None:

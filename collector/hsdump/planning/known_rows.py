@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hsdump.dump.plan import Plan
+from hsdump.dump.plan_part import READING
 
 
 class Outcome(NamedTuple):
@@ -26,6 +27,7 @@ class KnownRows:
     def __init__(self, connection: sqlite3.Connection, path: Path, plan: Plan) -> None:
         self._uri = f"{path.as_uri()}?immutable=1"
         self._connections = {os.getpid(): connection}
+        self.is_current = plan.parts[-1].reading == READING  # or else rows may read otherwise now
         columns = ["row_hash", *Outcome._fields]
         connection.execute(
             f"CREATE TABLE known ({', '.join(columns)}, PRIMARY KEY (row_hash)) WITHOUT ROWID"
@@ -35,7 +37,7 @@ class KnownRows:
             connection.executemany(insert, self._outcomes(table.to_pydict()))
         connection.commit()
 
-    def get(self, row_hash: bytes) -> Outcome | None:
+    def get(self, row_hash: bytes | None) -> Outcome | None:
         if (pid := os.getpid()) not in self._connections:  # a connection must not cross a fork
             self._connections[pid] = sqlite3.connect(self._uri, uri=True)
         cursor = self._connections[pid].execute("SELECT * FROM known WHERE row_hash=?", [row_hash])

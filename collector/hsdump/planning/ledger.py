@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from hsdump.dump.notes import NOTES, OTHER_FIELDS, is_dismissed
 from hsdump.dump.plan import Plan
 from hsdump.dump.plan_part import ABSENT, LEDGER_SCHEMA, PLANNED, SUPERSEDED, Tally
 from hsdump.inputs.conversation import RowError
@@ -15,6 +16,7 @@ from hsdump.planning.part_files import table_of
 from hsdump.planning.scanner import Scanned
 
 ROWS_PER_GROUP = 16384
+_MOST_NOTES = 32
 _UNSEEN, _CHANGED, _SEEN = range(3)
 _CHANGED_DETAIL = (
     "the dump has this id with other tokens or another mask, and keeps that version; give the row "
@@ -41,8 +43,18 @@ class Line(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, writer: Any, plan: Plan, ids: Ids, files: Sequence[str]) -> None:
-        self._writer, self._plan, self._ids, self._files = writer, plan, ids, files
+    def __init__(
+        self,
+        writer: Any,
+        plan: Plan,
+        files: Sequence[str],
+        dismissed: Sequence[str],
+        ids: Ids,
+        twins: Ids | None,
+    ) -> None:
+        """`twins` takes token hashes as `ids` takes ids, if duplicates are to be dropped."""
+        self._writer, self._plan, self._files, self._dismissed = writer, plan, files, dismissed
+        self._ids, self._twins = ids, twins
         self._lines: list[tuple] = []
         self._fates = np.full(plan.num_conversations, _UNSEEN, np.uint8)  # of earlier parts
         self.next_index = plan.num_conversations
@@ -50,9 +62,9 @@ class Ledger:
         self.reasons: dict[str, dict[str, Tally]] = {}
         self.notes: dict[str, Tally] = {}
 
-    def add(self, source: int, row: int, scanned: Scanned) -> tuple[int, str] | None:
+    def add(self, source: int, scanned: Scanned) -> tuple[int, str] | None:
         """Return the index and the id, if the row is a new conversation."""
-        name, outcome, holder = scanned.id, scanned.outcome, None
+        name, row, outcome, holder = scanned.name, scanned.row, scanned.outcome, None
         if name is not None:
             holder = self._ids.take(name, source, row)
         elif scanned.content_id and not outcome.reason:
@@ -63,7 +75,13 @@ class Ledger:
             index = None if error else holder.planned_index
         elif outcome.reason:
             error = RowError(outcome.reason, outcome.detail or "")
-        else:
+        if self._twins and outcome.token_hash:
+            twin = self._twins.holder(outcome.token_hash.hex())
+            if twin and index is None and not (error and error.reason == "changed"):
+                error = duplicate(self._files, twin)
+            elif not error:
+                self._twins.take(outcome.token_hash.hex(), source, row)
+        if not holder and not error:
             index, self.next_index = self.next_index, self.next_index + 1
         self._write(
             Line(
@@ -106,9 +124,7 @@ class Ledger:
             if self._fates[index] == _UNSEEN:
                 self._fates[index] = _CHANGED
                 return RowError("changed", _CHANGED_DETAIL)
-        assert holder.source is not None
-        first = f"{self._files[holder.source]} row {holder.row}"
-        return RowError("duplicate_id", f"{first} has the same id; give each row its own")
+        return duplicate_id(self._files, holder)
 
     def _write(self, line: Line) -> None:
         self.counts[line.status] += 1
@@ -116,7 +132,9 @@ class Ledger:
             _tally(self.reasons.setdefault(line.status, {}), line.reason, line)
         elif line.notes:
             for note in line.notes.split(","):
-                _tally(self.notes, note, line)
+                if not is_dismissed(note, self._dismissed):
+                    has_room = note in self.notes or note in NOTES or len(self.notes) < _MOST_NOTES
+                    _tally(self.notes, note if has_room else OTHER_FIELDS, line)
         self._lines.append(line)
         if len(self._lines) >= ROWS_PER_GROUP:
             self._flush()
@@ -124,6 +142,19 @@ class Ledger:
     def _flush(self) -> None:
         self._writer.write_table(table_of(self._lines, LEDGER_SCHEMA))
         self._lines = []
+
+
+def duplicate_id(files: Sequence[str], holder: Holder) -> RowError:
+    remedy = "give each row its own, or use --ids-per-source if each file's are unique"
+    return RowError("duplicate_id", f"{_place(files, holder)} has the same id; {remedy}")
+
+
+def duplicate(files: Sequence[str], holder: Holder) -> RowError:
+    return RowError("duplicate", f"{_place(files, holder)} has the same tokens and mask")
+
+
+def _place(files: Sequence[str], holder: Holder) -> str:
+    return "the dump" if holder.source is None else f"{files[holder.source]} row {holder.row}"
 
 
 def _tally(tallies: dict[str, Tally], key: str, line: Line) -> None:

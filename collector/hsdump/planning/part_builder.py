@@ -2,30 +2,24 @@
 
 import contextlib
 import dataclasses
-import itertools
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
-from hsdump.core.errors import HsdumpError
 from hsdump.dump import plan_part as layout
 from hsdump.dump.plan import Plan, part_folder
-from hsdump.dump.plan_part import Part, PlannedInput
+from hsdump.dump.plan_part import Part, PlannedInput, Share
 from hsdump.inputs.ids import Ids, database
-from hsdump.inputs.records import Record
 from hsdump.inputs.sources import Source
+from hsdump.planning.draw import Draw, Scan
+from hsdump.planning.id_prefixes import id_prefixes
 from hsdump.planning.known_rows import KnownRows
 from hsdump.planning.ledger import Ledger
+from hsdump.planning.options import MixOptions
 from hsdump.planning.part_files import UNITS_PER_FILE, parquet_writer, write_catalog, write_units
-from hsdump.planning.processes import Batch, scan_all
-from hsdump.planning.scanner import Scanner
+from hsdump.planning.processes import scanning
+from hsdump.planning.reading import Batch, RowReader
+from hsdump.planning.scanner import Scanned, Scanner
 from hsdump.planning.units import Entry, pack, sort_on_disk
-
-BATCH_ROWS = 64
-_BATCH_CHARS = 2**20
-_RIVAL_CHECK_SECONDS = 2
 
 
 class OvertakenError(Exception):
@@ -37,6 +31,7 @@ class PartBuilder:
     plan: Plan  # what the part adds to
     sources: Sequence[Source]
     input: PlannedInput
+    mix: MixOptions
     scanner: Scanner
     rows_per_unit: int
     share_prefixes: bool
@@ -45,34 +40,22 @@ class PartBuilder:
     def build(self, folder: Path) -> Part:
         first_index, first_unit = self.plan.num_conversations, len(self.plan.units)
         columns_seen: set[str] = set()
+        prefixes = id_prefixes(self.sources, self.plan) if self.mix.ids_per_source else {}
+        own = [prefixes[source.path] for source in self.sources if prefixes]
+        scanner = dataclasses.replace(self.scanner, id_prefixes=own)
         with contextlib.ExitStack() as stack:
-            scanner = self.scanner
-            if first_index:  # an empty plan may have been made with other settings
-                path = folder / "known.sqlite"
-                known = KnownRows(stack.enter_context(database(path)), path, self.plan)
-                # No hash stands for an encoder in Python, or for the tokenizer of an old plan.
-                has_hashes = any(part.tokenizer for part in self.plan.parts)
-                rechecks = not (has_hashes and scanner.encoder.template_hash)
-                scanner = dataclasses.replace(scanner, known=known, rechecks=rechecks)
-            ids = Ids(stack.enter_context(database(folder / "ids.sqlite")), self._planned_ids())
-            writer = parquet_writer(folder / layout.LEDGER, layout.LEDGER_SCHEMA)
-            files = [source.name for source in self.sources]
-            ledger = Ledger(stack.enter_context(writer), self.plan, ids, files)
-            scans = stack.enter_context(contextlib.closing(scan_all(scanner, self._batches())))
-            bar = stack.enter_context(
-                tqdm(desc="Planning", unit=" rows", disable=None, leave=False)
+            ledger = self._ledger(folder, stack)
+            scans, shares = self._scans(
+                self._with_known_rows(scanner, folder, stack), folder, stack
             )
 
             def new_entries() -> Iterator[Entry]:
-                for (source, records), results in scans:
-                    for record, scanned in zip(records, results, strict=True):
+                for batch, results in scans:
+                    for scanned in results:
                         columns_seen.update(scanned.columns)
-                        if new := ledger.add(source, record.row, scanned):
-                            # One more copy of a known row without an id is new, and lacks tokens.
-                            tokens = scanned.tokens or self.scanner([record])[0].tokens
-                            assert tokens
-                            yield Entry(tokens[0], *new, tokens[1])
-                    bar.update(len(records))
+                        if new := ledger.add(batch[0], scanned):
+                            ids, mask = _tokens_of(scanned, batch, scanner)
+                            yield Entry(ids, *new, mask)
 
             entries = sort_on_disk(new_entries(), folder) if self.share_prefixes else new_entries()
             units = pack(entries, self.rows_per_unit, self.share_prefixes)
@@ -92,6 +75,9 @@ class PartBuilder:
             notes=ledger.notes,
             tokenizer=self.scanner.encoder.tokenizer_hash,
             unused_columns=[name for name in self.input.columns if name not in columns_seen],
+            reading=layout.READING,
+            id_prefixes=prefixes,
+            shares=shares,
         )
         (folder / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
         return part
@@ -100,36 +86,49 @@ class PartBuilder:
         if part_folder(self.plan.root, self.num_parts).exists():
             raise OvertakenError
 
+    def _with_known_rows(
+        self, scanner: Scanner, folder: Path, stack: contextlib.ExitStack
+    ) -> Scanner:
+        if not self.plan.num_conversations:  # an empty plan may have been made with other settings
+            return scanner
+        path = folder / "known.sqlite"
+        known = KnownRows(stack.enter_context(database(path)), path, self.plan)
+        # No hash stands for an encoder in Python, or for the tokenizer of an old plan.
+        has_hashes = any(part.tokenizer for part in self.plan.parts)
+        rechecks = not (has_hashes and scanner.encoder.template_hash)
+        return dataclasses.replace(scanner, known=known, rechecks=rechecks)
+
+    def _scans(
+        self, scanner: Scanner, folder: Path, stack: contextlib.ExitStack
+    ) -> tuple[Iterator[Scan], list[Share]]:
+        """The shares are filled in as the scans are read."""
+        reader, limit = RowReader(self.sources, self.check_not_overtaken), self.input.limit
+        if not self.mix.draws:
+            batches = reader.batches("Planning", limit=limit)
+            return stack.enter_context(scanning(scanner, batches)), []
+        draw = Draw(
+            stack.enter_context(database(folder / "draw.sqlite")), self.mix, reader, scanner
+        )
+        return stack.enter_context(contextlib.closing(draw.scans(limit))), draw.shares
+
+    def _ledger(self, folder: Path, stack: contextlib.ExitStack) -> Ledger:
+        connection, twins = stack.enter_context(database(folder / "ids.sqlite")), None
+        if self.mix.drop_duplicates:
+            hashes = ((hash.hex(), index, hash) for _, index, hash in self._planned_ids())
+            twins = Ids(connection, hashes, table="twins")
+        writer = stack.enter_context(parquet_writer(folder / layout.LEDGER, layout.LEDGER_SCHEMA))
+        files, ids = [source.name for source in self.sources], Ids(connection, self._planned_ids())
+        return Ledger(writer, self.plan, files, self.input.dismissed, ids, twins)
+
     def _planned_ids(self) -> Iterator[tuple[str, int, bytes]]:
         for table in self.plan.ledger(["conversation_id", "index", "token_hash"]):
             yield from zip(*table.drop_null().to_pydict().values(), strict=True)
 
-    def _batches(self) -> Iterator[Batch]:
-        left, checked = self.input.limit, time.monotonic()
-        for number, source in enumerate(self.sources):
-            for records in _source_batches(source, left):
-                yield number, records
-                left = None if left is None else left - len(records)
-                if time.monotonic() - checked > _RIVAL_CHECK_SECONDS:
-                    self.check_not_overtaken()
-                    checked = time.monotonic()
-            if left == 0:
-                return
 
-
-def _source_batches(source: Source, limit: int | None) -> Iterator[list[Record]]:
-    batch, chars = [], 0
-    try:
-        for record in itertools.islice(source.records(), limit):
-            batch.append(record)
-            chars += len(record.payload) if isinstance(record.payload, str) else 0
-            if len(batch) >= BATCH_ROWS or chars >= _BATCH_CHARS:
-                yield batch
-                batch, chars = [], 0
-    except OSError as error:  # the caller would report it as a failed write
-        raise HsdumpError(
-            f"cannot read {source.name}: {error.strerror or error}. Mend that and run the same "
-            "command again"
-        ) from error
-    if batch:
-        yield batch
+def _tokens_of(scanned: Scanned, batch: Batch, scanner: Scanner) -> tuple[bytes, bytes]:
+    """A known row has no tokens, but one more copy of it may be a new conversation."""
+    if scanned.tokens:
+        return scanned.tokens
+    source, records = batch
+    again = scanner((source, [record for record in records if record.row == scanned.row]))
+    return next(each.tokens for each in again if each.tokens and each.row_hash == scanned.row_hash)

@@ -6,7 +6,7 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from hsdump.core.errors import UsageError
+from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.core.model_facts import ModelFacts, read_model_facts
 from hsdump.core.options import LoraOptions, ModelOptions
 from hsdump.core.terminal import log
@@ -14,18 +14,22 @@ from hsdump.core.weights import weights_revision
 from hsdump.dump import names, ownership
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import require_planned
+from hsdump.dump.notes import TRUNCATED
 from hsdump.dump.options import OutputOptions, StateOptions, StorageOptions
 from hsdump.dump.origin import Origin
 from hsdump.dump.plan import Plan, building, commit_part, part_folder
-from hsdump.dump.plan_part import PlannedInput
-from hsdump.dump.settings import DumpSettings
+from hsdump.dump.plan_part import ABSENT, READING, Part, PlannedInput
+from hsdump.dump.settings import DumpSettings, other_settings
+from hsdump.dump.status import describe_notes
 from hsdump.files.commit import remove_dead_temps
 from hsdump.files.probe import probe_file_system
 from hsdump.formats.base import FORMATS
 from hsdump.inputs.column_use import report_unused
 from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.inputs.sources import Source, find_sources
-from hsdump.planning.changes import changes, forget_plan
+from hsdump.planning.changes import changes, forget_plan, mix_changes
+from hsdump.planning.older_plans import as_when_planned, warn_of_other_reading
+from hsdump.planning.options import MixOptions
 from hsdump.planning.part_builder import OvertakenError, PartBuilder
 from hsdump.planning.scanner import Scanner
 from hsdump.states.layout import StateSpec
@@ -41,6 +45,7 @@ _TOKEN_SETTINGS = {
     "max_seq_len",
     "on_too_long",
 }
+_SWITCHES = {"per_turn", "ids_per_source"}  # recorded only if on, as earlier plans lack them
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class PlanSettings:
     lora: LoraOptions
     inputs: InputOptions
     rows: RowOptions
+    mix: MixOptions
     tokens: TokenOptions
     states: StateOptions
     storage: StorageOptions
@@ -67,14 +73,31 @@ def make_plan(asked: PlanSettings) -> Plan:
     root = asked.output.output_dir.absolute()
     has_input = bool(asked.inputs.input_file) or not DumpSettings.exist_in(root)
     sources = find_sources(asked.inputs) if has_input else []
+    if sources and len(asked.mix.weights) not in (0, len(asked.inputs.input_file)):
+        raise UsageError(
+            f"--weights has {len(asked.mix.weights)} numbers for {len(asked.inputs.input_file)} "
+            "inputs: give one for each --input-file"
+        )
     facts = read_model_facts(asked.model)
     check_folder(asked)
     # Of two processes with other settings that start together, the later one must give way.
     may_start_anew = ownership.is_dump(root)
     while True:
         with contextlib.suppress(OvertakenError):
-            return _extend(root, asked, sources, facts, may_start_anew)
+            plan = _extend(root, asked, sources, facts, may_start_anew)
+            break
         may_start_anew = False
+    if asked.rows.strict:
+        _require_all_used(plan.parts[-1])
+    return plan
+
+
+def _require_all_used(part: Part) -> None:
+    """What an earlier release planned was no error then, and stays none."""
+    notes = {note: tally for note, tally in part.notes.items() if note != TRUNCATED}
+    if notes and part.reading == READING:
+        lead = "rows hold something that is not used as it stands, and --strict is set:"
+        raise HsdumpError("\n".join([lead, *describe_notes(notes)]))
 
 
 def _extend(
@@ -89,22 +112,26 @@ def _extend(
     wanted = PlannedInput(
         fingerprints=[source.fingerprint for source in sources],
         columns=asked.inputs.named_columns,
-        token_settings=settings.model_dump(mode="json", include=_TOKEN_SETTINGS),
+        token_settings=settings.model_dump(mode="json", include=_TOKEN_SETTINGS)
+        | settings.model_dump(include=_SWITCHES, exclude_defaults=True),
         limit=asked.rows.limit,
+        mix=asked.mix.choice(),
+        dismissed=sorted(asked.rows.dismiss),
     )
+    scanner = Scanner(asked.inputs, encoder, facts)
     changed = changes(plan, stored, settings, wanted, encoder.tokenizer_hash)
-    if may_start_anew and (changed.settings or changed.columns) and not _is_bound(root):
+    if may_start_anew and changed.lines and not _is_bound(root):
         log("\n".join([f"Nothing is dumped in {root} yet, so it is planned anew:", *changed.lines]))
         earlier, plan = plan, Plan(root, num_parts=0)
     elif changed.settings:
-        lead = f"{root} was made with other settings. Use its own, or another --output-dir:"
-        raise UsageError("\n".join([lead, *changed.settings]))
+        raise UsageError(other_settings(root, changed.settings))
     else:
         earlier = None
         _require_records(root, stored, settings)
-        if plan.parts and _covers(plan.parts[-1].input, wanted):
+        if plan.parts and _covers(plan.parts[-1].input, as_when_planned(plan, wanted)):
             settings.claim(root)
             report_unused(plan.parts[-1].unused_columns, wanted.columns, strict=asked.rows.strict)
+            warn_of_other_reading(plan, sources, scanner)
             return plan
 
     can_share = FORMATS[settings.format].file_per_unit
@@ -112,7 +139,8 @@ def _extend(
         plan,
         sources,
         wanted,
-        Scanner(asked.inputs, encoder, facts),
+        asked.mix,
+        scanner,
         rows_per_unit=max(asked.storage.shard_size // settings.spec.row_bytes, 1),
         share_prefixes=can_share and not asked.storage.no_shared_prefixes,
         num_parts=len((earlier or plan).parts),
@@ -122,6 +150,7 @@ def _extend(
     with building(root) as temp:
         part = builder.build(temp)
         report_unused(part.unused_columns, wanted.columns, strict=asked.rows.strict)
+        _require_no_smaller_mix(plan, part)
         builder.check_not_overtaken()
         # Only now, so that planning that fails or is stopped leaves the folder as it was.
         if earlier:
@@ -135,7 +164,21 @@ def _extend(
         settings.claim(root)
         if not commit_part(temp, part_folder(root, len(plan.parts))):
             raise OvertakenError
-    return Plan(root)
+    plan = Plan(root)
+    warn_of_other_reading(plan, sources, scanner)
+    return plan
+
+
+def _require_no_smaller_mix(plan: Plan, new: Part) -> None:
+    """A dump keeps all that it has planned, so it would end up as neither mix."""
+    old = plan.parts[-1] if plan.parts else new
+    lost = new.counts.get(ABSENT, 0) - old.counts.get(ABSENT, 0)
+    if lost > 0 and not new.input.limit and (lines := mix_changes(old.input, new.input)):
+        lead = (
+            f"{plan.root} has {lost:,} conversations that this mix leaves out. Use its own, a "
+            "larger one or another --output-dir; `hsdump select` takes a part of a dump:"
+        )
+        raise UsageError("\n".join([lead, *lines]))
 
 
 def _date_of(plan: Plan) -> datetime.date | None:
@@ -209,6 +252,8 @@ def _settings(
         train_on=tokens.train_on,
         max_seq_len=tokens.max_seq_len,
         on_too_long=tokens.on_too_long,
+        per_turn=tokens.per_turn,
+        ids_per_source=asked.mix.ids_per_source,
     )
 
 

@@ -14,20 +14,20 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
 
 from hsdump.core.errors import HsdumpError
-from hsdump.inputs.records import Record
-from hsdump.planning.scanner import Scanned, Scanner
+from hsdump.planning.reading import Batch
 
-Batch = tuple[int, list[Record]]  # a source's number, and some of its rows
+T = TypeVar("T")
 
 BATCHES_WITHOUT_POOL = 4
 _BATCHES_PER_WORKER = 3
 _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGUSR1}
-_scanner: Scanner  # in a worker
+_scanner: Callable[[Batch], Any]  # in a worker
 
 
 def num_cores() -> int:
@@ -36,29 +36,36 @@ def num_cores() -> int:
     return os.cpu_count() or 1
 
 
-def scan_all(
-    scanner: Scanner, batches: Iterable[Batch]
-) -> Generator[tuple[Batch, list[Scanned]], None, None]:
+def scanning(
+    scanner: Callable[[Batch], T], batches: Iterable[Batch]
+) -> contextlib.AbstractContextManager[Iterator[tuple[Batch, T]]]:
+    """Gives each batch with its result. The workers end with the block."""
+    return contextlib.closing(_scan_all(scanner, batches))
+
+
+def _scan_all(
+    scanner: Callable[[Batch], T], batches: Iterable[Batch]
+) -> Generator[tuple[Batch, T], None, None]:
     batches = iter(batches)
     workers = num_cores()
     alone = workers == 1 or multiprocessing.current_process().daemon  # which may not fork
     with _no_tokenizer_threads():
         for batch in itertools.islice(batches, None if alone else BATCHES_WITHOUT_POOL):
-            yield batch, scanner(batch[1])
+            yield batch, scanner(batch)
         if (first := next(batches, None)) is not None:
             yield from _scan_in_pool(scanner, itertools.chain([first], batches), workers)
 
 
 def _scan_in_pool(
-    scanner: Scanner, batches: Iterable[Batch], workers: int
-) -> Iterator[tuple[Batch, list[Scanned]]]:
+    scanner: Callable[[Batch], T], batches: Iterable[Batch], workers: int
+) -> Iterator[tuple[Batch, T]]:
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (scanner, os.getpid()))
-    window: deque[tuple[Batch, Future[list[Scanned]]]] = deque()
+    window: deque[tuple[Batch, Future[T]]] = deque()
     try:
         _fork_workers(pool)
         for batch in batches:
-            window.append((batch, pool.submit(_scan, batch[1])))
+            window.append((batch, pool.submit(_scan, batch)))
             if len(window) > workers * _BATCHES_PER_WORKER:
                 done, future = window.popleft()
                 yield done, future.result()
@@ -91,7 +98,7 @@ def _fork_workers(pool: ProcessPoolExecutor) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def _start_worker(scanner: Scanner, parent: int) -> None:
+def _start_worker(scanner: Callable[[Batch], Any], parent: int) -> None:
     global _scanner
     _scanner = scanner
     gc.freeze()  # a collection would copy every inherited page that it visits
@@ -108,8 +115,8 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _scan(records: list[Record]) -> list[Scanned]:
-    return _scanner(records)
+def _scan(batch: Batch) -> Any:
+    return _scanner(batch)
 
 
 @contextlib.contextmanager

@@ -1,20 +1,37 @@
 """`hsdump plan`: what a run would do, before anything is spent on it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from hsdump.codecs.base import CODECS
 from hsdump.core.options import ModelOptions
-from hsdump.core.terminal import format_bytes
+from hsdump.core.terminal import format_bytes, printable
 from hsdump.dump.folder import Dump
+from hsdump.dump.notes import meaning, remedy
+from hsdump.dump.plan import Plan
+from hsdump.dump.plan_part import SUPERSEDED
 from hsdump.dump.space import bytes_free, bytes_needed
 from hsdump.dump.status import Status, describe, status
 from hsdump.planning.showing import Placed, Run, decode_runs, planned_conversations, render
 
 _BAR_WIDTH = 40
+_SOURCES_SHOWN = 20
+_SUMS = "conversations", "tokens", "trained_tokens", "bytes"
 _EXAMPLE_RUNS, _EXAMPLE_RUN_CHARS = 8, 600
+
+
+@dataclass
+class SourceReport:
+    name: str
+    rows: int = 0  # as `status` counts them
+    conversations: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    bytes: int = 0  # once it is dumped; a shared prefix is split among those that share its unit
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,7 @@ class PlanReport:
     bytes_needed: dict[str, int]  # for what is not yet dumped
     bytes_free: int | None
     example: tuple[Placed, list[Run]] | None
+    sources: list[SourceReport] = field(default_factory=list)
 
 
 def report_plan(root: Path, model: ModelOptions) -> PlanReport:
@@ -45,15 +63,74 @@ def report_plan(root: Path, model: ModelOptions) -> PlanReport:
         },
         bytes_free=bytes_free(made.root),
         example=(first, decode_runs(first.conversation, model)) if first else None,
+        sources=_sources(made, bytes_needed(dump.settings, made, np.ones_like(survey.dumped))),
     )
+
+
+def _sources(plan: Plan, total_bytes: int) -> list[SourceReport]:
+    units = plan.units
+    stored = units.num_stored_rows / units.num_tokens / max(units.num_stored_rows.sum(), 1)
+    unit_of = plan.catalog(["unit"])[0].to_numpy()
+    reports: dict[str, SourceReport] = {}
+    for table in plan.ledger(["file", "status", "index", "num_tokens", "num_trained"]):
+        files = table["file"].combine_chunks().dictionary_encode()
+        planned = table.filter(is_planned := pc.is_valid(table["index"]))
+        tokens, trained = (planned[name].to_numpy() for name in ("num_tokens", "num_trained"))
+        sizes = tokens * stored[unit_of[planned["index"].to_numpy()]] * total_bytes
+        numbers, count = files.indices.to_numpy(), len(files.dictionary)
+        is_row = pc.not_equal(table["status"], SUPERSEDED).to_numpy()
+        sums = {"rows": np.bincount(numbers, is_row, count)} | {
+            name: np.bincount(numbers[is_planned.to_numpy()], values, count)
+            for name, values in zip(_SUMS, (None, tokens, trained, sizes), strict=True)
+        }
+        for at, file in enumerate(files.dictionary.to_pylist()):
+            report = reports.setdefault(file, SourceReport(file))
+            for name, values in sums.items():
+                setattr(report, name, getattr(report, name) + round(values[at].item()))
+    return list(reports.values())
+
+
+def plan_as_json(report: PlanReport) -> dict[str, Any]:
+    status = report.status
+    totals = "planned_tokens", "trained_tokens", "stored_rows", "absent", "lost"
+    return status.counts() | {
+        **{name: getattr(status, name) for name in totals},
+        "reasons": {
+            name: {reason: tally.model_dump() for reason, tally in tallies.items()}
+            for name, tallies in status.reasons.items()
+        },
+        "notes": {
+            note: tally.model_dump() | {"detail": meaning(note), "remedy": remedy(note)}
+            for note, tally in status.notes.items()
+        },
+        "sources": [asdict(source) for source in report.sources],
+        "shares": [share.model_dump() for share in status.shares],
+        **{
+            n: getattr(report, n)
+            for n in ("num_units", "lengths", "dtype", "bytes_needed", "bytes_free")
+        },
+    }
 
 
 def describe_plan(report: PlanReport) -> str:
     blocks = [describe(report.status)]
     if report.example:
         placed, runs = report.example
-        blocks += [_length_bars(report), _sizes(report), render(placed, _shortened(runs))]
+        blocks += [_source_lines(report.sources), _length_bars(report), _sizes(report)]
+        blocks.append(render(placed, _shortened(runs)))
     return "\n\n".join(blocks)
+
+
+def _source_lines(sources: list[SourceReport]) -> str:
+    lines = [f"{'Rows':>11} {'Tokens':>15} {'Trained':>15} {'Bytes':>9}  Source"]
+    lines += (
+        f"{s.rows:>11,} {s.tokens:>15,} {s.trained_tokens:>15,} {format_bytes(s.bytes):>9}  "
+        + printable(s.name)
+        for s in sources[:_SOURCES_SHOWN]
+    )
+    if (more := len(sources) - _SOURCES_SHOWN) > 0:
+        lines.append(f"  and {more:,} more, which --json lists")
+    return "\n".join(lines)
 
 
 def _histogram(lengths: np.ndarray) -> dict[int, int]:

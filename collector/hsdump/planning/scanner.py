@@ -1,26 +1,42 @@
 """The part of planning that looks at one row alone, and so can run on every core."""
 
+import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import xxhash
 
 from hsdump.core.errors import UsageError
 from hsdump.core.model_facts import ModelFacts
 from hsdump.inputs.column_use import columns_found
-from hsdump.inputs.conversation import Chat, RowError, Tokens, unsupported
+from hsdump.inputs.conversation import (
+    Chat,
+    Parsed,
+    RowError,
+    Text,
+    trained_turns,
+    unsupported,
+)
 from hsdump.inputs.ids import content_hash, content_id
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.records import Record
+from hsdump.inputs.records import MAX_ROW_CHARS, Record
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.planning.known_rows import KnownRows, Outcome
+from hsdump.planning.reading import BATCH_ROWS, Batch
 from hsdump.tokens.encoder import Encoded, Encoder
+
+_MOST_TURN_CHARS = 8 * MAX_ROW_CHARS  # in all the conversations that --per-turn makes of a row
+_CHARS_PER_TURN = 64  # what a turn's own frame is counted as
 
 
 @dataclass(slots=True)
 class Scanned:
+    """A row, or under --per-turn one of its conversations."""
+
+    row: int
     id: str | None = None  # the row's own
+    name: str | None = None  # the conversation id that follows from it
     row_hash: bytes | None = None  # of the id and the parsed conversation; None if it has none
     content_id: str | None = None  # for a conversation that has no id of its own
     outcome: Outcome = field(default_factory=Outcome)
@@ -33,32 +49,98 @@ class Scanner:
     options: InputOptions
     encoder: Encoder
     facts: ModelFacts
+    id_prefixes: Sequence[str] = ()  # by source
     known: KnownRows | None = None
     rechecks: bool = False  # tokenize one known chat a batch again, to notice another tokenizer
 
-    def __call__(self, records: Sequence[Record]) -> list[Scanned]:
-        results = [Scanned() for _ in records]
-        unknown: list[tuple[Scanned, Chat | Tokens]] = []
-        named, may_recheck = self.options.named_columns, self.rechecks
-        for record, result in zip(records, results, strict=True):
-            try:
-                data = record.load()
-                result.columns = columns_found(data, named)
-                result.id = row_id(data, self.options)
-                conversation = parse_row(data, self.options)
-            except RowError as error:
-                result.outcome = _refused(error)
-                continue
-            result.row_hash = _row_hash(result.id, conversation)
-            if result.id is None:
-                result.content_id = _content_id(conversation, result.row_hash)
-            if self.known and (outcome := self.known.get(result.row_hash)):
-                result.outcome = outcome
-                if may_recheck and outcome.token_hash and isinstance(conversation, Chat):
+    def __call__(self, batch: Batch) -> list[Scanned]:
+        source, records = batch
+        results: list[Scanned] = []
+        unknown: list[tuple[Scanned, Parsed]] = []
+        may_recheck = self.rechecks
+        for record in records:
+            for result, conversation in self._conversations(source, record):
+                results.append(result)
+                if conversation is None:
+                    continue
+                outcome = self.known and self.known.get(result.row_hash)
+                is_trusted = self.known and self.known.is_current
+                if (
+                    may_recheck
+                    and outcome
+                    and outcome.token_hash
+                    and isinstance(conversation, Chat)
+                    and (is_trusted or conversation.is_plain)
+                ):
                     may_recheck = False
-                    self._recheck(record, outcome)
-            else:
-                unknown.append((result, conversation))
+                    self._recheck(result.row, conversation, outcome)
+                if outcome and is_trusted:
+                    result.outcome = outcome
+                else:
+                    unknown.append((result, conversation))
+        for start in range(0, len(unknown), BATCH_ROWS):
+            self._encode(unknown[start : start + BATCH_ROWS])
+        return results
+
+    def content_key(self, record: Record) -> bytes:
+        """The same for a row in any file and at any position. Raises RowError if it is invalid."""
+        data = record.load()
+        try:
+            return _row_hash(row_id(data, self.options), parse_row(data, self.options))
+        except RowError as error:
+            if error.status == "invalid":
+                raise
+            return content_hash(data)
+
+    def _conversations(
+        self, source: int, record: Record
+    ) -> Iterator[tuple[Scanned, Parsed | None]]:
+        whole = Scanned(record.row)
+        try:
+            data = record.load()
+            whole.columns = columns_found(data, self.options.named_columns)
+            whole.id = whole.name = row_id(data, self.options)
+            if self.id_prefixes and whole.id is not None:
+                whole.name = f"{self.id_prefixes[source]}:{whole.id}"
+            parsed = parse_row(data, self.options, native=self.encoder.native_names)
+            turns = self._turns(parsed) if self.encoder.options.per_turn else {}
+        except RowError as error:
+            whole.outcome = _refused(error)
+            yield whole, None
+            return
+        row_hash = _row_hash(whole.id, parsed)
+        if whole.id is None:
+            whole.content_id = _content_id(parsed, row_hash)
+        whole.row_hash = (
+            content_hash([row_hash.hex(), parsed.unused]) if parsed.unused else row_hash
+        )
+        if not turns:
+            yield whole, parsed
+        for end, chat in turns.items():
+            own = replace(whole, row_hash=content_hash([whole.row_hash.hex(), end]))
+            own.name = None if whole.name is None else whole.name + end
+            own.content_id = whole.content_id and whole.content_id + end
+            yield own, chat
+
+    def _turns(self, parsed: Parsed) -> dict[str, Chat]:
+        """A chat up to each trained answer, by what its id ends in."""
+        if not isinstance(parsed, Chat):
+            return {}
+        messages, turns = parsed.messages, trained_turns(parsed.messages)
+        turns = turns[-1:] if self.encoder.options.train_on == "last" else turns
+        sizes = list(itertools.accumulate(len(m["content"]) + _CHARS_PER_TURN for m in messages))
+        if sum(sizes[turn] for turn in turns) > _MOST_TURN_CHARS:
+            raise RowError(
+                "too_large",
+                f"--per-turn makes over {_MOST_TURN_CHARS:,} characters of it; split the row",
+            )
+        numbers = list(itertools.accumulate(m["role"] == "assistant" for m in messages))
+        return {
+            f":t{numbers[turn] - 1}": replace(parsed, messages=messages[: turn + 1])
+            for turn in turns
+        }
+
+    def _encode(self, unknown: list[tuple[Scanned, Parsed]]) -> None:
         encodings = self.encoder.encode([conversation for _, conversation in unknown])
         for (result, _), encoded in zip(unknown, encodings, strict=True):
             checked = encoded if isinstance(encoded, RowError) else self._for_the_model(encoded)
@@ -73,13 +155,15 @@ class Scanner:
                 num_trained=len(mask) - mask.count(0),
                 notes=",".join(dict.fromkeys(checked.notes)) or None,
             )
-        return results
 
-    def _recheck(self, record: Record, known: Outcome) -> None:
-        (now,) = Scanner(self.options, self.encoder, self.facts)([record])
-        if now.outcome.token_hash != known.token_hash:
+    def _recheck(self, row: int, chat: Parsed, then: Outcome) -> None:
+        self._encode([(scanned := Scanned(row), chat)])
+        now = scanned.outcome
+        # An earlier release ended some templates' answers elsewhere.
+        is_other_mask = now.num_tokens == then.num_tokens and now.num_trained != then.num_trained
+        if now.token_hash != then.token_hash and not is_other_mask:
             raise UsageError(
-                f"the tokenizer has changed since the dump was planned, and gives row {record.row} "
+                f"the tokenizer has changed since the dump was planned, and gives row {row} "
                 "other tokens: restore it, or use another --output-dir"
             )
 
@@ -105,24 +189,27 @@ def _refused(error: RowError) -> Outcome:
     return Outcome(reason=error.reason, detail=detail)
 
 
-def _content_id(conversation: Chat | Tokens, row_hash: bytes) -> str:
+def _content_id(conversation: Parsed, row_hash: bytes) -> str:
     """Unlike the row's hash, it ignores the order of keys in tools and their arguments."""
     digest = _row_hash(None, conversation, any_order=True) if _has_tools(conversation) else row_hash
     return content_id(digest)
 
 
-def _has_tools(conversation: Chat | Tokens) -> bool:
+def _has_tools(conversation: Parsed) -> bool:
     return isinstance(conversation, Chat) and bool(
         conversation.tools or any("tool_calls" in turn for turn in conversation.messages)
     )
 
 
-def _row_hash(own_id: str | None, conversation: Chat | Tokens, *, any_order: bool = False) -> bytes:
+def _row_hash(own_id: str | None, conversation: Parsed, *, any_order: bool = False) -> bytes:
     """Ignores how the row was saved, except the order of tools' keys, which templates print."""
     if isinstance(conversation, Chat):
-        content = [own_id, conversation.messages, conversation.tools]
+        content: list[object] = [own_id, conversation.messages, conversation.tools]
+        content += [conversation.settings] if conversation.settings else []
         sort_keys = any_order or not _has_tools(conversation)
         return content_hash(content, sort_keys=sort_keys)
+    if isinstance(conversation, Text):
+        return content_hash([own_id, conversation.text])
     ids, mask = conversation.input_ids, conversation.loss_mask
     head = json.dumps([own_id, len(ids)]).encode()
     tail = b"" if mask is None else mask.tobytes()

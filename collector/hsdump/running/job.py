@@ -16,7 +16,7 @@ from hsdump.dump.command import remember_command
 from hsdump.dump.folder import Dump
 from hsdump.dump.options import ShareOptions
 from hsdump.dump.space import check_space
-from hsdump.dump.status import Status, describe, status
+from hsdump.dump.status import Status, describe, describe_notes, describe_share, status
 from hsdump.exporting.finish import finish_dump
 from hsdump.files.commit import remove_dead_temps
 from hsdump.generation.options import RegenerateOptions
@@ -66,6 +66,13 @@ def plan_job(job: Job) -> Dump:
     warn_of_unused(flags)
     with interruptible():
         plan = make_plan(job.planning)
+    last = plan.parts[-1]
+    short = (share for share in last.shares if share.is_short)
+    if lines := [
+        *describe_notes(last.notes),
+        *map(describe_share, short),
+    ]:  # before hours are spent
+        log("\n".join(["warning:", *lines]))
     remember_command(plan, given_values(job) | {"vllm_args": without_flag(flags, "--model")})
     return Dump(job.root)
 

@@ -3,19 +3,20 @@
 import re
 from collections.abc import Collection
 
-from hsdump.tokens.template import PROBE_ANSWER, PROBE_CALL, PROBE_TOOLS, PROBE_USER, Template
+from hsdump.tokens.template import (
+    PROBE_ANSWER,
+    PROBE_CALL,
+    PROBE_RESULT,
+    PROBE_TOOLS,
+    PROBE_USER,
+    Template,
+)
 from hsdump.tokens.tokenized import shared_length
 
 _LATER_USER = {"role": "user", "content": "probelater"}
 _LATER_ANSWER = {"role": "assistant", "content": "probelast"}
 _REASONED = PROBE_ANSWER | {"reasoning_content": "probereason"}
-_RESULT = {
-    "role": "tool",
-    "name": "probecall",
-    "tool_call_id": "probe0001",
-    "content": "proberesult",
-}
-_OWN_TEXT = re.compile("probe(?:answer|reason|call)")
+_OWN_TEXT = re.compile("probe(?:answer|reason|call|0001)")
 # Markers need not be tokens: a template given with --chat-template may bring its own.
 _MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
@@ -34,7 +35,7 @@ class Frame:
         double = probe([PROBE_USER, PROBE_ANSWER, _LATER_USER, _LATER_ANSWER])
         reasoned = probe([PROBE_USER, _REASONED])
         called = probe([PROBE_USER, PROBE_CALL], PROBE_TOOLS)
-        answered = probe([PROBE_USER, PROBE_CALL, _RESULT, _LATER_ANSWER], PROBE_TOOLS)
+        answered = probe([PROBE_USER, PROBE_CALL, PROBE_RESULT, _LATER_ANSWER], PROBE_TOOLS)
         seen = single + double + reasoned + called + answered
         self._tokens = {token for token in added_tokens if token.strip() and token in seen}
         longest_first = sorted(self._tokens, key=lambda token: (-len(token), token))
@@ -45,10 +46,14 @@ class Frame:
             if own := _OWN_TEXT.search(rest := _between(text, "probeuser")):
                 lead = self.shared_start(lead, rest[: own.start()])
         after_earlier = _between(double, "probeanswer", "probelater")
-        self.header = self._header(lead, _between(probe([PROBE_USER]), "probeuser"), after_earlier)
+        unprompted = _between(probe([PROBE_USER]), "probeuser")
+        self.header = self._header(lead, unprompted, after_earlier)
         self.prefill = prompt[len(lead) :]
 
-        after_last = self._without_prompt(_between(single, "probeanswer"))
+        after_last = _between(single, "probeanswer")
+        is_open = lead.startswith(unprompted)
+        self._opening = self._standing_opening(unprompted, after_last, after_earlier) * is_open
+        after_last = self._without_prompt(after_last)
         ends = self._text_ends(after_last, after_earlier)
         self.text_end = _any_of(ends)
         after_call = self._without_prompt(_between(called, "probevalue"))
@@ -61,7 +66,7 @@ class Frame:
             call_ends = [m for m in opening if m in self._tokens] or self._markers(after_call)[-1:]
         self.call_end = _any_of(ends + call_ends)
 
-        asked = probe([PROBE_USER, PROBE_CALL, _RESULT], PROBE_TOOLS, prompt=True)
+        asked = probe([PROBE_USER, PROBE_CALL, PROBE_RESULT], PROBE_TOOLS, prompt=True)
         self.tool_prompt = _between(asked, "proberesult")
         after_result = _between(answered, "proberesult", "probelast")
         self.tool_lead = self.shared_start(self.tool_prompt, after_result)
@@ -93,8 +98,19 @@ class Frame:
             return lead[closing.end() :].lstrip() or lead.lstrip()
         return lead.lstrip()
 
+    def _standing_opening(self, unprompted: str, after_last: str, after_earlier: str) -> str:
+        """The start of an assistant turn, if it ends every chat and follows no other turn."""
+        shared = len(unprompted) - shared_length(unprompted[::-1], after_last[::-1])
+        first = self._marker.search(unprompted, shared)
+        if not first or unprompted[first.start() :].strip() in after_earlier:
+            return ""
+        closes_the_user = not self._markers(unprompted[: first.start()])
+        return unprompted[first.end() if closes_the_user else first.start() :]
+
     def _without_prompt(self, tail: str) -> str:
         """Some templates end every chat with a generation prompt, asked for or not."""
+        if self._opening.strip() and tail.endswith(self._opening):
+            return tail.removesuffix(self._opening)
         return tail.rpartition(self.header)[0] if self.header and self.header in tail else tail
 
     def _text_ends(self, after_last: str, after_earlier: str) -> list[str]:

@@ -15,11 +15,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
-from hsdump.dump.notes import DROPPED
-from hsdump.inputs.conversation import Chat, RowError, is_answer
+from hsdump.dump.notes import meaning
+from hsdump.inputs.conversation import Chat, RowError, is_answer, trained_turns
 from hsdump.tokens.frame import Frame
+from hsdump.tokens.left_out import left_out
+from hsdump.tokens.options import TokenOptions
 from hsdump.tokens.sentinels import locate, no_mask, split_padding
-from hsdump.tokens.spans import Span, derived_spans, dropped, tagged_spans
+from hsdump.tokens.spans import Span, derived_spans, tagged_spans, without_untrained
 from hsdump.tokens.template import Template
 
 _Shape = tuple[tuple[str, str, bool, str], ...]  # by turn: role, padding, has text, padding
@@ -40,10 +42,13 @@ class _Outline:
 
 
 class Masker:
-    def __init__(self, template: Template, added_tokens: Collection[str], train_on: str) -> None:
+    def __init__(
+        self, template: Template, added_tokens: Collection[str], options: TokenOptions
+    ) -> None:
         self._template = template
         self._frame = Frame(template, added_tokens)
-        self._train_on = train_on
+        self._per_turn = options.per_turn
+        self._train_on = "last" if options.per_turn else options.train_on
         self._outline = lru_cache(maxsize=1024)(self._make_outline)
 
     def spans(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
@@ -52,24 +57,24 @@ class Masker:
 
     def _from_sentinels(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
         located = locate(self._template, chat, text)
-        notes = dropped(chat, located)
+        notes = left_out(self._template, chat, text, located, is_one_turn=self._per_turn)
         if self._train_on == "all":
             return [], notes  # the mask is all ones, a BOS that the text lacks included
-        answers = [turn for turn, message in enumerate(chat.messages) if is_answer(message)]
-        wanted = [turn for turn in answers if chat.messages[turn].get("weight") != 0]
+        wanted = trained_turns(chat.messages)
         turns = set(wanted[-1:] if self._train_on == "last" else wanted)
         if not turns:
-            raise RowError("no_assistant", "no answer with a weight above 0; remove the row")
-        if self._template.has_tags and len(turns) == len(answers):
-            spans = tagged_spans(self._frame, text, located, None)
-        elif unmarked := turns.intersection(located.unmarked):
-            raise no_mask(f"the template's output changes when turn {min(unmarked)} is marked")
-        elif self._template.has_tags:
-            spans = tagged_spans(self._frame, text, located, turns)
+            raise RowError("no_assistant", "every answer is marked as not trained; remove the row")
+        is_all = len(turns) == sum(map(is_answer, chat.messages))
+        for turn in sorted(turns.intersection(located.unmarked)):
+            if not (self._template.has_tags and is_all) or "untrained" in chat.messages[turn]:
+                raise no_mask(f"the template's output changes when turn {turn} is marked")
+        if self._template.has_tags:
+            spans = tagged_spans(self._frame, chat, text, located, turns, is_all=is_all)
         else:
             spans = derived_spans(self._frame, chat, text, located, turns)
+        spans = without_untrained(spans, chat, located, turns)
         if not (spans := [(start, end) for start, end in spans if start < end]):
-            cause = "; ".join(DROPPED[note] for note in notes) or "the template marks no answer"
+            cause = "; ".join(map(meaning, notes)) or "the template marks no answer"
             raise RowError(
                 "no_mask", f"nothing is left to train: {cause}; give another --chat-template"
             )

@@ -1,9 +1,9 @@
 import datetime
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, PositiveInt
+from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from hsdump.core.options import Options
 
@@ -35,5 +35,13 @@ class TokenOptions(LengthOptions, TemplateOptions):
 
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """What the loss mask covers: every assistant turn, the last one, or every token."""
+    per_turn: bool = False
+    """Make a conversation of each assistant turn, as the model saw and wrote that turn."""
     on_too_long: Literal["skip", "truncate"] = "skip"
     """What happens to a longer conversation."""
+
+    @model_validator(mode="after")
+    def _trains_turns(self) -> Self:
+        if self.per_turn and self.train_on == "all":
+            raise ValueError("--per-turn trains one turn at a time: drop it, or --train-on all")
+        return self

@@ -5,6 +5,7 @@ tokenized again. The ids are decoded only to find the turns in them.
 """
 
 import contextlib
+import datetime
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +15,9 @@ import xxhash
 from hsdump.core.errors import UsageError
 from hsdump.core.model_facts import read_model_facts
 from hsdump.core.options import ModelOptions
+from hsdump.inputs.conversation import Message
 from hsdump.tokens.loading import is_mistral_common
-from hsdump.tokens.template import Message, Template, Tools
+from hsdump.tokens.template import Template, Tools
 from hsdump.tokens.tokenized import Decoded
 
 Encode = Callable[[list[Message], Tools, bool, dict[str, Any]], list[int]]
@@ -26,15 +28,21 @@ _VLLM_MODES = {
     "DeepseekV4ForConditionalGeneration": "deepseek_v4",
     "DeepseekV41ForCausalLM": "deepseek_v41",
 }
+_MASK_KEYS = ("weight", "untrained")
 _MISTRAL_ID_LENGTH = 9
 _LONGEST_CHARACTER = 4  # in tokens
 
 
 class PythonTemplate(Template):
-    def __init__(self, tokenizer: Any, encode: Encode, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Any, encode: Encode, kwargs: dict[str, Any], date: datetime.date
+    ) -> None:
         self._encode, self._pieces = encode, dict[tuple[int, ...], str]()
         self._lead = tokenizer.encode("a", add_special_tokens=False)  # decoders trim a first blank
-        super().__init__(tokenizer, "", kwargs, None)
+        super().__init__(tokenizer, "", kwargs, date)
+
+    def reads(self, setting: str) -> bool:
+        return True  # code cannot be searched for it
 
     def probe(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """In thinking mode, DeepSeek's encoder refuses a last answer that has no reasoning."""
@@ -134,7 +142,7 @@ def _for_mistral(messages: list[Message]) -> list[Message]:
     """Every call and result needs an id of nine characters. vLLM keeps a longer one's last nine."""
     adapted, open_ids = [], list[str]()
     for turn, message in enumerate(messages):
-        message = {key: value for key, value in message.items() if key != "weight"}
+        message = {key: value for key, value in message.items() if key not in _MASK_KEYS}
         if calls := message.get("tool_calls"):
             open_ids = [_mistral_id(c.get("id", f"{turn}.{n}")) for n, c in enumerate(calls)]
             message["tool_calls"] = [c | {"id": id} for c, id in zip(calls, open_ids, strict=True)]

@@ -2,21 +2,24 @@
 
 import datetime
 import json
-from functools import cached_property
+import re
+from functools import cached_property, lru_cache
 from typing import Any
 
 import xxhash
 
 from hsdump.core.errors import UsageError
 from hsdump.core.options import ModelOptions
-from hsdump.inputs.conversation import Chat
+from hsdump.inputs.conversation import Chat, RowError
+from hsdump.tokens.fitting import fit
 from hsdump.tokens.loading import load_tokenizer, read_template_file
 from hsdump.tokens.options import TemplateOptions
-from hsdump.tokens.python_chats import PythonTemplate, find_encoder
-from hsdump.tokens.template import Template
+from hsdump.tokens.python_chats import Encode, PythonTemplate, find_encoder
+from hsdump.tokens.template import MOST_TEMPLATES, Template
 from hsdump.tokens.tokenized import TextTokenizer
 
 _SAMPLE = "She'd paid $1,234,567.89 on 2024-03-09.\n\n\tdef f(x):  # Naïve CAFÉ, 你好, мир, 🙂!"
+_LOOKED_UP = re.compile(r"""[.'"](\w+)""")
 
 
 class Renderer:
@@ -26,7 +29,7 @@ class Renderer:
         self.model = model
         self._template_file, self._kwargs = options.chat_template, options.chat_template_kwargs
         self._date = options.template_date or datetime.date.today()
-        self._templates: dict[str, Template] = {}
+        self._template = lru_cache(maxsize=MOST_TEMPLATES)(self._make_template)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -65,30 +68,46 @@ class Renderer:
     def uses_date(self) -> bool:
         return any("strftime_now" in source for source in self._sources.values())
 
+    @cached_property
+    def native_names(self) -> frozenset[str]:
+        """Every field and role that a template may look for, among other words."""
+        return frozenset(_LOOKED_UP.findall("\n".join(self._sources.values())))
+
     def template_for(self, chat: Chat) -> Template:
+        """Raises RowError if the row's own settings make it fail."""
         name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
-        if name not in self._templates:
-            tokenizer = self.tokenizer
-            if name in self._sources:
-                template = Template(tokenizer, self._sources[name], self._kwargs, self._date)
-            elif encode := find_encoder(self.model, tokenizer):
-                template = PythonTemplate(tokenizer, encode, self._kwargs)
-            else:
-                raise UsageError(
-                    f"{self.model.model} has no chat template; give one with --chat-template FILE"
-                )
-            self._templates[name] = template
-        return self._templates[name]
+        template = self._template(name, "{}")
+        if not (own := {k: v for k, v in chat.settings.items() if template.reads(k)}):
+            return template
+        try:
+            return self._template(name, json.dumps(own))
+        except UsageError as error:
+            raise RowError("template_error", f"with the row's own settings, {error}") from None
 
     def prompt_text(self, chat: Chat) -> str:
         """The chat and the generation prompt. Raises RowError if the template refuses it."""
-        return self.template_for(chat).render(chat.messages, chat.tools, prompt=True)
+        template = self.template_for(chat)
+        return template.render(fit(template, chat)[0].messages, chat.tools, prompt=True)
 
     def ids_of_prompt(self, text: str) -> list[int]:
         return self.text_tokenizer.with_one_bos(self.ids_of(text))
 
     def ids_of(self, text: str) -> list[int]:
         return self.text_tokenizer.whole(text).ids
+
+    def _make_template(self, name: str, settings: str) -> Template:
+        tokenizer, kwargs = self.tokenizer, self._kwargs | json.loads(settings)
+        if name in self._sources:
+            return Template(tokenizer, self._sources[name], kwargs, self._date)
+        if self._python_encoder:
+            return PythonTemplate(tokenizer, self._python_encoder, kwargs, self._date)
+        raise UsageError(
+            f"{self.model.model} has no chat template; give one with --chat-template FILE"
+        )
+
+    @cached_property
+    def _python_encoder(self) -> Encode | None:
+        return find_encoder(self.model, self.tokenizer)
 
     @cached_property
     def _tokenizer(self) -> Any:

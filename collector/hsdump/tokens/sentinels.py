@@ -5,11 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hsdump.inputs.conversation import Chat, RowError
-from hsdump.tokens.template import Message, Template
+from hsdump.inputs.conversation import Chat, Message, RowError, native_texts
+from hsdump.tokens.template import Template
 
-# Kinds of anchor. A text has one at each end, and a tool call has one after its name.
-TEXT, REASONING, CALL, TAG_OPEN, TAG_CLOSE = "trcoe"
+# Kinds of anchor. A text has one at each end, and a tool call has one after its name or id.
+TEXT, REASONING, NATIVE, CALL, TAG_OPEN, TAG_CLOSE = "trncoe"
 
 _THINK_TAG = re.compile("(</?think>)")
 
@@ -32,7 +32,8 @@ def locate(template: Template, chat: Chat, text: str) -> Located:
     stem = "Zq7"  # letters and digits pass through trimming and JSON escapes
     while stem in text:
         stem += "x"
-    marked = [_mark(message, f"{stem}{turn}") for turn, message in enumerate(chat.messages)]
+    by_id = template.names_calls_by_id
+    marked = [_mark(message, f"{stem}{turn}", by_id) for turn, message in enumerate(chat.messages)]
 
     def attempt(turns: Collection[int]) -> list[Anchor] | None:
         messages = [marked[i] if i in turns else plain for i, plain in enumerate(chat.messages)]
@@ -78,7 +79,7 @@ def _anchors(marked: str, stem: str, text: str) -> list[Anchor] | None:
     return anchors
 
 
-def _mark(message: Message, prefix: str) -> Message:
+def _mark(message: Message, prefix: str, by_id: bool) -> Message:
     content = message["content"]
     if message["role"] != "assistant":
         if content.strip():
@@ -89,24 +90,38 @@ def _mark(message: Message, prefix: str) -> Message:
     marked = message | {"content": _mark_answer(content, prefix)}
     if "reasoning_content" in message:
         marked["reasoning_content"] = _wrap(message["reasoning_content"], prefix + REASONING)
+    for number, key in enumerate(native_texts(message)):
+        marked[key] = _wrap(message[key], prefix + NATIVE, 2 * number)
     if "tool_calls" in message:
         marked["tool_calls"] = [
-            call | {"function": f | {"name": f"{f['name']}{prefix}{CALL}{number}Q"}}
+            _mark_call(call, f"{prefix}{CALL}{number}Q", by_id)
             for number, call in enumerate(message["tool_calls"])
-            for f in [call["function"]]
         ]
     return marked
 
 
-def _mark_answer(content: str, prefix: str) -> str:
-    """Templates split an answer at its think tags, so each piece gets sentinels of its own."""
-    if "think>" not in content:
-        return _wrap(content, prefix + TEXT)
+def _mark_call(call: Message, sentinel: str, by_id: bool) -> Message:
+    if by_id:
+        return call | {"id": call.get("id", "") + sentinel}
+    return call | {"function": call["function"] | {"name": call["function"]["name"] + sentinel}}
+
+
+def answer_pieces(content: str) -> list[tuple[str, str | None, int]]:
+    """Each piece's text, and the kind and number of its first anchor. A think tag has no kind.
+
+    Templates split an answer at its think tags, so each piece gets sentinels of its own.
+    """
     pieces = _THINK_TAG.split(content)
     answer_from = max((at for at, piece in enumerate(pieces) if piece == "</think>"), default=0)
-    for at in range(0, len(pieces), 2):
-        pieces[at] = _wrap(pieces[at], prefix + (REASONING if at < answer_from else TEXT), at + 2)
-    return "".join(pieces)
+    return [
+        (piece, None if at % 2 else REASONING if at < answer_from else TEXT, at + 2)
+        for at, piece in enumerate(pieces)
+    ]
+
+
+def _mark_answer(content: str, prefix: str) -> str:
+    pieces = answer_pieces(content)
+    return "".join(_wrap(text, prefix + kind, at) if kind else text for text, kind, at in pieces)
 
 
 def _wrap(text: str, prefix: str, number: int = 0) -> str:

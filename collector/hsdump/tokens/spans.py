@@ -1,22 +1,25 @@
-"""Which characters of a rendered chat the assistant wrote, and what the template left out."""
+"""Which characters of a rendered chat the assistant wrote."""
 
 import json
+from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
 
-from hsdump.inputs.conversation import Chat
+from hsdump.inputs.conversation import Chat, Message
 from hsdump.tokens.frame import Frame
 from hsdump.tokens.sentinels import (
     CALL,
+    NATIVE,
     REASONING,
     TAG_CLOSE,
     TAG_OPEN,
     TEXT,
     Anchor,
     Located,
+    answer_pieces,
     no_mask,
+    split_padding,
 )
-from hsdump.tokens.template import Message
 
 Span = tuple[int, int]
 
@@ -30,30 +33,42 @@ def _turn_anchors(located: Located) -> list[Anchor]:
             if anchor[1:] not in calls:
                 calls.add(anchor[1:])
                 anchors.append(anchor)
-        elif anchor.kind in (TEXT, REASONING):
+        elif anchor.kind in (TEXT, REASONING, NATIVE):
             anchors.append(anchor)
     return anchors
 
 
-def tagged_spans(frame: Frame, text: str, located: Located, turns: set[int] | None) -> list[Span]:
-    """What the template's own tags enclose, less a header. `turns` narrows that to some turns."""
+def tagged_spans(
+    frame: Frame, chat: Chat, text: str, located: Located, turns: set[int], *, is_all: bool
+) -> list[Span]:
+    """What the template's own tags enclose of these turns, less a header.
+
+    Where the tags miss a part of a turn, or join it to an untrained one, its span is derived.
+    """
     spans = []
     start = depth = 0
-    wanted = False
+    latest, inside, derived = -1, set[int](), set[int]()  # turns
+    own = set(_turn_anchors(located))
     for anchor in located.anchors:
         if anchor.kind == TAG_OPEN:
             start = start if depth else anchor.position
             depth += 1
-        elif anchor.kind == TAG_CLOSE:
-            depth -= 1
-            if depth == 0 and (wanted or turns is None):
+        elif anchor.kind == TAG_CLOSE and (depth := depth - 1) == 0:
+            if not is_all and inside - turns:
+                derived |= inside & turns
+            elif is_all or inside or latest in turns:
                 enclosed = text[start : anchor.position].lstrip()
                 if frame.header and enclosed.startswith(frame.header):
                     start = anchor.position - len(enclosed) + frame.prompt_length(enclosed)
                 spans.append((start, anchor.position))
-        else:
-            wanted = anchor.turn in (turns or ())
-    return spans
+            inside = set()
+        elif anchor in own:
+            latest = anchor.turn
+            if depth and chat.messages[latest]["role"] == "assistant":
+                inside.add(latest)
+            elif latest in turns:
+                derived.add(latest)
+    return spans + (derived_spans(frame, chat, text, located, derived) if derived else [])
 
 
 def derived_spans(
@@ -108,7 +123,7 @@ def _end(frame: Frame, message: Message, text: str, last: Anchor, limit: int | N
         match = frame.text_end.search(text, last.position, stop)
     if match:
         return match.end()
-    if last.kind == TEXT:
+    if last.kind in (TEXT, NATIVE):
         return last.position
     if limit is None:
         return len(text.rstrip())
@@ -117,22 +132,30 @@ def _end(frame: Frame, message: Message, text: str, last: Anchor, limit: int | N
     return last.position
 
 
-def dropped(chat: Chat, located: Located) -> list[str]:
-    """Codes for what the row has and the rendered text lacks."""
-    shown = {(anchor.turn, anchor.kind) for anchor in located.anchors}
-    calls = {(anchor.turn, anchor.number) for anchor in located.anchors if anchor.kind == CALL}
-    notes = set()
-    for turn, message in enumerate(chat.messages):
-        if turn in located.unmarked:
-            continue
-        content = message["content"]
-        if message["role"] == "assistant":
-            thought, _, content = content.rpartition("</think>")
-            has_thought = thought.replace("<think>", "").strip() or "reasoning_content" in message
-            if has_thought and (turn, REASONING) not in shown:
-                notes.add("dropped_reasoning")
-            if any((turn, n) not in calls for n in range(len(message.get("tool_calls", ())))):
-                notes.add("dropped_tool_call")
-        if (turn, TEXT) not in shown and content.strip():
-            notes.add("dropped_turn")
-    return sorted(notes)
+def without_untrained(
+    spans: list[Span], chat: Chat, located: Located, turns: set[int]
+) -> list[Span]:
+    """The spans, less the ranges of these turns' content that are not to be trained."""
+    for turn in turns:
+        if "untrained" in chat.messages[turn]:
+            for first, stop in _rendered_ranges(chat.messages[turn], turn, located):
+                halves = (
+                    ((start, min(end, first)), (max(start, stop), end)) for start, end in spans
+                )
+                spans = [(start, end) for half in halves for start, end in half if start < end]
+    return spans
+
+
+def _rendered_ranges(message: Message, turn: int, located: Located) -> Iterator[Span]:
+    places = {(a.kind, a.number): a.position for a in located.anchors if a.turn == turn}
+    offset = 0
+    for piece, kind, number in answer_pieces(message["content"]):
+        before, core, _ = split_padding(piece)
+        start, offset = offset + len(before), offset + len(piece)
+        if kind is None or (at := places.get((kind, number))) is None:
+            continue  # a tag, or a text that the template leaves out
+        for first, stop in message["untrained"]:
+            if (first := max(first - start, 0)) < (stop := min(stop - start, len(core))):
+                if places.get((kind, number + 1)) != at + len(core):
+                    raise no_mask(f"the template rewrites turn {turn}, which is trained in part")
+                yield at + first, at + stop

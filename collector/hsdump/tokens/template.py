@@ -6,10 +6,11 @@ import re
 from typing import Any
 
 from hsdump.core.errors import UsageError
-from hsdump.inputs.conversation import RowError
+from hsdump.inputs.conversation import Message, RowError
 
-Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
+
+MOST_TEMPLATES = 64  # that are kept ready: each of the rows' own settings makes one
 
 _TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _DATE_DIRECTIVE = re.compile(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]")
@@ -46,21 +47,27 @@ PROBE_CALL = {
         }
     ],
 }
+PROBE_RESULT = {
+    "role": "tool",
+    "name": "probecall",
+    "tool_call_id": "probe0001",
+    "content": "proberesult",
+}
 
 
 class Template:
     def __init__(
-        self, tokenizer: Any, source: str, kwargs: dict[str, Any], date: datetime.date | None
+        self, tokenizer: Any, source: str, kwargs: dict[str, Any], date: datetime.date
     ) -> None:
         if reserved := sorted(_RESERVED & kwargs.keys()):
             raise UsageError(f"--chat-template-kwargs cannot set {reserved[0]!r}; remove it")
         self._tokenizer = tokenizer
         self._kwargs = kwargs
-        self._source = (_date_macro(source, date) if date else "") + source
+        self._source = _date_macro(source, date) + source
         self.has_tags = bool(_TAG.search(source))
         if self.has_tags:
             self._source = _TAG.sub(_printing_tag, self._source)
-        self._needs_parts = self._needs_json_text = False
+        self._needs_parts = self._needs_json_text = self.names_calls_by_id = False
         self._learn_message_form()
 
     def render(
@@ -91,6 +98,9 @@ class Template:
         except RowError:
             return ""
 
+    def reads(self, setting: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(setting)}\b", self._source))
+
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool, **marks: Any) -> str:
         return self._tokenizer.apply_chat_template(
             messages,
@@ -116,9 +126,10 @@ class Template:
                 f"the chat template fails on a plain chat ({cause}); "
                 "check --chat-template and --chat-template-kwargs"
             )
-        self._needs_json_text = "probevalue" not in self.probe(
-            [PROBE_USER, PROBE_CALL], PROBE_TOOLS
-        )
+        called: list[Message] = [PROBE_USER, PROBE_CALL]
+        self._needs_json_text = "probevalue" not in self.probe(called, PROBE_TOOLS)
+        call = self.probe(called, PROBE_TOOLS).rpartition("probeuser")[2]
+        self.names_calls_by_id = "probe0001" in call and "probecall" not in call
 
     def _adapt(self, message: Message) -> Message:
         if "reasoning_content" in message:

@@ -55,7 +55,7 @@ class TextTokenizer:
 
     def __call__(self, texts: list[str], enough: int) -> list[Tokenized]:
         """A text of far more than `enough` tokens is tokenized only that far."""
-        if texts and isinstance(texts[0], Decoded):
+        if any(isinstance(text, Decoded) for text in texts):
             return list(map(self.whole, texts))
         cut = (enough + _CUT_MARGIN) * _CHARS_PER_TOKEN
         results = self._tokenize([text[:cut] for text in texts])

@@ -2,32 +2,47 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from typing import Any, ClassVar
 
 from hsdump.core.registry import Registry
-from hsdump.inputs.conversation import Tokens
+from hsdump.inputs.conversation import Message, Text, Tokens
+from hsdump.inputs.fields import Fields, unpacked
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.turns import fields
+from hsdump.inputs.turns import TurnReader, are_turns
 
-Turns = list[dict[str, Any]]
+Turns = list[Message]
 
 
-class Columns:
-    """A row's values by column name, in any letter case."""
+class Columns(Fields):
+    """A row. A form takes the columns that it uses, and what is left may be reported."""
 
-    def __init__(self, data: dict[str, Any]) -> None:
-        self._data = data
-        self.found = fields(data)
+    def __init__(self, data: dict[str, Any], native: Container[str], wants_answer: bool) -> None:
+        super().__init__(data)
+        self.wants_answer = wants_answer
+        self.reader = TurnReader(native)
 
-    def get(self, chosen: str | None, *usual: str) -> Any:
-        """The value in the column that a flag chose, or else in the first usual one in use."""
-        if chosen is not None:
-            value = self.found.get(chosen.strip().lower())
-            return value if value is None else self._data.get(chosen, value)
-        for name in usual:
-            if self.found.get(name, "") not in ("", []):
-                return self.found[name]
-        return next((self.found[name] for name in usual if name in self.found), None)
+    def side(self, role: str, value: Any) -> Turns:
+        """A prompt or a response is a text or, as TRL writes them, a list of turns."""
+        if isinstance(value, str) and are_turns(turns := unpacked(value)):
+            return self.reader.turns(turns)
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, dict) and Fields(first).name_of(None, "role", "from"):
+            return self.reader.turns(value if isinstance(value, list) else [value])
+        return self.reader.said(role, value)
+
+    def answered(self, prompt: Turns, answer: Any) -> Turns:
+        """Preference data often repeat the prompt in the answer's turns. It counts once."""
+        turns = self.side("assistant", answer)
+        if len(turns) == 1:
+            return prompt + turns
+        if turns[0]["role"] == "system" and prompt[0]["role"] != "system":
+            prompt = turns[:1] + prompt
+        ours, theirs = (
+            [(m["role"], m["content"].strip()) for m in each] for each in (prompt, turns)
+        )
+        sizes = range(min(len(ours), len(theirs) - 1), 0, -1)
+        return prompt + turns[next((n for n in sizes if ours[-n:] == theirs[:n]), 0) :]
 
 
 class RowForm(ABC):
@@ -35,6 +50,7 @@ class RowForm(ABC):
 
     name: ClassVar[str]
     rank: ClassVar[int]
+    columns: ClassVar[tuple[str, ...]]  # the usual names of those that mark a row as its own
     is_tokenized = False
 
     def __init_subclass__(cls) -> None:
@@ -42,11 +58,12 @@ class RowForm(ABC):
             ROW_FORMS.add(cls.name, cls())
 
     @abstractmethod
-    def read(self, columns: Columns, options: InputOptions) -> Tokens | Turns | None:
-        """None if the row is not in this form. Raises RowError if it is, but cannot be used."""
+    def read(self, columns: Columns, options: InputOptions) -> Tokens | Text | Turns | None:
+        """None, with no column taken, if the row is not in this form. Raises RowError."""
 
 
 ROW_FORMS: Registry[RowForm] = Registry("hsdump.inputs.forms")
+ANSWER_COLUMNS = ("response", "completion", "output")
 
 
 @functools.cache

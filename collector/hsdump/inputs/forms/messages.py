@@ -1,15 +1,31 @@
-"""Rows with a list of turns, as OpenAI and ShareGPT write them."""
+"""Rows with a list of turns, as OpenAI and ShareGPT write them. The last answer may be a column."""
 
-from hsdump.inputs.forms.base import Columns, RowForm, Turns
+from hsdump.inputs.conversation import is_answer
+from hsdump.inputs.fields import EMPTY, unpacked
+from hsdump.inputs.forms.base import ANSWER_COLUMNS, Columns, RowForm, Turns
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.turns import read_turns
 
 
 class MessagesForm(RowForm):
     name, rank = "messages", 20
+    columns = ("messages", "conversations", "conversation")
 
     def read(self, columns: Columns, options: InputOptions) -> Turns | None:
-        if not options.messages_column and (options.prompt_column or options.response_column):
+        has_own_prompt = options.response_column and columns.get(None, "prompt", "instruction")
+        if not options.messages_column and (options.prompt_column or has_own_prompt):
             return None
-        turns = columns.get(options.messages_column, "messages", "conversations", "conversation")
-        return None if turns in (None, "", []) else read_turns(turns)
+        name = columns.name_of(options.messages_column, *self.columns)
+        given = unpacked(columns.get(options.messages_column, *self.columns))
+        if given in EMPTY:
+            return None
+        columns.take(name)
+        turns = columns.reader.turns(given)
+        if not turns or (is_answer(turns[-1]) and not options.response_column):
+            return turns
+        if (
+            answer := columns.take(options.response_column, *ANSWER_COLUMNS)
+        ) in EMPTY or not columns.wants_answer:
+            return turns
+        if turns[-1]["role"] == "assistant" and len(turns) > 1:
+            columns.left[f"{name}.last_answer"] = turns.pop()
+        return columns.answered(turns, answer)

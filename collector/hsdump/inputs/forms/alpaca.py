@@ -1,0 +1,21 @@
+"""Alpaca's rows, and Dolly's: a blank line joins `input` or `context` to the instruction."""
+
+from hsdump.inputs.forms.base import Columns, Turns
+from hsdump.inputs.forms.prompt import PromptForm
+from hsdump.inputs.options import InputOptions
+
+
+class AlpacaForm(PromptForm):
+    name, rank = "alpaca", 30
+
+    def read(self, columns: Columns, options: InputOptions) -> Turns | None:
+        is_own = columns.name_of(options.prompt_column, *self.columns) == "instruction"
+        return super().read(columns, options) if is_own else None
+
+    def prompt(self, columns: Columns, options: InputOptions) -> Turns:
+        turns = super().prompt(columns, options)
+        extra = columns.take(None, "input", "context")
+        for turn in columns.reader.said("user", extra) if turns and extra not in (None, []) else ():
+            texts = (turns[-1]["content"], turn["content"])
+            turns[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
+        return turns
