@@ -113,6 +113,7 @@ def test_a_rerun_gives_the_clean_dump_or_a_remedy_that_does(dumps, tmp_path, cap
     assert hsdump.verify(user.root).faults == [], story
     for item, wanted in zip(hsdump.open(user.root), hsdump.open(whole), strict=True):
         assert item.pop("conversation_id") == wanted.pop("conversation_id"), story
+        assert item.pop("source") == str(tmp_path / "rows.jsonl") != wanted.pop("source"), story
         torch.testing.assert_close(item, wanted, rtol=2**-6, atol=0.02, msg=str(story))
     if format == "speculators":
         assert stock_rows(user.root) == stock_rows(whole), story

@@ -3,19 +3,23 @@
 import random
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from hsdump.dump.plan import Plan, part_folder
+from hsdump.dump.plan import Plan
 from hsdump.selecting import chance, groups
 from hsdump.selecting.pool import Pool
 from support.data import write_jsonl
 from support.plans import chat, tokens
 
 
+@pytest.fixture
+def no_tokens(monkeypatch):
+    """As in a large dump, where the probe can miss a pair."""
+    monkeypatch.setattr(groups, "prefix_pairs", lambda _: (np.zeros(0, int),) * 2)
+
+
 def found_groups(*roots):
-    pool = Pool.of(roots, [*groups.GROUP_COLUMNS, "num_tokens"])
+    pool = Pool.of(roots, groups.GROUP_COLUMNS)
     return groups.find_groups(pool).tolist()
 
 
@@ -36,21 +40,12 @@ def test_neither_half_is_empty(planned, select, ids, share, held):
     assert (len(ids("split/train")), len(ids("split/validation"))) == (5 - held, held)
 
 
-def test_the_ledger_alone_shows_twins_and_rows_in_any_dump(planned, tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "prefix_pairs", lambda *_: (np.zeros(0, int),) * 2)
+def test_the_ledger_alone_shows_twins_and_rows_in_any_dump(planned, tmp_path, no_tokens):
     first = planned("first", [chat(1, id="a"), chat(2, id="b"), chat(1, id="c"), chat(3, id="d")])
     moved = write_jsonl(tmp_path / "moved.jsonl", [chat(4), chat(3, id="d")])
     other_mask = planned("masked", None, input_file=moved, train_on="all").root
     twin = planned("twin", [chat(2, id="z")]).root
     assert found_groups(first.root, other_mask, twin) == [0, 1, 0, 3, 4, 3, 1]
-
-
-def test_the_conversations_of_one_row_stay_together(planned):
-    root = planned("job", list(map(chat, range(5)))).root
-    ledger = pq.read_table(path := part_folder(root, 0) / "ledger.parquet")
-    rows = pa.array([0, 0, 1, 2, 2])
-    pq.write_table(ledger.set_column(ledger.column_names.index("row"), "row", rows), path)
-    assert found_groups(root) == [0, 0, 2, 3, 3]
 
 
 def test_a_row_for_each_turn_is_found_beyond_the_probed_units(planned, select, ids, monkeypatch):
@@ -65,6 +60,10 @@ def test_a_row_for_each_turn_is_found_beyond_the_probed_units(planned, select, i
     select("split", job.root, "--holdout", 0.5)
     train, held = ({i.split("-")[0] for i in ids(f"split/{h}")} for h in ("train", "validation"))
     assert len(train) == len(held) == 6 and not train & held
+    for seed in range(10):  # the probed units seldom hold two of these that belong together
+        select(f"thin{seed}", job.root, "--holdout", 0.5, "--sample", 8, "--seed", seed)
+        halves = (ids(f"thin{seed}/{half}") for half in ("train", "validation"))
+        assert not set.intersection(*({i.split("-")[0] for i in half} for half in halves))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -83,3 +82,12 @@ def test_a_huge_group_does_not_become_the_validation_half():
     for seed in range(50):
         held = chance.hold_out(np.arange(100, dtype=np.uint64), members, 0.1, seed)
         assert held.sum() == held[80:].sum() == 10
+
+
+def test_the_turns_of_one_row_stay_together(planned, select, ids, tmp_path, no_tokens):
+    rows = [{"id": f"r{n}", "messages": chat(n)["messages"] * 3} for n in range(8)]
+    root = planned("job", rows, per_turn=True).root
+    (path := tmp_path / "ids.txt").write_text("r0\nr1\n")
+    select("split", root, "--holdout", 0.5, "--exclude-ids", path)
+    train, held = ([name[:2] for name in ids(f"split/{half}")] for half in ("train", "validation"))
+    assert len(train) == len(held) == 9 and set(train) ^ set(held) == {f"r{n}" for n in range(2, 8)}

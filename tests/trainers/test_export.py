@@ -32,7 +32,8 @@ def assert_same(root, source):
     found, wanted = items(root), items(source)
     assert found.keys() == wanted.keys()
     for name, item in found.items():
-        for key in item.keys() - {"conversation_id"}:
+        assert item["source"] == wanted[name]["source"]
+        for key in item.keys() - {"conversation_id", "source"}:
             assert torch.equal(item[key], wanted[name][key]), (name, key)
     assert hsdump_cli("verify", root) == 0
 
@@ -76,6 +77,22 @@ def test_a_subset_in_another_type_keeps_its_shared_prefixes(shards, tmp_path):
         assert torch.equal(item["aux_hidden_states"], wanted)
     size, source_size = (sum(p.stat().st_size for p in r.glob("shards/*")) for r in (root, shards))
     assert size < 0.3 * source_size
+
+
+def test_one_preset_can_be_taken_from_joined_ones(rows, tmp_path):
+    source = dump_rows(tmp_path / "source", rows[:2], "--layers", "eagle3,dflash,7")
+    root = export_dump(source, tmp_path / "out", "modelopt", "--layers", "eagle3")
+    assert (hsdump.open(source).layers, hsdump.open(root).layers) == ([2, 3, 4, 5, 6, 7], [2, 4, 5])
+    for item, whole in zip(hsdump.open(root), hsdump.open(source), strict=True):
+        assert torch.equal(item["aux_hidden_states"], whole["aux_hidden_states"][:, [0, 2, 3]])
+
+
+def test_speculators_can_take_the_final_state_alone(shards, tmp_path):
+    root = export_dump(shards, tmp_path / "out", "speculators", "--layers", "final")
+    for item, whole in zip(hsdump.open(root), hsdump.open(shards), strict=True):
+        assert item["aux_hidden_states"].shape[1] == 0
+        assert torch.equal(item["hidden_states"], whole["hidden_states"])
+    assert hsdump_cli("verify", root) == 0
 
 
 def test_one_trainers_files_can_become_anothers(shards, tmp_path):
@@ -175,7 +192,7 @@ def test_a_state_too_large_for_fp16_fails_its_row_alone(rows, tmp_path, format, 
         ("modelopt", "--layers 2,7", "has no layer 7"),
         ("modelopt", "--dtype fp8", "reads no fp8"),
         ("modelopt", "--no-final-state", "needs the final state"),
-        ("speculators", "--layers final", "needs aux layers"),
+        ("specforge", "--layers final", "needs aux layers"),
         ("eagle", "--layers 2", "only the final state"),
         ("shards", "--layers final --no-final-state", "nothing is left"),
     ],

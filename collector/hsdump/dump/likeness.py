@@ -31,7 +31,7 @@ class Maker:
     def __init__(
         self, name: str, settings: DumpSettings, engine: EngineRecord | None, tokenizer: str | None
     ) -> None:
-        self.name, self.model, self.engine = name, settings.model, engine
+        self.name, self.model, self.engine, self.tokenizer = name, settings.model, engine, tokenizer
         self.revision = settings.revision or (engine and engine.revision)
         self.facts = {
             "the model's revision or weights": self.revision,

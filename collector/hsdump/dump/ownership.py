@@ -71,9 +71,8 @@ def refuse_view(root: Path) -> None:
 
 
 def refuse_holdout(root: Path) -> None:
-    if (halves := [root / name for name in names.HALVES if is_view(root / name)]) and not is_dump(
-        root
-    ):
+    halves = [root / name for name in names.HALVES if is_view(root / name)]
+    if halves and not is_dump(root):
         raise UsageError(f"{root} is a holdout: name its view {' or '.join(map(str, halves))}")
 
 

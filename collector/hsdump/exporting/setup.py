@@ -21,7 +21,8 @@ from hsdump.exporting.view_plan import write_view_plan
 from hsdump.files.commit import remove_dead_temps
 from hsdump.files.probe import probe_file_system
 from hsdump.formats.base import FORMATS
-from hsdump.states.layout import POST, PRE, StateSpec, slot_label
+from hsdump.reading.holdings import readable_slots
+from hsdump.states.layout import StateSpec, slot_label
 from hsdump.states.norm import FinalNorm
 
 
@@ -94,10 +95,7 @@ def _check_states_exist(
     if not norm and wanted.trainer_applies_norm:
         log(f"warning: no plain norm fitted the last state, yet {wanted.format} will apply one.")
     for dump in dumps:
-        held = set(stored_slots(dump.settings, norm is not None))
-        if norm and PRE in held:
-            held.add(POST)
-        if lacking := sorted(set(stored_slots(wanted, norm is not None)) - held):
+        if lacking := sorted(set(stored_slots(wanted, norm is not None)) - readable_slots(dump)):
             raise UsageError(
                 f"{wanted.format} needs {slot_label(lacking[0])}, which cannot be derived from the "
                 f"{dump.settings.format} files in {dump.root}. Export from shards, or dump again "

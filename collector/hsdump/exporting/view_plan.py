@@ -53,6 +53,7 @@ def _part(sources: Sequence[Source], settings: DumpSettings) -> Part:
         units_per_file=UNITS_PER_FILE,
         shared_prefixes=all(s.survey.plan.units.shared_prefixes[s.units].all() for s in sources),
         tokenizer=next(filter(None, (tokenizer_of(s.member.dump) for s in sources)), None),
+        reading=min(part.reading for source in sources for part in source.survey.plan.parts),
         counts={layout.PLANNED: count},
         reasons={},
         notes={},

@@ -1,6 +1,5 @@
 """`hsdump.select`: choose planned conversations of dumps, and write the choice as a view."""
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +10,13 @@ from hsdump.core.terminal import log
 from hsdump.dump.names import HALVES, PLAN
 from hsdump.dump.ownership import is_dump, require_empty
 from hsdump.dump.view import ViewRecord, is_view, members_of
-from hsdump.files.commit import TEMP_FOLDER
 from hsdump.formats.base import FORMATS
 from hsdump.selecting import chance, filters
 from hsdump.selecting.groups import GROUP_COLUMNS, find_groups
 from hsdump.selecting.options import SelectConfig
 from hsdump.selecting.pool import Pool
+
+_SIZES = "num_tokens", "num_trained"
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def select(config: SelectConfig) -> SelectResult:
 
 def _columns(config: SelectConfig) -> list[str]:
     """Only those that the flags need: a large ledger takes most of the time."""
-    columns = {"num_tokens", "num_trained"}
+    columns = {*_SIZES}
     columns.update(["file"] if config.source or config.exclude_source else [])
     columns.update(filters.ID_COLUMNS if config.exclude_ids else [])
     columns.update(["token_hash"] if config.sample else [])
@@ -117,12 +117,8 @@ def _write(records: dict[Path, ViewRecord]) -> None:
     for folder in sorted(records, key=lambda folder: not is_view(folder)):
         if records[folder].claim(folder) != records[folder]:
             members_of(folder)  # the same indexes, but perhaps of a dump that was planned anew
-        with contextlib.suppress(OSError):
-            (folder / TEMP_FOLDER).rmdir()
 
 
 def _summary(root: Path, pool: Pool) -> Selected:
-    tokens, trained = (
-        int(pool.column(n).sum(dtype="int64")) for n in ("num_tokens", "num_trained")
-    )
+    tokens, trained = (int(pool.column(name).sum(dtype="int64")) for name in _SIZES)
     return Selected(root, len(pool), tokens, trained)

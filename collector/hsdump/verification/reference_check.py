@@ -11,18 +11,18 @@ from hsdump.codecs.base import CODECS
 from hsdump.core.errors import DamagedError, UsageError
 from hsdump.core.layers import DFLASH_LAYERS, resolve_layers
 from hsdump.dump.origin import Origin
+from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
 from hsdump.states.layout import POST, PRE
 from hsdump.states.stored import Stored
 from hsdump.verification.diagnosis import MOST_ROUNDING, Slot, Thresholds, diagnose
-from hsdump.verification.member_source import MemberSource
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_model import ReferenceModel
 from hsdump.verification.result import VerifyResult
 from hsdump.verification.rounding import Recomputed, rounding_cosines
 from hsdump.verification.scores import Score, pool, score
 
-Source = MemberSource | FolderSource
+Source = DumpSource | FolderSource
 _PRESETS = {0: "final", DFLASH_LAYERS: "dflash"}  # by the number of layers that a folder has
 _DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final norm")
 
@@ -38,7 +38,7 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
     if not len(source):
         result.faults.append(f"{source.root} holds no conversation to compare with the model")
         return
-    origin = Origin.load(source.root) if isinstance(source, MemberSource) else None
+    origin = Origin.load(source.root) if isinstance(source, DumpSource) else None
     compared = _compare(source, options, result)
     dtypes = compared.dtypes.union(origin.earlier_dtypes if origin else [])
     loss = sum(CODECS[name].cosine_loss for name in dtypes if name in CODECS)
@@ -96,7 +96,7 @@ def sample_positions(source: Source, size: int) -> list[int]:
     size = min(size, len(source))
     positions = [(2 * i + 1) * len(source) // (2 * size) for i in range(size)]
     if (
-        isinstance(source, MemberSource)
+        isinstance(source, DumpSource)
         and (longest := int(source.lengths.argmax())) not in positions
     ):
         positions[longest * size // len(source)] = longest

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hsdump.core.errors import DamagedError, UsageError
 from hsdump.core.model_facts import read_model_facts
 from hsdump.core.options import ModelOptions
@@ -12,10 +14,10 @@ from hsdump.core.weights import weights_revision
 from hsdump.dump.ownership import is_dump, refuse_holdout
 from hsdump.dump.settings import DumpSettings
 from hsdump.dump.view import Member, is_view, members_of
+from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
 from hsdump.verification.dump_check import check_dump
 from hsdump.verification.folder_check import check_folder
-from hsdump.verification.member_source import MemberSource
 from hsdump.verification.options import VerifyOptions
 from hsdump.verification.reference_check import Source, check_reference
 from hsdump.verification.result import VerifyResult
@@ -57,10 +59,18 @@ def _verify_members(members: list[Member], options: VerifyOptions, result: Verif
             check_dump(member, options, own)
             if options.reference or options.teacher:
                 recorded = _with_recorded_model(options, member.dump.settings)
-                _check_states(MemberSource(member), recorded, own)
+                _check_states(_source_of(member), recorded, own)
         except DamagedError as error:  # the other dumps can still be checked
             own.faults.append(str(error))
         result.add(own)
+
+
+def _source_of(member: Member) -> DumpSource:
+    """The conversations that it takes, and that its dump holds."""
+    whole = DumpSource(member.dump.root)
+    if member.indexes is None:
+        return whole
+    return DumpSource(member.dump.root, only=[np.intersect1d(whole.indexes[0], member.indexes)])
 
 
 def _verify_folder(options: VerifyOptions, result: VerifyResult) -> None:
