@@ -14,6 +14,7 @@ from hsdump.running.job import Job, RunResult
 from hsdump.running.metrics import serving_job_metrics
 from hsdump.running.options import MetricsOptions
 from hsdump.running.watching import Monitor
+from hsdump.servers.vllm_flags import without_flag
 
 
 def run(config: RunConfig) -> RunResult:
@@ -26,8 +27,9 @@ def run(config: RunConfig) -> RunResult:
 def plan(config: RunConfig) -> PlanReport:
     """Tokenize and plan, with no GPU and no weights. A run with these settings uses the plan."""
     settings = split(PlanSettings, given_values(config))
+    flags = without_flag(config.vllm_flags, "--model")  # spelled in full, which shows the keys
     made = make_plan(settings)
-    remember_command(made, given_values(config))
+    remember_command(made, given_values(config) | {"vllm_args": flags})
     return report_plan(made.root, settings.model)
 
 

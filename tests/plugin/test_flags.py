@@ -115,9 +115,10 @@ def test_no_spelling_of_a_key_is_stored(tmp_path, capsys, words, line):
     (tmp_path / "vllm.yaml").write_text("api_key: SECRET")
     flags = job_flags(tmp_path, tmp_path / "dump", 2, engine="vllm")
     assert call(capsys, "submit", *flags, "--dry-run", "--", *words(line)).status == 2
-    call(capsys, "run", *flags, "--deadline", "0s", "--", *words(line))
-    stored = contents(tmp_path / "dump")
-    assert stored and not any(b"SECRET" in data for data in stored.values())
+    for command in "plan", "run":
+        call(capsys, command, *flags, "--deadline", "0s", "--", *words(line))
+        stored = contents(tmp_path / "dump")
+        assert stored and not any(b"SECRET" in data for data in stored.values())
 
 
 def test_a_dotted_key_joins_the_plugins_own(tmp_path):
