@@ -1,6 +1,6 @@
 """Making a model return its layers, and mending those of vLLM's models that return other states.
 
-The models in `vllm.models` are written by hand for the GPU and are not compiled, so hooks on them
+The models in `vllm.models` call GPU kernels directly and are not compiled, so hooks on them
 run while a CUDA graph is captured. What a hook keeps must leave as an output of the decoder, since
 only those are filled again when the graph is replayed.
 """
@@ -15,7 +15,7 @@ from hsdump.states.norm import final_norm_modules
 from hsdump_vllm.runners import Step
 from hsdump_vllm.support import EMBEDDED, UnsupportedError
 
-_BY_HAND = "vllm.models."
+_UNCOMPILED = "vllm.models."
 _UNREDUCED = "vllm.models.deepseek_v32.nvidia."  # also GLM-5
 _MIXED_STREAMS = "vllm.models.deepseek_v4"  # and V4.1
 _NORM_IN_HEAD = "vllm.models.kimi_k3."  # also Kimi-Linear
@@ -60,8 +60,8 @@ def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> Ca
         captured.returns_pre = True
     if family.startswith(_NORM_IN_HEAD):
         captured.late_norm_owner = next(m for m in model.modules() if holder in m.children())
-    # Hand-written models also take `end_layer` for the place of their last mix.
-    if skip_blocks and hasattr(holder, "end_layer") and not family.startswith(_BY_HAND):
+    # Uncompiled models also take `end_layer` for the place of their last mix.
+    if skip_blocks and hasattr(holder, "end_layer") and not family.startswith(_UNCOMPILED):
         holder.end_layer = max(layers[-1], 1)
     return captured
 

@@ -32,8 +32,8 @@ SAME_DIRECTION = 0.999  # a cosine
 class ProofError(HsdumpError):
     def __init__(self, engine: str, proof: str, found: str, cause: str) -> None:
         super().__init__(
-            f"{engine} fails the proof of the {proof}: {found}. The likely cause: {cause}. It has "
-            "dumped nothing. Try another vLLM version, `-- --model-impl transformers` or "
+            f"{engine} fails the proof of the {proof}: {found}. The likely cause: {cause}. Nothing "
+            "more is taken from it. Try another vLLM version, `-- --model-impl transformers` or "
             "--engine transformers; --skip-proofs dumps these states anyway"
         )
 
