@@ -17,7 +17,8 @@ from hsdump.engines.plugin_setup import GPU_STEP_TOKENS
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
-from support.servers import launch
+from support.feeds import Feed, start_feed
+from support.servers import free_port, launch
 
 H100_MIB, DEFAULT_SHARE = 81559, 0.92
 
@@ -31,7 +32,9 @@ def share_of_an_80_gb_card() -> float:
 class Server:
     """`cache_gib` lets servers stand side by side; without it one takes what an H100 lends."""
 
-    def __init__(self, work: Path, kind: str, shape: str, cache_gib: int | None) -> None:
+    def __init__(
+        self, work: Path, memory: Path, kind: str, shape: str, cache_gib: int | None
+    ) -> None:
         self.name = f"{kind}-{shape}" + ("" if cache_gib else "-alone")
         self.model = write_model(work / shape, shape)
         self.depth, self.width = SHAPES[shape][:2]
@@ -51,20 +54,21 @@ class Server:
             self.env["SLOW_DISK"] = str(self.slow_flag)
         else:
             args += ["--max-num-batched-tokens", str(GPU_STEP_TOKENS), "--max-num-seqs", "256"]
-            args += self._connector(work) if kind == "connector" else ["--no-enable-prefix-caching"]
+            args += ["--no-enable-prefix-caching"] if kind == "plain" else []
+            args += [] if kind == "plain" else self._connector(memory, kind == "connector-online")
 
-    def _connector(self, work: Path) -> list[str]:
+    def _connector(self, memory: Path, has_readers: bool) -> list[str]:
         layers = [*resolve_layers("eagle3", self.depth), self.depth]
         speculative = {
             "method": "extract_hidden_states",
             "num_speculative_tokens": 1,
             "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}},
         }
-        extra = {"allow_custom_save_path": True, "use_synchronization_lock": False}
+        extra = {"allow_custom_save_path": True, "use_synchronization_lock": has_readers}
         transfer = {
             "kv_connector": "ExampleHiddenStatesConnector",
             "kv_role": "kv_producer",
-            "kv_connector_extra_config": {"shared_storage_path": str(work / "unused"), **extra},
+            "kv_connector_extra_config": {"shared_storage_path": str(memory / "online"), **extra},
         }
         return [
             "--enable-prefix-caching",
@@ -88,3 +92,17 @@ def running(*servers: Server) -> Iterator[tuple[Server, ...]]:
         for server in servers:
             server.live.wait()
         yield servers
+
+
+@contextlib.contextmanager
+def feeding(server: Server, folder: Path, memory: str) -> Iterator[Feed]:
+    """`hsdump feed` in front of a running server. It is not ready before `wait`."""
+    feed = Feed(free_port())
+    words = "--model", server.model, *server.live.flags, "--memory", memory, "--memory-dir", folder
+    with server.log.with_name("feed.log").open("w") as log:
+        feed.process = start_feed(feed.port, *words, stderr=log)
+    try:
+        yield feed
+    finally:
+        feed.process.terminate()
+        feed.process.wait()

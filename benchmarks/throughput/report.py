@@ -25,6 +25,10 @@ GOALS = [
     ("8B plain: no final state to memory", [PREFILL], 1.06),
     ("8B short: shards to memory", ["8B short: prefill"], None),
     ("8B longest: shards to memory", ["8B longest: prefill"], None),
+    ("8B plain: feed to a loader", [PREFILL], 0.95),
+    ("8B plain: feed to a loader", ["8B plain: connector to a loader"], 1),
+    ("8B shared: feed to a loader", ["8B shared: prefill"], 2),
+    ("8B shared: feed to a loader", ["8B shared: connector to a loader"], 1),
 ]
 BYTE_GOALS = [
     ("8B shared: shards to disk", "8B shared: connector to disk", 0.40),
@@ -89,6 +93,9 @@ def table(results: dict) -> str:
         for label, slow in (("at the disk's own rate", False), ("at a tenth of it", True)):
             used = [size / 1e9 for _, size, slowed in memory["samples"] if slowed == slow] or [0]
             lines.append(f"- {label}: {min(used):.2f} to {max(used):.2f} GB")
+    if memory := results.get("feed_memory"):
+        used = [size / 1e9 for _, size in memory["samples"]] or [0]
+        lines += ["", f"The feed, with a slow consumer: {min(used):.2f} to {max(used):.2f} GB"]
     lines += [
         "",
         f"{results['verified']} timed dumps verified; faults: {results['faults'] or 'none'}",

@@ -4,6 +4,7 @@ docs/performance.md has the method. It needs 45 GB of disk and 60 GB of shared m
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import multiprocessing
@@ -12,21 +13,48 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 from contestants import Pass, connector, disk, dump, one_at_a_time, prefill
-from fleet import Server, running
+from fleet import Server, feeding, running
+from loaders import from_connector, from_feed, plan
 from report import chart, table
 from workloads import Workload, log_normal, single
 
 import hsdump
 
-SECTIONS = "dump", "peers", "small", "cache"
+SECTIONS = "dump", "peers", "small", "cache", "feed"
+FEED_MEMORY = "8GiB"  # its default
 SLOW_FROM, SLOW_UNTIL = 12, 22  # seconds into the long dump
+
+
+@contextlib.contextmanager
+def sampling(measure: Callable[[float], list]) -> Iterator[list]:
+    """Twice a second: the seconds so far, and what `measure` makes of them."""
+    samples, done, started = [], threading.Event(), time.monotonic()
+
+    def sample() -> None:
+        while not done.wait(0.5):
+            now = time.monotonic() - started
+            samples.append([round(now, 1), *measure(now)])
+
+    (thread := threading.Thread(target=sample)).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
 
 
 def verify_and_remove(folder: Path) -> list[str]:
@@ -69,7 +97,7 @@ class Bench:
             self.results["faults"].append(f"{name or 'warm-up'} on {server.name}: {error!r}")
             shutil.rmtree(out, ignore_errors=True)
             return self.say(self.results["faults"][-1])
-        self.check(place, out, counted=bool(name) and ours)
+        self.check(place, out, counted=bool(name) and ours and out.exists())
         if name:
             entry = {"tokens": tokens, "seconds": seconds, "bytes": size}
             self.results["passes"].setdefault(name, []).append(entry)
@@ -92,7 +120,7 @@ class Bench:
         (self.args.out / "results.json").write_text(json.dumps(self.results))
 
     def server(self, kind: str, shape: str, cache_gib: int | None) -> Server:
-        return Server(self.work, kind, shape, cache_gib)
+        return Server(self.work, self.places["memory"], kind, shape, cache_gib)
 
     def section_dump(self) -> None:
         """Plain prefill and hsdump, interleaved."""
@@ -153,6 +181,47 @@ class Bench:
                 time_("1.7B plain: fp8 to disk", as_fp8, ours, plain, "disk")
                 time_("1.7B plain: fp8 to memory", as_fp8, ours, plain)
 
+    def section_feed(self) -> None:
+        """Every pass has new tokens, or the caches of the feed and the connector would answer."""
+        sizes = [("plain", "8B", 7), ("hsdump", "8B", 18), ("connector-online", "8B", 18)]
+        stock, ours, peer = servers = [self.server(*size) for size in sizes]
+        count, seeds = self.args.conversations, range(1, self.args.repeats + 1)
+        plains = [log_normal(f"plain{seed}", count, 1480, seed=seed) for seed in seeds]
+        shareds = [log_normal(f"shared{s}", count * 3 // 4, 1000, 8, seed=100 + s) for s in seeds]
+        warm_up, slow = (log_normal(f"feed{n}", count // 8, 1480, seed=200 + n) for n in range(2))
+        with ThreadPoolExecutor(1) as planner:
+            plans = planner.map(partial(plan, ours), [warm_up, slow, *plains, *shareds])
+            with running(*servers), feeding(ours, self.places["memory"], FEED_MEMORY) as feed:
+                fed, _ = partial(from_feed, feed.url), list(plans)
+                self.time(None, prefill, stock, warm_up)
+                self.time(None, from_connector, peer, warm_up)
+                feed.wait(lambda: feed.process.poll() is None)
+                self.time(None, fed, ours, warm_up)
+                for repeat, (plain, shared) in enumerate(zip(plains, shareds, strict=True)):
+                    self.time("8B plain: feed to a loader", fed, ours, plain)
+                    self.time("8B plain: prefill", prefill, stock, plain)
+                    self.time("8B plain: connector to a loader", from_connector, peer, plain)
+                    self.time("8B shared: feed to a loader", fed, ours, shared)
+                    self.time("8B shared: prefill", prefill, stock, shared.head(48))
+                    self.time("8B shared: connector to a loader", from_connector, peer, shared)
+                    if not repeat:
+                        self.watch_feed(feed, ours, slow)
+
+    def watch_feed(self, feed: Any, server: Server, workload: Workload) -> None:
+        """Sample the feed's process and its files, under a consumer at a tenth of its rate."""
+        fast = self.results["passes"]["8B plain: feed to a loader"][0]
+        process = psutil.Process(feed.process.pid)
+
+        def held(_: float) -> list:
+            files = self.places["memory"].glob("*.hsdump-feed/**/*")
+            return [process.memory_info().rss + sum(map(_size, files))]
+
+        with sampling(held) as samples:
+            rate = fast["tokens"] / fast["seconds"] / 10
+            tokens, _, _ = from_feed(feed.url, server, workload, self.work, rate)
+        self.results["feed_memory"] = {"tokens": tokens, "samples": samples}
+        self.say(f"slow consumer: {tokens:,} tokens")
+
     def section_cache(self) -> None:
         for kind in ("plain", "hsdump"):
             with running(self.server(kind, "8B", None)) as (server,):
@@ -167,29 +236,21 @@ class Bench:
         root = psutil.Process(server.live.process.pid)
         processes = [psutil.Process(), root, *root.children(recursive=True)]
         probe = self.results["passes"]["8B plain: disk alone"][0]
-        samples, done, started = [], threading.Event(), time.monotonic()
 
-        def sample() -> None:
-            while not done.wait(0.5):
-                now = time.monotonic() - started
-                if SLOW_FROM <= now < SLOW_UNTIL:
-                    server.slow_flag.write_text(str(probe["bytes"] / probe["seconds"] / 10))
-                else:
-                    server.slow_flag.unlink(missing_ok=True)
-                lines = Path("/proc/meminfo").read_text().splitlines()
-                dirty = sum(
-                    int(x.split()[1]) for x in lines if x.startswith(("Dirty:", "Writeback:"))
-                )
-                resident = sum(process.memory_info().rss for process in processes)
-                samples.append([round(now, 1), resident + dirty * 1024, server.slow_flag.exists()])
+        def measure(now: float) -> list:
+            if SLOW_FROM <= now < SLOW_UNTIL:
+                server.slow_flag.write_text(str(probe["bytes"] / probe["seconds"] / 10))
+            else:
+                server.slow_flag.unlink(missing_ok=True)
+            lines = Path("/proc/meminfo").read_text().splitlines()
+            dirty = sum(int(x.split()[1]) for x in lines if x.startswith(("Dirty:", "Writeback:")))
+            resident = sum(process.memory_info().rss for process in processes)
+            return [resident + dirty * 1024, server.slow_flag.exists()]
 
-        thread = threading.Thread(target=sample)
-        thread.start()
         try:
-            _, _, size = dump(server, workload, self.work / "out")
+            with sampling(measure) as samples:
+                _, _, size = dump(server, workload, self.work / "out")
         finally:
-            done.set()
-            thread.join()
             server.slow_flag.unlink(missing_ok=True)
         self.results["memory"] = {"bytes": size, "samples": samples}
         self.check("disk", self.work / "out", counted=False)

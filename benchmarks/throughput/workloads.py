@@ -52,9 +52,9 @@ class Workload:
         return path
 
 
-def log_normal(name: str, count: int, mean: int, prefixes: int = 0) -> Workload:
+def log_normal(name: str, count: int, mean: int, prefixes: int = 0, seed: int = 0) -> Workload:
     """With `prefixes`, each conversation starts with one of that many 2,000-token prefixes."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     starts = rng.integers(0, VOCAB_SIZE, (prefixes, 2000)).tolist() or [[]]
     # Evenly spaced quantiles, shuffled, so that a few hundred lengths have the stated mean.
     normal = NormalDist(np.log(mean) - SIGMA**2 / 2, SIGMA)

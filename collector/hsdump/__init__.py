@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from hsdump.reading.batching import PadCollator as PadCollator
     from hsdump.reading.dataset import open as open
     from hsdump.running.job import RunResult as RunResult
+    from hsdump.selecting.options import SelectConfig as SelectConfig
+    from hsdump.selecting.select import select as select
     from hsdump.verification.verifier import verify as verify
 else:
     _MODULES = {
@@ -54,6 +56,8 @@ else:
         "export": "exporting.export",
         "VocabConfig": "exporting.options",
         "vocab": "exporting.vocab",
+        "SelectConfig": "selecting.options",
+        "select": "selecting.select",
         "GenerateConfig": "generation.config",
         "BatchConfig": "generation.config",
         "ReadoutConfig": "generation.config",

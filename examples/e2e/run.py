@@ -53,36 +53,20 @@ def generate_and_dump(work: Path, args: argparse.Namespace) -> None:
             call(*HSDUMP, "generate", *server, "-i", asked, "-o", answered, *greedy, "--keep-order")
             files = ["--input-file", answered, "--output-dir", work / f"{name}-shards"]
             files += ["--channel-dir", vllm.channel_dir]
-            call(*HSDUMP, "run", *server, *files, *CAPTURE, "--max-seq-len", 256)
-
-
-def export(work: Path, args: argparse.Namespace) -> None:
-    call(*HSDUMP, "verify", work / "train-shards", "--reference")
-    exports = [("train", "right", RIGHT), ("train", "wrong", WRONG), ("held-out", "right", RIGHT)]
-    for split, name, layers in exports:
-        output = work / f"{split}-{name}"
-        wanted = ["--format", "speculators", "--layers", layers, "--output-dir", output]
-        call(*HSDUMP, "export", work / f"{split}-shards", *wanted)
-        if split == "train":
-            call(*HSDUMP, "vocab", output, "--size", args.draft_vocab_size)
+            layers = CAPTURE if name == "train" else ["--layers", RIGHT]
+            call(*HSDUMP, "run", *server, *files, *layers, "--max-seq-len", 256)
 
 
 def train(work: Path, name: str, args: argparse.Namespace) -> None:
-    # Every drafter is told that it gets the right states, as a user with a wrong dump would say.
-    flags = shlex.split((work / "train-right" / "trainer_flags.txt").read_text())
-    flags += ["--save-path", work / name]
+    layers = WRONG if name == "trained-on-wrong-layers" else RIGHT
+    flags = ["--target-layer-ids", *layers.split(","), "--save-path", work / name]
     flags += ["--draft-vocab-size", args.draft_vocab_size, "--epochs", args.epochs]
     flags += ["--ttt-steps", 1, "--train-data-ratio", 0.98, "--log-freq", 20, "--log-dir", work]
-    if name == "untrained":
-        flags += ["--dry-run"]
-    elif name == "trained-on-wrong-layers":
-        flags += ["--data-path", work / "train-wrong"]
-    elif name == "trained-on-wrong-norm":
-        from wrong_norm import write_wrong_norm
-
-        write_wrong_norm(work / "train-right", work / "train-wrong-norm")
-        flags += ["--hidden-states-path", work / "train-wrong-norm"]
-    call(sys.executable, HERE / "train_on_cpu.py", *flags, log=work / f"{name}.log")
+    flags += ["--dry-run"] if name == "untrained" else []
+    mistaken = [sys.executable, HERE / "wrong_norm.py"]
+    program = mistaken if name == "trained-on-wrong-norm" else HSDUMP
+    dump, log = work / "train-shards", work / f"{name}.log"
+    call(*program, "train", "speculators", dump, "--", *flags, log=log)
 
 
 def checkpoint(work: Path, name: str, args: argparse.Namespace) -> Path:
@@ -108,7 +92,7 @@ def report(work: Path, args: argparse.Namespace) -> bool:
     os.environ.setdefault("LOGURU_LEVEL", "ERROR")  # speculators logs every file that it opens
     from acceptance import first_token_acceptance
 
-    held_out = work / "held-out-right"
+    held_out = work / "held-out-shards"
     scores = {n: first_token_acceptance(checkpoint(work, n, args), held_out) for n in DRAFTERS}
     (work / "acceptance.json").write_text(json.dumps(scores, indent=2))
     print("| Drafter | First-token acceptance | 95% interval |\n| --- | --- | --- |")
@@ -140,7 +124,7 @@ def main() -> int:
     settings.write_text(json.dumps(vars(args)))
     stages = {
         "dump": lambda: generate_and_dump(work, args),
-        "export": lambda: export(work, args),
+        "verify": lambda: call(*HSDUMP, "verify", work / "train-shards", "--reference"),
         **{name: lambda name=name: train(work, name, args) for name in DRAFTERS},
     }
     for name, stage in stages.items():

@@ -1,21 +1,27 @@
-"""A deliberate mistake that hsdump has no flag for: speculators' files, normed once too early."""
+"""`hsdump train speculators DUMP ...` with a deliberate mistake, for which hsdump has no flag.
 
-from pathlib import Path
+The trainer gets the last state after the norm, where it should get the one before.
+"""
 
-import torch
-from safetensors.torch import load_file, save_file
+import dataclasses
+import sys
+from unittest import mock
 
-import hsdump
+from hsdump.cli.main import main
+from hsdump.reading.dump_source import DumpSource
+from hsdump.states.stored import Stored
 
 
-def write_wrong_norm(dump: Path, folder: Path) -> None:
-    """Copy the dump's files, with the last state after the norm where it should be before."""
-    normed = {
-        tuple(item["input_ids"].tolist()): item["hidden_states"] for item in hsdump.open(dump)
-    }
-    folder.mkdir(exist_ok=True)
-    for path in (dump / "hidden_states").iterdir():
-        tensors = load_file(path)
-        last = normed[tuple(tensors["token_ids"].tolist())]
-        states = torch.cat([tensors["hidden_states"][:, :-1], last[:, None]], dim=1)
-        save_file(tensors | {"hidden_states": states}, folder / path.name)
+def with_the_wrong_norm(words: list[str]) -> int:
+    read = DumpSource.read
+
+    def read_normed(source: DumpSource, position: int) -> Stored:
+        stored = read(source, position)
+        return dataclasses.replace(stored, pre=stored.after_norm())
+
+    with mock.patch.object(DumpSource, "read", read_normed):
+        return main([*words, "--num-workers", "0"])  # a spawned worker would lack the patch
+
+
+if __name__ == "__main__":
+    sys.exit(with_the_wrong_norm(sys.argv[1:]))

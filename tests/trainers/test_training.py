@@ -8,7 +8,7 @@ import torch
 
 import hsdump
 from support.models import tiny_model
-from support.trainer_dumps import export_dump, saved_flags
+from support.trainer_dumps import dump_rows, export_dump, hsdump_cli
 from support.trainer_loaders import modelopt_dataset, modelopt_recipe, specforge_config
 
 pytestmark = pytest.mark.slow
@@ -57,16 +57,16 @@ def test_modelopt_trains(shards, rows, tmp_path):
     assert losses[-1] < losses[0]
 
 
-def test_speculators_trains_and_the_example_scores_its_drafter(shards, rows, tmp_path, monkeypatch):
+def test_speculators_trains_and_the_example_scores_its_drafter(rows, tmp_path, monkeypatch):
     from safetensors.torch import load_file
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("speculators.train.cli.setup_root_logger", lambda: None)  # it is global
-    root, vocabulary = export_with_vocab(shards, tmp_path / "dump", "speculators")
-    train = runpy.run_path(EXAMPLE / "train_on_cpu.py")["train"]
-    flags = [*saved_flags(root), *vocabulary.advice.words, "--total-seq-len", "128"]
-    flags += ["--mask-token-id", "0", "--ttt-steps", "1", "--epochs", "3", "--save-path", "drafter"]
-    train(flags)
+    root = dump_rows(tmp_path / "dump", rows)
+    flags = ["--draft-vocab-size", SIZE, "--total-seq-len", 128, "--mask-token-id", 0]
+    flags += ["--ttt-steps", 1, "--epochs", 3, "--save-path", "drafter"]
+    assert hsdump_cli("train", "speculators", root, "--", *flags) == 0
+    vocabulary = hsdump.vocab(hsdump.VocabConfig(dump=root, size=SIZE, format="speculators"))
     first, last = (tmp_path / "drafter" / epoch for epoch in ("0", "2"))
     before, after = (load_file(folder / "model.safetensors") for folder in (first, last))
     assert target_ids(after["d2t"]) == vocabulary.token_ids.tolist()

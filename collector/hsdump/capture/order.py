@@ -31,6 +31,9 @@ class Order(BaseModel):
     share_prefixes: bool = False
     recipe: str | None = Field(None, pattern="^[0-9a-f]{16}$")  # without it, files get no stamp
     conversations: list[Conversation] = Field(min_length=1)
+    # For the feed, which keeps rows from one order to the next:
+    first_token: int = Field(0, ge=0)  # the files begin here, since earlier rows are known
+    cache_salt: str | None = Field(None, exclude=True)  # else each attempt has a fresh one
 
     @classmethod
     def for_pass(
@@ -65,7 +68,8 @@ class Order(BaseModel):
     def outputs(self) -> list[Output]:
         """One for each of `files`."""
         format = FORMATS[self.format]
-        return format.outputs(self.layout, self.conversations, self.norm, self.share_prefixes)
+        tails = [conversation.tail(self.first_token) for conversation in self.conversations]
+        return format.outputs(self.layout, tails, self.norm, self.share_prefixes)
 
     def stamp(self, positions: slice) -> str:
         """That of the file which holds these conversations."""
@@ -89,6 +93,8 @@ class Order(BaseModel):
             raise ValueError("files must lie under an absolute root")
         if any(not len(c) or len(c) != len(c.loss_mask) for c in self.conversations):
             raise ValueError("each conversation needs tokens and a mask of the same length")
+        if self.first_token and (self.conversations[1:] or self.first_token >= self.num_tokens):
+            raise ValueError("only an order of one conversation can begin inside it")
         if self.share_prefixes and not format.file_per_unit:
             raise ValueError("only conversations in one file can share prefixes")
         if not self.layout.slots:

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+MISSING_ROWS = "missing_rows"  # the reason when the engine had cached tokens that an order needs
+
 
 class Fault(BaseModel):
     reason: str  # a short code

@@ -11,7 +11,7 @@ import torch
 
 from hsdump.capture.order import Order
 from hsdump.capture.packing import PackedRows, pack_on_host
-from hsdump.capture.receipt import Fault, Receipt
+from hsdump.capture.receipt import MISSING_ROWS, Fault, Receipt
 from hsdump.capture.row_file import RowFile
 from hsdump.capture.sinks.base import open_sink
 from hsdump.core.errors import HsdumpError
@@ -67,8 +67,9 @@ class UnitWriter:
         """The pieces of these tokens that no earlier call took, of at most `most` rows each."""
         pieces = []
         target, ranges = self._places[position]
-        claimed, token = target.claimed, first_token
-        for row, length in slice_ranges(ranges, first_token, first_token + count):
+        claimed, token = target.claimed, max(first_token, self.order.first_token)
+        start = first_token - self.order.first_token
+        for row, length in slice_ranges(ranges, start, start + count):
             free = ~claimed[row : row + length]
             claimed[row : row + length] = True
             edges = np.flatnonzero(np.diff(free, prepend=False, append=False))
@@ -188,5 +189,5 @@ class UnitWriter:
         result = self._result
         if self._uncommitted and not (result.error or result.faults):
             detail = "the engine skipped tokens, as it does when a request lacks a fresh cache_salt"
-            result.error = Fault(reason="missing_rows", detail=detail)
+            result.error = Fault(reason=MISSING_ROWS, detail=detail)
         self.receipt.set_result(result)

@@ -18,6 +18,8 @@ from hsdump.servers.vllm_flags import flag_value, normalise
 
 T = TypeVar("T", bound=Options)
 FIRST_GROUP = "Main settings"
+PASSED_ON = {"vllm_args": "vLLM's", "trainer_args": "the trainer's"}  # the words after --
+_OPTIONAL: dict[str, Any] = {"nargs": "?"}
 
 
 class _Switch(argparse.Action):
@@ -32,21 +34,24 @@ def add_flags(
     options: type[Options],
     *,
     aliases: Mapping[str, str] | None = None,
-    positional: str | None = None,
+    positional: str = "",
 ) -> None:
     """Add `--config` and a flag per field; `aliases` gives fields a second spelling."""
     fields = dict(options.model_fields)
     usage = ["%(prog)s"]
-    if positional:
-        parser.add_argument(positional, help=fields.pop(positional).description)
-        usage.append(positional)
+    for name in positional.split():
+        field = fields.pop(name)
+        spec: dict[str, Any] = {"help": field.description, "default": argparse.SUPPRESS}
+        parser.add_argument(name, **spec, **({} if field.is_required() else _OPTIONAL))
+        usage.append(name if field.is_required() else f"[{name}]")
     required = [name for name, field in fields.items() if field.is_required()]
     usage += [f"{flag(name)} {_describe(fields[name])['metavar']}" for name in required]
     usage.append("[flags]")
-    if fields.pop("vllm_args", None):
-        parser.set_defaults(vllm_args=[])
-        parser.epilog = "vLLM's own flags follow --."
-        usage.append("[-- vLLM's flags]")
+    for name, whose in PASSED_ON.items():
+        if fields.pop(name, None):
+            parser.set_defaults(passed_on=name, **{name: []})
+            parser.epilog = f"After -- come {whose} own flags."
+            usage.append(f"[-- {whose} flags]")
     parser.usage = " ".join(usage)
     groups: dict[str, list[str]] = {FIRST_GROUP: [*required, *options.first_flags]}
     for name in fields:
@@ -76,10 +81,12 @@ def read_flags(args: argparse.Namespace, options: type[T]) -> T:
     """Build the settings from the config file, if any, and the flags over it."""
     values = read_config_file(args.config, options.model_fields) if args.config else {}
     given = {name: value for name, value in vars(args).items() if name in options.model_fields}
-    if "vllm_args" in given:  # vLLM takes the last of a repeated flag, so flags win here too
-        given["vllm_args"] = [*values.get("vllm_args", []), *given["vllm_args"]]
-        if flag_value(normalise(given["vllm_args"]), "--trust-remote-code") is not None:
-            values["trust_remote_code"] = True  # hsdump loads the same config and tokenizer
+    for name in (
+        PASSED_ON.keys() & given
+    ):  # the last of a repeated flag counts, so flags win here too
+        given[name] = [*values.get(name, []), *given[name]]
+    if flag_value(normalise(given.get("vllm_args", [])), "--trust-remote-code") is not None:
+        values["trust_remote_code"] = True  # hsdump loads the same config and tokenizer
     try:
         return options(**values | given)
     except UsageError as error:

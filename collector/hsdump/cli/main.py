@@ -18,6 +18,9 @@ COMMANDS = {
     "show": "Show a conversation with its trained tokens in colour.",
     "info": "Show what a dump is, and the trainer's flags for it.",
     "verify": "Check a dump's files, and its states against Transformers.",
+    "train": "Run a trainer on a dump itself, with its layers, norm, mask and model filled in.",
+    "feed": "Serve states over HTTP, from live engines or from a dump.",
+    "select": "Make a view: a subset, a merge or a holdout of dumps. No state is copied.",
     "export": "Rewrite a dump for a trainer.",
     "vocab": "Write a trainer's draft-vocabulary files.",
     "serve": "Start `vllm serve` with the plugin set up.",
@@ -57,14 +60,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         overview.parse_args(argv)  # prints the help, the version or an error, and exits
         overview.error("the command must come first")
     parser, passed_on = command_parser(name), []
-    if parser.get_default("vllm_args") is not None and "--" in own:
+    if (rest := parser.get_default("passed_on")) and "--" in own:
         own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
     if parser.get_default("passes_unknown"):
         args, unknown = parser.parse_known_args(own)
     else:
         args, unknown = parser.parse_args(own), []
     if unknown or passed_on:
-        args.vllm_args = unknown + passed_on
+        setattr(args, rest, unknown + passed_on)
     return args
 
 

@@ -30,6 +30,7 @@ class Codec(ABC):
     """Has no state, and encodes each token by itself: rows arrive in any order and grouping."""
 
     name: str
+    decoded = "bf16"  # the element type that `decode` returns
     is_plain = False  # its one part is the states themselves, as any trainer can read them
     overflows = False  # a model's state can be too large for it
     cosine_loss = 0.0  # how far a round trip may take the mean cosine from 1

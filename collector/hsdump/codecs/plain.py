@@ -12,7 +12,7 @@ class Plain(Codec):
     is_plain = True
 
     def __init__(self, element: str, *, overflows: bool = False) -> None:
-        self.name, self.overflows = element, overflows
+        self.name, self.decoded, self.overflows = element, element, overflows
 
     def parts(self, num_slots: int, hidden_size: int) -> Sequence[Part]:
         return [Part("", self.name, (num_slots, hidden_size))]

@@ -5,7 +5,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["compiled_kernels", "pyarrow", "torch"]
+__all__ = ["compiled_kernels", "mock", "pyarrow", "torch"]
 
 COMPILED_VALUES = 1 << 18  # a smaller tensor is not worth the second that compiling takes
 
@@ -21,10 +21,13 @@ class _LazyModule:
 
 
 if TYPE_CHECKING:
+    from unittest import mock
+
     import pyarrow
     import torch
 else:
     pyarrow, torch = _LazyModule("pyarrow"), _LazyModule("torch")
+    mock = _LazyModule("unittest.mock")
 
 
 def compiled_kernels(num_values: int) -> ModuleType | None:

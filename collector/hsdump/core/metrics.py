@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Metric, start_http_server
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Metric, generate_latest, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from hsdump.core.errors import UsageError
@@ -23,10 +23,8 @@ def serving_metrics(
     collect: Callable[[], Iterable[Metric]], host: str, port: int, remedy: str
 ) -> Iterator[None]:
     """Each scrape calls `collect`, on a thread of its own."""
-    registry = CollectorRegistry()
-    registry.register(_Collector(collect))
     try:
-        server, _ = start_http_server(port, host, registry)
+        server, _ = start_http_server(port, host, _registry(collect))
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot serve metrics on {host}:{port} ({error}): {remedy}") from None
     try:
@@ -34,6 +32,21 @@ def serving_metrics(
     finally:
         server.shutdown()
         server.server_close()
+
+
+def metrics_text(collect: Callable[[], Iterable[Metric]]) -> bytes:
+    """For a server that has a route of its own."""
+    return generate_latest(_registry(collect))
+
+
+def _registry(collect: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_Collector(collect))
+    return registry
+
+
+def counter(name: str, text: str, value: float) -> Metric:
+    return CounterMetricFamily(f"hsdump_{name}", text, value)
 
 
 def gauge(name: str, text: str, value: float) -> Metric:

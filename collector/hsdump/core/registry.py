@@ -37,7 +37,7 @@ class Registry(Mapping[str, T]):
         return len(self._loaded())
 
     def __hash__(self) -> int:  # typing caches Annotated types by their arguments
-        return hash(self._package)
+        return id(self)
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
         return core_schema.no_info_after_validator_function(self._check, handler(source))

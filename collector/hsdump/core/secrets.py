@@ -7,6 +7,9 @@ HIDDEN = "***"
 
 _CREDENTIALS = re.compile(r"(?<=:/)(/?)[^\s'\"]*@")  # of a URL, whose // a Path has made one /
 _SECRET_FLAG = re.compile(r"-[\w-]*(key|token|secret|password)", re.IGNORECASE)
+_SECRET_OVERRIDE = re.compile(
+    r"\b(\w+\.(?:wandb_key|swanlab_key|\w*_token))=[^\s']+"
+)  # of trainers
 
 
 def without_credentials(text: str) -> str:
@@ -22,4 +25,4 @@ def without_keys(text: str, words: Sequence[str]) -> str:
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if is_secret_flag(word) and (key := word.partition("=")[2] or following):
             text = re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", HIDDEN, text)
-    return without_credentials(text)
+    return without_credentials(_SECRET_OVERRIDE.sub(rf"\1={HIDDEN}", text))

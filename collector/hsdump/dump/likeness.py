@@ -11,6 +11,8 @@ from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.settings import DumpSettings
 
+LAYERS = "the layers"
+
 
 def require_alike(dumps: Sequence[Dump]) -> None:
     """Every pair is compared, since a dump may not know a fact on which two others differ."""
@@ -40,7 +42,7 @@ class Maker:
             "the model's vocabulary": settings.vocab_size,
             "the LoRA adapter": settings.lora or "none",
             "the tokenizer": tokenizer,
-            "the layers": ",".join(map(str, settings.layers)) or "none",
+            LAYERS: ",".join(map(str, settings.layers)) or "none",
             "the final state": "stored" if settings.final_state else "left out",
         }
 

@@ -25,7 +25,7 @@ class StateOptions(Options):
     help_group = "What is stored"
 
     layers: Layers = "eagle3"
-    """eagle3, dflash, final, or ids such as 2,15,27. Layer k is the state after k blocks."""
+    """eagle3, dflash, final or ids, joined by commas. Layer k is the state after k blocks."""
     no_final_state: bool = False
     """Keep only --layers, and skip the blocks after the last of them."""
 

@@ -21,6 +21,7 @@ from hsdump.servers.nodes import FirstNodeServer, Node, OtherNodeServer
 from hsdump.servers.owned import OwnedServer
 from hsdump.servers.vllm_command import cpu_build, gpus_per_engine, needs_tokenizer, vllm_installed
 from hsdump.servers.vllm_flags import flag_count
+from hsdump.servers.vllm_refusals import require_capturable, require_model
 
 _CHANNEL = "channel"  # in the private folder of a server of our own
 
@@ -47,6 +48,14 @@ def uses_vllm(settings: EngineSettings) -> bool:
     return chosen
 
 
+def check_vllm_flags(settings: EngineSettings) -> None:
+    """Refuse what cannot work, before any weights load."""
+    flags = settings.servers.vllm_flags
+    require_model(flags, settings.model.model)
+    require_capturable(flags)
+    gpus_per_engine(flags)
+
+
 def gpu_groups(gpus: Sequence[str], size: int, wanted: int | None) -> list[Sequence[str]]:
     """The GPUs of each engine. An empty group leaves the choice of devices to the engine."""
     if not gpus or size > len(gpus):  # on the CPU, or across nodes
@@ -58,16 +67,17 @@ def gpu_groups(gpus: Sequence[str], size: int, wanted: int | None) -> list[Seque
 
 
 def own_servers(
-    settings: EngineSettings, log_folder: Path, *, generates: bool, node: Node | None = None
+    settings: EngineSettings, log_folder: Path | None, *, generates: bool, node: Node | None = None
 ) -> list[OwnedServer]:
     """A server with the plugin for each group of GPUs. `generates` keeps it fit for that too."""
     size = gpus_per_engine(settings.servers.vllm_flags)
     wanted = 1 if node else settings.choice.num_engines
     groups = gpu_groups([] if cpu_build() else visible_gpus(), size, wanted)
     facts, stem = read_model_facts(settings.model), f"vllm-{socket.gethostname()}-{os.getpid()}"
+    logs = [log_folder and log_folder / f"{stem}-{number}.log" for number in range(len(groups))]
     return [
-        _own_server(settings, facts, gpus, log_folder / f"{stem}-{number}.log", generates, node)
-        for number, gpus in enumerate(groups)
+        _own_server(settings, facts, gpus, log_file, generates, node)
+        for gpus, log_file in zip(groups, logs, strict=True)
     ]
 
 
@@ -75,7 +85,7 @@ def _own_server(
     settings: EngineSettings,
     facts: ModelFacts,
     gpus: Sequence[str],
-    log_file: Path,
+    log_file: Path | None,
     generates: bool,
     node: Node | None,
 ) -> OwnedServer:

@@ -56,8 +56,9 @@ _UNSHAPED = {  # by a model's own sampling defaults
 class _Load:
     """An open order's tokens to compute: for each conversation, in all, and without a reply."""
 
-    def __init__(self, conversations: Sequence[Conversation], share: bool) -> None:
-        self.costs = [len(conversation) for conversation in conversations]
+    def __init__(self, order: Order, share: bool) -> None:
+        conversations = order.conversations
+        self.costs = [len(conversation) - order.first_token for conversation in conversations]
         for at in range(1, len(conversations) if share else 0):
             shared = common_prefix(conversations[at - 1].input_ids, conversations[at].input_ids)
             self.costs[at] -= shared - 1  # vLLM computes a prompt's last token even if it is cached
@@ -109,7 +110,7 @@ class VllmRank:
             return Receipt(faults=dict.fromkeys(too_long, Fault(reason="refused", detail=detail)))
         meta = Meta(order=order, instance=self.info.instance, lora=self._server.options.lora_name)
         with self._posted(meta) as key:
-            self._loads[key] = _Load(order.conversations, order.share_prefixes and not isolated)
+            self._loads[key] = _Load(order, order.share_prefixes and not isolated)
             sending = asyncio.create_task(self._send_all(key, order, advance, isolated))
             waiting = asyncio.create_task(self._await_answer(key))
             tasks: list[asyncio.Task] = [sending, waiting]
@@ -150,7 +151,9 @@ class VllmRank:
         async def send(positions: range) -> None:
             # A cached token yields no states. Under a salt that only this attempt uses, every
             # cached token has been computed for it, so its row is already on its way.
+            # An order with a salt of its own says which rows it has, and may be wrong about that.
             salt = key if share else f"{key}-{positions.start}"
+            salt = order.cache_salt if order.cache_salt and not isolated else salt
             cost = sum(costs[position] for position in positions)
             try:
                 async with self._window.admit(cost, SENT_STEPS * self.info.step_tokens):

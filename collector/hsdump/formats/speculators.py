@@ -58,7 +58,6 @@ class Speculators(FilePerConversation):
     name = "speculators"
     suffix = INCOMING_SUFFIX
     folders = FilePerConversation.commit_folder, INCOMING, PUBLISHED, ADDITIONS
-    needs_layers = True
     holds_masks = False
     guess_rank = 0
 

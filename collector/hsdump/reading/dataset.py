@@ -1,32 +1,41 @@
-"""`hsdump.open`: a dump of any format as a PyTorch dataset."""
+"""`hsdump.open`: a dump of any format, or a view, as a PyTorch dataset."""
 
 import operator
 import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from hsdump.core.errors import DamagedError
+from hsdump.core.errors import DamagedError, UsageError
+from hsdump.dump.ownership import is_view, refuse_holdout
 from hsdump.dump.settings import DumpSettings
-from hsdump.reading.dump_source import DumpSource
+from hsdump.reading.dump_source import FEED_TIMEOUT, DumpSource
 from hsdump.reading.folder_source import FolderSource
 
 Item = dict[str, Any]
+READ_AHEAD = 16  # items that one process asks a feed for at once
 
 
 class DumpDataset(Dataset[Item]):
     """The conversations that were committed when the dump was opened, in input order.
 
-    An item holds `conversation_id`, `input_ids` [T], `loss_mask` [T], `aux_hidden_states`
-    [T, A, H] and, if the dump has a final state, `hidden_states` [T, H], after the final norm.
+    With a feed they are all that are planned. An item holds `conversation_id`, `source`,
+    `input_ids` [T], `loss_mask` [T], `aux_hidden_states` [T, A, H] and, if the dump has a final
+    state, `hidden_states` [T, H], after the final norm.
     Its tensors are the caller's to change. The dataset keeps no file open and can be pickled.
     """
 
-    def __init__(self, source: DumpSource | FolderSource) -> None:
-        self._source = source
+    def __init__(
+        self, source: DumpSource | FolderSource, *, pre_norm: bool = False, post_norm: bool = True
+    ) -> None:
+        self._source, self._pre_norm, self._post_norm = source, pre_norm, post_norm
 
     @property
     def layers(self) -> list[int] | None:
@@ -50,22 +59,53 @@ class DumpDataset(Dataset[Item]):
         position = operator.index(position)
         if not -len(self) <= position < len(self):
             raise IndexError(f"item {position} of a dump with {len(self)} conversations")
+        position %= len(self)
         try:
-            stored = self._source.read(position % len(self))
+            stored = self._source.read(position)
         except DamagedError as error:
             raise DamagedError(f"{error}. Run `hsdump verify` on {self._source.root}") from None
         assert stored.loss_mask is not None
         item = {
             "conversation_id": stored.id,
+            "source": self._source.source(position),
             "input_ids": stored.input_ids.long(),
             "loss_mask": stored.loss_mask.long(),
             "aux_hidden_states": stored.aux,
         }
-        if (final := stored.after_norm()) is not None:
+        if self._post_norm and (final := stored.after_norm()) is not None:
             item["hidden_states"] = final
-        elif stored.pre is not None:  # the norm is unknown, so it cannot be `hidden_states`
+        if self._pre_norm and stored.pre is None:
+            raise UsageError(
+                f"{stored.path} lacks the last state before the norm, which cannot be derived: "
+                "dump with --format shards, and with the final state"
+            )
+        norm_is_unknown = self._post_norm and "hidden_states" not in item
+        if stored.pre is not None and (self._pre_norm or norm_is_unknown):
             item["pre_norm_states"] = stored.pre
         return item
+
+    def __getitems__(self, positions: Sequence[int]) -> list[Item]:
+        """A DataLoader asks for a batch through this."""
+        return list(self._read_ahead(positions))
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._read_ahead(range(len(self)))
+
+    def _read_ahead(self, positions: Iterable[int]) -> Iterator[Item]:
+        """In order. A feed's engines are kept busy only by several requests at once."""
+        if not self._source.feed:
+            yield from map(self.__getitem__, positions)
+            return
+        pool = ThreadPoolExecutor(READ_AHEAD, "hsdump-read")
+        try:
+            requests = (pool.submit(self.__getitem__, position) for position in positions)
+            ahead = deque(islice(requests, READ_AHEAD))
+            while ahead:
+                item = ahead.popleft().result()
+                ahead.extend(islice(requests, 1))
+                yield item
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def by_id(self, conversation_id: str | int) -> Item:
         """The item with this id. Raises KeyError if there is none."""
@@ -76,7 +116,21 @@ class DumpDataset(Dataset[Item]):
         return {name: position for position, name in enumerate(self.ids)}
 
 
-def open(path: str | os.PathLike[str]) -> DumpDataset:
-    """Open a dump, finished or not, or a folder of a trainer's files."""
+def open(
+    path: str | os.PathLike[str],
+    *,
+    pre_norm: bool = False,
+    feed: str | None = None,
+    feed_timeout: float = FEED_TIMEOUT,
+) -> DumpDataset:
+    """Open a dump, finished or not, a view, or a folder of a trainer's files.
+
+    With `pre_norm`, items also hold `pre_norm_states` [T, H]. With `feed`, the address of an
+    `hsdump feed`, what is planned but not dumped comes from there. A feed that goes away gets
+    `feed_timeout` seconds to come back.
+    """
     root = Path(path)
-    return DumpDataset(DumpSource(root) if DumpSettings.exist_in(root) else FolderSource(root))
+    if feed is None and not (DumpSettings.exist_in(root) or is_view(root)):
+        refuse_holdout(root)
+        return DumpDataset(FolderSource(root), pre_norm=pre_norm)
+    return DumpDataset(DumpSource(root, feed=feed, feed_timeout=feed_timeout), pre_norm=pre_norm)

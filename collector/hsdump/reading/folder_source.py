@@ -14,6 +14,7 @@ class FolderSource:
     """The files that the format's trainer would find, in the order of their names."""
 
     layers = None  # no trainer's format records them
+    feed = None
 
     def __init__(
         self, root: Path, format: str | None = None, hidden_size: int | None = None
@@ -34,6 +35,9 @@ class FolderSource:
     @property
     def lengths(self) -> np.ndarray:
         return self._listing[1]
+
+    def source(self, position: int) -> str:
+        return self.root.name
 
     def read(self, position: int) -> Stored:
         try:

@@ -20,11 +20,12 @@ from hsdump.servers.pool import Lane, ServerPool, Ticket, Workload
 from hsdump.states.conversation import Conversation
 
 MAX_SETBACKS = 3
-MAX_FAILURE_STREAK = 1000
 LOGGED_FAILURES = 5
 
 
 class Driver(Workload[Engine, Work]):
+    max_failure_streak: float = 1000
+
     def __init__(
         self,
         engines: Sequence[Engine],
@@ -53,6 +54,10 @@ class Driver(Workload[Engine, Work]):
             await self._pool.run(units)
         return self._stop.requested
 
+    def wake(self) -> None:
+        """There is more work."""
+        self._pool.wake()
+
     @property
     def is_open(self) -> bool:
         finish = time.time() + max(self._durations, default=0)  # of a unit taken now
@@ -78,6 +83,8 @@ class Driver(Workload[Engine, Work]):
                 ticket.limit, ticket.deaths = 1, ticket.deaths + 1
                 return False
             receipt = await self._dump(lane.server, order, ticket.is_isolated)
+            if receipt.error and work.gets_around(receipt.error):
+                continue
             if receipt.error:
                 await self._set_back(work, order, receipt.error)
                 ticket.limit = 1
@@ -143,5 +150,5 @@ class Driver(Workload[Engine, Work]):
         if self._progress.failed <= LOGGED_FAILURES:
             log(f"Conversation {conversation.id[:80]!r} failed ({fault.reason}): {fault.detail}")
         self._streak += conversation.index not in work.failed_before
-        if self._streak >= MAX_FAILURE_STREAK:
+        if self._streak >= self.max_failure_streak:
             raise HsdumpError(f"{self._streak} conversations failed in a row: {fault.detail}")

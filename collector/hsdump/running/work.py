@@ -28,6 +28,10 @@ class Work(ABC):
         failures = (self.failed_before.get(c.index) for c in conversations)
         return any(failure and failure.reason == "crash" for failure in failures)
 
+    def gets_around(self, fault: Fault) -> bool:
+        """Whether the next order avoids what the last one failed of as a whole."""
+        return False
+
     @abstractmethod
     def next_order(self, engine: EngineRecord) -> Order | None:
         """What to write next, going by the disk. None once all is committed or given up."""

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 from hsdump.core.errors import EngineDownError
 from hsdump.core.options import ModelOptions
@@ -101,12 +102,9 @@ class OwnedServer(Server):
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._socket.unlink(missing_ok=True)  # left behind if the last guard was killed
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
-        guard = [sys.executable, "-IS", str(Path(__file__).with_name("guard.py")), str(self.folder)]
         with self.log_file.open("ab") as sink:
             self._log_start = sink.tell()
-            self._guard = subprocess.Popen(
-                guard, stdin=subprocess.PIPE, stdout=sink, stderr=sink, process_group=0
-            )
+            self._guard = start_guard(self.folder, sink)
             self._process = subprocess.Popen(
                 [*self._command, *more_flags, "--uds", str(self._socket)],
                 env=self.env,
@@ -145,6 +143,14 @@ class OwnedServer(Server):
         cause = _last_error(self.log_file, self._log_start)
         last = f". Its last error: {cause}" if cause else ""
         return f"{what}{last}. Its log is {self.log_file}"
+
+
+def start_guard(folder: Path, output: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
+    """A process that removes the folder, and kills its own group, once its stdin is closed."""
+    command = [sys.executable, "-IS", str(Path(__file__).with_name("guard.py")), str(folder)]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
+    )
 
 
 def _end_group_with(front_end: subprocess.Popen[bytes], group: int) -> None:

@@ -71,6 +71,11 @@ class Workload(ABC, Generic[S, W]):
         return False
 
     @property
+    def expects_more(self) -> bool:
+        """True if the work's iterator may give more after it has run dry."""
+        return False
+
+    @property
     def takes_new_work(self) -> bool:
         """False while only work that has come back may start."""
         return True
@@ -125,7 +130,7 @@ class ServerPool(Generic[S, W]):
             for lane in self._lanes:
                 if not lane.is_up and not lane.is_given_up:
                     self._spawn(self._bring_up(lane), lane)
-            while not self._workload.is_overdue and (self.num_in_flight or self._has_work()):
+            while not self._workload.is_overdue and self._goes_on():
                 if self._ended:
                     await self._collect(self._ended.popleft())
                 elif self._start_one():
@@ -147,6 +152,9 @@ class ServerPool(Generic[S, W]):
         await self._changed.wait()
         self._changed.clear()
         tick.cancel()
+
+    def _goes_on(self) -> bool:
+        return bool(self.num_in_flight) or self._has_work() or self._workload.expects_more
 
     def _has_work(self) -> bool:
         if not self._workload.is_open:

@@ -21,6 +21,9 @@ class Conversation:
     def __len__(self) -> int:
         return len(self.input_ids)
 
+    def tail(self, start: int) -> "Conversation":
+        return Conversation(self.index, self.id, self.input_ids[start:], self.loss_mask[start:])
+
     @property
     def token_hash(self) -> bytes:
         """As the plan's ledger has it."""

@@ -4,13 +4,16 @@ import io
 import json
 import shlex
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from hsdump.core.errors import UsageError
 from hsdump.core.lazy import torch
+from hsdump.core.options import as_list
 from hsdump.core.registry import Registry
 from hsdump.dump.settings import DumpSettings
 
@@ -64,6 +67,8 @@ class Trainer(ABC):
             TRAINERS.add(cls.name, trainer := cls())
             if isinstance(trainer, VocabTrainer):
                 VOCAB_TRAINERS.add(cls.name, trainer)
+            if isinstance(trainer, RunnableTrainer):
+                RUNNABLE_TRAINERS.add(cls.name, trainer)
 
     @abstractmethod
     def advise(self, root: Path, settings: DumpSettings, sizes: Sizes) -> Advice: ...
@@ -75,15 +80,95 @@ class VocabTrainer(Trainer):
     keeps_vocabulary_in_dump = False  # at the top of a dump in its format, not under vocab/
 
     @abstractmethod
+    def vocabulary_paths(self, folder: Path, size: int) -> list[Path]: ...
+
+    @abstractmethod
+    def vocabulary_advice(self, folder: Path, size: int) -> Advice:
+        """The flags that name those files."""
+
+    @abstractmethod
+    def vocabulary_bytes(self, vocabulary: DraftVocabulary) -> list[bytes]:
+        """For each of those files."""
+
     def vocabulary_files(
         self, vocabulary: DraftVocabulary, folder: Path, *, in_own_dump: bool
     ) -> tuple[dict[Path, bytes], Advice]:
         """The files to write into the folder, and the flags that name them."""
+        size = len(vocabulary.token_ids)
+        files = zip(
+            self.vocabulary_paths(folder, size), self.vocabulary_bytes(vocabulary), strict=True
+        )
+        return dict(files), self.vocabulary_advice(folder, size)
+
+
+class Data(ABC):
+    """The dump or view that `hsdump train` was given. Layers are in hsdump's numbering."""
+
+    root: Path
+    settings: DumpSettings
+    feed: str | None
+
+    @abstractmethod
+    def at(self, root: Path) -> "Data":
+        """Another dump or view, with the same feed."""
+
+    @abstractmethod
+    def default_layers(self, *names: str) -> tuple[int, ...]:
+        """The first of these presets that it holds, or its layers if they are no preset's."""
+
+    @abstractmethod
+    def require(self, layers: Sequence[int], last_state: str | None, setting: str) -> None:
+        """Refuse what it cannot give. `setting` is the trainer's, which names the layers."""
+
+    @abstractmethod
+    def check_model(self, named: str) -> None:
+        """Warn if the model that the trainer will load is not the one that made the states."""
+
+    @abstractmethod
+    def vocabulary(self, trainer: VocabTrainer, size: int, folder: Path) -> list[str]:
+        """The flags of a draft vocabulary, whose files `write_vocabularies` then makes."""
+
+    @abstractmethod
+    def write_vocabularies(self) -> None: ...
+
+    @abstractmethod
+    def samples(
+        self, layers: Sequence[int], last_state: str | None, convert: Callable[[Any], Any]
+    ) -> Any:
+        """`training.samples.Samples`. Every rank must call it at the same point."""
+
+
+class Launch(NamedTuple):
+    words: list[str]  # the trainer's arguments
+    layers: tuple[int, ...] | None  # None where only the loaded drafter can tell
+
+
+class RunnableTrainer(VocabTrainer):
+    """One that `hsdump train` can run."""
+
+    distribution: ClassVar[str]
+    version: ClassVar[str]  # the tested one
+    extras = ""
+
+    @property
+    def install_line(self) -> str:
+        return shlex.join(["pip", "install", f"{self.distribution}{self.extras}=={self.version}"])
+
+    @abstractmethod
+    def prepare(self, data: Data, words: list[str]) -> Launch:
+        """Add to the user's arguments, and refuse what cannot work. It imports no trainer."""
+
+    @abstractmethod
+    def run(self, data: Data, launch: Launch, script: Path) -> int | None:
+        """Give the trainer the layers that its drafter, once built, says it reads."""
 
 
 TRAINERS: Registry[Trainer] = Registry("hsdump.trainers")
 VOCAB_TRAINERS: Registry[VocabTrainer] = Registry("hsdump.trainers")
+RUNNABLE_TRAINERS: Registry[RunnableTrainer] = Registry("hsdump.trainers")
 VocabTrainerName = Annotated[str, VOCAB_TRAINERS]
+RunnableTrainerName = Annotated[str, RUNNABLE_TRAINERS]
+OWN_FOLDER = "from-hsdump"  # in a trainer's output folder
 
 
 def trainer_for(format: str) -> Trainer | None:
@@ -93,10 +178,14 @@ def trainer_for(format: str) -> Trainer | None:
 def advise(root: Path, settings: DumpSettings, sizes: Sizes) -> Advice:
     """How to use a dump."""
     if not (trainer := trainer_for(settings.format)):
-        export = f"hsdump export {shlex.quote(str(root))} --format FORMAT --output-dir DIR"
+        name = shlex.quote(str(root))
+        export = f"hsdump export {name} --format FORMAT --output-dir DIR"
         return Advice(
             f"Read it in Python with hsdump.open({str(root)!r}),",
-            notes=[f"or rewrite it for a trainer ({', '.join(TRAINERS)}): {export}"],
+            notes=[
+                f"or train on it ({', '.join(RUNNABLE_TRAINERS)}): hsdump train TRAINER {name}",
+                f"or rewrite it for a trainer ({', '.join(TRAINERS)}): {export}",
+            ],
         )
     advice = trainer.advise(root, settings, sizes)
     if settings.lora:
@@ -107,12 +196,24 @@ def advise(root: Path, settings: DumpSettings, sizes: Sizes) -> Advice:
     return advice
 
 
-def block_ids(settings: DumpSettings, trainer: str) -> tuple[str, list[str]]:
+def block_ids(layers: Sequence[int], trainer: str) -> tuple[str, list[str]]:
     """Ids that count blocks from 0, so that id k is layer k + 1; and a warning if one cannot."""
-    ids = json.dumps([layer - 1 for layer in settings.layers], separators=(",", ":"))
-    if 0 not in settings.layers:
+    ids = json.dumps([layer - 1 for layer in layers], separators=(",", ":"))
+    if 0 not in layers:
         return ids, []
     return ids, [f"Warning: {trainer} has no id for layer 0, the embeddings; -1 stands in for it."]
+
+
+def layers_of_blocks(ids: Any, setting: str) -> tuple[int, ...]:
+    """The reverse of `block_ids`, for what a user has written."""
+    return tuple(number + 1 for number in integers(ids, setting))
+
+
+def integers(value: Any, setting: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(str(number)) for number in as_list(value))
+    except ValueError:
+        raise UsageError(f"{setting}: expected whole numbers, not {value!r}") from None
 
 
 def torch_bytes(value: Any) -> bytes:

@@ -52,18 +52,18 @@ class _TempFile(PendingFile):
         data = rows.reshape(-1).data
         if self._direct and not (rows.shape[1] % PAGE or offset % PAGE or rows.ctypes.data % PAGE):
             try:
-                return _write_all(self._descriptors[1], data, offset)
+                return write_all(self._descriptors[1], data, offset)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
                 self._direct = False
-        _write_all(self._descriptors[0], data, offset)
+        write_all(self._descriptors[0], data, offset)
         _start_flush(self._descriptors[0], offset, rows.size)
 
     def commit(self, rest: Iterable[tuple[int, bytes]]) -> None:
         descriptor = self._descriptors[0]
         for offset, data in rest:
-            _write_all(descriptor, data, offset)
+            write_all(descriptor, data, offset)
         os.fsync(descriptor)
         _start_flush(descriptor, 0, 0)
         self._close()
@@ -80,7 +80,7 @@ class _TempFile(PendingFile):
             os.close(self._descriptors.pop())
 
 
-def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:
         written = os.pwrite(descriptor, view, offset)

@@ -1,0 +1,35 @@
+"""The settings of new states, as a plan or a feed begins them."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from hsdump.core.errors import UsageError
+from hsdump.core.model_facts import ModelFacts
+from hsdump.core.weights import weights_revision
+from hsdump.dump.settings import DumpSettings
+from hsdump.formats.base import FORMATS
+from hsdump.states.layout import StateSpec
+
+
+def state_settings(
+    facts: ModelFacts, spec: StateSpec, format: str, adapter: str | None, **of_tokens: Any
+) -> DumpSettings:
+    return DumpSettings(
+        format=FORMATS[format].resolve(spec).name,
+        model=facts.name,
+        revision=facts.revision,
+        lora=_adapter_revision(adapter) if adapter else None,
+        lora_path=os.path.abspath(adapter) if adapter else None,
+        num_layers=facts.num_layers,
+        vocab_size=facts.vocab_size,
+        **asdict(spec),
+        **of_tokens,
+    )
+
+
+def _adapter_revision(folder: str) -> str:
+    """Never None: that would read as no adapter, and let a resume mix the two."""
+    if not os.path.isdir(folder) or not (revision := weights_revision(folder)):
+        raise UsageError(f"--lora {folder}: expected a folder with an adapter's weights")
+    return revision

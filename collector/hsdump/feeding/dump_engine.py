@@ -1,0 +1,71 @@
+"""A dump in an engine's place: it looks conversations up by their tokens."""
+
+import asyncio
+
+import numpy as np
+import xxhash
+
+from hsdump.capture.order import Order
+from hsdump.capture.receipt import Fault, Receipt
+from hsdump.capture.writer import UnitWriter
+from hsdump.core.errors import DamagedError
+from hsdump.dump.engine_record import EngineRecord
+from hsdump.engines.base import Advance
+from hsdump.reading.dump_source import DumpSource
+
+MOST_READS = 8
+
+
+class DumpEngine:
+    def __init__(self, source: DumpSource, record: EngineRecord) -> None:
+        self.name, self._source, self._record = str(source.root), source, record
+        self._num_reads = 0
+
+    async def start(self) -> EngineRecord:
+        await asyncio.to_thread(self._index)
+        return self._record
+
+    restart = start
+
+    def wants_more(self) -> bool:
+        return self._num_reads < MOST_READS
+
+    async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
+        self._num_reads += 1
+        try:
+            return await asyncio.to_thread(self._copy, order)
+        finally:
+            self._num_reads -= 1
+
+    def _index(self) -> None:
+        """The plan's own hashes cover the mask too, which a caller does not send."""
+        hashes = np.zeros(len(self._source), "S16")
+        for position, conversation in self._source.conversations():
+            hashes[position] = _hash(conversation.input_ids)
+        self._positions = np.argsort(hashes, kind="stable")
+        self._hashes = hashes[self._positions]
+
+    def _copy(self, order: Order) -> Receipt:
+        (conversation,) = order.conversations
+        wanted = _hash(conversation.input_ids)
+        first, last = (self._hashes.searchsorted(wanted, side) for side in ("left", "right"))
+        if first == last:
+            return _refusal("absent", "the dump has no states of these tokens")
+        try:
+            states = self._source.read(int(self._positions[first])).slots(self._source.layers)
+        except DamagedError as error:
+            return _refusal("damaged", f"{error}. Run `hsdump verify` on {self.name}")
+        writer = UnitWriter(order)
+        try:
+            writer.add(0, states)
+        finally:
+            writer.close()
+        return writer.receipt.result()
+
+
+def _hash(input_ids: np.ndarray) -> bytes:
+    return xxhash.xxh3_128_digest(input_ids.tobytes())
+
+
+def _refusal(reason: str, detail: str) -> Receipt:
+    return Receipt(faults={0: Fault(reason=reason, detail=detail)})

@@ -1,0 +1,98 @@
+"""Where a feed's states come from: a model's engines, or a dump."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from hsdump.core.errors import UsageError
+from hsdump.core.layers import resolve_layers
+from hsdump.core.model_facts import read_model_facts
+from hsdump.core.options import given_values, split
+from hsdump.dump.likeness import Maker
+from hsdump.dump.settings import DumpSettings
+from hsdump.dump.state_settings import state_settings
+from hsdump.dump.view import members_of
+from hsdump.engines.base import Engine
+from hsdump.engines.options import EngineSettings
+from hsdump.engines.selection import check_vllm_flags, make_engines, own_servers, uses_vllm
+from hsdump.feeding.dump_engine import DumpEngine
+from hsdump.feeding.options import FeedConfig
+from hsdump.formats.shards import Shards
+from hsdump.formats.torch_files import ModelOpt
+from hsdump.reading.dump_source import DumpSource
+from hsdump.reading.holdings import readable_slots, require_layers
+from hsdump.servers.opening import open_servers
+from hsdump.servers.vllm_refusals import warn_of_unused
+from hsdump.states.layout import PRE, StateSpec
+from hsdump.tokens.options import TemplateOptions
+from hsdump.tokens.renderer import Renderer
+
+
+class Origin(ABC):
+    settings: DumpSettings  # of a dump that would hold the same
+    tokenizer: str | None
+    shares_prefixes: bool
+
+    @abstractmethod
+    async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
+        """Not yet started. They last as long as the stack."""
+
+
+class ModelOrigin(Origin):
+    def __init__(self, config: FeedConfig) -> None:
+        values = given_values(config)
+        values.pop("api_key", None)  # the feed's own. vLLM's comes from the environment.
+        self._engines = engines = split(EngineSettings, values)
+        check_vllm_flags(engines)
+        warn_of_unused(engines.servers.vllm_flags)
+        facts = read_model_facts(engines.model)
+        layers, dtype = config.layer_ids(facts.num_layers), config.dtype or facts.dtype
+        spec = StateSpec(layers, not config.no_final_state, dtype, facts.hidden_size)
+        longest = facts.longest(config.max_seq_len)
+        self.settings = state_settings(
+            facts, spec, Shards.name, config.lora_path, max_seq_len=longest
+        )
+        self.tokenizer = Renderer(engines.model, TemplateOptions()).tokenizer_hash
+        self.shares_prefixes = not config.no_shared_prefixes
+
+    async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
+        engines = self._engines
+        opening = open_servers(engines.servers, lambda: own_servers(engines, None, generates=False))
+        servers = await stack.enter_async_context(opening) if uses_vllm(engines) else []
+        return make_engines(engines, self.settings, servers)
+
+
+class DumpOrigin(Origin):
+    shares_prefixes = False  # so that each conversation gets the very bits that are stored for it
+
+    def __init__(self, config: FeedConfig) -> None:
+        assert config.dump
+        dumps = [member.dump for member in members_of(config.dump)]
+        own, makers = dumps[0].settings, [Maker.of(dump) for dump in dumps]
+        layers = own.layers
+        if "layers" in config.model_fields_set:
+            layers = resolve_layers(config.layers, own.num_layers)
+            require_layers(config.dump, own.layers, layers, "Name fewer")
+        source = DumpSource(config.dump, layers=layers)
+        record = next((maker.engine for maker in makers if maker.engine), None)
+        if not len(source) or not record:
+            raise UsageError(
+                f"{config.dump} holds no states to serve. To have them computed, give the feed "
+                "--model and --layers in its place"
+            )
+        dtype = config.dtype or own.spec.codec.decoded
+        spec = StateSpec(layers, own.final_state, dtype, own.hidden_size)
+        if not (layers or spec.final_state):
+            raise UsageError(f"{config.dump} has no final state: name some --layers")
+        fits_shards = not own.final_state or all(PRE in readable_slots(dump) for dump in dumps)
+        format = (Shards if fits_shards else ModelOpt).resolve(spec).name
+        longest = max(dump.settings.max_seq_len for dump in dumps)
+        self.settings = own.model_copy(
+            update=asdict(spec) | {"format": format, "max_seq_len": longest}
+        )
+        self.tokenizer = next((maker.tokenizer for maker in makers if maker.tokenizer), None)
+        self._engine = DumpEngine(source, record)
+
+    async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
+        return [self._engine]

@@ -1,0 +1,25 @@
+"""Whether a feed gives the states that a dump holds, or will hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hsdump.core.errors import UsageError
+from hsdump.dump.folder import Dump
+from hsdump.dump.likeness import LAYERS, Maker
+from hsdump.reading.feed_protocol import FeedInfo
+
+
+@dataclass(frozen=True)
+class FeedMatch:
+    dumps: Sequence[Dump]
+    layers: tuple[int, ...]  # that are read, which may be fewer than the dumps have
+
+    def __call__(self, info: FeedInfo, name: str) -> None:
+        theirs = Maker(name, info.settings, info.engine, info.tokenizer)
+        for dump in self.dumps:
+            ours = Maker.of(dump)
+            if info.settings.layers == self.layers:
+                ours.facts[LAYERS] = theirs.facts[LAYERS]
+            if lines := list(ours.differences(theirs)):
+                lead = f"{dump.root} and {name} differ. Start the feed with the dump's settings:"
+                raise UsageError("\n".join([lead, *lines]))

@@ -1,0 +1,122 @@
+"""A dump or a view, as a trainer's adapter sees it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as distributed
+
+from hsdump.core.errors import UsageError
+from hsdump.core.layers import presets
+from hsdump.core.terminal import log
+from hsdump.core.weights import weights_revision
+from hsdump.dump.view import members_of
+from hsdump.exporting.vocab import choose_vocabulary, count_trained_tokens
+from hsdump.files.commit import commit_bytes
+from hsdump.reading.dump_source import FEED_TIMEOUT, DumpSource
+from hsdump.reading.feed_client import FeedClient
+from hsdump.reading.feed_match import FeedMatch
+from hsdump.reading.holdings import readable_slots, require_layers
+from hsdump.states.layout import POST, PRE, slot_label
+from hsdump.trainers.base import Data, VocabTrainer
+from hsdump.training.options import TrainConfig
+from hsdump.training.samples import Samples
+
+
+class TrainingData(Data):
+    def __init__(self, config: TrainConfig) -> None:
+        self._config, self._members = config, members_of(config.dump)
+        self.root, self.feed = config.dump.absolute(), config.feed
+        self._timeout = config.feed_timeout or FEED_TIMEOUT
+        self._dumps = dumps = [member.dump for member in self._members]
+        longest = max(dump.settings.max_seq_len for dump in dumps)
+        self.settings = dumps[0].settings.model_copy(update={"max_seq_len": longest})
+        self._slots = set.intersection(*map(readable_slots, dumps))
+        self._vocabularies: list[tuple[VocabTrainer, int, Path]] = []
+
+    def at(self, root: Path) -> "TrainingData":
+        return TrainingData(self._config.model_copy(update={"dump": root}))
+
+    def default_layers(self, *names: str) -> tuple[int, ...]:
+        held, known = set(self.settings.layers), presets(self.settings.num_layers)
+        usable = {
+            name: layers for name, layers in known.items() if len(set(layers)) == len(layers) > 0
+        }
+        for name in names:
+            if name in usable and held >= set(usable[name]):
+                return tuple(usable[name])
+        is_own_choice = held and all(held != set(layers) for layers in usable.values())
+        if is_own_choice or names[0] not in usable:
+            return self.settings.layers or tuple(known[names[0]])
+        return tuple(usable[names[0]])
+
+    def require(self, layers: Sequence[int], last_state: str | None, setting: str) -> None:
+        require_layers(self.root, self.settings.layers, layers, f"Name those with {setting}")
+        if list(layers) != sorted(set(layers)):
+            raise UsageError(f"{setting} must ascend, as the layers do when the drafter is served")
+        if last_state and last_state not in self._slots:
+            raise UsageError(
+                f"this algorithm needs {slot_label(last_state)}, which {self.root} cannot give: "
+                "dump again with --format shards, and without --no-final-state"
+            )
+        if last_state == PRE and POST not in self._slots:
+            log("warning: no plain norm fitted the last state, yet the trainer will apply one.")
+
+    def check_model(self, named: str) -> None:
+        settings = self.settings
+        has_same_weights = settings.revision and settings.revision == weights_revision(named)
+        is_same = named == settings.model or has_same_weights
+        if settings.lora and is_same:
+            log("warning: these are a LoRA adapter's states: give the trainer the merged model.")
+        elif not settings.lora and not is_same:
+            log(f"warning: the trainer takes its head from {named}, not from {settings.model}.")
+
+    def vocabulary(self, trainer: VocabTrainer, size: int, folder: Path) -> list[str]:
+        if not 0 < size <= self.settings.vocab_size:
+            limit = self.settings.vocab_size
+            raise UsageError(f"the draft vocabulary must have 1 to {limit} tokens, not {size}")
+        self._vocabularies.append((trainer, size, folder))
+        return trainer.vocabulary_advice(folder, size).words
+
+    def write_vocabularies(self) -> None:
+        """Once: a checkpoint must go on with its vocabulary, also when the plan has grown."""
+        for trainer, size, folder in self._vocabularies:
+            if not all(path.exists() for path in trainer.vocabulary_paths(folder, size)):
+                vocabulary = choose_vocabulary(count_trained_tokens(self._members), size)
+                files, _ = trainer.vocabulary_files(vocabulary, folder, in_own_dump=False)
+                for path, data in files.items():
+                    commit_bytes(folder, path, data)
+
+    def require_conversations(self, layers: Sequence[int] | None) -> None:
+        """Before the trainer loads its model, which can take minutes."""
+        if self.feed is not None:
+            if layers is not None:
+                FeedClient(self.feed, self._timeout, FeedMatch(self._dumps, tuple(layers)))
+        elif not any(dump.format.commits() for dump in self._dumps):
+            raise UsageError(
+                f"{self.root} holds no states yet: fill it with `hsdump run`, or give --feed"
+            )
+
+    def samples(
+        self, layers: Sequence[int], last_state: str | None, convert: Callable[[Any], Any]
+    ) -> Samples:
+        self.require(layers, last_state, "the drafter's config")
+        is_first = not distributed.is_initialized() or distributed.get_rank() == 0
+        source = self._open(layers, None) if is_first else None
+        if distributed.is_initialized():  # the dump may be growing, and all ranks must agree
+            shared = [None if source is None else source.indexes]
+            distributed.broadcast_object_list(shared)
+            source = self._open(layers, shared[0]) if source is None else source
+        assert source is not None
+        if is_first and len(source) < source.num_planned:
+            log(
+                f"warning: only {len(source):,} of the {source.num_planned:,} conversations that "
+                f"{self.root} plans are dumped. --feed would give the others."
+            )
+        return Samples(source, last_state, convert)
+
+    def _open(self, layers: Sequence[int], only: Sequence[np.ndarray] | None) -> DumpSource:
+        return DumpSource(
+            self.root, layers=layers, feed=self.feed, feed_timeout=self._timeout, only=only
+        )
