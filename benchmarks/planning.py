@@ -33,11 +33,11 @@ PEER_BATCH = 256
 PEERS = ("bare, threads", "bare, processes")
 
 
-def write_chats(path, tokenizer, rows, mean_words):
+def write_chats(path, tokenizer, rows, mean_words, seed=0):
     """One to three exchanges, of log-normal lengths, in the tokenizer's words by Zipf's law."""
     vocabulary = (tokenizer.decode([token]) for token in range(len(tokenizer)))
     words = np.array([word[1:] for word in vocabulary if word[0] == " " and word[1:].isalpha()])
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     odds = 1 / np.arange(1, len(words) + 1)
     stream = random.choice(words, 2**20, p=odds / odds.sum()).tolist()
     with path.open("w") as file:
@@ -55,13 +55,12 @@ def bare_batch(lines):
     return sum(map(len, TOKENIZER.apply_chat_template(chats, tokenize=True, return_dict=False)))
 
 
-def run_case(case, model, path, dump):
+def run_case(case, model, path, dump, flags):
     """In the child. Both sides read the file and load the tokenizer inside the timing."""
     global TOKENIZER
     if case not in PEERS:
-        plan = make_plan(
-            split(PlanSettings, {"model": model, "input_file": path, "output_dir": dump})
-        )
+        places = {"model": model, "input_file": path, "output_dir": dump}
+        plan = make_plan(split(PlanSettings, places | flags))
         return int(plan.units.num_tokens.sum())
     os.environ["TOKENIZERS_PARALLELISM"] = str(case == "bare, threads").lower()
     TOKENIZER = AutoTokenizer.from_pretrained(model)
@@ -78,19 +77,19 @@ def cpu_seconds():
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-def child(case, model, path, dump):
+def child(case, model, path, dump, flags):
     AutoConfig.from_pretrained(model)  # Transformers imports most of itself on first use
     AutoTokenizer.from_pretrained(model)
     pa.array([])  # and Arrow imports pandas
     wall, cpu, own = time.perf_counter(), cpu_seconds(), time.process_time()
-    tokens = run_case(case, model, path, dump)
+    tokens = run_case(case, model, path, dump, json.loads(flags))
     wall, cpu, own = time.perf_counter() - wall, cpu_seconds() - cpu, time.process_time() - own
     print(json.dumps([tokens, wall, cpu, own]))
 
 
-def measure(case, model, path, dump):
+def measure(case, model, path, dump, **flags):
     """Memory is the parent's resident set plus each worker's private pages, at its highest."""
-    argv = [sys.executable, __file__, "--child", case, model, path, dump]
+    argv = [sys.executable, __file__, "--child", case, model, path, dump, json.dumps(flags)]
     peak = 0
     with psutil.Popen(argv, stdout=subprocess.PIPE) as process:
         while process.poll() is None:
@@ -119,7 +118,7 @@ def main():
     parser.add_argument("--words", type=int, default=75, help="mean words in a turn")
     parser.add_argument("--repeats", type=int, default=3, help="of the comparison with the peers")
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs=5, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
         return child(*args.child)

@@ -134,7 +134,12 @@ def test_a_refusal_names_its_cause(turn, reason, named):
 
 
 def test_an_answer_that_is_json_stays_text():
-    for text in ('[{"role": "admin", "text": "x"}]', '[{"role": "user"}]', "None", "[]"):
+    for text in (
+        '[{"role": "admin", "text": "x"}]',
+        '[{"role": "user"}]',
+        "None",
+        '[{"a":' * 99 + "1" + "}]" * 99,
+    ):
         chat = parse_row({"prompt": "Why?", "response": text}, options())
         assert chat.messages == [ASK, ANSWER | {"content": text}]
 

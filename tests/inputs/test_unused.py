@@ -37,6 +37,8 @@ def answering(**fields):
         (PAIR | {"背景": "潮水在中午的时候转向。"}, "背景"),
         (PAIR | {"source": PROSE * 8}, "source"),
         (CHAT | {"loss_mask": [0, 1]}, "loss_mask"),
+        (CHAT | {"loss_mask": [1, 1]}, "loss_mask"),
+        (answering(channel="analysis"), "turn.channel"),
         (CHAT | {"response": "Another."}, "response"),
         (CHAT | {"history": [["Hi", "Hello"]]}, "history"),
         (CHAT | {"metadata": {"reasoning": "Hm.", "score": 3}}, "metadata.reasoning"),

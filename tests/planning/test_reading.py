@@ -7,7 +7,9 @@ import pytest
 import hsdump
 from hsdump.cli.main import main
 from hsdump.core.errors import UsageError
+from hsdump.dump import plan_part
 from hsdump.dump.status import status
+from hsdump.inputs import rows
 from hsdump.planning import ledger
 from hsdump.planning.scanner import Scanner
 from support.masks import TRL_TEMPLATES, decode, make_encoder, runs
@@ -108,9 +110,9 @@ def test_the_kinds_of_note_are_bounded(job, monkeypatch):
     assert status(job.root).notes == {}
 
 
-def as_the_first_release_planned(job, monkeypatch, rows):
+def as_the_first_release_planned(job, monkeypatch, given):
     """It did not know the `loss` flag."""
-    job.write(rows)
+    job.write(given)
     scan = Scanner._conversations
 
     def without_flags(self, source, record):
@@ -132,8 +134,8 @@ def test_an_older_plan_is_kept_and_what_is_read_otherwise_is_said(job, monkeypat
     as_the_first_release_planned(job, monkeypatch, [chat("a"), flagged])
     before = [c.token_hash for c in job.conversations()]
     grown = [chat("a"), flagged, chat("c")]
-    for rows, num_parts in ((None, 1), (grown[:2], 1), (grown, 2), (None, 2)):
-        assert len(job.plan(rows).parts) == num_parts
+    for given, num_parts in ((None, 1), (grown[:2], 1), (grown, 2), (None, 2)):
+        assert len(job.plan(given).parts) == num_parts
         said = capsys.readouterr().err
         assert "reads 1 of its rows otherwise" in said and f"{job.input} row 1." in said
         assert [c.token_hash for c in job.conversations()][:2] == before
@@ -144,3 +146,11 @@ def test_an_older_plan_that_reads_the_same_is_resumed_in_silence(job, monkeypatc
     job.plan()
     job.plan([chat("a"), chat("b")])
     assert capsys.readouterr().err == ""
+
+
+def test_an_older_plan_of_no_usable_row_is_made_anew(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(plan_part, "READING", 1)
+        patch.setattr(rows, "ranked_forms", list)
+        assert job.plan([chat("a")]).num_conversations == 0
+    assert job.plan().num_conversations == 1

@@ -79,6 +79,12 @@ def test_a_template_that_opens_the_think_block_itself(encode):
     assert encode(simple("<think>\n{{ m.content }}"), ASK, answer)[1] == [BLOCK + "So.</s>"]
 
 
+def test_a_think_block_that_is_never_closed(encoder_for):
+    row = {"messages": [ASK, turn("assistant", "<think>\nHm, and")]}
+    assert "never closed" in encode_row(encoder_for("qwen3"), row).detail
+    assert encode_row(encoder_for("smollm2"), row).loss_mask.any()
+
+
 def test_two_different_chains_are_both_kept(encode):
     answer = turn("assistant", BLOCK + "So.", reasoning_content="Ah.")
     assert encode("qwen3", ASK, answer)[1] == ["<think>\nAh.\nHm.\n</think>\n\nSo.<|im_end|>"]

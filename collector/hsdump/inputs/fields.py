@@ -7,7 +7,7 @@ import re
 import warnings
 from typing import Any
 
-from hsdump.inputs.conversation import unsupported
+from hsdump.inputs.conversation import RowError, unsupported
 from hsdump.inputs.records import parse_json
 
 MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
@@ -42,10 +42,13 @@ class Fields:
         """The field that a flag chose, or else the first usual one in use."""
         if chosen is not None:
             return name if (name := chosen.strip().lower()) in self.found else None
-        present = [name for name in usual if name in self.found]
-        if len(present) > 1:
-            return next((name for name in present if self.found[name] not in EMPTY), present[0])
-        return present[0] if present else None
+        first = None
+        for name in usual:
+            if name in self.found:
+                if self.found[name] not in EMPTY:
+                    return name
+                first = first or name
+        return first
 
     def get(self, chosen: str | None, *usual: str) -> Any:
         name = self.name_of(chosen, *usual)
@@ -77,6 +80,8 @@ def unpacked(value: Any) -> Any:
         return parse_json(text)
     except ValueError:
         return _from_python(text) or value
+    except RowError:  # nested too deep to be anything but text
+        return value
 
 
 def _from_python(text: str) -> Any:
@@ -85,7 +90,7 @@ def _from_python(text: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
             return parse_json(json.dumps(ast.literal_eval(text)))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, RowError):
         return None
 
 

@@ -50,8 +50,8 @@ def _kind(name: str) -> str:
         return "never"
     if last & _METADATA:
         return "metadata"
-    if name == "mask" or words[:2] == ["train", "on"]:
-        return "switch"  # either value may be meant to change the mask
+    if name in ("mask", "channel", "recipient") or words[:2] == ["train", "on"]:
+        return "switch"  # any value may be meant to change something
     if every & _INVERSE_MASK:
         return "inverse mask"
     if every & _MASK:
@@ -83,7 +83,7 @@ def _suspects(path: str, name: str, value: Any) -> Iterator[tuple[str, list[str]
         return
     if is_about_the_mask(name):
         harmless = {"mask": True, "inverse mask": False}.get(kind, "neither")
-        if any(truth(leaf) is not harmless for leaf in leaves(value)):
+        if truth(value) is not harmless:
             yield path, None
     elif kind == "text":
         yield path, [str(leaf).strip() for leaf in leaves(value)]

@@ -8,7 +8,7 @@ from hsdump.dump.engine_log import logged_engines
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
-from hsdump.dump.plan_part import PlannedInput
+from hsdump.dump.plan_part import READING, PlannedInput
 from hsdump.dump.settings import DumpSettings
 from hsdump.files.commit import storage_errors
 
@@ -43,6 +43,8 @@ def changes(
     choices = _lines(before.columns, wanted.columns) if is_same_input else []
     if not is_same_input and wanted.mix.keys() & {"sample", "token_budget"}:
         choices.append("  the input has changed, and with it the draw")
+    if plan.parts and not parts and plan.parts[-1].reading < READING:
+        choices.append("  an earlier release could use no row")
     return Changes(found, choices + mix_changes(before, wanted))
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from hsdump.core.errors import UsageError
 from hsdump.core.terminal import log
 from hsdump.dump.plan import Plan
 from hsdump.dump.plan_part import ABSENT, READING, SUPERSEDED, PlannedInput
@@ -35,8 +36,12 @@ def warn_of_other_reading(plan: Plan, sources: Sequence[Source], scanner: Scanne
         return
     is_older = plan.parts[-1].reading < READING
     places = _read_otherwise(plan, sources, scanner) if is_older else _unmatched(plan)
-    if first := next(places, None):
-        count = 1 + sum(1 for _ in places)
+    try:
+        first, count = next(places, None), 1 + sum(1 for _ in places)
+    except UsageError as error:  # as for text, once an unknown form, and a model with no tokenizer
+        log(f"warning: {plan.root} keeps its plan, but this release could not make it: {error}")
+        return
+    if first:
         log(
             f"warning: an earlier release planned {plan.root}, and this one reads {count:,} of its "
             f"rows otherwise, unless they were edited. First at {first}. The dump keeps what was "

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import xxhash
 
@@ -82,6 +83,10 @@ class Scanner:
             self._encode(unknown[start : start + BATCH_ROWS])
         return results
 
+    @cached_property
+    def _named_columns(self) -> dict[str, str]:
+        return self.options.named_columns
+
     def content_key(self, record: Record) -> bytes:
         """The same for a row in any file and at any position. Raises RowError if it is invalid."""
         data = record.load()
@@ -98,7 +103,7 @@ class Scanner:
         whole = Scanned(record.row)
         try:
             data = record.load()
-            whole.columns = columns_found(data, self.options.named_columns)
+            whole.columns = columns_found(data, self._named_columns)
             whole.id = whole.name = row_id(data, self.options)
             if self.id_prefixes and whole.id is not None:
                 whole.name = f"{self.id_prefixes[source]}:{whole.id}"

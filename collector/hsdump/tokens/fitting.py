@@ -5,7 +5,7 @@ import itertools
 import re
 from dataclasses import replace
 
-from hsdump.inputs.conversation import Chat, Message
+from hsdump.inputs.conversation import Chat, Message, unsupported
 from hsdump.tokens.sentinels import no_mask
 from hsdump.tokens.template import (
     MOST_TEMPLATES,
@@ -64,6 +64,7 @@ class _Habits:
 
         self._prints_reasoning = "probereason" in answer(reasoning_content="probereason")
         inline = answer(content="<think>\nprobereason\n</think>\n\nprobeanswer")
+        self._opens_a_block = "<think>" in answer()
         self._doubles_opening = inline.count("<think>") > 1
         self._doubles_block = inline.count("</think>") > 1
         answered = template.probe([PROBE_USER, PROBE_CALL, PROBE_RESULT], PROBE_TOOLS)
@@ -76,7 +77,14 @@ class _Habits:
             chain = _OPENING.sub("", chain, count=1) if _OPENING.match(chain) else chain
             chain = chain.rstrip().removesuffix("</think>").strip("\n")
             message = _with_reasoning(message, chain)
-        if "</think>" not in content or not (block := _THINK_BLOCK.match(content)):
+        if "</think>" not in content:
+            if self._opens_a_block and _OPENING.match(content):
+                raise unsupported(
+                    "an answer's <think> is never closed, so the template would add a second one; "
+                    "mend or remove the row"
+                )
+            return message
+        if not (block := _THINK_BLOCK.match(content)):
             return message
         inline = (block[1] or block[2] or "").strip("\n")
         if self._doubles_block or (self._prints_reasoning and (chain or self._doubles_opening)):

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from hsdump.dump.notes import unused_note
-from hsdump.inputs.conversation import Chat, Message, native_keys
+from hsdump.inputs.conversation import Chat, native_keys
 from hsdump.inputs.fields import leaves
 from hsdump.inputs.unused import unused_fields
-from hsdump.tokens.sentinels import CALL, REASONING, TAG_CLOSE, TAG_OPEN, TEXT, Located
+from hsdump.tokens.sentinels import CALL, REASONING, TEXT, Located
+from hsdump.tokens.spans import turn_runs
 from hsdump.tokens.template import Template
 
 _PLAIN_WORD = re.compile("[A-Za-z0-9]+")  # which no way of quoting or escaping changes
@@ -19,6 +20,7 @@ def left_out(
 ) -> list[str]:
     """With `is_one_turn`, the earlier answers have conversations of their own."""
     shown = {(anchor.turn, anchor.kind) for anchor in located.anchors}
+    calls = _call_texts(text, located)
     notes = {*_of_tools(template, chat, text), *_of_native_fields(template, chat, text)}
     for turn, message in enumerate(chat.messages):
         content = message["content"]
@@ -31,30 +33,30 @@ def left_out(
             has_thought = thought.replace("<think>", "").strip() or "reasoning_content" in message
             if has_thought and (turn, REASONING) not in shown:
                 notes.add("dropped_reasoning")
-            if "tool_calls" in message:
-                notes.update(_of_calls(message, turn, text, located))
+            for number, call in enumerate(message.get("tool_calls", ())):
+                notes.update(_of_call(call["function"], calls.get((turn, number))))
         if (turn, TEXT) not in shown and content.strip():
             notes.add("dropped_turn")
     return sorted(notes)
 
 
-def _of_calls(message: Message, turn: int, text: str, located: Located) -> Iterator[str]:
-    anchors = [anchor for anchor in located.anchors if anchor.kind not in (TAG_OPEN, TAG_CLOSE)]
-    places: dict[int, int] = {}
-    for anchor in anchors:
-        if anchor.turn == turn and anchor.kind == CALL:
-            places.setdefault(anchor.number, anchor.position)
-    for number, call in enumerate(message["tool_calls"]):
-        if number not in places:
-            yield "dropped_tool_call"
-            continue
-        others = [anchor.position for anchor in anchors if anchor.turn != turn]
-        start = max((at for at in others if at < places[number]), default=0)
-        end = min((at for at in others if at > places[number]), default=len(text))
-        arguments = call["function"]["arguments"]
-        keys = list(arguments) if isinstance(arguments, dict) else []
-        if not _has_all(text[start:end], [call["function"], keys]):
-            yield "dropped_argument"
+def _call_texts(text: str, located: Located) -> dict[tuple[int, int], str]:
+    """By turn and number, the text around each call that is shown, up to the neighbouring turns."""
+    runs, texts = turn_runs(located), dict[tuple[int, int], str]()
+    for at, run in enumerate(runs):
+        if calls := [anchor for anchor in run if anchor.kind == CALL]:
+            start = runs[at - 1][-1].position if at else 0
+            around = text[start : runs[at + 1][0].position if at + 1 < len(runs) else None]
+            texts |= {(call.turn, call.number): around for call in calls}
+    return texts
+
+
+def _of_call(function: dict[str, Any], text: str | None) -> Iterator[str]:
+    keys = list(function["arguments"]) if isinstance(function["arguments"], dict) else []
+    if text is None:
+        yield "dropped_tool_call"
+    elif not _has_all(text, [function, keys]):
+        yield "dropped_argument"
 
 
 def _of_tools(template: Template, chat: Chat, text: str) -> Iterator[str]:

@@ -38,6 +38,11 @@ def _turn_anchors(located: Located) -> list[Anchor]:
     return anchors
 
 
+def turn_runs(located: Located) -> list[list[Anchor]]:
+    """The anchors, in groups that no other turn's interrupt."""
+    return [list(run) for _, run in groupby(_turn_anchors(located), attrgetter("turn"))]
+
+
 def tagged_spans(
     frame: Frame, chat: Chat, text: str, located: Located, turns: set[int], *, is_all: bool
 ) -> list[Span]:
@@ -79,7 +84,7 @@ def derived_spans(
     Headers and end markers are looked for only between anchors, where the template wrote the text,
     so markers pasted into a message cannot mislead.
     """
-    runs = [list(run) for _, run in groupby(_turn_anchors(located), attrgetter("turn"))]
+    runs = turn_runs(located)
     spans = []
     done = 0  # where the previous run's text or span ends
     for index, run in enumerate(runs):

@@ -1,6 +1,7 @@
 """A row form is one way to write a conversation in a row's columns."""
 
 import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Container
 from typing import Any, ClassVar
@@ -13,6 +14,8 @@ from hsdump.inputs.turns import TurnReader, are_turns
 
 Turns = list[Message]
 
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+
 
 class Columns(Fields):
     """A row. A form takes the columns that it uses, and what is left may be reported."""
@@ -24,7 +27,11 @@ class Columns(Fields):
 
     def side(self, role: str, value: Any) -> Turns:
         """A prompt or a response is a text or, as TRL writes them, a list of turns."""
-        if isinstance(value, str) and are_turns(turns := unpacked(value)):
+        if (
+            isinstance(value, str)
+            and _LIST_OF_OBJECTS.match(value)
+            and are_turns(turns := unpacked(value))
+        ):
             return self.reader.turns(turns)
         first = value[0] if isinstance(value, list) and value else value
         if isinstance(first, dict) and Fields(first).name_of(None, "role", "from"):
