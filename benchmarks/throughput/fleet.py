@@ -23,10 +23,14 @@ from support.servers import free_port, launch
 H100_MIB, DEFAULT_SHARE = 81559, 0.92
 
 
+def card_mib() -> int:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query))
+
+
 def share_of_an_80_gb_card() -> float:
     """A larger card would flatter the ratio of KV caches, so it lends no more than an H100."""
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    return DEFAULT_SHARE * min(1, H100_MIB / int(subprocess.check_output(query)))
+    return DEFAULT_SHARE * min(1, H100_MIB / card_mib())
 
 
 class Server:

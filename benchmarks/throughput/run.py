@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 from contestants import Pass, connector, disk, dump, one_at_a_time, prefill
-from fleet import Server, feeding, running
+from fleet import H100_MIB, Server, card_mib, feeding, running
 from loaders import from_connector, from_feed, plan
 from report import chart, table
 from workloads import Workload, log_normal, single
@@ -189,23 +189,38 @@ class Bench:
         plains = [log_normal(f"plain{seed}", count, 1480, seed=seed) for seed in seeds]
         shareds = [log_normal(f"shared{s}", count * 3 // 4, 1000, 8, seed=100 + s) for s in seeds]
         warm_up, slow = (log_normal(f"feed{n}", count // 8, 1480, seed=200 + n) for n in range(2))
+        has_room = card_mib() > 1.4 * H100_MIB  # else the connector gets the card afterwards
+
+        def time_connector(plain: Workload, shared: Workload) -> None:
+            self.time("8B plain: connector to a loader", from_connector, peer, plain)
+            self.time("8B shared: connector to a loader", from_connector, peer, shared)
+
         with ThreadPoolExecutor(1) as planner:
             plans = planner.map(partial(plan, ours), [warm_up, slow, *plains, *shareds])
-            with running(*servers), feeding(ours, self.places["memory"], FEED_MEMORY) as feed:
+            with (
+                running(*(servers if has_room else servers[:2])),
+                feeding(ours, self.places["memory"], FEED_MEMORY) as feed,
+            ):
                 fed, _ = partial(from_feed, feed.url), list(plans)
                 self.time(None, prefill, stock, warm_up)
-                self.time(None, from_connector, peer, warm_up)
+                if has_room:
+                    self.time(None, from_connector, peer, warm_up)
                 feed.wait(lambda: feed.process.poll() is None)
                 self.time(None, fed, ours, warm_up)
                 for repeat, (plain, shared) in enumerate(zip(plains, shareds, strict=True)):
                     self.time("8B plain: feed to a loader", fed, ours, plain)
                     self.time("8B plain: prefill", prefill, stock, plain)
-                    self.time("8B plain: connector to a loader", from_connector, peer, plain)
                     self.time("8B shared: feed to a loader", fed, ours, shared)
                     self.time("8B shared: prefill", prefill, stock, shared.head(48))
-                    self.time("8B shared: connector to a loader", from_connector, peer, shared)
+                    if has_room:
+                        time_connector(plain, shared)
                     if not repeat:
                         self.watch_feed(feed, ours, slow)
+        if not has_room:
+            with running(peer):
+                self.time(None, from_connector, peer, warm_up)
+                for pair in zip(plains, shareds, strict=True):
+                    time_connector(*pair)
 
     def watch_feed(self, feed: Any, server: Server, workload: Workload) -> None:
         """Sample the feed's process and its files, under a consumer at a tenth of its rate."""

@@ -30,7 +30,7 @@ class Restarted(Feed):
         super().__init__(free_port())
         self.folder, self.log = Path(tempfile.mkdtemp(dir="/dev/shm")), log
         self._words = "--model", model, "--engine", "vllm", "--max-seq-len", 400
-        self._words += "--memory", MEMORY, "--memory-dir", self.folder
+        self._words += "--memory", MEMORY, "--memory-dir", self.folder, "--", "--dtype", "float32"
         self.start()
 
     def start(self):
