@@ -151,6 +151,8 @@ def test_the_pieces_of_one_answer_are_joined():
     calling = {"role": "assistant", "content": "", "tool_calls": [CALL]}
     joined = calling | {"reasoning_content": "Hm.", "tool_calls": [CALL, CALL]}
     assert chat.messages == [ASK, joined, calling | {"weight": 0}]
+    both = {"role": "tool_call", "content": "Because.", "tool_calls": [CALL]}
+    assert parse_row({"messages": [both]}, options()).messages == [ANSWER | {"tool_calls": [CALL]}]
 
 
 def test_only_the_nulls_of_a_tables_filler_are_dropped():

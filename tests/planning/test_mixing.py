@@ -150,6 +150,16 @@ def test_repeats_take_no_part_of_a_sample(job, flags):
     assert len({c.token_hash for c in job.conversations()}) == status(job.root).pending == 50
 
 
+def test_a_sample_of_overlapping_inputs_can_be_raised(job, files):
+    copies = [row | {"id": f"copy {row['id']}"} for row in rows("a", 100)]
+    mix = {"input_file": files(a=rows("a", 100), b=copies), "weights": "1,1"}
+    job.plan(sample=40, drop_duplicates=True, **mix)
+    job.commit(0)
+    job.plan(sample=80, drop_duplicates=True, **mix)
+    assert len({c.token_hash for c in job.conversations()}) == len(job.conversations()) == 80
+    assert status(job.root).absent == 0
+
+
 def test_ids_per_source(job, tmp_path, monkeypatch):
     for name in "ab":
         (tmp_path / name).mkdir()

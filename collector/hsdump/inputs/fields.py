@@ -60,6 +60,10 @@ class Fields:
         self.left.pop(name, None)
         return self._data.get(chosen, self.found[name])
 
+    def rename(self, name: str, new: str) -> None:
+        self.left[new] = self.found[new] = self.found.pop(name)
+        del self.left[name]
+
     def refuse_media(self, where: str) -> None:
         for key in MEDIA_KEYS:
             if key in self.found and self.found[key] and self.found[key] is not True:

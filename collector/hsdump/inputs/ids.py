@@ -20,7 +20,7 @@ class Holder(NamedTuple):
     source: int | None  # the first row with it in this input, if there was one yet
     row: int | None
     planned_index: int | None  # its conversation in an earlier part, if any
-    token_hash: bytes | None
+    digest: bytes | None  # a hash by which that conversation is recognised
 
 
 @contextlib.contextmanager
@@ -55,15 +55,15 @@ class Ids:
         planned: Iterable[tuple[str, int, bytes]] = (),
         table: str = "ids",
     ) -> None:
-        """`planned` has the id, index and token hash of each conversation of a plan."""
+        """`planned` has the id, index and digest of each conversation of a plan."""
         self._run, self._table = connection.cursor().execute, table
         self._run(
-            f"CREATE TABLE {table} (key PRIMARY KEY, source, row, planned_index, token_hash, "
+            f"CREATE TABLE {table} (key PRIMARY KEY, source, row, planned_index, digest, "
             "repeats) WITHOUT ROWID"
         )
         connection.executemany(
             f"INSERT OR IGNORE INTO {table} VALUES (?, NULL, NULL, ?, ?, 0)",
-            ((_key(name), index, token_hash) for name, index, token_hash in planned),
+            ((_key(name), index, digest) for name, index, digest in planned),
         )
 
     def take(self, name: str, source: int, row: int) -> Holder | None:
@@ -77,7 +77,7 @@ class Ids:
         return holder
 
     def holder(self, name: str) -> Holder | None:
-        select = f"SELECT source, row, planned_index, token_hash FROM {self._table} WHERE key=?"
+        select = f"SELECT source, row, planned_index, digest FROM {self._table} WHERE key=?"
         found = self._run(select, (_key(name),)).fetchone()
         return Holder(*found) if found else None
 

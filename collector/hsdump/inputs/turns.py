@@ -118,9 +118,8 @@ class TurnReader:
 
     def _add_piece(self, messages: list[Message], turn: Fields, key: str, where: str) -> None:
         """It joins the answer before it, if that has got no further and is trained alike."""
-        if (text := turn.take(None, *_TEXT_KEYS)) is not None and key not in turn.left:
-            turn.left[key] = turn.found[key] = text
-        turn.found = turn.left.copy()
+        if key not in turn.found and (name := turn.name_of(None, *_TEXT_KEYS)):
+            turn.rename(name, key)
         (piece,) = self._turn(turn, "assistant", where)
         last: Message = messages[-1] if messages else {"role": None}
         if last["role"] == "assistant" and last.get("weight") == piece.get("weight"):

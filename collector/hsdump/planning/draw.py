@@ -10,7 +10,7 @@ import itertools
 import math
 import pickle
 import sqlite3
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -76,11 +76,17 @@ class _Pool:
 
 class Draw:
     def __init__(
-        self, connection: sqlite3.Connection, mix: MixOptions, reader: RowReader, scanner: Scanner
+        self,
+        connection: sqlite3.Connection,
+        mix: MixOptions,
+        reader: RowReader,
+        scanner: Scanner,
+        planned: Iterable[tuple[str, int, bytes]],
     ) -> None:
+        """`planned` has the token hash, index and row hash of what the dump holds already."""
         self._db, self._mix, self._reader, self._scanner = connection, mix, reader, scanner
         self._seed = mix.seed or 0
-        self._ids, self._twins = Ids(connection), Ids(connection, table="twins")
+        self._ids, self._twins = Ids(connection), Ids(connection, planned, table="twins")
         unit = "conversations" if mix.sample else "tokens"
         amounts = split_total(mix.sample or mix.token_budget or 0, mix.weights or [1])
         names = [*map(_storable, scanner.options.input_file)] if mix.weights else [None]
@@ -200,7 +206,9 @@ class Draw:
         files, token_hash = self._reader.files, scanned.outcome.token_hash
         holder = scanned.name is not None and self._ids.take(scanned.name, source, scanned.row)
         if self._mix.drop_duplicates and token_hash:
-            if twin := self._twins.holder(token_hash.hex()):
+            twin = self._twins.holder(token_hash.hex())
+            # Of a planned conversation's rows, the one that it was made from stays the first.
+            if twin and (twin.row is not None or twin.digest != scanned.row_hash):
                 return duplicate(files, twin)
             if not holder:
                 self._twins.take(token_hash.hex(), source, scanned.row)

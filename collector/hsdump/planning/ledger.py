@@ -118,7 +118,7 @@ class Ledger:
         """A row's id is taken. That is fine only if the row is that planned conversation."""
         index = holder.planned_index
         if index is not None and self._fates[index] != _SEEN:
-            if token_hash == holder.token_hash:  # also when another row with its id now precedes it
+            if token_hash == holder.digest:  # also when another row with its id now precedes it
                 self._fates[index] = _SEEN
                 return None
             if self._fates[index] == _UNSEEN:

@@ -106,22 +106,27 @@ class PartBuilder:
         if not self.mix.draws:
             batches = reader.batches("Planning", limit=limit)
             return stack.enter_context(scanning(scanner, batches)), []
-        draw = Draw(
-            stack.enter_context(database(folder / "draw.sqlite")), self.mix, reader, scanner
-        )
+        connection = stack.enter_context(database(folder / "draw.sqlite"))
+        draw = Draw(connection, self.mix, reader, scanner, self._planned_twins())
         return stack.enter_context(contextlib.closing(draw.scans(limit))), draw.shares
 
     def _ledger(self, folder: Path, stack: contextlib.ExitStack) -> Ledger:
-        connection, twins = stack.enter_context(database(folder / "ids.sqlite")), None
-        if self.mix.drop_duplicates:
-            hashes = ((hash.hex(), index, hash) for _, index, hash in self._planned_ids())
-            twins = Ids(connection, hashes, table="twins")
+        connection = stack.enter_context(database(folder / "ids.sqlite"))
+        twins = (
+            Ids(connection, self._planned_twins(), "twins") if self.mix.drop_duplicates else None
+        )
         writer = stack.enter_context(parquet_writer(folder / layout.LEDGER, layout.LEDGER_SCHEMA))
-        files, ids = [source.name for source in self.sources], Ids(connection, self._planned_ids())
+        files = [source.name for source in self.sources]
+        ids = Ids(connection, self._planned("conversation_id", "index", "token_hash"))
         return Ledger(writer, self.plan, files, self.input.dismissed, ids, twins)
 
-    def _planned_ids(self) -> Iterator[tuple[str, int, bytes]]:
-        for table in self.plan.ledger(["conversation_id", "index", "token_hash"]):
+    def _planned_twins(self) -> Iterator[tuple[str, int, bytes]]:
+        if self.mix.drop_duplicates:
+            for token_hash, index, row_hash in self._planned("token_hash", "index", "row_hash"):
+                yield token_hash.hex(), index, row_hash
+
+    def _planned(self, *columns: str) -> Iterator[tuple]:
+        for table in self.plan.ledger(columns):
             yield from zip(*table.drop_null().to_pydict().values(), strict=True)
 
 

@@ -3,14 +3,13 @@
 import contextlib
 import datetime
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.core.model_facts import ModelFacts, read_model_facts
 from hsdump.core.options import LoraOptions, ModelOptions
 from hsdump.core.terminal import log
-from hsdump.core.weights import weights_revision
 from hsdump.dump import names, ownership
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import require_planned
@@ -20,6 +19,7 @@ from hsdump.dump.origin import Origin
 from hsdump.dump.plan import Plan, building, commit_part, part_folder
 from hsdump.dump.plan_part import ABSENT, READING, Part, PlannedInput
 from hsdump.dump.settings import DumpSettings, other_settings
+from hsdump.dump.state_settings import state_settings
 from hsdump.dump.status import describe_notes
 from hsdump.files.commit import remove_dead_temps
 from hsdump.files.probe import probe_file_system
@@ -236,16 +236,12 @@ def _settings(
         dtype=asked.storage.dtype or facts.dtype,
         hidden_size=facts.hidden_size,
     )
-    adapter, tokens = asked.lora.lora_path, asked.tokens
-    return DumpSettings(
-        format=FORMATS[asked.storage.format].resolve(spec).name,
-        model=facts.name,
-        revision=facts.revision,
-        lora=_adapter_revision(adapter) if adapter else None,
-        lora_path=os.path.abspath(adapter) if adapter else None,
-        num_layers=facts.num_layers,
-        vocab_size=facts.vocab_size,
-        **asdict(spec),
+    tokens = asked.tokens
+    return state_settings(
+        facts,
+        spec,
+        asked.storage.format,
+        asked.lora.lora_path,
         template_hash=encoder.template_hash,
         template_date=date if encoder.uses_date else None,
         chat_template_kwargs=tokens.chat_template_kwargs,
@@ -255,10 +251,3 @@ def _settings(
         per_turn=tokens.per_turn,
         ids_per_source=asked.mix.ids_per_source,
     )
-
-
-def _adapter_revision(folder: str) -> str:
-    """Never None: that would read as no adapter, and let a resume mix the two."""
-    if not os.path.isdir(folder) or not (revision := weights_revision(folder)):
-        raise UsageError(f"--lora {folder}: expected a folder with an adapter's weights")
-    return revision
