@@ -183,6 +183,16 @@ def test_a_changed_template_is_noticed(command, stub, tmp_path, capsys):
     assert "chat template has changed" in capsys.readouterr().err
 
 
+def test_a_rows_settings_reach_the_prompt_and_unused_text_is_named(command, stub, tmp_path, capsys):
+    model = save_model(tmp_path / "chatty", "{{ reasoning_effort }}" + TEMPLATE)
+    rows = [{"prompt": "Hi", "context": "Tides", "reasoning_effort": e} for e in ("a", "abc")]
+    lines = command.lines(
+        "generate", rows, "--base-url", stub.url, "--model", model, "--keep-order"
+    )
+    assert len(lines[1]["input_ids"]) - len(lines[0]["input_ids"]) == 2
+    assert capsys.readouterr().err.count("the field 'context' could change the text") == 1
+
+
 def test_a_column_flag_that_matches_no_row_is_reported(command, stub, capsys):
     flags = "--base-url", stub.url, "--id-column", "uid"
     assert command.status("generate", token_rows(2), *flags, "--strict") and not stub.count

@@ -27,14 +27,19 @@ def fit(template: Template, chat: Chat) -> tuple[Chat, list[str]]:
     """The chat to render, and notes on what was changed."""
     if chat.is_plain:
         return chat, []
-    habits, messages, notes = _habits(template), [], []
-    for message in _linked(chat.messages):
-        if message["role"] == "assistant":
-            message = habits.with_one_think_block(message)
-        elif message["role"] == "tool" and (bare := habits.untagged(message["content"])):
+    messages, notes = fit_results(template, chat.messages)
+    one_block = _habits(template).with_one_think_block
+    messages = [one_block(m) if m["role"] == "assistant" else m for m in messages]
+    return replace(chat, messages=messages), notes
+
+
+def fit_results(template: Template, given: list[Message]) -> tuple[list[Message], list[str]]:
+    messages, notes = [], []
+    for message in _linked(given):
+        if message["role"] == "tool" and (bare := _habits(template).untagged(message["content"])):
             message, notes = message | {"content": bare}, ["tagged_result"]
         messages.append(message)
-    return replace(chat, messages=messages), notes
+    return messages, notes
 
 
 def _linked(messages: list[Message]) -> list[Message]:

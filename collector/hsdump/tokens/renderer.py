@@ -11,7 +11,7 @@ import xxhash
 from hsdump.core.errors import UsageError
 from hsdump.core.options import ModelOptions
 from hsdump.inputs.conversation import Chat, RowError
-from hsdump.tokens.fitting import fit
+from hsdump.tokens.fitting import fit_results
 from hsdump.tokens.loading import load_tokenizer, read_template_file
 from hsdump.tokens.options import TemplateOptions
 from hsdump.tokens.python_chats import Encode, PythonTemplate, find_encoder
@@ -87,7 +87,8 @@ class Renderer:
     def prompt_text(self, chat: Chat) -> str:
         """The chat and the generation prompt. Raises RowError if the template refuses it."""
         template = self.template_for(chat)
-        return template.render(fit(template, chat)[0].messages, chat.tools, prompt=True)
+        messages, _ = fit_results(template, chat.messages)  # the answers are the model's own
+        return template.render(messages, chat.tools, prompt=True)
 
     def ids_of_prompt(self, text: str) -> list[int]:
         return self.text_tokenizer.with_one_bos(self.ids_of(text))
