@@ -97,7 +97,8 @@ class Bench:
             self.results["faults"].append(f"{name or 'warm-up'} on {server.name}: {error!r}")
             shutil.rmtree(out, ignore_errors=True)
             return self.say(self.results["faults"][-1])
-        self.check(place, out, counted=bool(name) and ours and out.exists())
+        if out.exists():
+            self.check(place, out, counted=bool(name) and ours)
         if name:
             entry = {"tokens": tokens, "seconds": seconds, "bytes": size}
             self.results["passes"].setdefault(name, []).append(entry)
