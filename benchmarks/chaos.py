@@ -204,7 +204,7 @@ def same(item: dict[str, Any], clean: dict[str, Any]) -> bool:
     return all(
         item[key].shape == value.shape and torch.allclose(item[key], value, rtol=1e-4, atol=1e-5)
         for key, value in clean.items()
-        if key != "conversation_id"
+        if isinstance(value, torch.Tensor)
     )
 
 

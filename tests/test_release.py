@@ -47,6 +47,7 @@ def assert_same_dump(ours, theirs):
     step = {"fp8": 2**-3, "fp32": 1e-4}.get(theirs.parent.suffix[1:], 2**-7)
     for item, wanted in zip(hsdump.open(ours), hsdump.open(theirs), strict=True):
         assert item.pop("conversation_id") == wanted.pop("conversation_id")
+        assert Path(item.pop("source")).name == Path(wanted.pop("source")).name == "rows.jsonl"
         for key in ("input_ids", "loss_mask"):
             assert torch.equal(item.pop(key), wanted.pop(key))
         torch.testing.assert_close(item, wanted, rtol=step, atol=1e-5)

@@ -10,7 +10,7 @@ from pydantic import model_validator
 from hsdump.capture.options import CaptureOptions, ChannelOptions
 from hsdump.core.options import ModelOptions, PathLike
 from hsdump.dump.options import OutputOptions, ShareOptions, StorageOptions
-from hsdump.engines.options import EngineOptions, ProofOptions
+from hsdump.engines.options import EngineOptions, ProofOptions, require_one_engine
 from hsdump.generation.options import RegenerateOptions
 from hsdump.inputs.options import InputOptions, RowOptions
 from hsdump.launchers.options import LauncherOptions, SlurmOptions
@@ -26,8 +26,10 @@ def _completed(given: dict[str, Any]) -> dict[str, Any]:
     if given.keys() >= {"model", "input_file"} or not isinstance(folder, str | os.PathLike):
         return given
     from hsdump.dump.command import own_settings  # slow to import, and --help does not need it
+    from hsdump.dump.ownership import refuse_view
     from hsdump.dump.settings import DumpSettings
 
+    refuse_view(Path(folder))
     return own_settings(Path(folder), given) if DumpSettings.exist_in(Path(folder)) else given
 
 
@@ -72,8 +74,7 @@ class RunConfig(
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        if self.engine == "transformers" and (self.base_url or self.vllm_args):
-            raise ValueError("--engine transformers takes neither --base-url nor vLLM's flags")
+        require_one_engine(self, self)
         if self.regenerate and (self.engine == "transformers" or self.num_shards > 1):
             raise ValueError("--regenerate needs vLLM and a single process: run `generate` first")
         if self.launcher == "ray" and self.regenerate:

@@ -31,7 +31,8 @@ USE_THEM = """if True:
     assert main(["export", "one.bucket", "--format", "modelopt", "--output-dir", "four"]) == 0
     for root in [*roots, Path("four")]:
         for item, wanted in zip(hsdump.open(root), hsdump.open(plain), strict=True):
-            assert item.pop("conversation_id") == wanted.pop("conversation_id")
+            for key in ("conversation_id", "source"):
+                assert item.pop(key) == wanted.pop(key)
             torch.testing.assert_close(item, wanted, check_dtype=False, rtol=0.01, atol=0.05)
         assert main(["verify", str(root), "--reference"]) == 0
         assert main(["info", str(root)]) == 0

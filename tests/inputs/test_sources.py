@@ -63,7 +63,7 @@ def ids(*names, **flags):
 def test_a_folder_gives_its_data_files_in_order(capsys):
     data = ["d/a.JSONL", "d/b.json", "d/sub/c.jsonl.gz"]
     write(*data, "d/README.md", "d/.hidden.jsonl", "d/.git/x.json", "d/notes.txt")
-    write("d/dump/dump.json", "d/dump/plan.parquet")
+    write("d/dump/dump.json", "d/dump/plan.parquet", "d/view/view.json")
     os.symlink("..", "d/sub/loop")
     assert [source.name for source in find("d")] == data
     assert "1 file(s) not named as data, such as d/notes.txt" in capsys.readouterr().err

@@ -67,7 +67,8 @@ def test_a_loader_gives_padded_batches():
             item = dataset.by_id(name)
             length = min(len(item["input_ids"]), 45)
             assert batch["attention_mask"][row].tolist() == [1] * length + [0] * (width - length)
-            for key in item.keys() - {"conversation_id"}:
+            assert batch["source"][row] == item["source"]
+            for key in item.keys() - {"conversation_id", "source"}:
                 assert torch.equal(batch[key][row, :length], item[key][:length])
                 assert (batch[key][row, length:] == (3 if key == "input_ids" else 0)).all()
             seen.append(name)

@@ -23,9 +23,9 @@ STATUS = {  # rows, dumped, skipped, tokens
 
 
 def assert_same(item, wanted):
-    assert item.keys() == wanted.keys()
+    assert item.keys() == wanted.keys() | {"source"}
     assert item["conversation_id"] == wanted["conversation_id"]
-    for key in item.keys() - {"conversation_id"}:
+    for key in wanted.keys() - {"conversation_id"}:
         rounding = 2**-7 if key == "hidden_states" else 0  # derived, so one bf16 step may differ
         values = torch.as_tensor(wanted[key]).float()
         torch.testing.assert_close(item[key].float(), values, rtol=rounding, atol=0)

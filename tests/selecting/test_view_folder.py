@@ -189,7 +189,8 @@ def test_what_needs_a_dump_says_so(planned, select, capsys, tmp_path):
     job = planned("job", ROWS)
     select("split", job.root, "--holdout", 0.5)
     view, before = tmp_path / "split" / "train", snapshot(tmp_path)
-    for words in (["status", view], job.argv("--output-dir", view)):
+    resume = ["run", "--output-dir", view]
+    for words in (["status", view], ["show", view], resume, job.argv("--output-dir", view)):
         outcome = call(capsys, *words)
         assert outcome.status == 2 and "is a view, and this needs a dump" in outcome.err
     for command in ("info", "verify"):

@@ -21,10 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    from hsdump.dump.ownership import refuse_view
     from hsdump.dump.plan import Plan
     from hsdump.dump.settings import DumpSettings
     from hsdump.planning.showing import decode_runs, planned_conversations, render
 
+    refuse_view(args.dump)
     settings = DumpSettings.of(args.dump)
     wanted = args.id and args.id.encode(errors="backslashreplace").decode()
     found = planned_conversations(Plan(args.dump), wanted)

@@ -20,6 +20,11 @@ class EngineOptions(Options):
     """Engines on this machine, or on Ray. Default: one per group of -tp times -dp GPUs."""
 
 
+def require_one_engine(choice: EngineOptions, servers: ServerOptions) -> None:
+    if choice.engine == "transformers" and (servers.base_url or servers.vllm_args):
+        raise ValueError("--engine transformers takes neither --base-url nor vLLM's flags")
+
+
 class ProofOptions(Options):
     help_group = "Engines"
 

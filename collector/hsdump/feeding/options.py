@@ -9,7 +9,7 @@ from hsdump.capture.options import CaptureOptions, ChannelOptions
 from hsdump.codecs.base import CodecName
 from hsdump.core.layers import Layers
 from hsdump.core.options import LoadOptions, Name, Options, Size, flag
-from hsdump.engines.options import EngineOptions, ProofOptions
+from hsdump.engines.options import EngineOptions, ProofOptions, require_one_engine
 from hsdump.running.options import DriverOptions
 from hsdump.servers.options import ServerOptions
 from hsdump.tokens.options import LengthOptions
@@ -62,6 +62,5 @@ class FeedConfig(
         given = {name for name in self.model_fields_set - own if getattr(self, name)}
         if self.dump and given:
             raise ValueError(f"a dump is served with no engine: drop {flag(min(given))}")
-        if self.engine == "transformers" and (self.base_url or self.vllm_args):
-            raise ValueError("--engine transformers takes neither --base-url nor vLLM's flags")
+        require_one_engine(self, self)
         return self

@@ -70,7 +70,7 @@ class Supply:
     async def _fill(self, lease: Lease) -> bool:
         """False if a conversation with the same start has failed, maybe for its own end."""
         if new := lease.new:
-            end = partial(self._loop.call_soon_threadsafe, self._end, new)
+            end = partial(self._end_from_thread, new)
             self._queue.append(_SegmentWork(new, self.settings, self._salt, end))
             self._driver.wake()
         for segment, _ in lease.pieces:
@@ -78,6 +78,9 @@ class Supply:
         if new and new.fault:
             raise NoStatesError(new.fault)
         return not any(segment.fault for segment, _ in lease.pieces)
+
+    def _end_from_thread(self, segment: Segment, fault: str | None, was_recomputed: bool) -> None:
+        self._loop.call_soon_threadsafe(self._end, segment, fault, was_recomputed)
 
     def _end(self, segment: Segment, fault: str | None, was_recomputed: bool) -> None:
         self.num_recomputed += was_recomputed

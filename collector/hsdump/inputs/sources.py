@@ -24,6 +24,7 @@ _DATA_FILE = re.compile(
 _METADATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|_success", re.IGNORECASE
 )
+_OWN_RECORDS = ("dump.json", "view.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -125,8 +126,8 @@ def _folder(name: str, options: InputOptions, *, may_be_empty: bool = False) -> 
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Files and dataset folders. A dump kept beside its input is not input."""
-    if folder.resolve() in seen or (folder / "dump.json").exists():
+    """Files and dataset folders. A dump or a view kept beside its input is not input."""
+    if folder.resolve() in seen or any((folder / name).exists() for name in _OWN_RECORDS):
         return
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):

@@ -17,6 +17,7 @@ from hsdump.dump.folder import Dump
 from hsdump.dump.options import ShareOptions
 from hsdump.dump.space import check_space
 from hsdump.dump.status import Status, describe, describe_notes, describe_share, status
+from hsdump.engines.selection import check_vllm_flags
 from hsdump.exporting.finish import finish_dump
 from hsdump.files.commit import remove_dead_temps
 from hsdump.generation.options import RegenerateOptions
@@ -24,9 +25,8 @@ from hsdump.planning.planner import PlanSettings, make_plan
 from hsdump.running.progress import DumpProgress
 from hsdump.running.work import Backlog
 from hsdump.running.worker import WorkerSettings
-from hsdump.servers.vllm_command import gpus_per_engine
 from hsdump.servers.vllm_flags import without_flag
-from hsdump.servers.vllm_refusals import require_capturable, require_model, warn_of_unused
+from hsdump.servers.vllm_refusals import warn_of_unused
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,7 @@ class Job:
     rewrite: RegenerateOptions
 
     def __post_init__(self) -> None:
-        flags = self.worker.engines.servers.vllm_flags
-        require_model(flags, self.planning.model.model)
-        require_capturable(flags)
-        gpus_per_engine(flags)
+        check_vllm_flags(self.worker.engines)
 
     @property
     def root(self) -> Path:

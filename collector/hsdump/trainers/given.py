@@ -27,7 +27,7 @@ def take_flags(
 
 def overrides_among(words: Sequence[str]) -> dict[str, Any]:
     """Those of the form a.b=value, by dotted name."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, equals, text in (word.partition("=") for word in words):
         if equals and not name.startswith("-"):
             try:

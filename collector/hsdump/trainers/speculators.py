@@ -86,7 +86,7 @@ class SpeculatorsTrainer(RunnableTrainer):
         defaults = {"verifier_name_or_path": settings.model, "total_seq_len": settings.max_seq_len}
         if not on_cpu.has_accelerator():
             defaults |= on_cpu.SPECULATORS_SETTINGS
-        layers = None
+        layers: tuple[int, ...] | None = None
         if algorithm == "mtp":
             layers = ()
             defaults.pop("draft_attn_impl", None)
