@@ -3,8 +3,9 @@
     python scripts/compare_release.py [COMMIT] [--fixtures FILE.tar.xz]
 
 For each format and dtype, both dump one input in full and in half, and then finish the other's
-half. Every file of states must be the same, byte for byte, apart from its stamp. It needs the
-commit in git's history.
+half, unless its format's version is too new. Every file of states must be the same, byte for
+byte, apart from its stamp; across versions, every tensor that both have. It needs the commit in
+git's history.
 """
 
 import argparse
@@ -20,7 +21,14 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-from support.releases import CASES, dump_case, state_bytes, unstamped  # noqa: E402
+from support.releases import (  # noqa: E402
+    CASES,
+    dump_case,
+    format_version,
+    state_bytes,
+    unstamped,
+    version_1_tensors,
+)
 
 
 def stage(work: Path, side: str, step: str) -> None:
@@ -30,11 +38,12 @@ def stage(work: Path, side: str, step: str) -> None:
     assert Path(hsdump.__file__).is_relative_to(work / "code") == (side == "released")
     other = "checkout" if side == "released" else "released"
     for case in CASES:
+        ours, theirs = (work / name / case / "half" for name in (side, other))
         if step == "begin":
             assert dump_case(work, work / side / case / "whole", case).status.pending == 0
-            assert dump_case(work, work / side / case / "half", case, half=True).status.pending
-        else:
-            root = shutil.copytree(work / other / case / "half", work / side / case / "resumed")
+            assert dump_case(work, ours, case, half=True).status.pending
+        elif format_version(theirs) <= format_version(ours):
+            root = shutil.copytree(theirs, work / side / case / "resumed")
             assert dump_case(work, root, case).status.pending == 0
             for made in (root, work / other / case / "whole"):
                 assert hsdump.verify(made, reference=True).faults == [], made
@@ -70,17 +79,20 @@ def main() -> int:
                 )
         differing = 0
         for case in CASES:
-            roots = [*work.glob(f"*/{case}/whole"), *work.glob(f"*/{case}/resumed")]
-            first, *others = (
-                {name: unstamped(data) for name, data in state_bytes(root).items()}
-                for root in roots
-            )
-            same = len(others) == 3 and bool(first) and all(files == first for files in others)
-            print(f"{case:24} {len(first)} files: {'the same' if same else 'DIFFERENT'}")
+            first = work / "released" / case / "whole"
+            others = [*work.glob(f"checkout/{case}/whole"), *work.glob(f"*/{case}/resumed")]
+            same = len(others) >= 2 and all(_are_same(first, other) for other in others)
+            print(f"{case:24} {len(others) + 1} dumps: {'the same' if same else 'DIFFERENT'}")
             differing += not same
         if args.fixtures:
             _pack(work, args.fixtures)
     return int(bool(differing))
+
+
+def _are_same(one: Path, other: Path) -> bool:
+    view = unstamped if format_version(one) == format_version(other) else version_1_tensors
+    files = [{name: view(data) for name, data in state_bytes(r).items()} for r in (one, other)]
+    return bool(files[0]) and files[0] == files[1]
 
 
 def _pack(work: Path, target: Path) -> None:

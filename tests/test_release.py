@@ -13,7 +13,15 @@ import torch
 import hsdump
 from hsdump.cli.main import main
 from hsdump.launchers.slurm_script import STOPPED_STATUS
-from support.releases import CASES, dump_case, public_surface, state_bytes, unstamped
+from support.releases import (
+    CASES,
+    dump_case,
+    format_version,
+    public_surface,
+    state_bytes,
+    unstamped,
+    version_1_tensors,
+)
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -34,6 +42,8 @@ def test_every_command_flag_name_and_default_is_still_there():
 
 def _size(name, data):
     """A stamp lies in the padding of a safetensors header, but adds to a torch file."""
+    if name.startswith("shards"):
+        return {name: (t["dtype"], t["shape"]) for name, t in version_1_tensors(data).items()}
     return len(data if name.endswith(".safetensors") else unstamped(data))
 
 
@@ -59,7 +69,8 @@ def test_the_same_input_gives_the_same_dump_and_a_half_done_one_resumes(work, tm
     assert hsdump.verify(whole).faults == []
     assert dump_case(work, tmp_path / "fresh", case).complete
     assert_same_dump(tmp_path / "fresh", whole)
-    for name in ("dump.json", "engine.json"):  # so that the release can resume ours too
+    assert format_version(tmp_path / "fresh") == (2 if case.startswith("shards") else 1)
+    for name in ("dump.json", "engine.json"):  # so that the release can resume ours of version 1
         ours, theirs = (
             json.loads((root / name).read_text()) for root in (tmp_path / "fresh", whole)
         )
@@ -70,6 +81,8 @@ def test_the_same_input_gives_the_same_dump_and_a_half_done_one_resumes(work, tm
     assert result.complete and 0 < result.conversations < 4
     assert state_bytes(resumed).items() > state_bytes(half).items()
     assert_same_dump(resumed, whole)
+    assert format_version(resumed) == 1
+    assert not any(b"segment_offsets" in data for data in state_bytes(resumed).values())
 
 
 def test_a_batch_script_that_the_release_wrote_still_runs(work, tmp_path, monkeypatch):

@@ -25,6 +25,11 @@ GOALS = [
     ("8B plain: no final state to memory", [PREFILL], 1.06),
     ("8B short: shards to memory", ["8B short: prefill"], None),
     ("8B longest: shards to memory", ["8B longest: prefill"], None),
+    ("8B plain: int4 to disk", [PREFILL], 0.98),
+    ("1.7B plain: int4 to disk", ["1.7B plain: prefill"], 0.95),
+    ("8B shared: int4 to disk", ["8B shared: prefill"], 2.5),
+    ("8B short: shards to disk", ["8B short: prefill"], 0.98),
+    ("8B eight longest: shards to memory", ["8B eight longest: prefill"], 0.97),
     ("8B plain: feed to a loader", [PREFILL], 0.95),
     ("8B plain: feed to a loader", ["8B plain: connector to a loader"], 1),
     ("8B shared: feed to a loader", ["8B shared: prefill"], 2),
@@ -33,6 +38,8 @@ GOALS = [
 BYTE_GOALS = [
     ("8B shared: shards to disk", "8B shared: connector to disk", 0.40),
     ("1.7B plain: fp8 to disk", "1.7B plain: connector to disk", 0.52),
+    ("8B plain: int4 to disk", "8B plain: shards to disk", 0.31),
+    ("8B shared: int4 to disk", "8B shared: connector to disk", 0.12),
 ]
 PANELS = {
     "8B, plain chats, to memory": {
@@ -84,7 +91,7 @@ def table(results: dict) -> str:
         if median.keys() >= {name, peer}:
             firsts = (results["passes"][key][0] for key in (name, peer))
             ours, theirs = (entry["bytes"] / entry["tokens"] for entry in firsts)
-            add(name, "the connector's bytes per token", ours / theirs, goal, -1)
+            add(name, f"bytes per token of {peer.partition(': ')[2]}", ours / theirs, goal, -1)
     if len(cache := results.get("cache_tokens", {})) == 2:
         name = f"KV cache, {cache['hsdump']:,} tokens"
         add(name, f"plain vLLM's {cache['plain']:,}", cache["hsdump"] / cache["plain"], 0.98)

@@ -24,7 +24,7 @@ from contestants import Pass, connector, disk, dump, one_at_a_time, prefill
 from fleet import H100_MIB, Server, card_mib, feeding, running
 from loaders import from_connector, from_feed, plan
 from report import chart, table
-from workloads import Workload, log_normal, single
+from workloads import Workload, log_normal, uniform
 
 import hsdump
 
@@ -128,8 +128,9 @@ class Bench:
         sizes = [("plain", "8B", 7), ("hsdump", "8B", 7)]
         plain, shared, time_ = self.plain, self.shared, self.time
         short = log_normal("short", self.args.conversations * 3, 150)
-        longest, few = single("longest", 32768), plain.head(24)
-        as_pt = partial(dump, format="modelopt")
+        longest, few = uniform("longest", 1, 32768), plain.head(24)
+        eight = uniform("eight-longest", 8, 32768)
+        as_pt, as_int4 = partial(dump, format="modelopt"), partial(dump, dtype="int4")
         with running(*(self.server(*size) for size in sizes)) as (stock, ours):
             for warm_up in plain.head(40), short.head(500):
                 time_(None, prefill, stock, warm_up)
@@ -137,6 +138,7 @@ class Bench:
             for _ in range(self.args.repeats):
                 time_("8B short: prefill", prefill, stock, short)
                 time_("8B longest: prefill", prefill, stock, longest)
+                time_("8B eight longest: prefill", prefill, stock, eight)
                 time_("8B shared: prefill", prefill, stock, shared.head(48))
                 time_("8B plain: one at a time to disk", one_at_a_time, stock, few, "disk")
                 time_("8B plain: disk alone", disk, stock, plain.head(120), "disk")
@@ -149,6 +151,10 @@ class Bench:
                 time_("8B shared: shards to memory", dump, ours, shared)
                 time_("8B short: shards to memory", dump, ours, short)
                 time_("8B longest: shards to memory", dump, ours, longest)
+                time_("8B plain: int4 to disk", as_int4, ours, plain, "disk")
+                time_("8B shared: int4 to disk", as_int4, ours, shared, "disk")
+                time_("8B short: shards to disk", dump, ours, short, "disk")
+                time_("8B eight longest: shards to memory", dump, ours, eight)
             if self.args.long_dump_gb:
                 self.watch_memory(ours)
 
@@ -167,7 +173,7 @@ class Bench:
                 self.time("8B plain: no final state to memory", aux, ours, self.plain)
 
     def section_small(self) -> None:
-        """fp8 beside both of its ceilings: plain prefill, and the disk at half the bytes."""
+        """fp8 and int4 beside both of their ceilings: plain prefill, and the disk."""
         sizes = [("plain", "1.7B", 6), ("hsdump", "1.7B", 6), ("connector", "1.7B", 8)]
         # Four times the speed, so four times the tokens make a pass as long as the 8B ones.
         plain, time_ = log_normal("plain-small", self.args.conversations * 4, 1480), self.time
@@ -181,6 +187,7 @@ class Bench:
                 time_("1.7B plain: prefill", prefill, stock, plain)
                 time_("1.7B plain: fp8 to disk", as_fp8, ours, plain, "disk")
                 time_("1.7B plain: fp8 to memory", as_fp8, ours, plain)
+                time_("1.7B plain: int4 to disk", partial(dump, dtype="int4"), ours, plain, "disk")
 
     def section_feed(self) -> None:
         """Every pass has new tokens, or the caches of the feed and the connector would answer."""

@@ -65,5 +65,7 @@ def log_normal(name: str, count: int, mean: int, prefixes: int = 0, seed: int = 
     return Workload(name, [starts[o] + rng.integers(0, VOCAB_SIZE, n).tolist() for o, n in pairs])
 
 
-def single(name: str, length: int) -> Workload:
-    return Workload(name, [np.random.default_rng(0).integers(0, VOCAB_SIZE, length).tolist()])
+def uniform(name: str, count: int, length: int) -> Workload:
+    return Workload(
+        name, np.random.default_rng(0).integers(0, VOCAB_SIZE, (count, length)).tolist()
+    )

@@ -148,3 +148,10 @@ def test_help_begins_with_what_a_first_run_needs(capsys):
         "--config",
     ]
     assert sum(map(len, flags)) == len(RunConfig.model_fields) and max(map(len, flags)) < 20
+
+
+@pytest.mark.parametrize("text", ["--epochs 3 --run-name 'a b'", "[--epochs, 3, --run-name, a b]"])
+def test_a_trainers_words_are_a_line_or_a_list(tmp_path, text):
+    (path := tmp_path / "train.yaml").write_text(f"trainer_args: {text}")
+    words = ["--epochs", "3", "--run-name", "a b"]
+    assert read_config_file(path, ["trainer_args"]) == {"trainer_args": words}

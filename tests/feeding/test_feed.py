@@ -96,10 +96,13 @@ def test_a_loader_keeps_its_order_with_workers(dump, plan, feed):
     assert_same([i for batch in loader for i in batch], [true[n] for b in batches for n in b])
 
 
-def test_states_travel_in_any_codec(dump, plan):
-    with live(dtype="fp8") as feed:
-        assert_same(hsdump.open(plan, feed=feed.url), hsdump.open(dump), tolerance=0.06)
-        assert len(feed.ask("/v1/states", [40] * 10)[1]) == 10 * 4 * (128 + 4)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "row_bytes"), [("fp8", 0.06, 4 * 132), ("int4", 0.16, 3 * 68 + 100)]
+)
+def test_states_travel_in_any_codec(dump, plan, dtype, tolerance, row_bytes):
+    with live(dtype=dtype) as feed:
+        assert_same(hsdump.open(plan, feed=feed.url), hsdump.open(dump), tolerance=tolerance)
+        assert len(feed.ask("/v1/states", [40] * 10)[1]) == 10 * row_bytes
 
 
 @pytest.mark.parametrize("format", ["shards", "speculators", "modelopt"])

@@ -3,7 +3,10 @@
 import json
 
 import pytest
+import torch
 
+from hsdump.codecs.base import CODECS
+from support.codecs import assert_within_loss, hard_states, round_trip
 from support.data import assert_matches_transformers, dump_rows, random_tokens, token_rows
 from support.models import tiny_model
 
@@ -18,3 +21,13 @@ def test_run_starts_its_own_engine(tmp_path, engine, name):
     dump_rows(tmp_path, ROWS, model=model, engine=engine, vllm_args=small * (engine == "auto"))
     assert json.loads((tmp_path / "dump" / "engine.json").read_text())["engine"].startswith(name)
     assert_matches_transformers(tmp_path / "dump", ROWS)
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("width", [100, 4096])
+def test_the_gpu_encodes_and_decodes_as_the_cpu_does(name, width):
+    states = hard_states(300, 4, width, seed=0)
+    on_cpu, on_gpu = round_trip(name, states), round_trip(name, states.cuda())
+    assert_within_loss(on_gpu, states, name)
+    assert_within_loss(on_gpu, on_cpu, name)
+    assert torch.equal(round_trip(name, states, device="cuda").cpu(), on_cpu)

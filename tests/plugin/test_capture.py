@@ -128,6 +128,7 @@ def test_a_prompt_sent_twice_is_whole_twice(server, tmp_path, format):
     "options",
     [
         {"dtype": "fp8"},
+        {"dtype": "int4"},
         {"dtype": "fp16"},
         {"dtype": "fp32"},
         {"format": "speculators"},

@@ -21,7 +21,8 @@ def kernels(request, monkeypatch):
     lazy._kernels.cache_clear()
     if request.param == "without":
         monkeypatch.setitem(sys.modules, "hsdump.core.kernels", None)  # importing it then fails
-    assert (lazy.compiled_kernels(COMPILED_VALUES) is None) == (request.param == "without")
+    found = lazy.compiled_kernels(torch.empty(COMPILED_VALUES))
+    assert (found is None) == (request.param == "without")
     yield
     lazy._kernels.cache_clear()
 
@@ -56,3 +57,16 @@ def test_every_fp8_code_reads_as_torch_has_it(count, scales_per_token):
     expected = (states.float() * scales).bfloat16()
     found = CODECS["fp8"].decode([states, scales], WIDTH)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("num_slots", "num_last"), [(1, 0), (2, 1), (3, 2)])
+def test_any_int4_bytes_read_the_same_in_bulk_as_in_small_pieces(num_slots, num_last):
+    codec, generator = CODECS["int4"], torch.Generator().manual_seed(0)
+    codes, scales = ((COUNT, *part.row_shape) for part in codec.parts(num_slots, WIDTH, num_last))
+    parts = [
+        torch.randint(256, codes, generator=generator).to(torch.uint8),
+        random_values(*scales).mul(5).exp().bfloat16(),
+    ]
+    pieces = zip(*(part.split(COUNT // 4) for part in parts), strict=True)
+    expected = torch.cat([codec.decode(piece, WIDTH) for piece in pieces])
+    assert torch.equal(codec.decode(parts, WIDTH), expected)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,16 @@ from hsdump.cli.main import main
 from support.dumps import shared_dump
 from support.models import tiny_model
 
-V1 = Path(__file__).parents[1] / "fixtures" / "dumps" / "v1"
+DUMPS = Path(__file__).parents[1] / "fixtures" / "dumps"
 PAGE = Path(__file__).parents[2] / "docs" / "format.md"
 STATUS = {  # rows, dumped, skipped, tokens
-    "shards": (4, 3, 1, 37),
-    "fp8": (2, 2, 0, 25),
-    "modelopt": (2, 2, 0, 25),
-    "speculators": (2, 2, 0, 25),
+    "v1/shards": (4, 3, 1, 37),
+    "v1/fp8": (2, 2, 0, 25),
+    "v1/modelopt": (2, 2, 0, 25),
+    "v1/speculators": (2, 2, 0, 25),
+    "v2/shards": (2, 2, 0, 25),
+    "v2/fp8": (2, 2, 0, 25),
+    "v2/int4": (2, 2, 0, 25),
 }
 
 
@@ -32,13 +36,13 @@ def assert_same(item, wanted):
 
 
 @pytest.mark.parametrize("name", STATUS)
-def test_a_version_1_dump_opens_verifies_and_gives_its_status(name, capsys):
-    dataset = hsdump.open(V1 / name)
+def test_a_released_dump_opens_verifies_and_gives_its_status(name, capsys):
+    dataset = hsdump.open(DUMPS / name)
     assert dataset.layers == [2, 5]
-    for item, line in zip(dataset, (V1 / f"{name}.jsonl").read_text().splitlines(), strict=True):
+    for item, line in zip(dataset, (DUMPS / f"{name}.jsonl").read_text().splitlines(), strict=True):
         assert_same(item, json.loads(line))
-    assert hsdump.verify(V1 / name).faults == []
-    assert main(["status", str(V1 / name), "--json"]) == 0
+    assert hsdump.verify(DUMPS / name).faults == []
+    assert main(["status", str(DUMPS / name), "--json"]) == 0
     status = json.loads(capsys.readouterr().out)
     assert tuple(status[key] for key in ("rows", "dumped", "skipped", "tokens")) == STATUS[name]
 
@@ -46,13 +50,15 @@ def test_a_version_1_dump_opens_verifies_and_gives_its_status(name, capsys):
 @pytest.mark.parametrize(
     "dump",
     [
-        lambda: V1 / "shards",
+        lambda: DUMPS / "v1/shards",
         shared_dump,
         lambda: shared_dump(dtype="fp8"),
+        lambda: shared_dump(dtype="int4"),
+        lambda: DUMPS / "v2/int4",
         lambda: shared_dump(no_final_state=True),
         lambda: shared_dump(model=tiny_model("gpt2", dtype="float32"), dtype="bf16"),
     ],
-    ids=["version 1", "bf16", "fp8", "no final state", "LayerNorm"],
+    ids=["version 1", "bf16", "fp8", "int4", "padded int4", "no final state", "LayerNorm"],
 )
 def test_the_reader_on_the_format_page_agrees_with_ours(dump):
     (source,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
@@ -63,3 +69,11 @@ def test_the_reader_on_the_format_page_agrees_with_ours(dump):
     found = dict(pair for shard in shards for pair in names["read_shard"](shard))
     for item, index in zip(hsdump.open(dump()), sorted(found), strict=True):
         assert_same(item, found[index])
+
+
+@pytest.mark.parametrize(("name", "version"), [("v2/shards", 3), ("v1/modelopt", 2)])
+def test_a_newer_version_of_a_format_is_refused(name, version, tmp_path):
+    path = shutil.copytree(DUMPS / name, tmp_path / "dump") / "dump.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": version}))
+    with pytest.raises(hsdump.UsageError, match=f"version {version}: upgrade hsdump"):
+        hsdump.open(path.parent)

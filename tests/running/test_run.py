@@ -61,7 +61,9 @@ def test_where_no_formula_fits_the_norm_both_states_are_stored(run, tmp_path, mo
 
 
 @pytest.mark.parametrize(
-    "flags", [["--no-final-state"], ["--layers", "final"], ["--dtype", "fp8"]], ids=str
+    "flags",
+    [["--no-final-state"], ["--layers", "final"], ["--dtype", "fp8"], ["--dtype", "int4"]],
+    ids=str,
 )
 def test_other_selections(run, tmp_path, flags):
     assert run(*flags).status == 0
@@ -114,6 +116,7 @@ def test_other_settings_are_refused_by_name(run):
         (["--layers", "2,2"], "repeats a layer"),
         (["--layers", "eagel3"], "expected eagle3"),
         (["--format", "modelopt", "--dtype", "fp8"], "reads no fp8"),
+        (["--format", "speculators", "--dtype", "int4"], "reads no int4"),
         (["--format", "speculators", "--no-final-state"], "needs the final state"),
         (["--shard-size", "big"], "--shard-size"),
         (["--temperature", "0.5"], "no effect without --regenerate"),

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import itertools
 import json
 import shutil
 import struct
@@ -17,7 +18,7 @@ from hsdump.capture.writer import UnitWriter
 from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
 from hsdump.exporting.finish import finish_dump
-from hsdump.formats.base import Place
+from hsdump.formats.base import FORMATS, Place
 from hsdump.reading.states import StateReader
 from support.data import random_tokens, token_rows, write_jsonl
 from support.models import tiny_model
@@ -66,11 +67,16 @@ def edit_tensors(path, edit):
     header = json.loads(data[8 : 8 + struct.unpack("<Q", data[:8])[0]])
     facts, tensors = json.loads(header["__metadata__"]["hsdump"]), load(data)
     edit(tensors)
-    facts["crc32"] = {
-        name: zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().tobytes())
-        for name, tensor in tensors.items()
-    }
+    for name, rows in list(tensors.items()):
+        if f"{name}_crc32" in tensors:
+            spans = itertools.pairwise(tensors["segment_offsets"].tolist())
+            tensors[f"{name}_crc32"] = torch.tensor([_crc32(rows[a:b]) for a, b in spans])
+    facts["crc32"] = {name: _crc32(tensor) for name, tensor in tensors.items()}
     save_file(tensors, path, {"hsdump": json.dumps(facts)})
+
+
+def _crc32(tensor):
+    return zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().tobytes())
 
 
 def miswrite(source, root, change, **settings):
@@ -79,7 +85,8 @@ def miswrite(source, root, change, **settings):
     `settings` replace those in dump.json, so that it can claim layers that it does not hold.
     """
     reader, plan = StateReader(Dump(source)), Plan(source)
-    reader.dump.settings.model_copy(update=settings).claim(root)
+    version = FORMATS[settings.get("format", reader.dump.settings.format)].newest_version
+    reader.dump.settings.model_copy(update=settings | {"format_version": version}).claim(root)
     plan.copy_to(root)
     shutil.copy(source / "engine.json", root)
     dump = Dump(root)

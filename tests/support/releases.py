@@ -8,6 +8,8 @@ import re
 import typing
 from unittest import mock
 
+import safetensors
+
 _PLAIN = "bf16", "fp16", "fp32"
 _DTYPES = {"shards": (*_PLAIN, "fp8"), "speculators": (*_PLAIN, "fp8")}
 _FORMATS = "shards", "speculators", "modelopt", "specforge", "specforge-dflash", "eagle"
@@ -44,6 +46,16 @@ def unstamped(data):
     end = 8 + int.from_bytes(data[:8], "little")
     header = re.sub(rb', ?\\"stamp\\": ?\\"[^"]*"', b"", data[8:end])
     return header.rstrip() + data[end:]
+
+
+def format_version(root):
+    return json.loads((root / "dump.json").read_text())["format_version"]
+
+
+def version_1_tensors(data):
+    """The type, shape and bytes of each tensor of a shard that version 1 has too."""
+    tensors = dict(safetensors.deserialize(data))
+    return {n: t for n, t in tensors.items() if n != "segment_offsets" and not n.endswith("_crc32")}
 
 
 def public_surface():

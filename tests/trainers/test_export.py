@@ -7,7 +7,7 @@ import torch
 
 import hsdump
 from hsdump.capture.sinks.disk import Disk
-from support.data import token_rows
+from support.data import random_tokens, token_rows
 from support.trainer_dumps import (
     dump_rows,
     export_dump,
@@ -200,6 +200,14 @@ def test_a_state_too_large_for_fp16_fails_its_row_alone(rows, tmp_path, format, 
 def test_what_cannot_be_written_is_refused_first(shards, tmp_path, format, flags, message, capsys):
     assert not export_dump(shards, tmp_path / "out", format, *flags.split(), status=2).exists()
     assert message in capsys.readouterr().err
+
+
+def test_an_export_shrinks_a_dump_and_keeps_its_shared_rows(tmp_path):
+    rows = token_rows(6, lengths=(150, 200), prefix=random_tokens(100))
+    source = dump_rows(tmp_path / "full", rows, "--dtype", "bf16", "--shard-size", "1GiB")
+    small = export_dump(source, tmp_path / "small", "shards", "--dtype", "int4")
+    assert hsdump.status(small).bytes < 0.32 * hsdump.status(source).bytes
+    assert hsdump.verify(small, reference=True).faults == []
 
 
 def test_the_norm_cannot_be_undone(shards, tmp_path, capsys):

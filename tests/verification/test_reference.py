@@ -6,6 +6,7 @@ import torch
 import hsdump
 from hsdump.cli.main import main
 from hsdump.dump.folder import Dump
+from hsdump.files.safetensors_reader import TensorFile
 from hsdump.reading.states import StateReader
 from support.dumps import ROWS, copy_dump, dump_rows, first_file, flip_bit, miswrite, shared_dump
 from support.lora import make_adapter
@@ -120,8 +121,9 @@ def test_a_model_is_allowed_its_own_rounding_and_no_more(tmp_path, excess, passe
     assert not hsdump.verify(root, reference=True, min_cosine=0.9995).ok
 
 
-def test_fp8_and_its_exports_get_their_own_threshold(tmp_path):
-    root = shared_dump(dtype="fp8")
+@pytest.mark.parametrize("dtype", ["fp8", "int4"])
+def test_a_lossy_codec_and_its_exports_get_their_own_threshold(dtype, tmp_path):
+    root = shared_dump(dtype=dtype)
     assert main(["export", str(root), "--format", "modelopt", "--output-dir", str(tmp_path)]) == 0
     for folder in (root, tmp_path):
         assert hsdump.verify(folder, reference=True).faults == []
@@ -153,8 +155,11 @@ def test_the_recorded_adapter_is_applied(tmp_path):
     assert not hsdump.verify(tmp_path / "dump", reference=True, lora_path=other).ok
 
 
-def test_sample_only_reads_no_checksum(tmp_path):
+def test_sample_only_checks_the_bytes_of_the_sample_alone(tmp_path):
     root = copy_dump(tmp_path)
-    flip_bit(first_file(root), 4096)  # the lowest bit of a value
-    assert hsdump.verify(root, reference=True, sample_only=True).ok
-    assert len(hsdump.verify(root, reference=True).faults) == 1
+    path = first_file(root)
+    flip_bit(path, TensorFile(path).entry("states").stop - 2)  # the lowest bit of a value
+    assert hsdump.verify(root, reference=True, sample_only=True, sample=1).ok
+    for options in ({"sample": 1}, {"sample_only": True, "sample": len(ROWS)}):
+        (fault,) = hsdump.verify(root, reference=True, **options).faults
+        assert "checksum" in fault

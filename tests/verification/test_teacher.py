@@ -43,7 +43,7 @@ def deepest(slots):
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["shards", "modelopt", "speculators"])
 def test_right_states_pass_in_a_dump_and_in_a_bare_folder(right, tmp_path, capsys, format):
-    dtype = "bf16" if format == "modelopt" else "fp8"
+    dtype = {"shards": "int4", "modelopt": "bf16", "speculators": "fp8"}[format]
     root = tmp_path / "export"
     call(capsys, "export", right, "--format", format, "--dtype", dtype, "--output-dir", root)
     flags = []

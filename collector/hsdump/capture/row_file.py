@@ -8,6 +8,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from hsdump.capture.sinks.base import PendingFile, Sink
+from hsdump.files import segments
 from hsdump.files.commit import storage_errors
 from hsdump.formats.contents import Contents
 
@@ -23,7 +24,7 @@ class RowFile:
         self._path = sink.root / name  # for messages
         self._lock = threading.Lock()
         self._file: PendingFile | None = None
-        self._extents: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+        self._checksums: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
 
     def write(self, first_row: int, tensors: Mapping[str, np.ndarray]) -> None:
         """Store the same rows of each tensor, given as bytes [rows, bytes per row]."""
@@ -37,10 +38,10 @@ class RowFile:
                     small[first_row : first_row + len(rows)] = rows
                 elif rows.size:
                     offset = self._contents.container.offsets[name] + first_row * rows.shape[1]
-                    crc = zlib_ng.crc32(rows.data)
+                    found = list(segments.checksums(self._contents.segments, first_row, rows))
                     self._file.write(offset, rows)
                     with self._lock:
-                        self._extents[name].append((offset, rows.size, crc))
+                        self._checksums[name] += found
 
     def commit(self) -> int:
         """Add the small tensors and the checksums, commit the file, and return its size."""
@@ -48,9 +49,10 @@ class RowFile:
         container = self._contents.container
         crcs, rest = dict.fromkeys(container.offsets, 0), []
         try:
-            for name, extents in self._extents.items():
-                for _, size, crc in sorted(extents):
-                    crcs[name] = zlib_ng.crc32_combine(crcs[name], crc, size)
+            for name, found in self._checksums.items():
+                _, values, sizes = zip(*sorted(found), strict=True)
+                crcs[name] = segments.join(values, sizes)
+            self._fill_segment_tables()
             for name, array in self._contents.small_tensors.items():
                 crcs[name] = zlib_ng.crc32(data := array.tobytes())
                 rest.append((container.offsets[name], data))
@@ -59,6 +61,15 @@ class RowFile:
         finally:
             self.discard()
         return container.size
+
+    def _fill_segment_tables(self) -> None:
+        offsets, small = self._contents.segments, self._contents.small_tensors
+        for name in self._contents.container.offsets:
+            if (table := small.get(segments.table_name(name))) is not None:
+                found = self._checksums.get(name) or segments.checksums(offsets, 0, small[name])
+                for row, crc, size in sorted(found):
+                    at = offsets.searchsorted(row, "right") - 1
+                    table[at] = zlib_ng.crc32_combine(int(table[at]), crc, size)
 
     def discard(self) -> None:
         file, self._file = self._file, None

@@ -99,6 +99,8 @@ def _read(path: Path) -> dict[str, Any]:
         name = _name(key.value)
         if name == "vllm_args":
             values[name] = _vllm_args(loader, node)
+        elif name == "trainer_args" and isinstance(node, yaml.ScalarNode):
+            values[name] = shlex.split(_value(loader, node) or "")
         else:
             values[name] = _value(loader, node, is_path=bool(_PATH_KEY.fullmatch(name)))
     return values

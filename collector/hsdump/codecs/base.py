@@ -36,9 +36,10 @@ class Codec(ABC):
     cosine_loss = 0.0  # how far a round trip may take the mean cosine from 1
 
     @abstractmethod
-    def parts(self, num_slots: int, hidden_size: int) -> Sequence[Part]:
+    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[Part]:
         """The first is the large one, with no suffix. A writer keeps the others in memory.
 
+        The last `num_last` slots hold the last state, from which a drafter's teacher is computed.
         A floating-point part starts with the axis of slots. It must be finite, and zero only for a
         state of zeros: `verify` checks that.
         """
@@ -54,10 +55,7 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, parts: Sequence[torch.Tensor], hidden_size: int) -> torch.Tensor:
-        """The states [T, S, H], on the CPU. Raises ValueError if the parts do not fit together."""
-
-    def row_bytes(self, num_slots: int, hidden_size: int) -> int:
-        return sum(part.row_bytes for part in self.parts(num_slots, hidden_size))
+        """The states [T, S, H], on the parts' device. Raises ValueError if those do not fit."""
 
 
 def peak(states: torch.Tensor) -> torch.Tensor:

@@ -6,18 +6,17 @@ from collections.abc import Sequence
 
 from hsdump.codecs.base import CODECS, Codec, Part, peak
 from hsdump.core.lazy import compiled_kernels, torch
-from hsdump.files.mapping import fresh_tensor
+from hsdump.files.mapping import block_rows, fresh_tensor
 
 FP8_MAX = 448.0
 _SMALLEST_SCALE = 1e-30  # a state of zeros must not divide by zero
-_BLOCK_VALUES = 1 << 18  # a block's float32 copy stays in the CPU's cache
 
 
 class Fp8(Codec):
     name = "fp8"
     cosine_loss = 0.0005
 
-    def parts(self, num_slots: int, hidden_size: int) -> Sequence[Part]:
+    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[Part]:
         return [Part("", "fp8", (num_slots, hidden_size)), Part("_scales", "fp32", (num_slots, 1))]
 
     def encode(
@@ -35,11 +34,11 @@ class Fp8(Codec):
         # speculators' own files have one scale for all the slots of a token.
         if values.ndim != 3 or scales.shape not in ((*values.shape[:2], 1), (len(values), 1, 1)):
             raise ValueError(f"scales {list(scales.shape)} for {list(values.shape)}")
-        states = fresh_tensor(values.shape, torch.bfloat16)
-        if kernels := compiled_kernels(values.numel()):
+        states = fresh_tensor(values.shape, torch.bfloat16, values.device)
+        if kernels := compiled_kernels(states):
             kernels.dequantize(values, scales, states)
             return states
-        step = max(_BLOCK_VALUES // values[0].numel(), 1)
+        step = block_rows(states)
         for source, scale, target in zip(
             values.split(step), scales.split(step), states.split(step), strict=True
         ):

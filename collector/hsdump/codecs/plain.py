@@ -14,7 +14,7 @@ class Plain(Codec):
     def __init__(self, element: str, *, overflows: bool = False) -> None:
         self.name, self.decoded, self.overflows = element, element, overflows
 
-    def parts(self, num_slots: int, hidden_size: int) -> Sequence[Part]:
+    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[Part]:
         return [Part("", self.name, (num_slots, hidden_size))]
 
     def encode(

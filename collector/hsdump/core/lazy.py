@@ -30,9 +30,9 @@ else:
     mock = _LazyModule("unittest.mock")
 
 
-def compiled_kernels(num_values: int) -> ModuleType | None:
-    """`hsdump.core.kernels`, if a tensor of this size gains by it and Numba is installed."""
-    return _kernels() if num_values >= COMPILED_VALUES else None
+def compiled_kernels(states: "torch.Tensor") -> ModuleType | None:
+    """`hsdump.core.kernels`, if these states gain by it and Numba is installed."""
+    return _kernels() if states.is_cpu and states.numel() >= COMPILED_VALUES else None
 
 
 @functools.cache

@@ -54,7 +54,8 @@ class Dump:
         self.root = Path(root).absolute()
         refuse_view(self.root)
         self.settings = DumpSettings.of(self.root)
-        self.format = FORMATS[self.settings.format](self.root, self.settings.spec)
+        kind, version = FORMATS[self.settings.format], self.settings.format_version
+        self.format = kind(self.root, self.settings.spec, version)
         self._failures = self.root / FAILURES
 
     def plan(self) -> Plan:

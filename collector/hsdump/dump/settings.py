@@ -36,7 +36,7 @@ class DumpSettings(DumpRecord):
     if_damaged = "restore it from a copy, or move it away and run the command that made the dump"
     model_config = ConfigDict(frozen=True)
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     format: FormatName
     model: str
     revision: str | None  # a hub commit, or a fingerprint of a folder's weights
@@ -84,7 +84,8 @@ class DumpSettings(DumpRecord):
     @classmethod
     def parse(cls, data: bytes, root: Path) -> Self:
         document = json.loads(data)
-        if (version := document["format_version"]) > FORMAT_VERSION:
+        version, name = document["format_version"], str(document.get("format"))
+        if version > (FORMATS[name].newest_version if name in FORMATS else FORMAT_VERSION):
             raise UsageError(f"{root} has format version {version}: upgrade hsdump to open it")
         return cls.model_validate(document)
 

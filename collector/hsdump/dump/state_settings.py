@@ -15,8 +15,10 @@ from hsdump.states.layout import StateSpec
 def state_settings(
     facts: ModelFacts, spec: StateSpec, format: str, adapter: str | None, **of_tokens: Any
 ) -> DumpSettings:
+    resolved = FORMATS[format].resolve(spec)
     return DumpSettings(
-        format=FORMATS[format].resolve(spec).name,
+        format_version=resolved.newest_version,
+        format=resolved.name,
         model=facts.name,
         revision=facts.revision,
         lora=_adapter_revision(adapter) if adapter else None,

@@ -86,7 +86,9 @@ def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings
         raise UsageError("nothing is left to export: keep some --layers or the final state")
     dtype = config.dtype or (source.dtype if format.takes(source.spec.codec) else "bf16")
     spec = StateSpec(layers, final_state, dtype, source.hidden_size)
-    return source.model_copy(update=asdict(spec) | {"format": format.resolve(spec).name})
+    resolved = format.resolve(spec)
+    own = {"format": resolved.name, "format_version": resolved.newest_version}
+    return source.model_copy(update=asdict(spec) | own)
 
 
 def _check_states_exist(

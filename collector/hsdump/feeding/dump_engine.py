@@ -51,10 +51,11 @@ class DumpEngine:
         first, last = (self._hashes.searchsorted(wanted, side) for side in ("left", "right"))
         if first == last:
             return _refusal("absent", "the dump has no states of these tokens")
+        position = int(self._positions[first])
         try:
-            states = self._source.read(int(self._positions[first])).slots(self._source.layers)
+            states = self._source.read(position).slots(self._source.layers)
         except DamagedError as error:
-            return _refusal("damaged", f"{error}. Run `hsdump verify` on {self.name}")
+            return _refusal("damaged", f"{error}. {self._source.remedy(position)}")
         writer = UnitWriter(order)
         try:
             writer.add(0, states)

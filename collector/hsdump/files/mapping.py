@@ -46,8 +46,17 @@ def private_bytes(descriptor: int, extents: Sequence[Extent]) -> torch.Tensor:
     return data
 
 
-def fresh_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def block_rows(states: torch.Tensor) -> int:
+    """How many rows to take at once as float32: few for a CPU's cache, many for a GPU's cores."""
+    return max((1 << 18 if states.is_cpu else 1 << 24) // max(math.prod(states.shape[1:]), 1), 1)
+
+
+def fresh_tensor(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None
+) -> torch.Tensor:
     """`torch.empty`, but from NumPy, which asks for huge pages and so takes far fewer faults."""
+    if device and device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
     data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
     return torch.from_numpy(data).view(dtype).view(shape)
 

@@ -16,7 +16,7 @@ from hsdump.core.elements import ELEMENTS
 from hsdump.core.errors import DamagedError
 from hsdump.core.lazy import torch
 from hsdump.files.mapping import Extent, private_bytes
-from hsdump.files.safetensors_writer import METADATA_KEY
+from hsdump.files.safetensors_writer import METADATA_CRC_KEY, METADATA_KEY, facts_checksum
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ELEMENTS = {element.safetensors_code: element for element in ELEMENTS.values()}
@@ -101,7 +101,10 @@ class TensorFile:
 def _parse(header: bytes) -> tuple[dict[str, Entry], dict[str, Any], int]:
     """The tensors, hsdump's metadata if there is any, and the size that the file must have."""
     document = json.loads(header.decode())
-    facts = json.loads((document.pop("__metadata__", None) or {}).get(METADATA_KEY, "{}"))
+    metadata = document.pop("__metadata__", None) or {}
+    facts = json.loads(text := metadata.get(METADATA_KEY, "{}"))
+    if metadata.get(METADATA_CRC_KEY) not in (None, facts_checksum(text)):
+        raise ValueError("the facts fail their checksum")
     if not isinstance(facts.get("crc32", {}), dict):
         raise ValueError("no checksums")
     entries, base = {}, 8 + len(header)

@@ -5,10 +5,16 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
+from zlib_ng import zlib_ng
+
 from hsdump.core.elements import ELEMENTS
 from hsdump.files.container import PAGE, STAMP_KEY, STAMP_LENGTH, TensorSpec, round_up
 
-METADATA_KEY = "hsdump"
+METADATA_KEY, METADATA_CRC_KEY = "hsdump", "hsdump_crc32"
+
+
+def facts_checksum(facts: str) -> str:
+    return f"{zlib_ng.crc32(facts.encode()):08x}"
 
 
 class SafetensorsFile:
@@ -32,5 +38,8 @@ class SafetensorsFile:
     def _header(self, crcs: Mapping[str, int], stamp: str) -> bytes:
         checks = {"crc32": crcs} | ({STAMP_KEY: stamp} if stamp else {})
         facts = json.dumps({**self._facts, **checks}, separators=(",", ":"))
-        header = {"__metadata__": {METADATA_KEY: facts}, **self._entries}
+        metadata = {METADATA_KEY: facts}
+        if self._facts.get("format_version", 1) > 1:
+            metadata[METADATA_CRC_KEY] = facts_checksum(facts)
+        header = {"__metadata__": metadata, **self._entries}
         return json.dumps(header, separators=(",", ":")).encode()

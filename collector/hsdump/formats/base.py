@@ -21,6 +21,7 @@ from hsdump.core.registry import Registry
 from hsdump.files.commit import list_folder
 from hsdump.formats.contents import Output
 from hsdump.states.conversation import Conversation
+from hsdump.states.encoded import Encoded
 from hsdump.states.findings import Findings
 from hsdump.states.layout import Layout, Plane, StateSpec
 from hsdump.states.norm import FinalNorm
@@ -77,6 +78,7 @@ class Format(ABC):
     commit_suffix: ClassVar[str]
     file_per_unit: ClassVar[bool]  # only then can conversations share rows, and files hold the norm
     token_bytes: ClassVar[int]  # what a token's id and mask take
+    newest_version: ClassVar[int] = 1  # of its files. A dump keeps the one that it began with.
     needs_layers = False
     needs_final_state = True
     holds_layers = True
@@ -87,8 +89,8 @@ class Format(ABC):
         if "name" in vars(cls):
             FORMATS.add(cls.name, cls)
 
-    def __init__(self, root: Path, spec: StateSpec) -> None:
-        self.root, self.spec = root, spec
+    def __init__(self, root: Path, spec: StateSpec, version: int = 1) -> None:
+        self.root, self.spec, self.version = root, spec, version
 
     # What it can hold
 
@@ -97,8 +99,9 @@ class Format(ABC):
     def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]: ...
 
     @classmethod
-    def layout(cls, spec: StateSpec, norm_is_derivable: bool = True) -> Layout:
-        return Layout(tuple(cls.planes(spec, norm_is_derivable)), spec.codec, spec.hidden_size)
+    def layout(cls, spec: StateSpec, norm_is_derivable: bool = True, version: int = 1) -> Layout:
+        planes = tuple(cls.planes(spec, norm_is_derivable))
+        return Layout(planes, spec.codec, spec.hidden_size, version)
 
     @classmethod
     def takes(cls, codec: Codec) -> bool:
@@ -189,21 +192,26 @@ class Format(ABC):
     # Reading
 
     @abstractmethod
-    def load(self, place: Place, norm: FinalNorm | None) -> Stored:
-        """What the file holds. `norm` is the dump's, for a format whose files lack it."""
+    def load(self, place: Place, norm: FinalNorm | None) -> Stored | Encoded:
+        """What the file holds, checked against its checksums and the dump's settings.
 
-    def read(self, place: Place, norm: FinalNorm | None) -> Stored:
-        """`load`, and a DamagedError for a file that is missing or does not fit the dump."""
+        `norm` is the dump's, for a format whose files lack it.
+        """
+
+    def read(self, place: Place, norm: FinalNorm | None) -> Stored | Encoded:
+        """`load`, and a DamagedError for a file that is missing or another conversation's."""
         try:
-            stored = self.load(place, norm)
+            found = self.load(place, norm)
         except FileNotFoundError as error:
             raise DamagedError(f"{error.filename} is missing") from None
-        if self.holds_masks and stored.id != place.id:
-            raise DamagedError(f"{stored.path} holds {stored.id!r}, not {place.id!r}")
-        stored.check_spec(self.spec)
-        if self.holds_masks and stored.loss_mask is None:
-            raise DamagedError(f"{stored.path} has no loss_mask")
-        return stored
+        self.check_place(found, place)
+        return found
+
+    def check_place(self, found: Stored | Encoded, place: Place) -> None:
+        if self.holds_masks and found.id != place.id:
+            raise DamagedError(f"{found.path} holds {found.id!r}, not {place.id!r}")
+        if self.holds_masks and found.loss_mask is None:
+            raise DamagedError(f"{found.path} has no loss_mask")
 
     @classmethod
     def has_files_in(cls, root: Path) -> bool:

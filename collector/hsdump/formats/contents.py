@@ -12,14 +12,16 @@ from hsdump.codecs.base import CODECS, Codec
 from hsdump.core.elements import ELEMENTS, element_name
 from hsdump.core.errors import DamagedError
 from hsdump.core.lazy import torch
+from hsdump.files import segments
 from hsdump.files.container import Container, TensorSpec
 from hsdump.files.safetensors_reader import TensorFile
 from hsdump.files.safetensors_writer import SafetensorsFile
 from hsdump.states.conversation import Ranges
-from hsdump.states.layout import Layout, StateSpec
+from hsdump.states.encoded import decode
+from hsdump.states.layout import Layout, StateSpec, count_last
 from hsdump.states.stored import MismatchError, check_spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that a format has
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Contents:
     # Written last. That includes a codec's scales, which are filled in as their rows come: a
     # buffered write among the direct ones would hold those up.
     small_tensors: dict[str, np.ndarray]
+
+    @property
+    def segments(self) -> np.ndarray:
+        """The rows at which a new checksum begins."""
+        return self.small_tensors.get(segments.OFFSETS, np.zeros(1, np.int64))
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class Output:
 def safetensors_contents(
     layout: Layout, num_rows: int, tables: Mapping[str, np.ndarray], **more_facts: Any
 ) -> Contents:
-    facts = {"format_version": FORMAT_VERSION, "slots": layout.slots} | more_facts
+    facts = {"format_version": layout.version, "slots": layout.slots} | more_facts
     if layout.codec.name != layout.tensors[0].part.element:  # else that type names the codec
         facts |= {"codec": layout.codec.name, "hidden_size": layout.hidden_size}
     specs, small = tensor_specs(layout, num_rows, tables)
@@ -74,37 +81,29 @@ class EncodedStates:
             shape = list(self._entry.shape)
             raise DamagedError(f"{file.path} has states {shape} of {self.dtype}")
         self._codec: Codec = CODECS[self.dtype]
-        self._hidden_size: int = file.facts.get("hidden_size") or self._entry.shape[-1]
-        self.names = [name + part.suffix for part in self._codec.parts(1, self._hidden_size)]
+        self.hidden_size: int = file.facts.get("hidden_size") or self._entry.shape[-1]
+        self.names = [name + part.suffix for part in self._codec.parts(1, self.hidden_size, 0)]
 
     @property
     def num_rows(self) -> int:
         return self._entry.shape[0]
 
-    def has_slots(self, count: int) -> bool:
-        return self._entry.shape[1:] == self._codec.parts(count, self._hidden_size)[0].row_shape
+    def has_slots(self, slots: Sequence[str]) -> bool:
+        parts = self._codec.parts(len(slots), self.hidden_size, count_last(slots))
+        return self._entry.shape[1:] == parts[0].row_shape
 
     def check_spec(self, spec: StateSpec, num_layers: int, *, has_final: bool) -> None:
-        check_spec(self._file.path, (num_layers, self._hidden_size, self.dtype, has_final), spec)
+        check_spec(self._file.path, (num_layers, self.hidden_size, self.dtype, has_final), spec)
 
-    def read(self, ranges: Ranges | None = None) -> torch.Tensor:
-        """Those rows, or all, as [T, S, H]."""
-        file = self._file
-        parts = [file.read(n) if ranges is None else file.rows(n, ranges) for n in self.names]
-        try:
-            if not parts[0].numel():
-                raise ValueError(f"states {list(parts[0].shape)}")
-            states = self._codec.decode(parts, self._hidden_size)
-        except ValueError as error:
-            raise DamagedError(f"{file.path} has {error}") from None
-        if states.ndim != 3:
-            shape = list(states.shape)
-            raise DamagedError(f"{file.path} has states {shape}, not [tokens, layers, width]")
-        return states
+    def read(self) -> torch.Tensor:
+        """All rows, as [T, S, H]."""
+        parts = [self._file.read(name) for name in self.names]
+        return decode(self._file.path, self.dtype, parts, self.hidden_size)
 
 
 def check_facts(file: TensorFile, slots: Sequence[str]) -> None:
     """Compare a file's header with what dump.json implies."""
-    for name, value in {"format_version": FORMAT_VERSION, "slots": list(slots)}.items():
-        if (found := file.facts.get(name)) != value:
-            raise MismatchError(f"{file.path} has {name} {found}, but dump.json says {value}")
+    if (version := file.facts.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise MismatchError(f"{file.path} has format_version {version}, which hsdump does not know")
+    if (found := file.facts.get("slots")) != list(slots):
+        raise MismatchError(f"{file.path} has slots {found}, but dump.json says {list(slots)}")

@@ -106,7 +106,8 @@ class FilePerConversation(Format):
         return self._read_marker(commit)[1]
 
     def load(self, place: Place, norm: FinalNorm | None) -> Stored:
-        return self._with_path(place, lambda path: self.read_file(path, norm))
+        self._with_path(place, partial(self.check_bytes, foreign=True))  # whichever it has
+        return self._load_checked(place, norm)
 
     def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
         return [self.path(Place(unit, c.index, c.id)) for c in conversations]
@@ -129,7 +130,8 @@ class FilePerConversation(Format):
             if index in present or path.exists():  # a run counts on the files that it finds
                 with findings.checking(path):
                     findings.num_bytes += self._with_path(place, self.check_file)
-                    stored = self.read(place, norm)
+                    stored = self._load_checked(place, norm)
+                    self.check_place(stored, place)
                     stored.check_tokens(conversation)
                     check_values(stored, self.spec.layers)
 
@@ -174,6 +176,12 @@ class FilePerConversation(Format):
         for folder in sorted(folders - set(map(_unit_folder, range(len(open_plan().units))))):
             for name in self._samples_in(folder):
                 findings.disown(self.root / name, _NOT_PLANNED)
+
+    def _load_checked(self, place: Place, norm: FinalNorm | None) -> Stored:
+        """A file whose checksums the caller has checked."""
+        stored = self._with_path(place, lambda path: self.read_file(path, norm))
+        stored.check_spec(self.spec)
+        return stored
 
     def _samples_in(self, folder: str) -> list[str]:
         names, endings = list_folder(self.root / folder), (self.suffix, *self.endings)

@@ -11,27 +11,25 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from hsdump.core.elements import ELEMENTS
 from hsdump.core.errors import DamagedError
 from hsdump.core.lazy import torch
+from hsdump.files import segments
 from hsdump.files.checksums import check_safetensors, check_tensors
-from hsdump.files.safetensors_reader import TensorFile
 from hsdump.formats.base import Format, Place, Planned, check_planned
 from hsdump.formats.contents import (
     Contents,
-    EncodedStates,
     Output,
     check_facts,
     safetensors_contents,
 )
+from hsdump.formats.shard_file import Shard, open_shard
 from hsdump.states.conversation import Conversation, Ranges, assign_rows
+from hsdump.states.encoded import Encoded
 from hsdump.states.findings import Findings
 from hsdump.states.layout import POST, PRE, Layout, Plane, StateSpec, slot_label
 from hsdump.states.norm import FinalNorm
-from hsdump.states.stored import MismatchError, Stored, check_tokens
+from hsdump.states.stored import MismatchError, check_tokens
 from hsdump.states.values import find_flaw, is_float
-
-CACHED_SHARDS = 256  # their tables, a few kB each; no file stays open
 
 
 class Shards(Format):
@@ -41,6 +39,7 @@ class Shards(Format):
     folders = (commit_folder,)
     file_per_unit = True
     token_bytes = 5
+    newest_version = 2
     needs_final_state = False
 
     @classmethod
@@ -75,7 +74,7 @@ class Shards(Format):
     def committed_bytes(self, commit: Path) -> int:
         return commit.stat().st_size
 
-    def load(self, place: Place, norm: FinalNorm | None) -> Stored:
+    def load(self, place: Place, norm: FinalNorm | None) -> Encoded:
         for number in itertools.count():
             path = self.commit_path(place.unit, number)
             if number and not path.exists():
@@ -100,7 +99,8 @@ class Shards(Format):
         _check_states(shard, findings)
         indexes = check_planned(commit, set(shard.positions), planned)
         self.check_tables(commit, [planned[index] for index in indexes], norm)
-        shard.read(min(indexes, key=lambda index: len(planned[index])))
+        shard.check_segment_tables()
+        shard.read(min(indexes, key=lambda index: len(planned[index]))).decoded()
         return indexes
 
     def found_files(
@@ -121,8 +121,6 @@ class Shards(Format):
         for conversation in conversations:
             _check_conversation(shard, conversation)
         self._check_slots(shard)
-        num_layers = len(self.spec.layers)
-        shard.states.check_spec(self.spec, num_layers, has_final=len(shard.slots) > num_layers)
         check_facts(shard.file, shard.slots)
         if shard.norm and norm and shard.norm.model_dump() != norm.model_dump():
             raise MismatchError(f"{path} has another final norm than engine.json")
@@ -135,6 +133,7 @@ class Shards(Format):
             )
         if PRE in slots and POST not in slots and not shard.norm:
             raise DamagedError(f"{shard.path} lacks the final norm")
+        shard.states.check_spec(self.spec, len(layers), has_final=slots != layers)
 
 
 def _contents(
@@ -153,6 +152,11 @@ def _contents(
         "ranges": np.array([span for spans in ranges for span in spans], np.int64),
         "input_ids": np.concatenate([c.input_ids for c in conversations], dtype=np.int32),
     }
+    if layout.version > 1:
+        offsets = segments.offsets_of(span for spans in ranges for span in spans)
+        tables[segments.OFFSETS] = offsets
+        for tensor in layout.tensors:  # the writer fills these in
+            tables[segments.table_name(tensor.name)] = np.zeros(len(offsets) - 1, np.int64)
     facts = {}
     if norm:
         facts["norm"] = {"kind": norm.kind, "eps": norm.eps}
@@ -192,84 +196,3 @@ def _check_conversation(shard: Shard, planned: Conversation) -> None:
     inside = rows.min() >= 0 and counts.min() > 0 and (rows + counts).max() <= shard.states.num_rows
     if not inside or counts.sum() != len(input_ids):
         raise DamagedError(f"{shard.path} does not have one row for each token of {name!r}")
-
-
-class Shard:
-    """One file's tables, read and checked. Its states are read on demand."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.file = file = TensorFile(path)
-        try:
-            self.slots: tuple[str, ...] = tuple(file.facts["slots"])
-            self.norm = self._read_norm()
-            indexes = self._table("conversation_index").tolist()
-            self.positions: dict[int, int] = {index: at for at, index in enumerate(indexes)}
-            self._id_bytes = self._table("id_bytes", "uint8").numpy().tobytes()
-            self._ranges = [(row, count) for row, count in self._table("ranges").tolist()]
-            self._spans = [
-                list(itertools.pairwise(self._table(f"{name}_offsets").tolist()))
-                for name in ("id", "token", "range")
-            ]
-        except (KeyError, TypeError, ValueError):
-            raise DamagedError(f"{path} has a damaged header") from None
-        self.states = EncodedStates(file, "states")
-        if not self.states.has_slots(len(self.slots)):
-            shape = list(file.entry("states").shape)
-            raise DamagedError(f"{path} has states {shape} for {len(self.slots)} slots")
-        if any(len(spans) != len(self.positions) for spans in self._spans):
-            raise DamagedError(f"{path} has tables of unequal length")
-
-    def tokens(self, index: int) -> tuple[str, torch.Tensor, torch.Tensor]:
-        """A conversation's id, token ids and mask."""
-        name, (start, stop), _ = (spans[self.positions[index]] for spans in self._spans)
-        ids, mask = (self.file.rows(k, [(start, stop - start)]) for k in ("input_ids", "loss_mask"))
-        return self._id_bytes[slice(*name)].decode(errors="replace"), ids, mask
-
-    def ranges(self, index: int) -> Ranges:
-        return self._ranges[slice(*self._spans[2][self.positions[index]])]
-
-    def read(self, index: int) -> Stored:
-        states = self.states.read(self.ranges(index))
-        last = {slot: states[:, at] for at, slot in enumerate(self.slots) if slot in (PRE, POST)}
-        return Stored(
-            self.path,
-            *self.tokens(index),
-            self.states.dtype,
-            states[:, : len(self.slots) - len(last)],
-            last.get(PRE),
-            last.get(POST),
-            self.norm,
-        )
-
-    def describe_row(self, row: int) -> str:
-        for index in self.positions:
-            token = 0
-            for first, count in self.ranges(index):
-                if first <= row < first + count:
-                    return f"token {token + row - first} of {self.tokens(index)[0]!r}"
-                token += count
-        return f"row {row}"
-
-    def _table(self, name: str, element: str = "int64") -> torch.Tensor:
-        if self.file.entry(name).dtype != ELEMENTS[element].dtype:
-            raise TypeError(name)
-        return self.file.read_checked(name)
-
-    def _read_norm(self) -> FinalNorm | None:
-        if "norm" not in self.file.facts:
-            return None
-        numbers = {"weight": self._table("norm_weight", "fp32").numpy()}
-        if "norm_bias" in self.file.entries:
-            numbers["bias"] = self._table("norm_bias", "fp32").numpy()
-        return FinalNorm.model_validate(self.file.facts["norm"] | numbers)
-
-
-def open_shard(path: Path) -> Shard:
-    status = path.stat()  # a repair and a new run can put another file under the same name
-    return _cached_shard(path, (status.st_ino, status.st_size, status.st_mtime_ns))
-
-
-@functools.lru_cache(CACHED_SHARDS)
-def _cached_shard(path: Path, identity: tuple[int, ...]) -> Shard:
-    return Shard(path)

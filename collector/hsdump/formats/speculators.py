@@ -61,8 +61,8 @@ class Speculators(FilePerConversation):
     holds_masks = False
     guess_rank = 0
 
-    def __init__(self, root: Path, spec: StateSpec) -> None:
-        super().__init__(root, spec)
+    def __init__(self, root: Path, spec: StateSpec, version: int = 1) -> None:
+        super().__init__(root, spec, version)
         self.rows = RowNumbers(root)
 
     @classmethod

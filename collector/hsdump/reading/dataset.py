@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from hsdump.core.errors import DamagedError, UsageError
+from hsdump.core.errors import DamagedError
 from hsdump.dump.ownership import is_view, refuse_holdout
 from hsdump.dump.settings import DumpSettings
 from hsdump.reading.dump_source import FEED_TIMEOUT, DumpSource
 from hsdump.reading.folder_source import FolderSource
+from hsdump.reading.item_states import ItemStates
 
 Item = dict[str, Any]
 READ_AHEAD = 16  # items that one process asks a feed for at once
@@ -33,8 +34,14 @@ class DumpDataset(Dataset[Item]):
     """
 
     def __init__(
-        self, source: DumpSource | FolderSource, *, pre_norm: bool = False, post_norm: bool = True
+        self,
+        source: DumpSource | FolderSource,
+        *,
+        pre_norm: bool = False,
+        post_norm: bool = True,
+        decode: bool = True,
     ) -> None:
+        self._decode = decode
         self._source, self._pre_norm, self._post_norm = source, pre_norm, post_norm
 
     @property
@@ -61,28 +68,22 @@ class DumpDataset(Dataset[Item]):
             raise IndexError(f"item {position} of a dump with {len(self)} conversations")
         position %= len(self)
         try:
-            stored = self._source.read(position)
+            return self._item(position)
         except DamagedError as error:
-            raise DamagedError(f"{error}. Run `hsdump verify` on {self._source.root}") from None
-        assert stored.loss_mask is not None
+            lost, remedy = self._source.describe(position), self._source.remedy(position)
+            raise DamagedError(f"cannot read {lost}: {error}. {remedy}") from None
+
+    def _item(self, position: int) -> Item:
+        found = self._source.read_encoded(position)
+        assert found.loss_mask is not None
+        states = ItemStates(found, self._pre_norm, self._post_norm)
         item = {
-            "conversation_id": stored.id,
+            "conversation_id": found.id,
             "source": self._source.source(position),
-            "input_ids": stored.input_ids.long(),
-            "loss_mask": stored.loss_mask.long(),
-            "aux_hidden_states": stored.aux,
+            "input_ids": found.input_ids.long(),
+            "loss_mask": found.loss_mask.long(),
         }
-        if self._post_norm and (final := stored.after_norm()) is not None:
-            item["hidden_states"] = final
-        if self._pre_norm and stored.pre is None:
-            raise UsageError(
-                f"{stored.path} lacks the last state before the norm, which cannot be derived: "
-                "dump with --format shards, and with the final state"
-            )
-        norm_is_unknown = self._post_norm and "hidden_states" not in item
-        if stored.pre is not None and (self._pre_norm or norm_is_unknown):
-            item["pre_norm_states"] = stored.pre
-        return item
+        return {**item, **(states.decode() if self._decode else {"states": states})}
 
     def __getitems__(self, positions: Sequence[int]) -> list[Item]:
         """A DataLoader asks for a batch through this."""
@@ -120,17 +121,20 @@ def open(
     path: str | os.PathLike[str],
     *,
     pre_norm: bool = False,
+    decode: bool = True,
     feed: str | None = None,
     feed_timeout: float = FEED_TIMEOUT,
 ) -> DumpDataset:
     """Open a dump, finished or not, a view, or a folder of a trainer's files.
 
-    With `pre_norm`, items also hold `pre_norm_states` [T, H]. With `feed`, the address of an
-    `hsdump feed`, what is planned but not dumped comes from there. A feed that goes away gets
-    `feed_timeout` seconds to come back.
+    With `pre_norm`, items also hold `pre_norm_states` [T, H]. Without `decode`, they hold `states`
+    in place of all such entries, and `item["states"].decode(device)` gives those on that device.
+    With `feed`, the address of an `hsdump feed`, what is planned but not dumped comes from there.
+    A feed that goes away gets `feed_timeout` seconds to come back.
     """
     root = Path(path)
     if feed is None and not (DumpSettings.exist_in(root) or is_view(root)):
         refuse_holdout(root)
-        return DumpDataset(FolderSource(root), pre_norm=pre_norm)
-    return DumpDataset(DumpSource(root, feed=feed, feed_timeout=feed_timeout), pre_norm=pre_norm)
+        return DumpDataset(FolderSource(root), pre_norm=pre_norm, decode=decode)
+    source = DumpSource(root, feed=feed, feed_timeout=feed_timeout)
+    return DumpDataset(source, pre_norm=pre_norm, decode=decode)

@@ -1,6 +1,7 @@
 """The conversations of a dump or a view. Opening reads the plans' tables, and no state."""
 
 import dataclasses
+import shlex
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,8 @@ from hsdump.reading.feed_client import FeedClient
 from hsdump.reading.feed_match import FeedMatch
 from hsdump.reading.states import StateReader
 from hsdump.states.conversation import Conversation
-from hsdump.states.stored import Stored
+from hsdump.states.encoded import Encoded
+from hsdump.states.stored import Stored, has_tokens
 
 FEED_TIMEOUT = 1800.0  # a large model takes that long to load
 
@@ -80,10 +82,23 @@ class DumpSource:
                     if at < len(part.indexes) and part.indexes[at] == conversation.index:
                         yield start + at, conversation
 
+    def describe(self, position: int) -> str:
+        part, index = self._find(position)
+        return f"conversation {part.id_prefix + part.ids[index].as_py()!r}"
+
+    def remedy(self, position: int) -> str:
+        root = shlex.quote(str(self._find(position)[0].plan.root))
+        return f"Run `hsdump verify {root} --repair`, then the command that made it"
+
     def read(self, position: int) -> Stored:
+        return self.read_encoded(position).decoded()
+
+    def read_encoded(self, position: int) -> Stored | Encoded:
+        """Decoded only where it must be."""
         part, index = self._find(position)
         stored, layers = part.read(index)
         if layers != self.layers:
+            stored = stored.decoded()
             aux = stored.aux[:, [layers.index(layer) for layer in self.layers]]
             stored = dataclasses.replace(stored, aux=aux)
         return dataclasses.replace(stored, id=f"{part.id_prefix}{stored.id}")
@@ -110,18 +125,18 @@ class _Part:
         if not feed:  # reading a lost one says so
             self.indexes = self.indexes[(survey.dumped | survey.lost)[self.indexes]]
 
-    def read(self, index: int) -> tuple[Stored, tuple[int, ...]]:
+    def read(self, index: int) -> tuple[Stored | Encoded, tuple[int, ...]]:
         """With the layers that it holds."""
         if self._feed and not self._dumped[index]:
             return self._fetch(self._feed, index)
         return self._load(index), self._reader.dump.settings.layers
 
-    def _load(self, index: int) -> Stored:
+    def _load(self, index: int) -> Stored | Encoded:
         unit, name = int(self.units[index]), self.ids[index].as_py()
         if not self._reader.dump.format.holds_masks:
             return self._reader.read_planned(unit, self.plan.read_conversation(unit, index))
         stored = self._reader.read(Place(unit, index, name))
-        if not stored.has_tokens(self._hashes[index].tobytes()):
+        if not has_tokens(stored.input_ids, stored.loss_mask, self._hashes[index].tobytes()):
             raise DamagedError(
                 f"{stored.path} differs from the plan in the ids or mask of {name!r}"
             )
@@ -135,9 +150,6 @@ class _Part:
             raise type(error)(f"conversation {planned.id!r}: {error}") from None
         # In the type of the items from the disk, which may share its batch.
         dtype = ELEMENTS[self._reader.dump.settings.spec.codec.decoded].dtype
-        pre, post = (None if s is None else s.to(dtype) for s in (stored.pre, stored.post))
-        mask, aux = torch.from_numpy(planned.loss_mask), stored.aux.to(dtype)
-        own = dataclasses.replace(
-            stored, id=planned.id, loss_mask=mask, aux=aux, pre=pre, post=post
-        )
-        return own, layers
+        stored = stored.with_states(lambda states: states.to(dtype))
+        mask = torch.from_numpy(planned.loss_mask)
+        return dataclasses.replace(stored, id=planned.id, loss_mask=mask), layers

@@ -1,5 +1,6 @@
 """A folder of a trainer's files with no dump.json, as `hsdump send` and other tools write."""
 
+import shlex
 from functools import cached_property
 from pathlib import Path
 
@@ -39,18 +40,31 @@ class FolderSource:
     def source(self, position: int) -> str:
         return self.root.name
 
-    def read(self, position: int) -> Stored:
+    def describe(self, position: int) -> str:
+        return f"item {position}"
+
+    def remedy(self, position: int) -> str:
+        root = shlex.quote(str(self.root))
+        return f"Run `hsdump verify {root}`, and make the damaged files again"
+
+    def read(self, position: int, *, checks_bytes: bool = True) -> Stored:
+        path = self.root / self.files.names[position]
         try:
+            if checks_bytes:
+                self.files.format.check_bytes(path, foreign=True)
             stored = self.files.read(position)
         except FileNotFoundError:
-            raise DamagedError(f"{self.root / self.files.names[position]} is missing") from None
+            raise DamagedError(f"{path} is missing") from None
         stored.check_token_values()
         return stored
+
+    read_encoded = read
 
     @cached_property
     def _listing(self) -> tuple[list[str], np.ndarray]:
         """Such a folder has no catalog, so this opens every file."""
-        pairs = [(str(s.id), len(s.input_ids)) for s in map(self.read, range(len(self)))]
+        files = (self.read(position, checks_bytes=False) for position in range(len(self)))
+        pairs = [(str(stored.id), len(stored.input_ids)) for stored in files]
         return [name for name, _ in pairs], np.array([length for _, length in pairs], np.int64)
 
 

@@ -9,6 +9,7 @@ from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.formats.base import Place
 from hsdump.states.conversation import Conversation
+from hsdump.states.encoded import Encoded
 from hsdump.states.norm import FinalNorm
 from hsdump.states.stored import Stored
 
@@ -30,11 +31,11 @@ class StateReader:
 
     def read_planned(self, unit: int, conversation: Conversation) -> Stored:
         """Read a conversation, and check its tokens and mask against the plan's."""
-        stored = self.read(Place(unit, conversation.index, conversation.id))
+        stored = self.read(Place(unit, conversation.index, conversation.id)).decoded()
         stored.check_tokens(conversation)
         mask = torch.from_numpy(conversation.loss_mask.astype(np.int64))
         return dataclasses.replace(stored, id=conversation.id, loss_mask=mask)
 
-    def read(self, place: Place) -> Stored:
+    def read(self, place: Place) -> Stored | Encoded:
         format = self.dump.format
         return format.read(place, None if format.file_per_unit else self.norm())

@@ -5,6 +5,7 @@ and after the final norm. A plane is a group of slots that a file stores side by
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -37,7 +38,9 @@ class StateSpec:
     @property
     def row_bytes(self) -> int:
         """What one token's states take."""
-        return self.codec.row_bytes(len(self.layers) + self.final_state, self.hidden_size)
+        num_slots = len(self.layers) + self.final_state
+        parts = self.codec.parts(num_slots, self.hidden_size, int(self.final_state))
+        return sum(part.row_bytes for part in parts)
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Layout:
     planes: tuple[Plane, ...]
     codec: Codec
     hidden_size: int
+    version: int = 1  # of the file's format
 
     @cached_property
     def slots(self) -> tuple[str, ...]:
@@ -80,12 +84,19 @@ class Layout:
         return tuple(
             StateTensor(plane, part)
             for plane in self.planes
-            for part in self.codec.parts(len(plane.slots), self.hidden_size)
+            for part in self.codec.parts(
+                len(plane.slots), self.hidden_size, count_last(plane.slots)
+            )
         )
 
     @cached_property
     def row_bytes(self) -> int:
         return sum(tensor.part.row_bytes for tensor in self.tensors)
+
+
+def count_last(slots: Sequence[str]) -> int:
+    """How many of these hold the last state. They follow the layers."""
+    return sum(slot in (PRE, POST) for slot in slots)
 
 
 def slot_label(slot: str) -> str:

@@ -12,10 +12,9 @@ from pydantic import BaseModel
 from hsdump.core.errors import HsdumpError
 from hsdump.core.lazy import compiled_kernels, torch
 from hsdump.core.wire import Float32Array
-from hsdump.files.mapping import fresh_tensor
+from hsdump.files.mapping import block_rows, fresh_tensor
 
 MAX_ERROR = 0.015  # relative, per token; bf16 rounding alone gives about 0.003
-_BLOCK_VALUES = 1 << 19  # a block's float32 copy stays in the CPU's cache
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 
 
@@ -29,22 +28,23 @@ class FinalNorm(BaseModel):
         """[..., H] before the norm to after it, computed in float32 and returned in pre's type."""
         width = pre.shape[-1]
         rows = pre.reshape(-1, width)
-        post = fresh_tensor(rows.shape, pre.dtype)
+        post = fresh_tensor(rows.shape, pre.dtype, pre.device)
         is_usual = pre.dtype == torch.bfloat16 and self.kind == "rms" and self.bias is None
-        if is_usual and (kernels := compiled_kernels(rows.numel())):
+        if is_usual and (kernels := compiled_kernels(rows)):
             kernels.rms_norm(rows, self.weight, self.eps, post)
             return post.view(pre.shape)
-        step = max(_BLOCK_VALUES // width, 1)
+        step = block_rows(rows)
         scratch = torch.empty_like(post[:step], dtype=torch.float32)
-        weight = torch.from_numpy(self.weight)
+        weight = torch.from_numpy(self.weight).to(pre.device)
+        bias = None if self.bias is None else torch.from_numpy(self.bias).to(pre.device)
         for source, target in zip(rows.split(step), post.split(step), strict=True):
             x = scratch[: len(source)].copy_(source)
             if self.kind == "layer":
                 x -= x.mean(-1, keepdim=True)
             mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(width)
             x.mul_(mean_square.add_(self.eps).rsqrt_()).mul_(weight)
-            if self.bias is not None:
-                x += torch.from_numpy(self.bias)
+            if bias is not None:
+                x += bias
             target.copy_(x)
         return post.view(pre.shape)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -54,12 +55,13 @@ class Stored:
     def check_tokens(self, planned: Conversation) -> None:
         check_tokens(self.path, self.input_ids, self.loss_mask, planned)
 
-    def has_tokens(self, token_hash: bytes) -> bool:
-        assert self.loss_mask is not None
-        ids, mask = self.input_ids.long().numpy(), self.loss_mask.long().numpy()
-        narrow = Conversation(0, "", ids.astype(np.int32), mask.astype(np.uint8))
-        fits = np.array_equal(ids, narrow.input_ids) and np.array_equal(mask, narrow.loss_mask)
-        return fits and narrow.token_hash == token_hash
+    def with_states(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        pre, post = (None if last is None else change(last) for last in (self.pre, self.post))
+        return replace(self, aux=change(self.aux), pre=pre, post=post)
+
+    def decoded(self) -> Self:
+        """So that it can stand in for an `Encoded`."""
+        return self
 
     def check_token_values(self) -> None:
         """All that can be said without a plan."""
@@ -79,6 +81,14 @@ class Stored:
         found = dict(zip(map(str, layers), self.aux.unbind(1), strict=True))
         last = {PRE: self.pre, POST: self.after_norm()}
         return found | {slot: states for slot, states in last.items() if states is not None}
+
+
+def has_tokens(input_ids: torch.Tensor, loss_mask: torch.Tensor | None, token_hash: bytes) -> bool:
+    assert loss_mask is not None
+    ids, mask = input_ids.long().numpy(), loss_mask.long().numpy()
+    narrow = Conversation(0, "", ids.astype(np.int32), mask.astype(np.uint8))
+    fits = np.array_equal(ids, narrow.input_ids) and np.array_equal(mask, narrow.loss_mask)
+    return fits and narrow.token_hash == token_hash
 
 
 def check_tokens(

@@ -10,7 +10,7 @@ from hsdump.verification.scores import EARLY, LATE, Fit, Score, pool
 
 # As distances from a cosine of 1. docs/verify.md has the measurements behind them.
 BASE_SLACK, LOW_PRECISION_SLACK = 0.0005, 0.0005
-CONVERSATION_FACTOR = 10
+CONVERSATION_FACTOR, MOST_MULTIPLIED_LOSS = 10, 0.0005
 # A slot may be off by these multiples of the model's own rounding, itself capped at MOST_ROUNDING.
 POOLED_ROUNDING_FACTOR, CONVERSATION_ROUNDING_FACTOR, MOST_ROUNDING = 2, 5, 0.005
 RIVAL_MARGIN = 0.9  # another state must fit clearly better, since two can be nearly equal
@@ -28,8 +28,10 @@ class Thresholds:
         low_precision = options.reference_dtype != "fp32"
         slack = BASE_SLACK + codec_loss + LOW_PRECISION_SLACK * low_precision
         pooled = options.min_cosine or 1 - slack
-        conversation = options.min_conversation_cosine or 1 - CONVERSATION_FACTOR * (1 - pooled)
-        return cls(pooled, conversation, options.max_scale_error)
+        # A codec loses much the same on every token, so a large loss is not multiplied.
+        steady = 0 if options.min_cosine else max(codec_loss - MOST_MULTIPLIED_LOSS, 0)
+        allowed = CONVERSATION_FACTOR * (1 - pooled - steady) + steady
+        return cls(pooled, options.min_conversation_cosine or 1 - allowed, options.max_scale_error)
 
     def allowing(self, rounding: float, codec_loss: float) -> "Thresholds":
         """For a slot that 16-bit arithmetic alone takes this far from a cosine of 1."""

@@ -18,7 +18,6 @@ def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyRes
         findings, path = Findings(num_conversations=1), source.root / source.files.names[position]
         with findings.checking(path):
             findings.num_bytes = path.stat().st_size
-            source.files.format.check_bytes(path, foreign=True)
             stored = source.read(position)
             check_values(stored, None)
             return findings, _describe(stored)

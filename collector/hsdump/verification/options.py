@@ -44,7 +44,7 @@ class VerifyOptions(Options):
     min_cosine: Cosine | None = None
     """The least mean cosine of a layer over the sample. Default: 0.9995, less a codec's loss."""
     min_conversation_cosine: Cosine | None = None
-    """The same within one conversation. Default: ten times as far from 1 as --min-cosine."""
+    """The same within one conversation. Default: up to ten times as far from 1 as --min-cosine."""
     max_scale_error: PositiveFloat = 0.02
     """How far a state's magnitude may be from the reference's, as a fraction."""
     format: FormatName | None = None

@@ -7,7 +7,7 @@ class ToyInt8(Codec):
     name = "toy8"
     cosine_loss = 0.001
 
-    def parts(self, num_slots, hidden_size):
+    def parts(self, num_slots, hidden_size, num_last):
         # Flat, so that nothing can rely on the stored shape being that of the states.
         return [Part("", "int8", (num_slots * hidden_size,)), Part("_step", "fp16", (num_slots, 1))]
 

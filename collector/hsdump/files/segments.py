@@ -1,0 +1,53 @@
+"""Checksums of runs of rows, so that a reader can check the rows that it takes and no others.
+
+A segment is a run of rows that each conversation of a file uses in full or not at all.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+OFFSETS = "segment_offsets"  # the table of each segment's first row, and last the number of rows
+Run = tuple[int, int]  # a first row, and a number of rows
+
+
+def table_name(tensor: str) -> str:
+    """Of the table with the CRC-32 of each of this tensor's segments."""
+    return f"{tensor}_crc32"
+
+
+def offsets_of(runs: Iterable[Run]) -> np.ndarray:
+    return np.unique([edge for row, count in runs for edge in (row, row + count)]).astype(np.int64)
+
+
+def checksums(
+    offsets: np.ndarray, first_row: int, rows: np.ndarray
+) -> Iterator[tuple[int, int, int]]:
+    """For each segment's share of these rows of bytes: its first row, its CRC-32 and its size."""
+    stop = first_row + len(rows)
+    inner = offsets[offsets.searchsorted(first_row, "right") : offsets.searchsorted(stop)]
+    for low, high in itertools.pairwise([first_row, *inner.tolist(), stop]):
+        share = rows[low - first_row : high - first_row]
+        yield low, zlib_ng.crc32(share.data), share.size
+
+
+def join(crcs: Iterable[int], sizes: Iterable[int]) -> int:
+    """The CRC-32 of consecutive bytes, from those of their parts."""
+    joined = 0
+    for crc, size in zip(crcs, sizes, strict=True):
+        joined = zlib_ng.crc32_combine(joined, int(crc), int(size))
+    return joined
+
+
+def first_bad_row(
+    offsets: np.ndarray, crcs: np.ndarray, runs: Sequence[Run], rows: np.ndarray
+) -> int | None:
+    """`rows` are the bytes of these runs, joined. Returns where a segment that fails begins."""
+    for first, count in runs:
+        for row, crc, _ in checksums(offsets, first, rows[:count]):
+            if crc != crcs[offsets.searchsorted(row, "right") - 1]:
+                return row
+        rows = rows[count:]
+    return None

@@ -1,0 +1,51 @@
+"""Every codec gives back what it was given, within the loss that it states."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hsdump.codecs.base import CODECS
+from hsdump.states.layout import StateSpec
+from support.codecs import assert_within_loss, hard_states, round_trip
+
+
+@pytest.mark.parametrize("name", CODECS)
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(
+    count=st.integers(1, 40),
+    width=st.integers(1, 300) | st.sampled_from([64, 576, 2880]),
+    num_layers=st.integers(0, 3),
+    final=st.booleans(),
+    seed=st.integers(0, 999),
+)
+def test_any_states_come_back(name, count, width, num_layers, final, seed):
+    final |= not num_layers
+    states = hard_states(count, num_layers + final, width, seed)
+    assert_within_loss(round_trip(name, states, final), states, name)
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_a_row_does_not_depend_on_its_neighbours(name):
+    states = hard_states(5000, 2, 70, seed=0)  # more than one block
+    assert torch.equal(round_trip(name, states)[4321:4323], round_trip(name, states[4321:4323]))
+
+
+@pytest.mark.parametrize("width", [576, 2048, 2880, 4096, 7168])
+def test_int4_takes_three_tenths_of_the_bytes(width):
+    small, full = (StateSpec((1, 2, 3), True, name, width).row_bytes for name in ("int4", "bf16"))
+    assert small / full == 19 / 64
+
+
+def test_int4_keeps_the_last_state_better_than_a_layer():
+    states = torch.randn(50, 1, 256, generator=torch.Generator().manual_seed(0)).expand(-1, 2, -1)
+    layer, last = (round_trip("int4", states) - states).norm(dim=(0, 2))
+    assert 3.5 < layer / last < 4.5
+
+
+def test_a_huge_channel_costs_int4_only_its_own_group():
+    states = torch.randn(50, 1, 576, generator=torch.Generator().manual_seed(0))
+    loud = states.clone()
+    loud[..., 100] = 25_000
+    changed = (round_trip("int4", loud) != round_trip("int4", states)).any(0)[0]
+    assert changed.nonzero().flatten().tolist() == list(range(100 % 9, 576, 9))
