@@ -142,3 +142,10 @@ sys.modules |= dict.fromkeys(names)
 sys.exit(any(main(["train", name, sys.argv[1], "--dry-run"]) for name in names))
 """
     subprocess.run([sys.executable, "-c", script, plan()], check=True)
+
+
+def test_a_config_that_is_no_yaml_is_refused_with_its_line(plan, capsys, tmp_path):
+    (tmp_path / "run.yaml").write_text("data:\n\ttotal_seq_len: 64\n")
+    words = "train", "speculators", plan(), "--dry-run", "--", "--config", "run.yaml"
+    (error,) = call(capsys, *words).errors
+    assert "run.yaml" in error and r"'\t'" in error and "line 2" in error

@@ -17,6 +17,7 @@ import yaml
 
 from hsdump.core.errors import UsageError
 from hsdump.core.text import decode
+from hsdump.core.yaml_errors import yaml_problem
 from hsdump.core.yaml_spacing import with_plain_spaces
 
 _MAX_BYTES = 2**20
@@ -59,7 +60,7 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
     except UnicodeError as error:
         raise UsageError(f"cannot read {path}: {error}; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
-        raise UsageError(f"cannot read {path}: {_without_text(error)}") from None
+        raise UsageError(f"cannot read {path}: {yaml_problem(error)}") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     for key in values:
@@ -69,17 +70,6 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
             shown = re.sub(r"(?s)\W.*", "...", key)  # with its colon mistyped, a value follows
             raise UsageError(f"{path}: unknown key {shown!r}; {hint}")
     return {key: value for key, value in values.items() if value is not None}
-
-
-def _without_text(error: yaml.MarkedYAMLError) -> str:
-    """Where and what, but nothing that the file says: the faulty line may hold a key."""
-    found = (error.context, error.context_mark), (error.problem, error.problem_mark)
-    places = (
-        text + (f" (line {mark.line + 1}, column {mark.column + 1})" if mark else "")
-        for text, mark in found
-        if text
-    )
-    return re.sub(r"(alias|tag|anchor|handle) (['\"]).*?\2", r"\1", ", ".join(places))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from hsdump.core.errors import UsageError, first_line
+from hsdump.core.yaml_errors import yaml_problem
 
 
 def take_flags(
@@ -43,7 +44,8 @@ def read_config(path: str | None) -> dict[str, Any]:
     try:
         document = yaml.safe_load(Path(path).read_bytes()) if path else None
     except (OSError, yaml.YAMLError) as error:
-        raise UsageError(f"cannot read the trainer's config {path}: {first_line(error)}") from None
+        why = yaml_problem(error) if isinstance(error, yaml.MarkedYAMLError) else first_line(error)
+        raise UsageError(f"cannot read the trainer's config {path}: {why}") from None
     if not isinstance(document, dict | None):
         raise UsageError(f"the trainer's config {path} must map names to values")
     return document or {}
