@@ -5,7 +5,9 @@
 The states are random, as wide as an 8B model's, and written by hsdump's own writer. Every
 conversation starts with the same 32 tokens, so each is stored as two ranges of rows. Both sides
 read in one shuffled order and sum every byte of every tensor; the sums must be equal. Only hsdump's
-side also has to compute the final norm. "cold" reads from the disk, by the wall clock.
+side also has to check the checksums and compute the final norm. "int4" reads an export, and
+"int4_encoded" does so with decode=False: its states are checked, but neither decoded nor summed.
+"cold" reads from the disk, by the wall clock.
 "warm" reads from the page cache, by the process's CPU time, which other jobs disturb less. Prints
 one JSON object.
 """
@@ -30,6 +32,7 @@ import hsdump
 from hsdump.capture.order import Order
 from hsdump.capture.writer import UnitWriter
 from hsdump.core.options import split
+from hsdump.core.parallel import check_all
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.planning.planner import PlanSettings, make_plan
@@ -80,7 +83,7 @@ def make_dump(folder: Path, lengths: np.ndarray, width: int, shard_size: int) ->
 
 def touch(item: dict[str, Any]) -> int:
     """As 64-bit words: the cheapest way to read every byte, so that the loader is what is timed."""
-    return sum(int(item[name].view(torch.int64).sum()) for name in TENSORS) % 2**64
+    return sum(int(item[name].view(torch.int64).sum()) for name in TENSORS if name in item) % 2**64
 
 
 def timed(
@@ -98,44 +101,73 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def read_plainly(folder: Path) -> None:
+    """What the disk or the cache gives to as many readers as `verify` has."""
+
+    def read(path: Path) -> None:
+        with path.open("rb", buffering=0) as file:
+            block = bytearray(1 << 20)
+            while file.readinto(block):
+                pass
+
+    list(check_all(read, sorted((folder / "shards").iterdir())))
+
+
+def verify(folder: Path) -> None:
+    if faults := hsdump.verify(folder).faults:
+        sys.exit(faults[0])
+
+
+def compare_verifying(root: Path, repeats: int) -> dict[str, Any]:
+    size, report = sum(path.stat().st_size for path in (root / "shards").iterdir()), {}
+    for cache in ("cold", "warm"):
+        seconds: dict[str, list[float]] = {"read_plainly": [], "verify": []}
+        for reader in [read_plainly, verify] * repeats:
+            evict(root) if cache == "cold" else read_plainly(root)
+            start = time.perf_counter()
+            reader(root)
+            seconds[reader.__name__].append(time.perf_counter() - start)
+        report[cache] = {n: round(size / 1e9 / statistics.median(s), 2) for n, s in seconds.items()}
+    return report
+
+
 def compare_reading(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     random = np.random.default_rng(1)
     lengths = random.integers(args.tokens // 4, args.tokens * 7 // 4, args.conversations)
-    dataset = hsdump.open(make_dump(folder, lengths, args.hidden_size, 2**30))
+    root, small = make_dump(folder, lengths, args.hidden_size, 2**28), folder / "int4"
+    hsdump.export(hsdump.ExportConfig(dump=root, output_dir=small, format="shards", dtype="int4"))
+    dataset, encoded = hsdump.open(root), hsdump.open(small, decode=False)
     files = [folder / f"{position}.pt" for position in range(len(dataset))]
     for item, path in zip(dataset, files, strict=True):  # ModelOpt's layout
         item["aux_hidden_states"] = item["aux_hidden_states"].flatten(1).contiguous()
         torch.save(item, path)
     size = sum(path.stat().st_size for path in files)
-    loaders = {
+    exact = {
         "hsdump": dataset.__getitem__,
         "torch_load": lambda at: torch.load(files[at], weights_only=True),
         "torch_load_mmap": lambda at: torch.load(files[at], weights_only=True, mmap=True),
     }
+    loaders = exact | {"int4": hsdump.open(small).__getitem__, "int4_encoded": encoded.__getitem__}
     report: dict[str, Any] = {"conversations": len(dataset), "gigabytes": round(size / 1e9, 2)}
     for cache, clock in (("cold", time.perf_counter), ("warm", time.process_time)):
         seconds: dict[str, list[float]] = {name: [] for name in loaders}
         for _ in range(args.repeats):
-            order, answers = random.permutation(len(dataset)).tolist(), []
+            order, sums = random.permutation(len(dataset)).tolist(), {}
             for name, load in loaders.items():
                 evict(folder) if cache == "cold" else timed(load, order, clock)
-                elapsed, sums = timed(load, order, clock)
+                elapsed, sums[name] = timed(load, order, clock)
                 seconds[name].append(elapsed)
-                answers.append(sums)
-            if any(sums != answers[0] for sums in answers):
+            if any(sums[name] != sums["hsdump"] for name in exact):
                 sys.exit("the loaders returned different bytes")
-        rates = {name: size / 1e9 / statistics.median(times) for name, times in seconds.items()}
-        report[cache] = {f"{name}_gb_per_s": round(rate, 2) for name, rate in rates.items()}
-        report[cache]["hsdump_over_torch_load"] = round(rates["hsdump"] / rates["torch_load"], 2)
-    evict(folder)
-    for cache in ("cold", "warm"):
-        start = time.perf_counter()
-        result = hsdump.verify(folder / "dump")
-        if not result.ok:
-            sys.exit(result.faults[0])
-        rate = result.num_bytes / 1e9 / (time.perf_counter() - start)
-        report[cache]["verify_gb_per_s"] = round(rate, 2)
-    return report
+        rates = {name: lengths.sum() / statistics.median(times) for name, times in seconds.items()}
+        report[cache] = {
+            name: {
+                "tokens_per_s": round(rate),
+                "of_torch_load": round(rate / rates["torch_load"], 2),
+            }
+            for name, rate in rates.items()
+        }
+    return report | {"verifying_gb_per_s": compare_verifying(root, args.repeats)}
 
 
 def time_opening(folder: Path, count: int) -> dict[str, Any]:

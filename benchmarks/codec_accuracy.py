@@ -1,6 +1,6 @@
-"""What fp8 storage costs on real weights, for each way of choosing its scales.
+"""What each lossy --dtype costs on real weights, beside other ways of choosing fp8's scales.
 
-    python benchmarks/fp8_accuracy.py MODEL [MODEL ...]
+    python benchmarks/codec_accuracy.py MODEL [MODEL ...]
 
 The cosine is of each state with its bf16 original. KL is that of the teacher's next-token
 distribution, in nats, when the last state is stored before the norm and the norm is applied later.
@@ -13,14 +13,16 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hsdump.capture.packing import pack_on_host
 from hsdump.codecs.fp8 import FP8_MAX
 from hsdump.core.layers import resolve_layers
-from hsdump.formats.shards import Shards
-from hsdump.states.layout import PRE, StateSpec
+from hsdump.states.layout import PRE
 from hsdump.states.norm import final_norm_modules
 
-CHATS = Path(__file__).parent.parent / "examples" / "chats.jsonl"
+ROOT = Path(__file__).parents[1]
+CHATS = ROOT / "examples" / "chats.jsonl"
+sys.path.insert(0, str(ROOT / "tests"))
+
+from support.codecs import round_trip  # noqa: E402
 
 
 def scaled(states, dims, block=None):
@@ -28,15 +30,6 @@ def scaled(states, dims, block=None):
     x = states.float() if block is None else states.float().unflatten(-1, (-1, block))
     scale = x.abs().amax(dims, keepdim=True) / FP8_MAX
     return ((x / scale).to(torch.float8_e4m3fn).float() * scale).reshape(states.shape).bfloat16()
-
-
-def as_stored(states, layers):
-    layout = Shards.layout(StateSpec(layers, True, "fp8", states.shape[-1]))
-    slots = dict(zip(layout.slots, states.unbind(1), strict=True))
-    stored = pack_on_host(layout, slots).tensors(0, len(states))
-    values = torch.from_numpy(stored["states"]).view(torch.float8_e4m3fn).view(states.shape)
-    scales = torch.from_numpy(stored["states_scales"]).view(torch.float32)
-    return (values.float() * scales[..., None]).bfloat16()
 
 
 def measure(name):
@@ -58,15 +51,16 @@ def measure(name):
         return (logits / getattr(model.config, "logits_scaling", 1)).log_softmax(-1)
 
     ways = {
-        "per token and layer (hsdump)": lambda states: as_stored(states, layers),
-        "per conversation": lambda states: scaled(states, (0, 1, 2)),
-        "per token": lambda states: scaled(states, (1, 2)),
-        "per 64 channels": lambda states: scaled(states, -1, block=64),
+        "int4": lambda states: round_trip("int4", states),
+        "fp8": lambda states: round_trip("fp8", states),
+        "fp8, per conversation": lambda states: scaled(states, (0, 1, 2)),
+        "fp8, per token": lambda states: scaled(states, (1, 2)),
+        "fp8, per 64 channels": lambda states: scaled(states, -1, block=64),
     }
     whole = torch.cat(chats)
     teacher = log_probabilities(whole)
     print(f"\n{name}: {len(whole):,} tokens, largest value {whole.abs().max().item():,.0f}\n")
-    print(f"| Scale | {' | '.join(map(str, (*layers, PRE)))} | Lowest token | Mean KL |")
+    print(f"| Stored as | {' | '.join(map(str, (*layers, PRE)))} | Lowest token | Mean KL |")
     print("| ---" * (len(layers) + 4) + " |")
     for label, way in ways.items():
         back = torch.cat([way(states) for states in chats])
