@@ -68,4 +68,4 @@ def test_a_toy_codec_format_and_sink_dump_read_and_verify(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "|fp8|toy8" in done.stdout and "|speculators|toy" in done.stdout
+    assert "|int4|toy8" in done.stdout and "|speculators|toy" in done.stdout

@@ -11,7 +11,8 @@ import pytest
 from hsdump.core.errors import DamagedError, HsdumpError, UsageError
 from hsdump.dump.engine_log import log_engine
 from hsdump.dump.engine_record import EngineRecord
-from hsdump.dump.view import is_view, members_of
+from hsdump.dump.ownership import is_view
+from hsdump.dump.view import members_of
 from hsdump.states.norm import FinalNorm
 from support.commands import call
 from support.plans import chat

@@ -11,7 +11,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.dump.view import is_view, members_of
+    from hsdump.dump.ownership import is_view
+    from hsdump.dump.view import members_of
     from hsdump.exporting.card import describe
     from hsdump.exporting.view_card import describe_view
 

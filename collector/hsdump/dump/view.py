@@ -19,7 +19,7 @@ from hsdump.dump import plan_part
 from hsdump.dump.folder import Dump
 from hsdump.dump.likeness import require_alike
 from hsdump.dump.names import VIEW
-from hsdump.dump.ownership import is_view as is_view
+from hsdump.dump.ownership import is_view
 from hsdump.dump.plan import Plan, part_folder
 from hsdump.dump.record import DumpRecord
 from hsdump.dump.settings import DumpSettings

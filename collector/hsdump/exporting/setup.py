@@ -11,9 +11,8 @@ from hsdump.dump.engine_log import log_engine, logged_engines
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
 from hsdump.dump.origin import Origin
-from hsdump.dump.ownership import has_states, require_dump_or_empty, require_vouched
+from hsdump.dump.ownership import has_states, is_view, require_dump_or_empty, require_vouched
 from hsdump.dump.settings import DumpSettings
-from hsdump.dump.view import is_view
 from hsdump.exporting.card import stored_slots
 from hsdump.exporting.options import ExportConfig
 from hsdump.exporting.sources import Source

@@ -10,9 +10,9 @@ import numpy as np
 
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.dump.names import VOCAB
-from hsdump.dump.ownership import DerivedFiles, require_own_file
+from hsdump.dump.ownership import DerivedFiles, is_view, require_own_file
 from hsdump.dump.settings import DumpSettings
-from hsdump.dump.view import Member, is_view, members_of
+from hsdump.dump.view import Member, members_of
 from hsdump.exporting.options import VocabConfig
 from hsdump.files.commit import TEMP_FOLDER
 from hsdump.trainers.base import VOCAB_TRAINERS, Advice, DraftVocabulary

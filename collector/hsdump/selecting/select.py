@@ -8,8 +8,8 @@ import numpy as np
 from hsdump.core.errors import UsageError
 from hsdump.core.terminal import log
 from hsdump.dump.names import HALVES, PLAN
-from hsdump.dump.ownership import is_dump, require_empty
-from hsdump.dump.view import ViewRecord, is_view, members_of
+from hsdump.dump.ownership import is_dump, is_view, require_empty
+from hsdump.dump.view import ViewRecord, members_of
 from hsdump.formats.base import FORMATS
 from hsdump.selecting import chance, filters
 from hsdump.selecting.groups import GROUP_COLUMNS, find_groups

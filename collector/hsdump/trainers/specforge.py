@@ -10,8 +10,8 @@ from hsdump.core.errors import UsageError
 from hsdump.core.layers import spread_layers
 from hsdump.core.lazy import mock, torch
 from hsdump.core.terminal import log
+from hsdump.dump.names import VIEW
 from hsdump.dump.settings import DumpSettings
-from hsdump.dump.view import is_view
 from hsdump.files.commit import commit_if_changed
 from hsdump.formats.torch_files import SpecForge, SpecForgeDflash, TorchFiles
 from hsdump.states.layout import POST
@@ -131,7 +131,7 @@ class SpecForgeTrainer(RunnableTrainer):
 
         def list_samples(path: str) -> list[str]:
             """Also for the evaluation data, if that is a dump or a view."""
-            if not (DumpSettings.exist_in(Path(path)) or is_view(Path(path))):
+            if not (DumpSettings.exist_in(Path(path)) or Path(path, VIEW).exists()):
                 return list(list_files(path))
             strategy, dtype = configs[0].training.strategy, configs[0].model.torch_dtype
             format = SpecForge if strategy == "eagle3" else SpecForgeDflash

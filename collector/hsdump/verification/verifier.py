@@ -11,9 +11,9 @@ from hsdump.core.model_facts import read_model_facts
 from hsdump.core.options import ModelOptions
 from hsdump.core.terminal import log
 from hsdump.core.weights import weights_revision
-from hsdump.dump.ownership import is_dump, refuse_holdout
+from hsdump.dump.ownership import is_dump, is_view, refuse_holdout
 from hsdump.dump.settings import DumpSettings
-from hsdump.dump.view import Member, is_view, members_of
+from hsdump.dump.view import Member, members_of
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
 from hsdump.verification.dump_check import check_dump
