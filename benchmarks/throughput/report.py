@@ -95,6 +95,10 @@ def table(results: dict) -> str:
     if len(cache := results.get("cache_tokens", {})) == 2:
         name = f"KV cache, {cache['hsdump']:,} tokens"
         add(name, f"plain vLLM's {cache['plain']:,}", cache["hsdump"] / cache["plain"], 0.98)
+    if len(starts := results.get("starts", {})) == 2:
+        ours, theirs = (statistics.median(starts[key]) for key in ("first_shard", "first_answer"))
+        peer = f"plain vLLM's first answer, {theirs:.0f} s; in seconds more"
+        add(f"First shard, {ours:.0f} s", peer, ours - theirs, 10, -1)
     if memory := results.get("memory"):
         lines += ["", f"Host memory over a {memory['bytes'] / 1e9:.1f} GB dump:"]
         for label, slow in (("at the disk's own rate", False), ("at a tenth of it", True)):

@@ -24,11 +24,12 @@ from contestants import Pass, connector, disk, dump, one_at_a_time, prefill
 from fleet import H100_MIB, Server, card_mib, feeding, running
 from loaders import from_connector, from_feed, plan
 from report import chart, table
+from starts import first_answer, first_shard
 from workloads import Workload, log_normal, uniform
 
 import hsdump
 
-SECTIONS = "dump", "peers", "small", "cache", "feed"
+SECTIONS = "dump", "peers", "small", "cache", "feed", "start"
 FEED_MEMORY = "8GiB"  # its default
 SLOW_FROM, SLOW_UNTIL = 12, 22  # seconds into the long dump
 
@@ -250,6 +251,15 @@ class Bench:
             with running(self.server(kind, "8B", None)) as (server,):
                 self.results.setdefault("cache_tokens", {})[kind] = server.cache_tokens()
                 self.say(f"{kind} has a KV cache of {server.cache_tokens():,} tokens")
+
+    def section_start(self) -> None:
+        stock, ours = (self.server(kind, "8B", 7) for kind in ("plain", "hsdump"))
+        stock.log.parent.mkdir(exist_ok=True)
+        for start, server in [(first_answer, stock), (first_shard, ours)] * self.args.repeats:
+            seconds = start(server, self.plain.head(40))
+            self.results.setdefault("starts", {}).setdefault(start.__name__, []).append(seconds)
+            self.say(f"{start.__name__}: {seconds:.1f} s")
+            time.sleep(2)  # for the driver to free the memory
 
     def watch_memory(self, server: Server) -> None:
         """Sample the server's, the client's and unwritten memory; slow the disk for a while."""
