@@ -3,12 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 ENGINE ?= transformers
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
+PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts --no-compile
 PINNED := $(PIP) -c requirements/constraints.txt
 PYTEST := $(BIN)/python -m pytest -q
 QUICK := -n 2 -m "not slow and not vllm"
 LOWEST := $(VENV)-lowest
 UV := $(BIN)/uv --quiet pip install --python $(LOWEST)
+# The tests start many interpreters, so they need bytecode; pip would make it on one core.
+# A few files that nothing imports are for another Python, and do not compile.
+COMPILE := -m compileall -qq -j 0 -x '/tests?/'
 # The GPU targets run on the machine's own vLLM: `pip install '.[vllm]' pytest-timeout matplotlib` first.
 GPU_PYTHON ?= python3
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
@@ -100,4 +103,5 @@ $(VENV)/.dev: $(VENV)/.vllm $(wildcard requirements/*.txt)
 	$(PIP) --no-deps -r requirements/dev-no-deps.txt
 	$(PIP) --upgrade --target $(VENV)/transformers-4 transformers==4.57.6
 	$(PIP) --upgrade --target $(VENV)/transformers-5 transformers==5.27.1
+	$(BIN)/python $(COMPILE) $(VENV)/lib || true
 	touch $@

@@ -15,7 +15,7 @@ CONSTRAINTS = Path(__file__).parent.parent / "requirements" / "constraints.txt"
 
 
 def pip_install(*arguments: str) -> None:
-    command = [sys.executable, "-m", "pip", "install", "--quiet"]
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
     subprocess.run([*command, "-c", str(CONSTRAINTS), *arguments], check=True)
 
 
