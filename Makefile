@@ -9,9 +9,6 @@ PYTEST := $(BIN)/python -m pytest -q
 QUICK := -n 2 -m "not slow and not vllm"
 LOWEST := $(VENV)-lowest
 UV := $(BIN)/uv --quiet pip install --python $(LOWEST)
-# The tests start many interpreters, so they need bytecode; pip would make it on one core.
-# A few files that nothing imports are for another Python, and do not compile.
-COMPILE := -m compileall -qq -j 0 -x '/tests?/'
 # The GPU targets run on the machine's own vLLM: `pip install '.[vllm]' pytest-timeout matplotlib` first.
 GPU_PYTHON ?= python3
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
@@ -98,10 +95,11 @@ $(VENV)-gpu/.vllm: pyproject.toml
 	touch $@
 
 # The mask tests also run on the oldest and the newest Transformers, each from its own folder.
+# Bytecode is made last, on every core: pip would use one. A few files are for another Python, and fail.
 $(VENV)/.dev: $(VENV)/.vllm $(wildcard requirements/*.txt)
 	$(PINNED) -r requirements/dev.txt
 	$(PIP) --no-deps -r requirements/dev-no-deps.txt
 	$(PIP) --upgrade --target $(VENV)/transformers-4 transformers==4.57.6
 	$(PIP) --upgrade --target $(VENV)/transformers-5 transformers==5.27.1
-	$(BIN)/python $(COMPILE) $(VENV)/lib || true
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib || true
 	touch $@
