@@ -142,3 +142,11 @@ def test_ctrl_c_commits_the_units_in_flight(run_on_cluster, tmp_path):
     assert in_flight <= {inode for inode, _ in shards(root).values()}, log.read_text()
     assert f"This run dumped {len(hsdump.open(root)):,} " in log.read_text()
     assert hsdump.status(root).pending and not unfinished_shards(root)
+
+
+def test_an_actor_that_ray_drops_ends_even_if_its_process_then_hangs():
+    script = (
+        "import time; from hsdump.launchers import ray_actor; ray_actor.EXIT_SECONDS = 1; "
+        "ray_actor.DumpActor({}, None, '', None); time.sleep(60)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGALRM

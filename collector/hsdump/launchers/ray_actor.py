@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import signal
 import threading
 import weakref
 from typing import Any
@@ -12,13 +14,17 @@ from hsdump.running.progress import DumpProgress
 from hsdump.running.worker import Worker, require_same_plan
 
 CLOSE_SECONDS = 20
+EXIT_SECONDS = 10
 STOP_POLL_SECONDS = 0.5
 
 
-def _close(worker: Worker, loop: asyncio.AbstractEventLoop) -> None:
+def _close(stack: contextlib.AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None:
     """Stop the server in good order. If the actor is killed instead, its guard does that."""
-    closing = asyncio.run_coroutine_threadsafe(worker.__aexit__(), loop)
+    closing = asyncio.run_coroutine_threadsafe(stack.aclose(), loop)
     concurrent.futures.wait([closing], CLOSE_SECONDS)
+    # Ray 2.61 can deadlock in its own teardown, after it has stopped watching this process, which
+    # would then hold its GPU for good. The signal kills it.
+    signal.alarm(EXIT_SECONDS)
 
 
 class DumpActor:
@@ -31,6 +37,9 @@ class DumpActor:
         self._settings, self._progress = settings, DumpProgress(quiet=True)
         self._only, self._plan, self._stop_requests = only, plan, stop_requests
         self._worker: Worker | None = None
+        self._stack = contextlib.AsyncExitStack()
+        # Not __del__: at exit that can run after the loop's thread has been frozen.
+        weakref.finalize(self, _close, self._stack, self._loop)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Return what the batch added. A fault is returned too: Ray would print a traceback."""
@@ -48,8 +57,7 @@ class DumpActor:
             settings, self._backlog = receive_settings(self._settings, self._only)
             require_same_plan(self._backlog.dump.root, self._plan)
             self._worker = Worker(settings)
-            # Not __del__: at exit that can run after the loop's thread has been frozen.
-            weakref.finalize(self, _close, self._worker, self._loop)
+            self._stack.push_async_exit(self._worker)
         if self._worker.stop.requested or not self._stop_requests.empty():
             return
         dumping = self._worker.dump(self._backlog, units, self._progress)
