@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -17,6 +18,7 @@ os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parent / "support" / "quick_start")])
 )
+gc.set_threshold(100_000)  # as in those processes
 # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
