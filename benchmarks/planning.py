@@ -26,8 +26,8 @@ import pyarrow as pa
 from transformers import AutoConfig, AutoTokenizer
 
 from hsdump.core.options import split
+from hsdump.core.parallel import num_cores
 from hsdump.planning.planner import PlanSettings, make_plan
-from hsdump.planning.processes import num_cores
 
 PEER_BATCH = 256
 PEERS = ("bare, threads", "bare, processes")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 FIRST_RUNNER = "v1/worker/gpu_model_runner.py"  # gone since 0.35, which the adapter allows for
 SECOND_RUNNER = "v1/worker/gpu/model_runner.py"
+IMAGE_ROUTE = "entrypoints/scale_out/token_in_token_out/protocol.py"  # needed from 0.32 on
 RUNNER = "use_aux_hidden_state_outputs execute_model_state get_model model_memory_usage"
 STATE = "hidden_states aux_hidden_states"
 # By file and class: what it must define. A name after "!" must be absent.
@@ -32,7 +33,7 @@ NAMES = {
         "SchedulerOutput": "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens "
         "total_num_scheduled_tokens finished_req_ids",
         "NewRequestData": "req_id prompt_token_ids sampling_params lora_request "
-        "num_computed_tokens",
+        "num_computed_tokens mm_features",
         "CachedRequestData": "req_ids num_computed_tokens",
     },
     "sampling_params.py": {"SamplingParams": "extra_args"},
@@ -65,6 +66,7 @@ NAMES = {
         "max_model_len get_hidden_size runner_type skip_tokenizer_init language_model_only"
     },
     "entrypoints/openai/completion/protocol.py": {"CompletionRequest": "cache_salt vllm_xargs"},
+    IMAGE_ROUTE: {"GenerateRequest": "token_ids content_parts sampling_params cache_salt"},
 }
 
 
@@ -88,8 +90,11 @@ def defined_names(source: bytes, class_name: str) -> set[str]:
 
 def problems(wheel: Path) -> list[str]:
     found = []
+    is_old = wheel.name.split("-")[1] < "0.32"
     with zipfile.ZipFile(wheel) as archive:
         for file, classes in NAMES.items():
+            if file == IMAGE_ROUTE and is_old:
+                continue
             if f"vllm/{file}" not in archive.namelist():
                 found += [] if file == FIRST_RUNNER else [f"{file} is gone"]
                 continue

@@ -12,7 +12,7 @@ from hsdump.core.options import ModelOptions, PathLike
 from hsdump.dump.options import OutputOptions, ShareOptions, StorageOptions
 from hsdump.engines.options import EngineOptions, ProofOptions, require_one_engine
 from hsdump.generation.options import RegenerateOptions
-from hsdump.inputs.options import InputOptions, RowOptions
+from hsdump.inputs.options import ImageOptions, InputOptions, RowOptions
 from hsdump.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.planning.options import MixOptions
 from hsdump.running.options import DriverOptions, MetricsOptions
@@ -48,6 +48,7 @@ class RunConfig(
     OutputOptions,
     TokenOptions,
     MixOptions,
+    ImageOptions,
     RowOptions,
     InputOptions,
     ModelOptions,

@@ -52,6 +52,12 @@ class Attempt:
     def __post_init__(self) -> None:
         self.unfinished = set(range(len(self.writer.order.conversations)))
 
+    def refuse(self, position: int, fault: Fault) -> None:
+        self.writer.refuse(position, fault)
+        self.unfinished.discard(position)
+        if not self.unfinished:
+            self.writer.close()
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -96,6 +102,9 @@ class Attempts:
                     return None
                 attempt = self._open(key, meta)
             position = _find_position(request, attempt.writer.order.conversations)
+            if fault := _other_images(request, attempt.writer.order.conversations[position]):
+                attempt.refuse(position, fault)
+                return None
             if request.lora != attempt.lora:
                 raise ChannelError(
                     f"conversation {position} ran with adapter {request.lora}, not {attempt.lora}"
@@ -186,8 +195,21 @@ def _find_position(request: NewRequest, conversations: Sequence[Conversation]) -
     whole = isinstance(first, int) and isinstance(count, int)
     if not whole or not 0 <= first < first + count <= len(conversations):
         raise ChannelError("a request names a position that its meta file lacks")
+    if count == 1 and conversations[first].images:  # vLLM expands these: see `_other_images`
+        return first
     sent = request.token_ids or []
     for position, conversation in enumerate(conversations[first : first + count], first):
         if len(conversation) == len(sent) and conversation.input_ids.tolist() == sent:
             return position
     raise ChannelError(f"the tokens sent for position {first} differ from the meta file's")
+
+
+def _other_images(request: NewRequest, planned: Conversation) -> Fault | None:
+    sent, count = request.token_ids or [], len(planned.images)
+    if request.num_images == count and (not count or planned.input_ids.tolist() == sent):
+        return None
+    detail = (
+        f"vLLM makes {len(sent)} tokens with {request.num_images} images of it, which are not the "
+        f"plan's {len(planned)} with {count}: use --engine transformers"
+    )
+    return Fault(reason="other_tokens", detail=detail)

@@ -17,6 +17,7 @@ class NewRequest:
     extra_args: dict[str, Any]
     lora: str | None = None
     lora_path: str | None = None
+    num_images: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class RunnerAdapter:
                 _extra_args(request),
                 request.lora_request.lora_name if request.lora_request else None,
                 request.lora_request.lora_path if request.lora_request else None,
+                len(request.mm_features or ()),
             )
             for request in scheduled.scheduled_new_reqs
         ]

@@ -15,6 +15,7 @@ from hsdump.capture.trial import TRIAL_ARG
 from hsdump.core.elements import element_name
 from hsdump.core.weights import weights_revision
 from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
 from hsdump_vllm import support
 from hsdump_vllm.attempts import Attempts
@@ -119,6 +120,7 @@ class CaptureWorker(PlatformWorker):
             num_ranks=setup.num_ranks,
             on_gpu=not current_platform.is_cpu(),
             is_quantized=bool(model.quantization) or self.cache_config.cache_dtype != "auto",
+            images=setup.images and ImageSetup.of(model.model, model.revision, setup.images.kwargs),
             record=EngineRecord(
                 engine=f"vLLM {vllm.__version__}, {self._adapter.name}",
                 revision=revision,

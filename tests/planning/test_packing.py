@@ -38,7 +38,7 @@ def test_units_hold_every_conversation_and_the_rows_that_the_writer_stores(
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(packing, "RUN_BYTES", 1200)
             patch.setattr(packing, "_CHUNK_BYTES", 400)
-            entries = list(sort_on_disk(entries, tmp_path_factory.getbasetemp()))
+            entries = list(sort_on_disk(((0, e) for e in entries), tmp_path_factory.getbasetemp()))
         assert [ids_of(entry).tolist() for entry in entries] == sorted(sequences)
     units = list(pack(entries, most_rows, share))
     assert [entry for unit in units for entry in unit.entries] == entries

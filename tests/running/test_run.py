@@ -201,4 +201,9 @@ def test_each_tensor_parallel_group_gets_an_engine():
 
 
 def test_batches_keep_to_the_budget_and_pad_little():
-    assert list(batch_by_length([50, 100, 95, 98, 400], 200)) == [[4], [1, 3], [2], [0]]
+    assert list(batch_by_length(dict(enumerate([50, 100, 95, 98, 400])), 200)) == [
+        [4],
+        [1, 3],
+        [2],
+        [0],
+    ]

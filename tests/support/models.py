@@ -11,7 +11,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 512
 DEPTH = 8  # so `eagle3` is layers 2, 4 and 5
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -114,11 +114,11 @@ def tiny_model(family="llama", seed=0, dtype="bfloat16", **overrides):
 
     torch.manual_seed(seed)
     if whole := MULTIMODAL.get(family):
-        text = {"text_config": _COMMON | whole["text_config"] | overrides}
+        text = {"text_config": COMMON | whole["text_config"] | overrides}
         config = AutoConfig.for_model(family, **copy.deepcopy(whole | text))
         model = AutoModelForImageTextToText.from_config(config)
     else:
-        config = AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | overrides)
+        config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | overrides)
         model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():

@@ -21,6 +21,7 @@ from hsdump.capture.trial import Trial
 from hsdump.codecs.base import CodecName
 from hsdump.core.errors import HsdumpError, UsageError
 from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.files.commit import storage_errors
 from hsdump.states.norm import NormFit
 
@@ -61,6 +62,7 @@ class ServerInfo(BaseModel):
     on_gpu: bool = False
     is_quantized: bool = False
     norm_fit: NormFit | None = None  # only if no formula fits the norm
+    images: ImageSetup | None = None  # None unless it was started for them
 
 
 class Meta(BaseModel):

@@ -13,6 +13,7 @@ from hsdump.files.stamps import Stamp
 from hsdump.formats.base import FORMATS, Format, FormatName
 from hsdump.formats.contents import Output
 from hsdump.states.conversation import Conversation, contents_hash
+from hsdump.states.images import GatherImages, ReadImage
 from hsdump.states.layout import Layout, StateSpec
 from hsdump.states.norm import FinalNorm
 
@@ -32,6 +33,7 @@ class Order(BaseModel):
     share_prefixes: bool = False
     recipe: str | None = Field(None, pattern="^[0-9a-f]{16}$")  # without it, files get no stamp
     conversations: list[Conversation] = Field(min_length=1)
+    gather_images: GatherImages | None = Field(None, exclude=True)  # for the engine's client
     # For the feed, which keeps rows from one order to the next:
     first_token: int = Field(0, ge=0)  # the files begin here, since earlier rows are known
     cache_salt: str | None = Field(None, exclude=True)  # else each attempt has a fresh one
@@ -81,6 +83,11 @@ class Order(BaseModel):
             if self.recipe
             else ""
         )
+
+    def image_reader(self) -> ReadImage | None:
+        """None if it has no images. This may read the input, so call it from a thread."""
+        images = [image for conversation in self.conversations for image in conversation.images]
+        return self.gather_images(images) if images and self.gather_images else None
 
     @property
     def num_tokens(self) -> int:

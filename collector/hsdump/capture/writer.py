@@ -112,6 +112,10 @@ class UnitWriter:
             finally:
                 self.write(piece, rows)
 
+    def refuse(self, position: int, fault: Fault) -> None:
+        """This conversation's rows will not come."""
+        self._result.faults.setdefault(position, fault)
+
     def close(self, error: Fault | None = None) -> None:
         """No more rows will come. Files that are not whole by then are discarded."""
         with self._lock:

@@ -40,7 +40,8 @@ def execute(args: argparse.Namespace) -> int:
             conversation = placed.conversation
             line = {"id": conversation.id, "file": placed.file, "row": placed.row}
             ids, mask = conversation.input_ids.tolist(), conversation.loss_mask.tolist()
-            print(json.dumps(line | {"input_ids": ids, "loss_mask": mask}))
+            images = {"images": list(map(vars, conversation.images))} if conversation.images else {}
+            print(json.dumps(line | {"input_ids": ids, "loss_mask": mask} | images))
         return 0
     if first is None:
         raise HsdumpError(f"{args.dump} has no planned conversation: `hsdump status` says why")

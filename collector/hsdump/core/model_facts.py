@@ -21,6 +21,11 @@ class ModelFacts:
     dtype: str  # bf16, fp16 or fp32
     multimodal: bool = False
     architecture: str = ""
+    image_token: int | None = None  # the id that an image's tokens have
+
+    @property
+    def takes_images(self) -> bool:
+        return self.image_token is not None
 
     def longest(self, max_seq_len: int) -> int:
         """The most tokens in a conversation, given the user's limit."""
@@ -38,14 +43,17 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         remedy = "Pass --trust-remote-code if you trust it" if custom else "Check --model"
         raise UsageError(f"cannot load the model {options.model!r}: {cause}. {remedy}") from None
     dtype = element_name(text.dtype or whole.dtype)
+    multimodal = text is not whole or hasattr(whole, "vision_config")
+    image_token = getattr(whole, "image_token_id", getattr(whole, "image_token_index", None))
     return ModelFacts(
         os.path.abspath(options.model) if os.path.isdir(options.model) else options.model,
         weights_revision(options.model, options.revision),
         *sizes,
         getattr(text, "max_position_embeddings", None),
         dtype if dtype in ("fp16", "fp32") else "bf16",
-        multimodal=text is not whole or hasattr(whole, "vision_config"),
+        multimodal=multimodal,
         architecture=next(iter(getattr(whole, "architectures", None) or []), ""),
+        image_token=image_token if multimodal else None,
     )
 
 

@@ -14,6 +14,12 @@ R = TypeVar("R")
 MAX_DEFAULT_WORKERS = 16
 
 
+def num_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def check_all(
     check: Callable[[T], R], items: Sequence[T], workers: int | None = None, unit: str | None = None
 ) -> Iterator[R]:

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from hsdump.core.errors import RESTORE, DamagedError, HsdumpError, is_the_machines_fault
+from hsdump.dump.image_places import check_places
 from hsdump.dump.names import PLAN
 from hsdump.dump.plan import Plan
 from hsdump.states.conversation import Conversation
+from hsdump.states.images import ImagePrompt
 
 
 class _Listed(Conversation):
@@ -41,6 +43,10 @@ class _Listed(Conversation):
     def loss_mask(self) -> np.ndarray:
         return self._read_unit()[self.index].loss_mask
 
+    @property
+    def image_prompt(self) -> ImagePrompt | None:
+        return self._read_unit()[self.index].image_prompt
+
 
 class CheckedPlan:
     """Parquet's checksums cover the values. Comparing the files covers footers and part.json."""
@@ -65,6 +71,8 @@ class CheckedPlan:
             counts = Counter(plan.parts[-1].counts if plan.parts else {})
             self._require(statuses == counts, "ledger and part.json")
             self._hashes = plan.token_hashes()
+            for table in plan.image_tables:
+                check_places(table)
             self._members = np.argsort(self._units, kind="stable")
             self._starts = np.concatenate([[0], sizes.cumsum()])
 

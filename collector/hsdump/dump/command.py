@@ -29,13 +29,14 @@ _FROM_DUMP = (
     "on_too_long",
     "per_turn",
     "ids_per_source",
+    "mm_processor_kwargs",
 )
-_PATHS = "chat_template", "channel_dir"
+_PATHS = "chat_template", "channel_dir", "image_root"
 _KEPT = "revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss"
 _DRAW = "sample", "token_budget", "weights", "seed"
 _ENGINE = "engine", "base_url", "vllm_args", "meta_channel_id", "channel_dir"
-# These can run code or send a key away, so a dump that was copied from elsewhere must not set them.
-_TRUSTED = *_ENGINE[1:], "trust_remote_code"
+# These can run code, send a key away or reach a host, so a copied dump must not set them.
+_TRUSTED = *_ENGINE[1:], "trust_remote_code", "fetch_images"
 
 
 def remember_command(plan: Plan, given: Mapping[str, Any]) -> None:
@@ -84,7 +85,13 @@ def own_settings(root: Path, given: Mapping[str, Any]) -> dict[str, Any]:
             log(f"The inputs of {root} are gone or not recorded, so this dumps what is planned.")
             values["input_file"] = []
             values.pop("chat_template", None)
+            values.pop("image_root", None)
     return values | {name: value for name, value in given.items() if value != []}
+
+
+def may_fetch_images(root: Path) -> bool:
+    """Whether the last command on this very folder allowed it. A copy's own word does not count."""
+    return bool(_recall(root).get("fetch_images"))
 
 
 def _recall(root: Path) -> dict[str, Any]:

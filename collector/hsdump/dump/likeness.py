@@ -9,6 +9,8 @@ from hsdump.core.errors import UsageError
 from hsdump.dump.engine_log import logged_engines
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
+from hsdump.dump.image_setup import ImageSetup
+from hsdump.dump.plan import Plan
 from hsdump.dump.settings import DumpSettings
 
 LAYERS = "the layers"
@@ -31,9 +33,15 @@ class Maker:
     """What is recorded about the model and the engine behind some states. None is not known."""
 
     def __init__(
-        self, name: str, settings: DumpSettings, engine: EngineRecord | None, tokenizer: str | None
+        self,
+        name: str,
+        settings: DumpSettings,
+        engine: EngineRecord | None,
+        tokenizer: str | None,
+        images: ImageSetup | None,
     ) -> None:
         self.name, self.model, self.engine, self.tokenizer = name, settings.model, engine, tokenizer
+        self.images = images
         self.revision = settings.revision or (engine and engine.revision)
         self.facts = {
             "the model's revision or weights": self.revision,
@@ -42,13 +50,17 @@ class Maker:
             "the model's vocabulary": settings.vocab_size,
             "the LoRA adapter": settings.lora or "none",
             "the tokenizer": tokenizer,
+            "images": images and str(images),
             LAYERS: ",".join(map(str, settings.layers)) or "none",
             "the final state": "stored" if settings.final_state else "left out",
         }
 
     @classmethod
     def of(cls, dump: Dump) -> Self:
-        return cls(str(dump.root), dump.settings, _all_engines(dump), tokenizer_of(dump))
+        plan = dump.plan()
+        return cls(
+            str(dump.root), dump.settings, _all_engines(dump), tokenizer_of(plan), plan.images
+        )
 
     def differences(self, other: "Maker") -> Iterator[str]:
         has_same_weights = self.revision and self.revision == other.revision
@@ -64,9 +76,9 @@ class Maker:
                 return
 
 
-def tokenizer_of(dump: Dump) -> str | None:
+def tokenizer_of(plan: Plan) -> str | None:
     """Its hash. None if the plan needed no tokenizer, or is of version 0.1."""
-    hashes = (part.tokenizer for part in dump.plan().parts if part.num_conversations)
+    hashes = (part.tokenizer for part in plan.parts if part.num_conversations)
     return next(filter(None, hashes), None)
 
 

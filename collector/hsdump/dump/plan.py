@@ -21,11 +21,13 @@ import xxhash
 
 from hsdump.core.errors import RESTORE, DamagedError, UsageError, first_line
 from hsdump.dump import plan_part as layout
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.names import PLAN
 from hsdump.dump.plan_part import Part
 from hsdump.dump.settings import DumpSettings
 from hsdump.files.commit import list_folder, make_folder, storage_errors, sync, temp_path
 from hsdump.states.conversation import Conversation
+from hsdump.states.images import Image, ImagePrompt
 
 _PART_NAME = re.compile(r"\d{4}")
 
@@ -60,6 +62,17 @@ class Plan:
                 np.array([part.num_units for part in self.parts], int),
             ),
         )
+
+    @property
+    def images(self) -> ImageSetup | None:
+        """None for a plan of text alone."""
+        return next((part.images for part in reversed(self.parts) if part.images), None)
+
+    @property
+    def image_tables(self) -> list[Path]:
+        """The newest first."""
+        numbers = (number for number, part in enumerate(self.parts) if part.images)
+        return [part_folder(self.root, number) / layout.IMAGES for number in numbers][::-1]
 
     def read_unit(self, number: int) -> list[Conversation]:
         """In the order in which a shard stores them."""
@@ -136,7 +149,7 @@ class Plan:
             if 0 <= (offset := number - part.first_unit) < part.num_units:
                 file_number, group = divmod(offset, part.units_per_file)
                 path = part_folder(self.root, part_number) / layout.tokens_file(file_number)
-                with _parquet(path, layout.TOKENS_SCHEMA) as file:
+                with _parquet(path, layout.TOKENS_SCHEMA, layout.IMAGE_TOKENS_SCHEMA) as file:
                     yield file.read_row_group(group, use_threads=False)
                 return
         raise IndexError(f"the plan has no unit {number}")
@@ -207,19 +220,32 @@ def _read_part(folder: Path) -> Part:
         return Part.model_validate_json((folder / layout.PART).read_bytes())
 
 
-def _conversation(index: int, id: str, input_ids: bytes, loss_mask: bytes) -> Conversation:
-    ids = np.frombuffer(input_ids, "<i4").astype(np.int32)  # a copy, which torch can take
-    return Conversation(index, id, ids, np.frombuffer(loss_mask, np.uint8).copy())
+def _conversation(
+    index: int,
+    id: str,
+    input_ids: bytes,
+    loss_mask: bytes,
+    prompt_ids: bytes | None = None,
+    images: list[dict[str, Any]] | None = None,
+) -> Conversation:
+    own = tuple(Image(grid=tuple(image.pop("grid")), **image) for image in images or ())
+    prompt = ImagePrompt(_token_ids(prompt_ids), own) if prompt_ids else None
+    mask = np.frombuffer(loss_mask, np.uint8).copy()
+    return Conversation(index, id, _token_ids(input_ids), mask, prompt)
+
+
+def _token_ids(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, "<i4").astype(np.int32)  # a copy, which torch can take
 
 
 @contextlib.contextmanager
-def _parquet(path: Path, schema: pa.Schema) -> Iterator[Any]:
+def _parquet(path: Path, *schemas: pa.Schema) -> Iterator[Any]:
     with (
         _reading(path),
         path.open("rb") as raw,  # Arrow cannot open a path that is not UTF-8
         pq.ParquetFile(raw, page_checksum_verification=True, pre_buffer=False) as file,
     ):
-        if file.schema_arrow != schema:  # checksums cover only the pages
+        if file.schema_arrow not in schemas:  # checksums cover only the pages
             raise ValueError("other columns")
         yield file
 

@@ -14,12 +14,15 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
+from hsdump.dump.image_setup import ImageSetup
+
 READING = 2  # counts the releases that turn some rows into other tokens or masks than before
 
 PART = "part.json"
 UNITS = "units.parquet"
 CATALOG = "catalog.parquet"
 LEDGER = "ledger.parquet"
+IMAGES = "images.sqlite"  # see image_places.py
 
 UNITS_SCHEMA = pa.schema(
     (name, pa.int64())
@@ -28,6 +31,17 @@ UNITS_SCHEMA = pa.schema(
 # A little-endian int32 per token, and a byte of mask.
 TOKENS_SCHEMA = pa.schema(
     {"index": pa.int64(), "id": pa.string(), "input_ids": pa.binary(), "loss_mask": pa.binary()}
+)
+_IMAGE = {
+    "hash": pa.string(),
+    "num_bytes": pa.int64(),
+    "start": pa.int32(),
+    "count": pa.int32(),
+    "grid": pa.list_(pa.int32()),
+}
+# For a model that takes images. Both are null for a conversation without any: see states/images.py.
+IMAGE_TOKENS_SCHEMA = pa.schema(
+    [*TOKENS_SCHEMA, ("prompt_ids", pa.binary()), ("images", pa.list_(pa.struct(_IMAGE)))]
 )
 CATALOG_SCHEMA = pa.schema(
     {"id": pa.string(), "unit": pa.int32(), "num_tokens": pa.int32(), "num_trained": pa.int32()}
@@ -46,7 +60,7 @@ LEDGER_SCHEMA = pa.schema(
         "num_trained": pa.int32(),
         "notes": pa.string(),  # see notes.py; joined by commas
         "row_hash": pa.binary(),  # XXH3-128 of the id and the parsed row
-        "token_hash": pa.binary(),  # XXH3-128 of the big-endian ids, then the mask
+        "token_hash": pa.binary(),  # XXH3-128 of the big-endian ids, the mask and any image hashes
     }
 )
 
@@ -89,6 +103,7 @@ class PlannedInput(BaseModel):
     limit: int | None
     mix: dict[str, Any] = {}
     dismissed: list[str] = []
+    images: dict[str, Any] = {}  # where they are looked for
 
 
 class Part(BaseModel):
@@ -102,6 +117,7 @@ class Part(BaseModel):
     tokenizer: str | None = None  # its hash; None without one, and in plans of version 0.1
     reading: int = 1  # the READING that made it
     id_prefixes: dict[str, str] = {}  # under --ids-per-source, by the source's path
+    images: ImageSetup | None = None  # None if its input has no usable image
     # The rest is about the ledger, so about the whole plan up to this part.
     counts: dict[str, int]  # by status
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
@@ -112,4 +128,4 @@ class Part(BaseModel):
     @property
     def file_names(self) -> list[str]:
         tokens = map(tokens_file, range(-(-self.num_units // self.units_per_file)))
-        return [PART, UNITS, CATALOG, LEDGER, *tokens]
+        return [PART, UNITS, CATALOG, LEDGER, *tokens, *([IMAGES] if self.images else [])]

@@ -56,6 +56,7 @@ class DumpSettings(DumpRecord):
     on_too_long: str = "skip"
     per_turn: bool = False
     ids_per_source: bool = False
+    mm_processor_kwargs: dict[str, Any] = {}
 
     @property
     def spec(self) -> StateSpec:
@@ -69,6 +70,7 @@ class DumpSettings(DumpRecord):
     def recipe(self, engine: EngineRecord) -> str:
         """For the stamps: a hash of what decides the states of given tokens."""
         own = self.model_dump(include={"format", "lora", "layers", "final_state", "dtype"})
+        own |= self.model_dump(include={"mm_processor_kwargs"}, exclude_defaults=True)
         return engine.recipe([own, self.hidden_size, self.revision or engine.revision])
 
     @classmethod

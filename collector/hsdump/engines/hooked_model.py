@@ -24,10 +24,15 @@ class _EnoughError(Exception):
 
 class HookedModel:
     def __init__(
-        self, source: ModelOptions, adapter: str | None, settings: DumpSettings, device: str
+        self,
+        source: ModelOptions,
+        adapter: str | None,
+        settings: DumpSettings,
+        device: str,
+        with_tower: bool,
     ) -> None:
         self.device, self._settings = device, settings
-        self._whole = _load(source, adapter, device)
+        self._whole = _load(source, adapter, device, with_tower)
         # Without the LM head. For some classes `base_model` is the whole model, head included.
         whole = self._whole
         self._model = whole.model if whole.base_model is whole else whole.base_model
@@ -46,7 +51,9 @@ class HookedModel:
         for norm in final_norm_modules(self._decoder):  # if there are several, the last call wins
             norm.register_forward_pre_hook(partial(self._keep, PRE), with_kwargs=True)
 
-    def forward(self, batch: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
+    def forward(
+        self, batch: Sequence[np.ndarray], **of_images: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
         """Each slot's states [B, T, H]. Padding goes last, where no causal model looks."""
         ids = torch.zeros(len(batch), max(map(len, batch)), dtype=torch.long)
         for row, tokens in zip(ids, batch, strict=True):
@@ -55,7 +62,8 @@ class HookedModel:
         states = self._states = {}
         try:
             with torch.inference_mode():
-                states[POST] = self._model(input_ids=ids.to(self.device), use_cache=False)[0]
+                inputs = {n: t.to(self.device) for n, t in (of_images | {"input_ids": ids}).items()}
+                states[POST] = self._model(**inputs, use_cache=False)[0]
         except _EnoughError:
             return states
         finally:
@@ -114,7 +122,7 @@ class HookedModel:
             raise _EnoughError
 
 
-def _load(options: ModelOptions, adapter: str | None, device: str) -> Any:
+def _load(options: ModelOptions, adapter: str | None, device: str, with_tower: bool) -> Any:
     import transformers
     from transformers.utils import logging
 
@@ -125,10 +133,8 @@ def _load(options: ModelOptions, adapter: str | None, device: str) -> Any:
         source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
         kind = type(transformers.AutoConfig.from_pretrained(options.model, **source))
         loader = transformers.AutoModelForCausalLM
-        if (
-            kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        ):
+        is_whole = with_tower or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if is_whole and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             loader = transformers.AutoModelForImageTextToText
         model, report = loader.from_pretrained(
             options.model,

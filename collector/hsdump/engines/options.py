@@ -6,9 +6,12 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from hsdump.capture.options import CaptureOptions, ChannelOptions
+from hsdump.core.errors import UsageError
+from hsdump.core.model_facts import ModelFacts
 from hsdump.core.options import ModelOptions, Options
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.servers.options import ServerOptions
-from hsdump.tokens.options import LengthOptions
+from hsdump.tokens.options import LengthOptions, ProcessorOptions
 
 
 class EngineOptions(Options):
@@ -30,6 +33,21 @@ class ProofOptions(Options):
 
     skip_proofs: bool = False
     """Do not check each engine's states at its start. The dump records that."""
+
+
+class ServedImageOptions(ProcessorOptions):
+    """For a server or a feed, which has no plan to tell it."""
+
+    help_group = "Images"
+
+    images: bool = False
+    """Also take conversations with images."""
+
+    def image_setup(self, model: ModelOptions, facts: ModelFacts) -> ImageSetup | None:
+        if self.images and not facts.takes_images:
+            raise UsageError(f"{model.model} takes no images: drop --images")
+        kwargs = self.mm_processor_kwargs
+        return ImageSetup.of(model.model, model.revision, kwargs) if self.images else None
 
 
 @dataclass(frozen=True)

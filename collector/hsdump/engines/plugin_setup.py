@@ -8,13 +8,15 @@ from pydantic import BaseModel
 
 from hsdump.core.errors import UsageError
 from hsdump.core.model_facts import ModelFacts
-from hsdump.servers.vllm_command import cpu_build
+from hsdump.dump.image_setup import ImageSetup
+from hsdump.servers.vllm_command import cpu_build, vllm_release
 from hsdump.servers.vllm_flags import flag_value
 from hsdump.servers.vllm_refusals import require_capturable
 
 ENV_NAME = "HSDUMP_PLUGIN"
 WORKER_CLASS = "hsdump_vllm.worker.CaptureWorker"
 GPU_STEP_TOKENS = 16384
+OLDEST_FOR_IMAGES = 0, 32
 
 
 class PluginSetup(BaseModel):
@@ -25,6 +27,7 @@ class PluginSetup(BaseModel):
     host_buffer: int
     legacy_meta_file: Path | None = None
     num_ranks: int = 1  # of data parallelism, which a dense model's workers are not told
+    images: ImageSetup | None = None
 
     def graph_key(self) -> dict[str, object]:
         """What changes the compiled graph. vLLM's compile cache hashes `additional_config`."""
@@ -52,7 +55,31 @@ class PluginSetup(BaseModel):
         flags = ["--worker-cls", WORKER_CLASS, "--additional-config", json.dumps(config)]
         if facts.architecture.startswith("DeepseekV41"):  # else late layers see only a last window
             flags.append("--no-swa-bounded-replay")
+        if self.images:
+            flags += _image_flags(self.images, user_args)
         if self.skip_blocks:  # without its last blocks the model writes nonsense
             flags += ["--override-generation-config", '{"max_new_tokens": 1}']
         # ModelOpt's requests carry no salt, and a cached token has no states.
         return [*flags, "--no-enable-prefix-caching"] if self.legacy_meta_file else flags
+
+
+def _image_flags(images: ImageSetup, user_args: Sequence[str]) -> list[str]:
+    if (release := vllm_release()) and release < OLDEST_FOR_IMAGES:
+        raise UsageError("images need vLLM 0.32 or later: upgrade it, or use --engine transformers")
+    if flag_value(user_args, "--language-model-only") is not None:
+        raise UsageError("leave out vLLM's --language-model-only: there are images to dump")
+    if flag_value(user_args, "--media-io-kwargs") is not None:
+        raise UsageError(
+            "leave out vLLM's --media-io-kwargs: the plan has decoded the images without"
+        )
+    try:
+        agrees = json.loads(flag_value(user_args, "--mm-processor-kwargs") or "{}") in (
+            {},
+            images.kwargs,
+        )
+    except ValueError:
+        agrees = False
+    if not agrees:
+        raise UsageError("give --mm-processor-kwargs before --: the plan's tokens depend on them")
+    # That opens the one route which takes token ids together with images.
+    return ["--enable-scale-out", "--mm-processor-kwargs", json.dumps(images.kwargs)]

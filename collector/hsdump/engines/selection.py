@@ -10,7 +10,9 @@ from hsdump.capture.channel import Channel, ServerInfo
 from hsdump.capture.options import ChannelOptions
 from hsdump.core.errors import UsageError
 from hsdump.core.model_facts import ModelFacts, read_model_facts
+from hsdump.core.parallel import num_cores
 from hsdump.core.terminal import log
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.settings import DumpSettings
 from hsdump.engines.base import Engine
 from hsdump.engines.options import EngineSettings
@@ -23,6 +25,7 @@ from hsdump.servers.vllm_command import cpu_build, gpus_per_engine, needs_tokeni
 from hsdump.servers.vllm_flags import flag_count
 from hsdump.servers.vllm_refusals import require_capturable, require_model
 
+CORES_PER_FRONT_END, MOST_FRONT_ENDS = 3, 8
 _CHANNEL = "channel"  # in the private folder of a server of our own
 
 
@@ -67,7 +70,12 @@ def gpu_groups(gpus: Sequence[str], size: int, wanted: int | None) -> list[Seque
 
 
 def own_servers(
-    settings: EngineSettings, log_folder: Path | None, *, generates: bool, node: Node | None = None
+    settings: EngineSettings,
+    log_folder: Path | None,
+    *,
+    generates: bool,
+    images: ImageSetup | None = None,
+    node: Node | None = None,
 ) -> list[OwnedServer]:
     """A server with the plugin for each group of GPUs. `generates` keeps it fit for that too."""
     size = gpus_per_engine(settings.servers.vllm_flags)
@@ -76,7 +84,7 @@ def own_servers(
     facts, stem = read_model_facts(settings.model), f"vllm-{socket.gethostname()}-{os.getpid()}"
     logs = [log_folder and log_folder / f"{stem}-{number}.log" for number in range(len(groups))]
     return [
-        _own_server(settings, facts, gpus, log_file, generates, node)
+        _own_server(settings, facts, gpus, log_file, generates, images, node)
         for gpus, log_file in zip(groups, logs, strict=True)
     ]
 
@@ -87,6 +95,7 @@ def _own_server(
     gpus: Sequence[str],
     log_file: Path | None,
     generates: bool,
+    images: ImageSetup | None,
     node: Node | None,
 ) -> OwnedServer:
     folder, capture, flags = OwnedServer.new_folder(), settings.capture, settings.servers.vllm_flags
@@ -98,6 +107,7 @@ def _own_server(
         channel=(node.folder if node and num_ranks > 1 else folder) / _CHANNEL,  # ranks write
         num_ranks=num_ranks,
         host_buffer=capture.host_buffer,
+        images=images,
     )
     longest = facts.longest(settings.length.max_seq_len)
     # vLLM wants room for the sampled token too, though that token never enters the model.
@@ -105,7 +115,9 @@ def _own_server(
     env = setup.environment()
     if longest == facts.max_positions:
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
-    if facts.multimodal:  # leaves the vision and audio encoders out, but needs the tokenizer
+    if images:
+        defaults += _image_defaults(0 if node else len(gpus))
+    elif facts.multimodal:  # leaves the vision and audio encoders out, but needs the tokenizer
         defaults += ["--language-model-only"]
     elif not generates and not needs_tokenizer(flags):
         defaults += ["--skip-tokenizer-init"]
@@ -125,6 +137,14 @@ def _own_server(
     )
 
 
+def _image_defaults(num_gpus: int) -> list[str]:
+    """Each of vLLM's front ends preprocesses on one thread, and has a cache of its own."""
+    flags = ["--limit-mm-per-prompt", '{"video": 0, "audio": 0}', "--mm-processor-cache-gb", "1"]
+    cores = num_gpus and num_cores() * num_gpus // len(visible_gpus())
+    count = min(cores // CORES_PER_FRONT_END, MOST_FRONT_ENDS)
+    return [*flags, "--api-server-count", str(count)] if count > 1 else flags
+
+
 def channel_of(server: Server, options: ChannelOptions) -> Channel:
     if isinstance(server, OwnedServer):
         return Channel(PluginSetup.model_validate_json(server.env[ENV_NAME]).channel)
@@ -132,7 +152,10 @@ def channel_of(server: Server, options: ChannelOptions) -> Channel:
 
 
 def make_engines(
-    settings: EngineSettings, dump: DumpSettings, servers: Sequence[Server]
+    settings: EngineSettings,
+    dump: DumpSettings,
+    images: ImageSetup | None,
+    servers: Sequence[Server],
 ) -> list[Engine]:
     """An engine per server; with no server, an embedded one per GPU."""
     proves = not settings.proofs.skip_proofs
@@ -141,7 +164,7 @@ def make_engines(
             VllmEngine(
                 s,
                 channel_of(s, settings.channel),
-                partial(check_server, s.client.name, dump),
+                partial(check_server, s.client.name, dump, images),
                 proves=proves,
             )
             for s in servers
@@ -151,13 +174,20 @@ def make_engines(
     devices = [f"cuda:{number}" for number in range(len(visible_gpus()))]
     return [
         TransformersEngine(
-            settings.model, settings.servers.lora_path, dump, group[0] if group else "cpu", proves
+            settings.model,
+            settings.servers.lora_path,
+            dump,
+            images,
+            group[0] if group else "cpu",
+            proves,
         )
         for group in gpu_groups(devices, 1, settings.choice.num_engines)
     ]
 
 
-def check_server(name: str, settings: DumpSettings, info: ServerInfo) -> None:
+def check_server(
+    name: str, settings: DumpSettings, images: ImageSetup | None, info: ServerInfo
+) -> None:
     if info.revision and settings.revision:
         same_model = info.revision == settings.revision
     else:
@@ -176,5 +206,9 @@ def check_server(name: str, settings: DumpSettings, info: ServerInfo) -> None:
         )
     if settings.final_state and not info.final_state:
         raise UsageError(f"{name} runs with --no-final-state, but the dump needs the final state")
+    if images and not info.images:
+        raise UsageError(f"{name} takes no images: start it with `hsdump serve --images`")
+    if images and info.images != images:
+        raise UsageError(f"{name} has {info.images}, but the dump was planned with {images}")
     if settings.lora and info.adapter_revision != settings.lora:
         raise UsageError(f"{name} has another adapter under that name: {info.adapter}")

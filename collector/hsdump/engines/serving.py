@@ -1,5 +1,6 @@
 """`hsdump serve`: the command line of a vLLM server with the plugin set up."""
 
+import json
 from pathlib import Path
 from typing import Self
 
@@ -9,12 +10,13 @@ from hsdump.capture.channel import Channel
 from hsdump.capture.options import CaptureOptions, ChannelOptions
 from hsdump.core.model_facts import read_model_facts
 from hsdump.core.options import ModelOptions
+from hsdump.engines.options import ServedImageOptions
 from hsdump.engines.plugin_setup import PluginSetup
 from hsdump.servers.vllm_command import serve_command, serve_environment
 from hsdump.servers.vllm_flags import flag_count, normalise
 
 
-class ServeConfig(ChannelOptions, CaptureOptions, ModelOptions):
+class ServeConfig(ServedImageOptions, ChannelOptions, CaptureOptions, ModelOptions):
     first_flags = ("layers", "no_final_state")
 
     legacy_meta_file: Path | None = None
@@ -40,6 +42,9 @@ def server_process(config: ServeConfig) -> tuple[list[str], dict[str, str]]:
         host_buffer=config.host_buffer,
         legacy_meta_file=config.legacy_meta_file and config.legacy_meta_file.absolute(),
         num_ranks=flag_count(flags, "--data-parallel-size"),
+        images=config.image_setup(config, facts),
     )
+    if config.mm_processor_kwargs and not config.images:  # it is vLLM's flag too
+        flags += ["--mm-processor-kwargs", json.dumps(config.mm_processor_kwargs)]
     args = [*setup.default_flags(), *flags, *setup.required_flags(flags, facts)]
     return serve_command(config, args), serve_environment(args) | setup.environment()

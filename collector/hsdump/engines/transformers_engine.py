@@ -1,8 +1,9 @@
 """The embedded engine: Transformers in this process, batched by length."""
 
 import asyncio
+import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import metadata
 
@@ -11,17 +12,28 @@ import torch
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import Fault, Receipt
 from hsdump.capture.writer import UnitWriter
+from hsdump.core.errors import UsageError
 from hsdump.core.options import ModelOptions
+from hsdump.core.parallel import check_all, num_cores
 from hsdump.core.weights import weights_revision
 from hsdump.dump.engine_record import EngineRecord, Proofs
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.settings import DumpSettings
 from hsdump.engines.base import PROBE_TOKENS, Advance
 from hsdump.engines.hooked_model import HookedModel
 from hsdump.engines.proofs import Prover, trial_prompts
+from hsdump.inputs.conversation import RowError
+from hsdump.states.conversation import Conversation
+from hsdump.states.images import ReadImage
+from hsdump.tokens.image_processor import ImageProcessor
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 16384
 MOST_PADDING = 0.1
+MOST_IMAGE_THREADS = 4
 TRIAL_TOKENS = 64  # nothing is scheduled here, so only a batch's padding is on trial
+
+States = dict[str, torch.Tensor]
+Computed = tuple[list[int], States | Fault]  # positions in an order, and their states [B, T, H]
 
 
 class TransformersEngine:
@@ -30,17 +42,21 @@ class TransformersEngine:
         model: ModelOptions,
         adapter: str | None,
         settings: DumpSettings,
+        images: ImageSetup | None,
         device: str,
         proves: bool,
     ) -> None:
         self.name = f"Transformers on {device}"
-        self._arguments = model, adapter, settings, device
+        self._arguments = model, adapter, settings, device, bool(images)
+        self._images = images
         self._batch_tokens = CPU_BATCH_TOKENS if device == "cpu" else GPU_BATCH_TOKENS
         self._proves = proves
         self._computing = threading.Lock()
         self._open_orders = 0
 
     async def start(self) -> EngineRecord:
+        if self._images:
+            self._processor = await asyncio.to_thread(self._load_processor, self._images)
         self._model = await asyncio.to_thread(HookedModel, *self._arguments)
         norm = await asyncio.to_thread(self._model.fit_norm, PROBE_TOKENS)
         proofs = await asyncio.to_thread(self._prove) if self._proves else Proofs()
@@ -54,6 +70,12 @@ class TransformersEngine:
         )
 
     restart = start
+
+    def _load_processor(self, planned: ImageSetup) -> ImageProcessor:
+        model = self._arguments[0]
+        if (own := ImageSetup.of(model.model, model.revision, planned.kwargs)) != planned:
+            raise UsageError(f"{model.model} has {own}, but the dump was planned with {planned}")
+        return ImageProcessor(model, planned.kwargs)
 
     def _prove(self) -> Proofs:
         model = self._model
@@ -83,29 +105,24 @@ class TransformersEngine:
     def _write(
         self, order: Order, advance: Advance, isolated: bool, cancelled: threading.Event
     ) -> Receipt:
+        read_image = order.image_reader()
         writer = UnitWriter(order)
-        lengths = [len(conversation) for conversation in order.conversations]
         faults: dict[int, Fault] = {}
         storing: Future[None] | None = None
         try:
-            with ThreadPoolExecutor(1) as pool, self._computing:
-                batches = list(batch_by_length(lengths, 0 if isolated else self._batch_tokens))
-                while batches and not (cancelled.is_set() or writer.receipt.done()):
-                    positions = batches.pop(0)
-                    try:
-                        states = self._model.forward(
-                            [order.conversations[at].input_ids for at in positions]
-                        )
-                    except (RuntimeError, IndexError, MemoryError) as error:
-                        if len(positions) > 1:  # usually out of memory
-                            batches[:0] = [[position] for position in positions]
-                        else:
-                            faults[positions[0]] = Fault(reason="refused", detail=str(error)[:300])
+            computed = self._compute(order.conversations, read_image, isolated)
+            with ThreadPoolExecutor(1) as pool, self._computing, contextlib.closing(computed):
+                while not (cancelled.is_set() or writer.receipt.done()):
+                    if not (batch := next(computed, None)):
+                        break
+                    positions, states = batch
+                    if isinstance(states, Fault):
+                        faults[positions[0]] = states
                         continue
                     if storing:
                         storing.result()
                     storing = pool.submit(_store, writer, positions, states)
-                    advance(sum(lengths[position] for position in positions))
+                    advance(sum(len(order.conversations[at]) for at in positions))
             if storing:
                 storing.result()
         finally:
@@ -113,20 +130,59 @@ class TransformersEngine:
         receipt = writer.receipt.result()
         return Receipt(faults=receipt.faults | faults) if faults else receipt
 
+    def _compute(
+        self, conversations: Sequence[Conversation], read_image: ReadImage | None, isolated: bool
+    ) -> Generator[Computed, None, None]:
+        """Text goes in batches. A conversation with images goes alone, prepared on other cores."""
+        texts = {at: len(each) for at, each in enumerate(conversations) if not each.images}
+        for positions in batch_by_length(texts, 0 if isolated else self._batch_tokens):
+            yield from self._forward(conversations, positions, {})
+
+        def prepare(position: int) -> States | Fault:
+            assert read_image
+            try:
+                return self._processor.model_inputs(conversations[position], read_image)
+            except RowError as error:
+                return Fault(reason=error.reason, detail=error.detail)
+
+        others = [at for at in range(len(conversations)) if at not in texts]
+        workers = min(num_cores(), MOST_IMAGE_THREADS)
+        for position, inputs in zip(others, check_all(prepare, others, workers), strict=True):
+            if isinstance(inputs, Fault):
+                yield [position], inputs
+            else:
+                yield from self._forward(conversations, [position], inputs)
+
+    def _forward(
+        self, conversations: Sequence[Conversation], positions: list[int], of_images: States
+    ) -> Iterator[Computed]:
+        states: States | Fault
+        try:
+            batch = [conversations[at].input_ids for at in positions]
+            states = self._model.forward(batch, **of_images)
+        except (RuntimeError, IndexError, ValueError, MemoryError) as error:
+            states = Fault(reason="refused", detail=str(error)[:300])
+        if isinstance(states, Fault) and len(positions) > 1:  # usually out of memory
+            for position in positions:
+                yield from self._forward(conversations, [position], of_images)
+        else:
+            yield positions, states
+
 
 def _store(writer: UnitWriter, positions: Sequence[int], states: dict[str, torch.Tensor]) -> None:
     for row, position in enumerate(positions):
         writer.add(position, {name: batch[row] for name, batch in states.items()})
 
 
-def batch_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+def batch_by_length(lengths: Mapping[int, int], budget: int) -> Iterator[list[int]]:
     """Groups of positions, longest first, each within the budget and with little padding."""
     batch: list[int] = []
-    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
+    for position in sorted(lengths, key=lambda position: -lengths[position]):
         width = lengths[batch[0]] if batch else 0
         full = (len(batch) + 1) * width > budget
         if batch and (full or lengths[position] < (1 - MOST_PADDING) * width):
             yield batch
             batch = []
         batch.append(position)
-    yield batch
+    if batch:
+        yield batch

@@ -1,6 +1,7 @@
 """Dumping through a rank of a vLLM server: a meta file per attempt, then one-token completions."""
 
 import asyncio
+import base64
 import contextlib
 import os
 import time
@@ -28,15 +29,18 @@ from hsdump.dump.engine_record import Proofs
 from hsdump.engines.base import PROBE_TOKENS, Advance, CrashedOnError
 from hsdump.engines.proofs import TOP_TOKENS, Prover, trial_prompts
 from hsdump.engines.window import Window
+from hsdump.inputs.conversation import RowError
 from hsdump.servers.base import Server
 from hsdump.servers.client import Client, RefusedError
 from hsdump.states.conversation import Conversation, common_prefix
+from hsdump.states.images import ImagePrompt, ReadImage
 
 MAX_INFLIGHT = 512
 SENT_STEPS = 5  # two that run at once, a full batch for the next, and two to cover HTTP's delay
 QUEUED_STEPS = SENT_STEPS + 1  # the next order is ready before the window has room for it
 OPEN_STEPS, OPEN_ORDERS = 32, 4  # a new order needs uncommitted work below either limit
 BUNDLES_PER_STEP = 8
+SENT_IMAGE_BYTES = 256 << 20
 POLL_SECONDS = 0.01
 PROBE_ANSWER_SECONDS = 3
 QUIET_SECONDS = 5  # with every reply in but no receipt for this long, probe for a restart
@@ -60,7 +64,7 @@ class _Load:
         conversations = order.conversations
         self.costs = [len(conversation) - order.first_token for conversation in conversations]
         for at in range(1, len(conversations) if share else 0):
-            shared = common_prefix(conversations[at - 1].input_ids, conversations[at].input_ids)
+            shared = common_prefix(conversations[at - 1].keys, conversations[at].keys)
             self.costs[at] -= shared - 1  # vLLM computes a prompt's last token even if it is cached
         self.total = self.queued = sum(self.costs)
 
@@ -71,6 +75,7 @@ class VllmRank:
     def __init__(self, server: Server, client: Client, channel: Channel) -> None:
         self._server, self._client, self._channel = server, client, channel
         self._window = Window(server.options.max_inflight or MAX_INFLIGHT)
+        self._image_window = Window(MAX_INFLIGHT)  # of bytes
         self._loads: dict[str, _Load] = {}
         self._answered: set[str] = set()
         self._listed_at = 0.0
@@ -147,6 +152,8 @@ class VllmRank:
         conversations, refused = order.conversations, {}
         share, load = order.share_prefixes and not isolated, self._loads[key]
         costs = load.costs
+        has_images = any(conversation.images for conversation in conversations)
+        read_image = await asyncio.to_thread(order.image_reader) if has_images else None
 
         async def send(positions: range) -> None:
             # A cached token yields no states. Under a salt that only this attempt uses, every
@@ -157,8 +164,13 @@ class VllmRank:
             cost = sum(costs[position] for position in positions)
             try:
                 async with self._window.admit(cost, SENT_STEPS * self.info.step_tokens):
-                    prompts = [conversations[position].input_ids.tolist() for position in positions]
-                    await self._complete(prompts, key, positions.start, salt)
+                    if read_image and (prompt := conversations[positions.start].image_prompt):
+                        await self._complete_images(prompt, read_image, key, positions.start, salt)
+                    else:
+                        prompts = [conversations[at].input_ids.tolist() for at in positions]
+                        await self._complete(prompts, key, positions.start, salt)
+            except RowError as error:
+                refused[positions.start] = Fault(reason=error.reason, detail=error.detail)
             except RefusedError as error:
                 if len(positions) > 1:  # find out which
                     await run_all(send(range(position, position + 1)) for position in positions)
@@ -183,6 +195,21 @@ class VllmRank:
         body = {"model": self._model, "prompt": prompts, "max_tokens": 1, "temperature": 0}
         keyed = {KEY_ARG: key, POSITION_ARG: position, COUNT_ARG: len(prompts)}
         await self._client.post("/v1/completions", body | {"cache_salt": salt, "vllm_xargs": keyed})
+
+    async def _complete_images(
+        self, prompt: ImagePrompt, read: ReadImage, key: str, position: int, salt: str
+    ) -> None:
+        def parts() -> list[dict[str, str]]:
+            encoded = (base64.b64encode(read(image)).decode() for image in prompt.images)
+            return [{"type": "image_url", "url": f"data:image/*;base64,{data}"} for data in encoded]
+
+        keyed = {KEY_ARG: key, POSITION_ARG: position}
+        body = {"model": self._model, "token_ids": prompt.token_ids.tolist(), "cache_salt": salt}
+        body["sampling_params"] = {"max_tokens": 1, "temperature": 0, "extra_args": keyed}
+        size = sum(image.num_bytes for image in prompt.images)
+        async with self._image_window.admit(size, SENT_IMAGE_BYTES):
+            body["content_parts"] = await asyncio.to_thread(parts)
+            await self._client.post("/inference/v1/generate", body)
 
     async def _await_answer(self, key: str) -> Answer:
         touched_at = time.monotonic()
@@ -252,11 +279,13 @@ def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[rang
     """Group short neighbours: vLLM's front end cannot keep a GPU busy with a request for each.
 
     The plugin tells a request's prompts apart by their tokens, so twins never travel together.
+    A request with images has one prompt.
     """
     start, size, seen = 0, 0, set[bytes]()
     for position, conversation in enumerate(conversations):
         tokens = conversation.input_ids.tobytes()
-        if seen and (size + len(conversation) > budget or tokens in seen):
+        is_apart = conversation.images or conversations[start].images or tokens in seen
+        if seen and (size + len(conversation) > budget or is_apart):
             yield range(start, position)
             start, size, seen = position, 0, set()
         size += len(conversation)

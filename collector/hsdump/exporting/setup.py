@@ -10,6 +10,7 @@ from hsdump.core.terminal import log, printable
 from hsdump.dump.engine_log import log_engine, logged_engines
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.origin import Origin
 from hsdump.dump.ownership import has_states, is_view, require_dump_or_empty, require_vouched
 from hsdump.dump.settings import DumpSettings
@@ -29,7 +30,8 @@ def create_export(config: ExportConfig, sources: Sequence[Source]) -> Dump:
     """Create the output folder, or check that it is an earlier attempt at the same export."""
     dumps, origin = [source.member.dump for source in sources], config.dump.absolute()
     record = next(source.record for source in sources if source.record)
-    settings = _export_settings(config, _joint_settings([dump.settings for dump in dumps]))
+    images = next(filter(None, (source.survey.plan.images for source in sources)), None)
+    settings = _export_settings(config, _joint_settings([dump.settings for dump in dumps], images))
     _check_states_exist(dumps, settings, record.norm)
     root = config.output_dir.absolute()
     _check_folder(root, [origin, *(dump.root for dump in dumps)])
@@ -59,12 +61,14 @@ def _dtypes_so_far(dump: Dump) -> tuple[str, ...]:
     return *(earlier.earlier_dtypes if earlier else []), dump.settings.dtype
 
 
-def _joint_settings(every: Sequence[DumpSettings]) -> DumpSettings:
+def _joint_settings(every: Sequence[DumpSettings], images: ImageSetup | None) -> DumpSettings:
     """The first dump's, widened to hold the others' conversations."""
     dtypes = {settings.dtype for settings in every}
     joint = {
         "dtype": dtypes.pop() if len(dtypes) == 1 else "bf16",
         "max_seq_len": max(settings.max_seq_len for settings in every),
+        # Those of the dumps with images agree, and the others' had no effect.
+        "mm_processor_kwargs": images.kwargs if images else every[0].mm_processor_kwargs,
     }
     return every[0].model_copy(update=joint)
 

@@ -10,6 +10,7 @@ import xxhash
 
 from hsdump.core.errors import UsageError
 from hsdump.dump import plan_part as layout
+from hsdump.dump.image_places import PlaceWriter, find_places, writing_places
 from hsdump.dump.likeness import tokenizer_of
 from hsdump.dump.plan import Plan, building, commit_part, part_folder
 from hsdump.dump.plan_part import Part, PlannedInput
@@ -28,7 +29,10 @@ def write_view_plan(root: Path, sources: Sequence[Source], settings: DumpSetting
     if not final.exists():
         with building(root) as temp:
             _write_ledger(temp, sources)
-            write_catalog(temp, 0, write_units(temp, _units(sources, part.shared_prefixes), 0))
+            with writing_places(temp / layout.IMAGES) as places:
+                units = _units(sources, part.shared_prefixes, places)
+                write_catalog(temp, 0, write_units(temp, units, 0, takes_images=bool(part.images)))
+            part.images = part.images if places.is_used else None
             (temp / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
             commit_part(temp, final)
     if Plan(root).parts[0].input.fingerprints != part.input.fingerprints:
@@ -52,7 +56,8 @@ def _part(sources: Sequence[Source], settings: DumpSettings) -> Part:
         num_units=sum(len(source.units) for source in sources),
         units_per_file=UNITS_PER_FILE,
         shared_prefixes=all(s.survey.plan.units.shared_prefixes[s.units].all() for s in sources),
-        tokenizer=next(filter(None, (tokenizer_of(s.member.dump) for s in sources)), None),
+        tokenizer=next(filter(None, (tokenizer_of(s.survey.plan) for s in sources)), None),
+        images=next(filter(None, (s.survey.plan.images for s in sources)), None),
         reading=min(part.reading for source in sources for part in source.survey.plan.parts),
         counts={layout.PLANNED: count},
         reasons={},
@@ -83,12 +88,13 @@ def _write_ledger(folder: Path, sources: Sequence[Source]) -> None:
             writer.write_table(pa.table(columns, schema), ROWS_PER_GROUP)
 
 
-def _units(sources: Sequence[Source], share_prefixes: bool) -> Iterator[PackedUnit]:
+def _units(
+    sources: Sequence[Source], share_prefixes: bool, places: PlaceWriter
+) -> Iterator[PackedUnit]:
     for source in sources:
         for unit in source.units.tolist():
             chosen = list(source.renamed(source.survey.plan.read_unit(unit)).values())
-            entries = [
-                Entry(c.input_ids.astype(">i4").tobytes(), c.index, c.id, c.loss_mask.tobytes())
-                for c in chosen
-            ]
-            yield PackedUnit(entries, assign_rows(chosen, share_prefixes)[1])
+            hashes = (image.hash for conversation in chosen for image in conversation.images)
+            for image in sorted(find_places(source.survey.plan.image_tables, hashes).items()):
+                places.add(*image)
+            yield PackedUnit(list(map(Entry.of, chosen)), assign_rows(chosen, share_prefixes)[1])

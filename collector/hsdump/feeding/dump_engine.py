@@ -1,4 +1,4 @@
-"""A dump in an engine's place: it looks conversations up by their tokens."""
+"""A dump in an engine's place: it looks conversations up by their tokens and images."""
 
 import asyncio
 
@@ -12,6 +12,7 @@ from hsdump.core.errors import DamagedError
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.engines.base import Advance
 from hsdump.reading.dump_source import DumpSource
+from hsdump.states.conversation import Conversation
 
 MOST_READS = 8
 
@@ -41,13 +42,13 @@ class DumpEngine:
         """The plan's own hashes cover the mask too, which a caller does not send."""
         hashes = np.zeros(len(self._source), "S16")
         for position, conversation in self._source.conversations():
-            hashes[position] = _hash(conversation.input_ids)
+            hashes[position] = _hash(conversation)
         self._positions = np.argsort(hashes, kind="stable")
         self._hashes = hashes[self._positions]
 
     def _copy(self, order: Order) -> Receipt:
         (conversation,) = order.conversations
-        wanted = _hash(conversation.input_ids)
+        wanted = _hash(conversation)
         first, last = (self._hashes.searchsorted(wanted, side) for side in ("left", "right"))
         if first == last:
             return _refusal("absent", "the dump has no states of these tokens")
@@ -64,8 +65,8 @@ class DumpEngine:
         return writer.receipt.result()
 
 
-def _hash(input_ids: np.ndarray) -> bytes:
-    return xxhash.xxh3_128_digest(input_ids.tobytes())
+def _hash(conversation: Conversation) -> bytes:
+    return xxhash.xxh3_128_digest(conversation.keys.tobytes())
 
 
 def _refusal(reason: str, detail: str) -> Receipt:

@@ -5,22 +5,34 @@ import contextlib
 import hmac
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, Metric
+from pydantic import ValidationError
 
 from hsdump.core.metrics import counter, gauge, metrics_text
+from hsdump.engines.window import Window
 from hsdump.feeding.handover import Handover
+from hsdump.feeding.request import Request, with_images
 from hsdump.feeding.supply import NoStatesError, Supply
-from hsdump.reading.feed_protocol import IDENTITY_HEADER, INFO_ROUTE, STATES_ROUTE, TOKEN_TYPE
+from hsdump.inputs.conversation import RowError
+from hsdump.reading.feed_protocol import (
+    IDENTITY_HEADER,
+    IMAGE_REQUEST_TYPE,
+    INFO_ROUTE,
+    STATES_ROUTE,
+    TOKEN_TYPE,
+    ImageRequest,
+)
 from hsdump.states.layout import PRE
 
 MOST_WAITING = 4096  # callers, each with its tokens; more are told to come again
 SEND_SECONDS = 120  # for a piece of a reply, whose rows a stalled caller would pin for ever
+MOST_IMAGE_BYTES, HELD_IMAGE_BYTES = 64 << 20, 256 << 20  # as base64: in a request, and in all
 _JSON_TOKEN_BYTES, _JSON_OTHER_BYTES = 16, 4096
 
 
@@ -29,6 +41,7 @@ class Front:
         self._supply, self._handover, self._model_name = supply, handover, model_name
         self._authorization = key and f"Bearer {key}".encode(errors="surrogateescape")
         self._served: Counter[str] = Counter()
+        self._image_window = Window(MOST_WAITING)  # of bytes. A caller's body waits in its socket.
 
     def application(self) -> web.Application:
         largest = _JSON_OTHER_BYTES + _JSON_TOKEN_BYTES * self._supply.settings.max_seq_len
@@ -51,6 +64,8 @@ class Front:
             given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
             if not hmac.compare_digest(given, self._authorization):
                 raise web.HTTPUnauthorized(text="this feed wants its key, as a bearer token")
+        if request.content_type == IMAGE_REQUEST_TYPE and request.path == STATES_ROUTE:
+            request = request.clone(client_max_size=request.client_max_size + MOST_IMAGE_BYTES)
         if (request.content_length or 0) > request.client_max_size:  # before any of it is read
             raise self._too_long()
         if not self._supply.is_ready:
@@ -77,13 +92,41 @@ class Front:
         return web.json_response({"object": "list", "data": [card]})
 
     async def _states(self, request: web.Request) -> web.StreamResponse:
+        if request.content_type == IMAGE_REQUEST_TYPE:
+            size = request.content_length or request.client_max_size
+            async with self._image_window.admit(size, HELD_IMAGE_BYTES):
+                return await self._answer(request, self._image_request)
+        return await self._answer(request, self._text_request)
+
+    def _text_request(self, body: bytes) -> Request:
+        if len(body) % TOKEN_TYPE.itemsize:
+            raise web.HTTPBadRequest(text="expected token ids as little-endian int32")
+        return Request.of(self._checked_text(np.frombuffer(body, TOKEN_TYPE), extra=0))
+
+    def _image_request(self, body: bytes) -> Request:
+        if not self._supply.info.images:
+            raise web.HTTPBadRequest(text="this feed takes no images: start it with --images")
+        try:
+            given = ImageRequest.model_validate_json(body)
+            for tokens in given.input_ids, given.prompt.token_ids:
+                self._checked(tokens, extra=0)
+            return with_images(given, self._supply.origin.image_token)
+        except ValidationError:  # its text would quote the body
+            raise web.HTTPBadRequest(
+                text="expected JSON with input_ids, prompt and files"
+            ) from None
+        except (ValueError, RowError) as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+
+    async def _answer(
+        self, request: web.Request, parse: Callable[[bytes], Request]
+    ) -> web.StreamResponse:
         info, body = self._supply.info, await request.read()
         if request.headers.get(IDENTITY_HEADER, info.identity) != info.identity:
             raise web.HTTPConflict(text="it was restarted with other settings")
-        if len(body) % TOKEN_TYPE.itemsize:
-            raise web.HTTPBadRequest(text="expected token ids as little-endian int32")
-        input_ids = self._checked(np.frombuffer(body, TOKEN_TYPE), extra=0)
-        async with self._supply.states(input_ids) as lease:
+        wanted = parse(body)
+        input_ids = wanted.conversation.input_ids
+        async with self._supply.states(wanted) as lease:
             response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
             response.content_length = len(input_ids) * info.layout.row_bytes
             response.force_close()  # so that a reply which is cut short never looks whole
@@ -108,7 +151,7 @@ class Front:
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             raise web.HTTPBadRequest(text="expected JSON with token ids as `prompt`") from None
         path = await self._handover.write(
-            self._checked(tokens, self._handover.size_of(len(tokens)))
+            self._checked_text(tokens, self._handover.size_of(len(tokens)))
         )
         self._served.update(conversations=1, tokens=len(tokens))
         choice = {"index": 0, "text": "", "finish_reason": "length", "prompt_token_ids": prompt}
@@ -122,6 +165,11 @@ class Front:
                 "kv_transfer_params": {"hidden_states_path": str(path)},
             }
         )
+
+    def _checked_text(self, tokens: np.ndarray, extra: int) -> np.ndarray:
+        if (token := self._supply.origin.image_token) is not None and token in tokens:
+            raise web.HTTPBadRequest(text="an image's tokens came without it: use `hsdump train`")
+        return self._checked(tokens, extra)
 
     def _checked(self, tokens: np.ndarray, extra: int) -> np.ndarray:
         """An engine would crash on other tokens, and a caller too large would wait for ever."""
@@ -138,6 +186,8 @@ class Front:
     def _too_long(self) -> web.HTTPException:
         limit = self._supply.settings.max_seq_len
         text = f"this feed takes at most {limit:,} tokens (--max-seq-len)"
+        if self._supply.origin.images:
+            text += f", and {MOST_IMAGE_BYTES:,} bytes of images in base64"
         return web.HTTPRequestEntityTooLarge(limit, 0, text=text)
 
     def _collect(self) -> Iterator[Metric]:

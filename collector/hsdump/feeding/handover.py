@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from hsdump.capture.channel import new_key
 from hsdump.core.elements import ELEMENTS
+from hsdump.feeding.request import Request
 from hsdump.feeding.store import Lease
 from hsdump.feeding.supply import Supply
 from hsdump.files.container import PAGE
@@ -37,7 +38,7 @@ class Handover:
     async def write(self, input_ids: np.ndarray) -> Path:
         size = self.size_of(len(input_ids))
         path = self._supply.store.folder / f"{new_key()}.safetensors"
-        async with self._supply.states(input_ids, size) as lease:
+        async with self._supply.states(Request.of(input_ids), size) as lease:
             saving = asyncio.ensure_future(asyncio.to_thread(self._save, lease, input_ids, path))
             # Also if the caller leaves meanwhile, which does not stop the thread.
             saving.add_done_callback(lambda _: self._files.update({path: (size, time.monotonic())}))

@@ -9,7 +9,12 @@ from hsdump.capture.options import CaptureOptions, ChannelOptions
 from hsdump.codecs.base import CodecName
 from hsdump.core.layers import Layers
 from hsdump.core.options import LoadOptions, Name, Options, Size, flag
-from hsdump.engines.options import EngineOptions, ProofOptions, require_one_engine
+from hsdump.engines.options import (
+    EngineOptions,
+    ProofOptions,
+    ServedImageOptions,
+    require_one_engine,
+)
 from hsdump.running.options import DriverOptions
 from hsdump.servers.options import ServerOptions
 from hsdump.tokens.options import LengthOptions
@@ -36,6 +41,7 @@ class FeedOptions(Options):
 
 class FeedConfig(
     FeedOptions,
+    ServedImageOptions,
     DriverOptions,
     ChannelOptions,
     CaptureOptions,
@@ -62,5 +68,7 @@ class FeedConfig(
         given = {name for name in self.model_fields_set - own if getattr(self, name)}
         if self.dump and given:
             raise ValueError(f"a dump is served with no engine: drop {flag(min(given))}")
+        if self.mm_processor_kwargs and not self.images:
+            raise ValueError("--mm-processor-kwargs has no effect without --images")
         require_one_engine(self, self)
         return self

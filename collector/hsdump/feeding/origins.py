@@ -4,11 +4,13 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
 from hsdump.core.errors import UsageError
 from hsdump.core.layers import resolve_layers
 from hsdump.core.model_facts import read_model_facts
 from hsdump.core.options import given_values, split
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.likeness import Maker
 from hsdump.dump.settings import DumpSettings
 from hsdump.dump.state_settings import state_settings
@@ -33,6 +35,8 @@ class Origin(ABC):
     settings: DumpSettings  # of a dump that would hold the same
     tokenizer: str | None
     shares_prefixes: bool
+    images: ImageSetup | None
+    image_token: int | None = None  # only where states are computed from pixels
 
     @abstractmethod
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
@@ -54,13 +58,16 @@ class ModelOrigin(Origin):
             facts, spec, Shards.name, config.lora_path, max_seq_len=longest
         )
         self.tokenizer = Renderer(engines.model, TemplateOptions()).tokenizer_hash
+        self.images = config.image_setup(engines.model, facts)
+        self.image_token = facts.image_token
         self.shares_prefixes = not config.no_shared_prefixes
 
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
         engines = self._engines
-        opening = open_servers(engines.servers, lambda: own_servers(engines, None, generates=False))
+        own = partial(own_servers, engines, None, generates=False, images=self.images)
+        opening = open_servers(engines.servers, own)
         servers = await stack.enter_async_context(opening) if uses_vllm(engines) else []
-        return make_engines(engines, self.settings, servers)
+        return make_engines(engines, self.settings, self.images, servers)
 
 
 class DumpOrigin(Origin):
@@ -92,6 +99,7 @@ class DumpOrigin(Origin):
             update=asdict(spec) | {"format": format, "max_seq_len": longest}
         )
         self.tokenizer = next((maker.tokenizer for maker in makers if maker.tokenizer), None)
+        self.images = next((maker.images for maker in makers if maker.images), None)
         self._engine = DumpEngine(source, record)
 
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:

@@ -16,13 +16,13 @@ import numpy as np
 
 from hsdump.states.conversation import common_prefix
 
-Fork = tuple[int, int]  # a position, and the token there
+Fork = tuple[int, int]  # a position, and the key there
 
 
 @dataclass(eq=False)
 class Segment:
     path: Path
-    input_ids: np.ndarray  # of the whole conversation
+    keys: np.ndarray  # the whole conversation's `sharing_keys`
     start: int  # the token of its first row
     size: int
     parent: "Segment | None"
@@ -34,7 +34,7 @@ class Segment:
 
     @property
     def fork(self) -> Fork:
-        return self.start, int(self.input_ids[self.start])
+        return self.start, int(self.keys[self.start])
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Store:
         return num_rows and self._file_bytes + num_rows * self._row_bytes
 
     @contextlib.asynccontextmanager
-    async def lease(self, input_ids: np.ndarray, extra: int = 0) -> AsyncIterator[Lease]:
+    async def lease(self, keys: np.ndarray, extra: int = 0) -> AsyncIterator[Lease]:
         """Wait in line for room. `extra` bytes are taken too, and are the caller's to `release`.
 
         A caller in line pins nothing, and so can keep nobody from giving room back.
@@ -72,7 +72,7 @@ class Store:
         self.num_waiting += 1
         try:
             async with self._turn:
-                while not (lease := self._try(input_ids, extra)):
+                while not (lease := self._try(keys, extra)):
                     self._freed.clear()
                     await self._freed.wait()
         finally:
@@ -94,36 +94,36 @@ class Store:
         segment.ended.set()
         self._unpin(_lineage(segment))
 
-    def _try(self, input_ids: np.ndarray, extra: int) -> Lease | None:
-        pieces = self._known(input_ids)
-        if sum(s.size for s, _ in pieces) + self._needs(input_ids, pieces, extra) > self.capacity:
+    def _try(self, keys: np.ndarray, extra: int) -> Lease | None:
+        pieces = self._known(keys)
+        if sum(s.size for s, _ in pieces) + self._needs(keys, pieces, extra) > self.capacity:
             if self.used > self._idle_bytes:
                 return None
             self._evict(self.capacity)  # the known rows lie in files too large to keep beside it
             pieces = []
-        needed, segments = self._needs(input_ids, pieces, extra), [s for s, _ in pieces]
+        needed, segments = self._needs(keys, pieces, extra), [s for s, _ in pieces]
         evictable = self._idle_bytes - sum(s.size for s in segments if not s.pins)
         if self.used - evictable + needed > self.capacity:
             return None
         self._pin(segments)
         self._evict(needed)
         self.used += needed
-        if (start := sum(count for _, count in pieces)) == len(input_ids):
+        if (start := sum(count for _, count in pieces)) == len(keys):
             return Lease(pieces, None)
         path, parent = self.folder / str(next(self._numbers)), segments[-1] if segments else None
-        new = Segment(path, input_ids, start, needed - extra, parent, pins=1)
+        new = Segment(path, keys, start, needed - extra, parent, pins=1)
         if self._shares:
             self._siblings(new)[new.fork] = new
         self._pin(_lineage(new))  # for the engine, which goes on when the caller has left
-        return Lease([*pieces, (new, len(input_ids) - start)], new)
+        return Lease([*pieces, (new, len(keys) - start)], new)
 
-    def _needs(self, input_ids: np.ndarray, pieces: list[tuple[Segment, int]], extra: int) -> int:
-        return self.size_of(len(input_ids) - sum(count for _, count in pieces)) + extra
+    def _needs(self, keys: np.ndarray, pieces: list[tuple[Segment, int]], extra: int) -> int:
+        return self.size_of(len(keys) - sum(count for _, count in pieces)) + extra
 
-    def _known(self, input_ids: np.ndarray) -> list[tuple[Segment, int]]:
+    def _known(self, keys: np.ndarray) -> list[tuple[Segment, int]]:
         pieces, at, branches = [], 0, self._roots
-        while at < len(input_ids) and (segment := branches.get((at, int(input_ids[at])))):
-            count = common_prefix(segment.input_ids[at:], input_ids[at:])
+        while at < len(keys) and (segment := branches.get((at, int(keys[at])))):
+            count = common_prefix(segment.keys[at:], keys[at:])
             pieces.append((segment, count))
             at, branches = at + count, segment.children
         return pieces

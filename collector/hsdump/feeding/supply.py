@@ -10,8 +10,6 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from hsdump.capture.channel import new_key
 from hsdump.capture.order import Order
 from hsdump.capture.receipt import MISSING_ROWS, Fault
@@ -21,6 +19,7 @@ from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.settings import DumpSettings
 from hsdump.engines.base import Engine
 from hsdump.feeding.origins import Origin
+from hsdump.feeding.request import Request
 from hsdump.feeding.store import Lease, Segment, Store
 from hsdump.files.commit import remove_dead_temps
 from hsdump.files.container import PAGE
@@ -43,7 +42,7 @@ class Supply:
     def __init__(self, origin: Origin, memory: int, folder: Path) -> None:
         self.settings, self.progress = origin.settings, DumpProgress(quiet=True)
         self.is_ready, self.num_recomputed = False, 0
-        self._origin, self._memory, self._folder = origin, memory, folder
+        self.origin, self._memory, self._folder = origin, memory, folder
         self._queue, self._salt = _Queue(), new_key() if origin.shares_prefixes else None
         self._loop, self._opening = asyncio.get_running_loop(), threading.Lock()
 
@@ -53,12 +52,12 @@ class Supply:
         await self._driver.drive(self._queue)
 
     @contextlib.asynccontextmanager
-    async def states(self, input_ids: np.ndarray, extra: int = 0) -> AsyncIterator[Lease]:
+    async def states(self, request: Request, extra: int = 0) -> AsyncIterator[Lease]:
         """`extra` is as for `Store.lease`, but is released here if the states never come."""
         while True:
-            async with self.store.lease(input_ids, extra) as lease:
+            async with self.store.lease(request.conversation.keys, extra) as lease:
                 try:
-                    is_whole = await self._fill(lease)
+                    is_whole = await self._fill(lease, request)
                 except BaseException:
                     self.store.release(extra)
                     raise
@@ -67,11 +66,11 @@ class Supply:
                     return
                 self.store.release(extra)
 
-    async def _fill(self, lease: Lease) -> bool:
+    async def _fill(self, lease: Lease, request: Request) -> bool:
         """False if a conversation with the same start has failed, maybe for its own end."""
         if new := lease.new:
             end = partial(self._end_from_thread, new)
-            self._queue.append(_SegmentWork(new, self.settings, self._salt, end))
+            self._queue.append(_SegmentWork(new, request, self.settings, self._salt, end))
             self._driver.wake()
         for segment, _ in lease.pieces:
             await segment.ended.wait()
@@ -98,8 +97,14 @@ class Supply:
         return self.info.engine
 
     def _open(self, record: EngineRecord) -> None:
-        settings, shares = self.settings, self._origin.shares_prefixes
-        self.info = FeedInfo(settings=settings, engine=record, tokenizer=self._origin.tokenizer)
+        settings, shares = self.settings, self.origin.shares_prefixes
+        self.info = FeedInfo(
+            settings=settings,
+            engine=record,
+            tokenizer=self.origin.tokenizer,
+            images=self.origin.images,
+            needs_pixels=self.origin.image_token is not None,
+        )
         row_bytes = self.info.layout.row_bytes + FORMATS[settings.format].token_bytes
         file_bytes = 4 * PAGE + 8 * settings.hidden_size  # the header, the tables and the norm
         self.store = Store(self._folder, self._memory, row_bytes, file_bytes, shares=shares)
@@ -131,12 +136,14 @@ class _SegmentWork(Work):
     def __init__(
         self,
         segment: Segment,
+        request: Request,
         settings: DumpSettings,
         salt: str | None,
         end: Callable[[str | None, bool], object],
     ) -> None:
         super().__init__()
         self._segment, self._settings, self._salt, self._end = segment, settings, salt, end
+        self._request = request
         self._fault: str | None = None
         self._was_recomputed = self._has_ended = False
 
@@ -155,13 +162,13 @@ class _SegmentWork(Work):
             self._has_ended = True
             self._end(self._fault, self._was_recomputed)
             return None
-        ids = segment.input_ids
         order = Order(
             root=segment.path.parent,
             files=[segment.path.name],
             format=self._settings.format,
             norm=engine.norm,
-            conversations=[Conversation(0, "request", ids, np.zeros(len(ids), np.uint8))],
+            conversations=[self._request.conversation],
+            gather_images=self._request.gather_images,
             first_token=segment.start,
             cache_salt=self._salt,
             **asdict(self._settings.spec),

@@ -1,6 +1,8 @@
 """The rows of Parquet and Arrow files, a few at a time."""
 
-from collections.abc import Callable, Iterator
+import mmap
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +33,44 @@ def parquet_rows(path: Path) -> Iterator[Payload]:
                 yield from (RowError(lost.reason, lost.detail) for _ in range(left))
 
 
+def parquet_rows_at(path: Path, rows: Sequence[int]) -> Iterator[Payload]:
+    """For ascending rows. Only their row groups are read."""
+    with path.open("rb") as stream:
+        file, start = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False), 0
+        for group in range(file.num_row_groups):
+            stop = start + file.metadata.row_group(group).num_rows
+            if wanted := [row - start for row in rows if start <= row < stop]:
+                yield from _pick(file.iter_batches(_BATCH_ROWS, [group], use_threads=False), wanted)
+            start = stop
+
+
+def ipc_rows_at(path: Path, rows: Sequence[int], *, is_stream: bool) -> Iterator[Payload]:
+    """For ascending rows. The file is mapped, so passing a batch reads only its header."""
+    with path.open("rb") as stream:
+        mapped = pa.py_buffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    return _pick(_ipc_batches(mapped, is_stream), rows)
+
+
+def _pick(batches: Iterable[Any], rows: Sequence[int]) -> Iterator[Payload]:
+    start = 0
+    for batch in batches:
+        for row in rows[bisect_left(rows, start) : bisect_left(rows, start + len(batch))]:
+            yield from _table_rows(batch.slice(row - start, 1))
+        if (start := start + len(batch)) > rows[-1]:
+            return
+
+
+def _ipc_batches(source: Any, is_stream: bool) -> Iterable[Any]:
+    if is_stream:
+        return pa.ipc.open_stream(source)
+    file = pa.ipc.open_file(source)
+    return map(file.get_batch, range(file.num_record_batches))
+
+
 def ipc_rows(path: Path, *, is_stream: bool) -> Iterator[Payload]:
     with path.open("rb") as stream:
         try:
-            if is_stream:
-                batches = pa.ipc.open_stream(stream)
-            else:
-                file = pa.ipc.open_file(stream)
-                batches = map(file.get_batch, range(file.num_record_batches))
-            for batch in batches:
+            for batch in _ipc_batches(stream, is_stream):
                 batch.validate(full=True)
                 for start in range(0, len(batch), _BATCH_ROWS):
                     yield from _table_rows(batch.slice(start, _BATCH_ROWS))

@@ -1,12 +1,13 @@
-"""A turn's content: a text, or parts that are texts, reasoning, calls and results."""
+"""A turn's content: a text, or parts that are texts, images, reasoning, calls and results."""
 
 import json
 import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from hsdump.inputs.conversation import Message, unsupported
-from hsdump.inputs.fields import MEDIA_KEYS, Fields, fields
+from hsdump.inputs.conversation import IMAGE_MARK, ImageSource, Message, unsupported
+from hsdump.inputs.fields import IMAGE_KEYS, MEDIA_KEYS, Fields, fields
+from hsdump.inputs.image_fields import IMAGE_PARTS, take_part
 from hsdump.inputs.tools import read_calls
 from hsdump.inputs.train_flags import take_flags
 from hsdump.inputs.unused import Spare
@@ -37,6 +38,7 @@ class Content:
         self.reasoning: list[str] = []
         self.calls: list[dict[str, Any]] = []
         self.results: list[Message] = []
+        self._images: list[ImageSource | None] = []
         if role == "tool" and _is_data(given):
             given = json.dumps(given, ensure_ascii=False)
         elif isinstance(given, int | float) and not isinstance(given, bool):
@@ -51,6 +53,11 @@ class Content:
     def text(self) -> str:
         return "\n".join(self._texts)
 
+    @property
+    def as_fields(self) -> Message:
+        """`pair_images` takes the images out again, once the row's turns are in order."""
+        return {"content": self.text} | ({"images": self._images} if self._images else {})
+
     def _add_text(self, text: str, *, is_trained: bool = True) -> None:
         if not is_trained:  # with the newline that joins it to the next
             self.untrained.append([self._length, self._length + len(text) + 1])
@@ -59,7 +66,8 @@ class Content:
 
     def _add_part(self, given: Any) -> None:
         part = Fields(given if isinstance(given, dict) else {})
-        kind = str(part.take("type") or "text").lower()
+        is_image = part.get(None, *IMAGE_KEYS) and not part.get("text")
+        kind = str(part.take("type") or ("image" if is_image else "text")).lower()
         is_assistant = self._role == "assistant"
         if kind in _TEXT_PARTS:
             part.refuse_media(self._where)
@@ -67,6 +75,9 @@ class Content:
             self._add_text(self._string(part, given, "text"), is_trained=is_trained is not False)
             if is_trained and not is_assistant:
                 self._leftovers.unused.append("turn.content.train")
+        elif kind in IMAGE_PARTS:
+            self._images.append(take_part(part, self._leftovers.unused))
+            self._add_text(IMAGE_MARK)
         elif kind in _REASONING_PARTS and is_assistant:
             self.reasoning.append(self._string(part, given, *_REASONING_PARTS, "text"))
         elif kind in _CALL_PARTS and is_assistant:
@@ -98,7 +109,7 @@ class Content:
             "tool_call_id": part.take(None, "tool_use_id", "tool_call_id"),
         }
         own = {key: str(value) for key, value in links.items() if value}
-        return {"role": "tool", "content": content.text} | own
+        return {"role": "tool"} | content.as_fields | own
 
 
 def _is_data(content: Any) -> bool:

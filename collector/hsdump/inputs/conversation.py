@@ -1,14 +1,19 @@
 """What a row becomes: a chat, plain text, given tokens, or an error that costs only that row."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 Message = dict[str, Any]
 
+ImageSource = str | bytes  # a path, a URL or base64; or the file's bytes
+# Where a turn's content has an image. These separators are white space to Python, so whatever
+# asks for a turn's text, or marks its ends, passes over them.
+IMAGE_MARK = "\x1c\x1f\x1d\x1e"
 RESULT_ROLES = ("tool", "environment")  # the second only under a template that has it
+BAD_IMAGE = "bad_image"
 _SKIPPED = frozenset({"too_short", "too_long", "no_assistant", "duplicate"})
 _COMMON_KEYS = frozenset(
     {"role", "content", "name", "tool_call_id", "reasoning_content", "tool_calls"}
@@ -41,6 +46,16 @@ class _Parsed:
 
 
 @dataclass(frozen=True)
+class LoadedImage:
+    """An image that has been read and decoded."""
+
+    hash: str
+    num_bytes: int
+    size: tuple[int, int]  # width and height, upright
+    path: str | None  # None if the row holds it, or names a URL
+
+
+@dataclass(frozen=True)
 class Chat(_Parsed):
     """OpenAI-style turns. `content` is always a string, and no value is null.
 
@@ -52,6 +67,14 @@ class Chat(_Parsed):
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # for the template
+    image_sources: tuple[ImageSource, ...] = ()  # one for each IMAGE_MARK, as the row gives it
+    images: tuple[LoadedImage, ...] = ()  # the same, once they are loaded
+
+    def up_to(self, turn: int) -> "Chat":
+        """The chat that ends with this turn."""
+        messages = self.messages[: turn + 1]
+        kept = slice(sum(m["content"].count(IMAGE_MARK) for m in messages) if self.images else 0)
+        return replace(self, messages=messages, images=self.images[kept])
 
     @property
     def is_plain(self) -> bool:
@@ -107,3 +130,7 @@ def trained_turns(messages: list[Message]) -> list[int]:
 
 def unsupported(detail: str) -> RowError:
     return RowError("unsupported_content", detail)
+
+
+def bad_image(detail: str) -> RowError:
+    return RowError(BAD_IMAGE, detail)

@@ -10,7 +10,8 @@ from typing import Any
 from hsdump.inputs.conversation import RowError, unsupported
 from hsdump.inputs.records import parse_json
 
-MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+IMAGE_KEYS = ("images", "image", "image_url")
+MEDIA_KEYS = (*IMAGE_KEYS, "audio", "audios", "video", "videos")
 EMPTY: tuple[Any, ...] = (None, "", [])
 _MAX_PYTHON_CHARS = 2**21  # Python's parser takes about 500 bytes for an item of a list
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -60,15 +61,21 @@ class Fields:
         self.left.pop(name, None)
         return self._data.get(chosen, self.found[name])
 
+    def has_column(self, *names: str) -> bool:
+        """Even one that is null."""
+        return any(key.strip().lower() in names for key in self._data)
+
     def rename(self, name: str, new: str) -> None:
         self.left[new] = self.found[new] = self.found.pop(name)
         del self.left[name]
 
     def refuse_media(self, where: str) -> None:
+        """Call it once the images are taken."""
         for key in MEDIA_KEYS:
-            if key in self.found and self.found[key] and self.found[key] is not True:
+            if key in self.left and self.left[key] and self.left[key] is not True:
                 raise unsupported(
-                    f"{where} has {key!r}, and only text can be dumped; remove the row"
+                    f"{where} has {key!r}, but only text and a chat's images can be dumped; "
+                    "remove the row"
                 )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from hsdump.core.errors import UsageError
@@ -11,6 +11,7 @@ from hsdump.inputs.records import Payload
 from hsdump.inputs.table_rows import table_rows
 from hsdump.inputs.text_stream import StreamDamage, read_text
 
+_ARROW_MAGICS = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
 
 
@@ -29,7 +30,7 @@ def file_stamp(path: Path) -> str:
 def file_rows(path: Path, columns: Collection[str]) -> Iterator[Payload]:
     """A table's header is the line that has some of these `columns`."""
     magic = _magic(path)
-    if not magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+    if not magic.startswith(_ARROW_MAGICS):
         if _TABLE_NAME.search(path.name) and not _starts_as_json(read_text(path, magic)):
             return table_rows(read_text(path, magic), str(path), columns)
         return split_rows(read_text(path, magic))
@@ -38,6 +39,17 @@ def file_rows(path: Path, columns: Collection[str]) -> Iterator[Payload]:
     if magic.startswith(b"PAR1"):
         return parquet_rows(path)
     return ipc_rows(path, is_stream=not magic.startswith(b"ARROW1"))
+
+
+def arrow_rows_at(path: Path, rows: Sequence[int]) -> Iterator[Payload] | None:
+    """Some ascending rows, without reading the others. None for a file of text."""
+    if not (magic := _magic(path)).startswith(_ARROW_MAGICS):
+        return None
+    from hsdump.inputs.arrow_rows import ipc_rows_at, parquet_rows_at
+
+    if magic.startswith(b"PAR1"):
+        return parquet_rows_at(path, rows)
+    return ipc_rows_at(path, rows, is_stream=not magic.startswith(b"ARROW1"))
 
 
 def _starts_as_json(chunks: Iterator[str]) -> bool:

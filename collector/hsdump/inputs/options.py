@@ -1,6 +1,6 @@
-from typing import Self
+from typing import Any, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import DirectoryPath, PositiveInt, model_validator
 
 from hsdump.core.options import Names, Options
 
@@ -51,6 +51,21 @@ class InputOptions(Options):
     @property
     def named_columns(self) -> dict[str, str]:
         return {flag: name for flag, name in self.column_flags().items() if name is not None}
+
+
+class ImageOptions(Options):
+    help_group = "Images"
+
+    image_root: DirectoryPath | None = None
+    """A folder in which images' paths may lie, besides their input file's. It is tried first."""
+    fetch_images: bool = False
+    """Download the images that rows give as http or https URLs."""
+
+    def choice(self) -> dict[str, Any]:
+        """What decides which images are found, as a plan records it."""
+        root = self.image_root and ascii(str(self.image_root.resolve()))
+        values = {"image_root": root, "fetch_images": self.fetch_images}
+        return {name: value for name, value in values.items() if value}
 
 
 class RowOptions(Options):

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hsdump.inputs.conversation import RowError
 
 MAX_ROW_CHARS = 32 * 2**20
 MAX_DEPTH = 64
+_BINARY_FIELDS = ("image", "images", "bytes")  # in any other, bytes are text
 
 # JSON text, a row of an Arrow table, or why the row could not be read.
 Payload = str | dict[str, Any] | RowError
@@ -20,6 +22,12 @@ DECODER = json.JSONDecoder(strict=False)
 class Record:
     row: int  # from 0, among the non-blank rows of its source
     payload: Payload
+    place: tuple[Path, int] = Path(), 0  # its file and its row there: a dataset has several files
+
+    @property
+    def size(self) -> int:
+        """Of its text, or of the images that a table's row holds."""
+        return len(self.payload) if isinstance(self.payload, str) else _num_bytes(self.payload)
 
     def load(self) -> dict[str, Any]:
         if isinstance(self.payload, RowError):
@@ -33,6 +41,14 @@ class Record:
         if not isinstance(data, dict):
             raise RowError("bad_json", 'not a JSON object; a row looks like {"messages": [...]}')
         return data
+
+
+def _num_bytes(value: Any) -> int:
+    if isinstance(value, bytes):
+        return len(value)
+    if isinstance(value, list) and value and isinstance(value[0], dict | bytes):
+        return sum(map(_num_bytes, value))
+    return sum(map(_num_bytes, value.values())) if isinstance(value, dict) else 0
 
 
 def too_large() -> RowError:
@@ -67,11 +83,13 @@ def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
     """Drop null fields: Arrow gives every struct the keys of all the others in its column."""
     chars = 0
 
-    def clean(value: Any, depth: int) -> Any:
+    def clean(value: Any, depth: int, name: str = "") -> Any:
         nonlocal chars
         if isinstance(value, str | bytes):
             chars += len(value)
-            return value if isinstance(value, str) else value.decode(errors="surrogateescape")
+            if isinstance(value, str) or name.strip().lower() in _BINARY_FIELDS:
+                return value
+            return value.decode(errors="surrogateescape")
         if not isinstance(value, dict | list):
             return value if isinstance(value, int | float | None) else str(value)
         if depth > MAX_DEPTH:
@@ -81,9 +99,13 @@ def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
             if set(map(type, value)) <= {int, float, bool}:
                 return value
             if not isinstance(value[0], tuple):
-                return [clean(item, depth + 1) for item in value]
+                return [clean(item, depth + 1, name) for item in value]
             value = {str(key): item for key, item in value}  # a map arrives as pairs
-        return {key: clean(item, depth + 1) for key, item in value.items() if item is not None}
+        return {
+            key: clean(item, depth + 1, key)
+            for key, item in value.items()
+            if item is not None or (depth == 1 and key in _BINARY_FIELDS)  # a lost image is a fault
+        }
 
     cleaned = clean(row, 1)
     if chars > MAX_ROW_CHARS:

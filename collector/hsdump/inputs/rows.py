@@ -6,9 +6,19 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
-from hsdump.inputs.conversation import Chat, Parsed, RowError, Text, Tokens, is_answer, unsupported
-from hsdump.inputs.fields import Fields, check_unicode, truth, unpacked
+from hsdump.inputs.conversation import (
+    Chat,
+    ImageSource,
+    Parsed,
+    RowError,
+    Text,
+    Tokens,
+    is_answer,
+    unsupported,
+)
+from hsdump.inputs.fields import IMAGE_KEYS, Fields, check_unicode, truth, unpacked
 from hsdump.inputs.forms.base import ANSWER_COLUMNS, ROW_FORMS, Columns, Turns, ranked_forms
+from hsdump.inputs.image_fields import pair_images, take_images
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.tools import drop_filler, read_tools
 from hsdump.inputs.unused import unused_fields
@@ -42,6 +52,7 @@ def parse_row(
     native: Container[str] = (),
     need_answer: bool = True,
     use_ids: bool = True,
+    takes_images: bool = False,
 ) -> Parsed:
     """Given token ids win over messages, unless `use_ids` is off. Raises RowError.
 
@@ -61,12 +72,18 @@ def parse_row(
             + ", or --text-column"
             * need_answer,
         )
+    listed = None if isinstance(found, Text) else _listed_images(columns, takes_images)
     columns.refuse_media("the row")
     if options.id_column:
         columns.take(options.id_column)
     if isinstance(found, Text):
         return replace(found, unused=_unused(columns, found.text))
-    chat = _chat(found, columns, options)
+    messages = _with_system(found, columns, options)
+    if not takes_images and (listed or any("images" in message for message in messages)):
+        raise unsupported(
+            "the row has an 'image', but this model or command takes only text; remove the row"
+        )
+    chat = _chat(messages, listed, columns, options)
     if need_answer and not any(map(is_answer, chat.messages)):
         others = f", or --response-column name one of {list(chat.unused)}" if chat.unused else ""
         raise RowError(
@@ -77,14 +94,28 @@ def parse_row(
     return chat
 
 
-def _chat(messages: Turns, columns: Columns, options: InputOptions) -> Chat:
+def _listed_images(columns: Columns, takes_images: bool) -> list[ImageSource] | None:
+    """An empty column counts too, since a placeholder beside it has lost its image."""
+    return take_images(columns) or (
+        [] if takes_images and columns.has_column(*IMAGE_KEYS) else None
+    )
+
+
+def _with_system(messages: Turns, columns: Columns, options: InputOptions) -> Turns:
     system = options.system_column, "system", "system_prompt"
     if messages[0]["role"] != "system" and columns.get(*system):
-        messages = columns.reader.said("system", columns.take(*system)) + messages
+        return columns.reader.said("system", columns.take(*system)) + messages
+    return messages
+
+
+def _chat(
+    messages: Turns, listed: list[ImageSource] | None, columns: Columns, options: InputOptions
+) -> Chat:
+    images = tuple(pair_images(messages, listed))
     if tools := read_tools(_given_tools(columns, options)):
         drop_filler(tools, messages)
     settings = _settings(columns)
-    return Chat(messages, tools, settings, unused=_unused(columns, [messages, tools]))
+    return Chat(messages, tools, settings, images, unused=_unused(columns, [messages, tools]))
 
 
 def _given_tools(columns: Columns, options: InputOptions) -> Any:

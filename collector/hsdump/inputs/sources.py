@@ -1,11 +1,11 @@
 """From what `--input-file` names to sources of records."""
 
 import glob
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from hsdump.core.errors import UsageError
@@ -13,7 +13,7 @@ from hsdump.core.terminal import log, printable
 from hsdump.inputs import hub
 from hsdump.inputs.files import file_fingerprint, file_rows
 from hsdump.inputs.options import InputOptions
-from hsdump.inputs.records import Payload, Record
+from hsdump.inputs.records import Record
 from hsdump.inputs.rows import known_columns
 
 _DATA_FILE = re.compile(
@@ -32,7 +32,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 class Source:
     name: str  # as the user would recognise it
     fingerprint: str  # changes when the content may have
-    _rows: Callable[[], Iterator[Payload]]
+    _files: Sequence[Path]
+    _columns: Collection[str]  # by which a table's header is told
     input: int = 0  # which --input-file it came from
 
     @property
@@ -41,13 +42,16 @@ class Source:
         return os.path.abspath(self.name) if os.path.exists(self.name) else self.name
 
     def records(self) -> Iterator[Record]:
-        return (Record(row, payload) for row, payload in enumerate(self._rows()))
+        rows = itertools.count()
+        for file in self._files:
+            for row, payload in enumerate(file_rows(file, self._columns)):
+                yield Record(next(rows), payload, (file, row))
 
 
 def file_source(path: str | Path, options: InputOptions | None = None) -> Source:
     name = os.fsencode(path).decode(errors="backslashreplace")
     fingerprint = os.fsencode(file_fingerprint(Path(path))).decode(errors="backslashreplace")
-    return Source(name, fingerprint, partial(file_rows, Path(path), known_columns(options)))
+    return Source(name, fingerprint, [Path(path)], known_columns(options))
 
 
 def read_records(path: str | Path) -> Iterator[Record]:
@@ -89,8 +93,7 @@ def _expand(name: str, options: InputOptions) -> list[Source]:
 
 def _dataset(name: str, options: InputOptions) -> Source:
     fingerprint, paths = hub.open_dataset(name, options)
-    columns = known_columns(options)
-    return Source(name, fingerprint, lambda: (r for p in paths for r in file_rows(p, columns)))
+    return Source(name, fingerprint, paths, known_columns(options))
 
 
 def _glob(pattern: str, options: InputOptions) -> list[Source]:

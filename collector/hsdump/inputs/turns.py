@@ -6,8 +6,9 @@ from itertools import zip_longest
 from typing import Any
 
 from hsdump.inputs.content import Content, Leftovers
-from hsdump.inputs.conversation import Message, RowError, is_answer, unsupported
+from hsdump.inputs.conversation import IMAGE_MARK, Message, RowError, is_answer, unsupported
 from hsdump.inputs.fields import Fields, check_unicode, unpacked
+from hsdump.inputs.image_fields import add_to_turn, take_images
 from hsdump.inputs.tools import read_calls
 from hsdump.inputs.train_flags import take_flags, take_ranges
 from hsdump.inputs.unused import is_metadata
@@ -88,7 +89,6 @@ class TurnReader:
                 messages.append({"role": _ROLES[name], "content": text})
                 return
         turn = Fields(given)
-        turn.refuse_media(where)
         name = _role_name(turn)
         if name is None:
             messages += self._exchange(turn, where)
@@ -103,6 +103,7 @@ class TurnReader:
             messages += [*results, last | {"role": name} if name in self._native else last]
         else:
             raise _unknown_role(where, f"the role {reprlib.repr(name)}")
+        turn.refuse_media(where)
         self.leftovers.add("turn", turn)
 
     def _exchange(self, turn: Fields, where: str) -> list[Message]:
@@ -137,7 +138,9 @@ class TurnReader:
     def _turn(self, turn: Fields, role: str, where: str) -> list[Message]:
         given = turn.take(None, *_TEXT_KEYS)
         content = Content("" if given is None else given, role, where, self.leftovers)
-        message = {"role": role, "content": content.text}
+        message = {"role": role} | content.as_fields
+        if images := take_images(turn):
+            add_to_turn(message, images)
         for key in ("name", "tool_call_id"):
             if (value := turn.take(key)) not in (None, ""):
                 message[key] = str(value)
@@ -152,11 +155,13 @@ class TurnReader:
             fits = role != "assistant" or not isinstance(value, list | dict)
             if fits and key in self._native and key not in _OWN_KEYS and not is_metadata(key):
                 message[key] = turn.take(key)
-        if given is None and not is_answer(message):
+        if given is None and not images and not is_answer(message):
             strays = [key for key in sorted(turn.left) if turn.left[key] and key not in _OWN_KEYS]
             if strays:
                 raise unsupported(f"{where} has {strays[0]!r} but no 'content'; put its text there")
-        messages = content.results + ([] if content.results and not content.text else [message])
+        messages = content.results + (
+            [] if content.results and not message["content"] else [message]
+        )
         check_unicode(messages, where)
         return messages
 
@@ -164,6 +169,8 @@ class TurnReader:
         extras: Message = {}
         given = turn.take(None, *_REASONING_KEYS) or ""
         chains = [Content(given, "system", where, self.leftovers).text, *content.reasoning]
+        if IMAGE_MARK in chains[0]:
+            raise unsupported(f"{where} has an image in its reasoning; move it to the content")
         if chains := list(dict.fromkeys(chain for chain in chains if chain.strip())):
             extras["reasoning_content"] = "\n".join(chains)
         calls = read_calls(turn.take(None, *_CALL_KEYS), where, self.leftovers.unused)

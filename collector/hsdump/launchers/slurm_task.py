@@ -10,6 +10,7 @@ from hsdump.core.tasks import run_to_end
 from hsdump.core.terminal import log
 from hsdump.dump.audit import audit
 from hsdump.dump.names import LOGS, WORKERS
+from hsdump.dump.plan import Plan
 from hsdump.engines.selection import own_servers
 from hsdump.launchers.base import receive_settings
 from hsdump.launchers.slurm_script import STOPPED_STATUS
@@ -47,7 +48,8 @@ async def _follow(settings: WorkerSettings) -> int:
         _node(settings, int(os.environ["SLURM_PROCID"]) + 1),
         settings.output.output_dir / LOGS,
     )
-    (server,) = own_servers(settings.engines, logs, generates=False, node=node)
+    images = Plan(settings.output.output_dir).images
+    (server,) = own_servers(settings.engines, logs, generates=False, images=images, node=node)
     assert isinstance(server, OtherNodeServer)
     async with server:
         await server.follow()

@@ -7,6 +7,7 @@ from hsdump.core.options import flag
 from hsdump.dump.engine_log import logged_engines
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.plan import Plan
 from hsdump.dump.plan_part import READING, PlannedInput
 from hsdump.dump.settings import DumpSettings
@@ -31,6 +32,7 @@ def changes(
     settings: DumpSettings,
     wanted: PlannedInput,
     tokenizer: str | None,
+    images: ImageSetup | None,
 ) -> Changes:
     found = stored.differences(settings) if stored else []
     parts = [part for part in plan.parts if part.num_conversations]
@@ -38,6 +40,8 @@ def changes(
         found = found or _lines(part.input.token_settings, wanted.token_settings)
     if any(part.tokenizer not in (None, tokenizer) for part in parts):
         found.append("  the model's tokenizer has changed")
+    if plan.images and plan.images.processor != (images and images.processor):
+        found.append("  the model's image processor has changed")
     before = plan.parts[-1].input if plan.parts else wanted
     is_same_input = before.fingerprints == wanted.fingerprints
     choices = _lines(before.columns, wanted.columns) if is_same_input else []

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hsdump.dump import plan_part as layout
+from hsdump.dump.image_places import writing_places
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.plan import Plan, part_folder
 from hsdump.dump.plan_part import Part, PlannedInput, Share
 from hsdump.inputs.ids import Ids, database
@@ -18,8 +20,8 @@ from hsdump.planning.options import MixOptions
 from hsdump.planning.part_files import UNITS_PER_FILE, parquet_writer, write_catalog, write_units
 from hsdump.planning.processes import scanning
 from hsdump.planning.reading import Batch, RowReader
-from hsdump.planning.scanner import Scanned, Scanner
-from hsdump.planning.units import Entry, pack, sort_on_disk
+from hsdump.planning.scanner import Scanned, Scanner, Tokenized
+from hsdump.planning.units import Entry, Ranked, pack, sort_on_disk
 
 
 class OvertakenError(Exception):
@@ -36,6 +38,7 @@ class PartBuilder:
     rows_per_unit: int
     share_prefixes: bool
     num_parts: int  # that the folder had at the start
+    images: ImageSetup | None  # None if the model takes none
 
     def build(self, folder: Path) -> Part:
         first_index, first_unit = self.plan.num_conversations, len(self.plan.units)
@@ -49,17 +52,22 @@ class PartBuilder:
                 self._with_known_rows(scanner, folder, stack), folder, stack
             )
 
-            def new_entries() -> Iterator[Entry]:
+            places = stack.enter_context(writing_places(folder / layout.IMAGES))
+
+            def new_entries() -> Iterator[Ranked]:
                 for batch, results in scans:
                     for scanned in results:
                         columns_seen.update(scanned.columns)
+                        usable = scanned.images if scanned.outcome.token_hash else ()
+                        ranks = [places.add(*image) for image in usable]
                         if new := ledger.add(batch[0], scanned):
-                            ids, mask = _tokens_of(scanned, batch, scanner)
-                            yield Entry(ids, *new, mask)
+                            ids, mask, prompt = _tokens_of(scanned, batch, scanner)
+                            yield ranks[0] if prompt else 0, Entry(ids, *new, mask, prompt)
 
-            entries = sort_on_disk(new_entries(), folder) if self.share_prefixes else new_entries()
+            in_input_order = (entry for _, entry in new_entries())
+            entries = sort_on_disk(new_entries(), folder) if self.share_prefixes else in_input_order
             units = pack(entries, self.rows_per_unit, self.share_prefixes)
-            unit_of = write_units(folder, units, first_index)
+            unit_of = write_units(folder, units, first_index, takes_images=bool(self.images))
             ledger.finish()
         write_catalog(folder, first_index, unit_of + first_unit)
         part = Part(
@@ -78,6 +86,7 @@ class PartBuilder:
             reading=layout.READING,
             id_prefixes=prefixes,
             shares=shares,
+            images=self.images if places.is_used else None,
         )
         (folder / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
         return part
@@ -130,7 +139,7 @@ class PartBuilder:
             yield from zip(*table.drop_null().to_pydict().values(), strict=True)
 
 
-def _tokens_of(scanned: Scanned, batch: Batch, scanner: Scanner) -> tuple[bytes, bytes]:
+def _tokens_of(scanned: Scanned, batch: Batch, scanner: Scanner) -> Tokenized:
     """A known row has no tokens, but one more copy of it may be a new conversation."""
     if scanned.tokens:
         return scanned.tokens

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from hsdump.dump import plan_part as layout
 from hsdump.dump.plan import read_ledger
-from hsdump.planning.units import PackedUnit
+from hsdump.planning.units import Entry, PackedUnit
 
 UNITS_PER_FILE = 256
 
@@ -40,19 +40,19 @@ def table_of(rows: list[tuple], schema: pa.Schema) -> pa.Table:
     return pa.table(dict(zip(schema.names, columns, strict=True)), schema)
 
 
-def write_units(folder: Path, units: Iterable[PackedUnit], first_index: int) -> np.ndarray:
+def write_units(
+    folder: Path, units: Iterable[PackedUnit], first_index: int, *, takes_images: bool
+) -> np.ndarray:
     """Write the token files and the units table. Return the unit of each new conversation."""
     sizes: list[tuple] = []
+    schema = layout.IMAGE_TOKENS_SCHEMA if takes_images else layout.TOKENS_SCHEMA
     indexes = array("q")
     files = itertools.groupby(enumerate(units), lambda each: each[0] // UNITS_PER_FILE)
     for number, group in files:
-        with parquet_writer(folder / layout.tokens_file(number), layout.TOKENS_SCHEMA) as writer:
+        with parquet_writer(folder / layout.tokens_file(number), schema) as writer:
             for _, unit in group:
-                rows = [
-                    (index, name, np.frombuffer(ids, ">i4").astype("<i4").tobytes(), mask)
-                    for ids, index, name, mask in unit.entries
-                ]
-                writer.write_table(table_of(rows, layout.TOKENS_SCHEMA))
+                rows = [_tokens_row(entry)[: len(schema)] for entry in unit.entries]
+                writer.write_table(table_of(rows, schema))
                 masks = b"".join(entry.mask for entry in unit.entries)
                 trained = len(masks) - masks.count(0)
                 sizes.append((len(rows), len(masks), trained, unit.num_stored_rows))
@@ -63,6 +63,14 @@ def write_units(folder: Path, units: Iterable[PackedUnit], first_index: int) -> 
     counts = np.array([size[0] for size in sizes], int)
     unit_of[np.asarray(indexes)] = np.arange(len(sizes), dtype=np.int32).repeat(counts)
     return unit_of
+
+
+def _tokens_row(entry: Entry) -> tuple:
+    ids, index, name, mask, prompt = entry
+    row = index, name, np.frombuffer(ids, ">i4").astype("<i4").tobytes(), mask
+    if not prompt:
+        return *row, None, None
+    return *row, prompt.token_ids.astype("<i4").tobytes(), list(map(vars, prompt.images))
 
 
 def write_catalog(folder: Path, first_index: int, unit_of: np.ndarray) -> None:

@@ -25,7 +25,8 @@ from hsdump.files.commit import remove_dead_temps
 from hsdump.files.probe import probe_file_system
 from hsdump.formats.base import FORMATS
 from hsdump.inputs.column_use import report_unused
-from hsdump.inputs.options import InputOptions, RowOptions
+from hsdump.inputs.image_loader import ImageLoader
+from hsdump.inputs.options import ImageOptions, InputOptions, RowOptions
 from hsdump.inputs.sources import Source, find_sources
 from hsdump.planning.changes import changes, forget_plan, mix_changes
 from hsdump.planning.older_plans import as_when_planned, warn_of_other_reading
@@ -34,6 +35,8 @@ from hsdump.planning.part_builder import OvertakenError, PartBuilder
 from hsdump.planning.scanner import Scanner
 from hsdump.states.layout import StateSpec
 from hsdump.tokens.encoder import Encoder
+from hsdump.tokens.image_encoder import ImageEncoder
+from hsdump.tokens.image_processor import image_setup
 from hsdump.tokens.options import TokenOptions
 
 _TOKEN_SETTINGS = {
@@ -45,7 +48,8 @@ _TOKEN_SETTINGS = {
     "max_seq_len",
     "on_too_long",
 }
-_SWITCHES = {"per_turn", "ids_per_source"}  # recorded only if on, as earlier plans lack them
+# Recorded only if they are set, as earlier plans lack them.
+_SWITCHES = {"per_turn", "ids_per_source", "mm_processor_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class PlanSettings:
     model: ModelOptions
     lora: LoraOptions
     inputs: InputOptions
+    images: ImageOptions
     rows: RowOptions
     mix: MixOptions
     tokens: TokenOptions
@@ -117,9 +122,11 @@ def _extend(
         limit=asked.rows.limit,
         mix=asked.mix.choice(),
         dismissed=sorted(asked.rows.dismiss),
+        images=asked.images.choice(),
     )
-    scanner = Scanner(asked.inputs, encoder, facts)
-    changed = changes(plan, stored, settings, wanted, encoder.tokenizer_hash)
+    scanner = Scanner(asked.inputs, encoder, facts, ImageLoader(asked.images))
+    images = image_setup(asked.model, asked.tokens, facts)
+    changed = changes(plan, stored, settings, wanted, encoder.tokenizer_hash, images)
     if may_start_anew and changed.lines and not _is_bound(root):
         log("\n".join([f"Nothing is dumped in {root} yet, so it is planned anew:", *changed.lines]))
         earlier, plan = plan, Plan(root, num_parts=0)
@@ -144,6 +151,7 @@ def _extend(
         rows_per_unit=max(asked.storage.shard_size // settings.spec.row_bytes, 1),
         share_prefixes=can_share and not asked.storage.no_shared_prefixes,
         num_parts=len((earlier or plan).parts),
+        images=images,
     )
     remove_dead_temps(root)
     probe_file_system(root)
@@ -222,9 +230,10 @@ def _encoder(asked: PlanSettings, facts: ModelFacts, date: datetime.date) -> Enc
     tokens, limit = asked.tokens, asked.tokens.max_seq_len
     if tokens.on_too_long == "truncate":
         limit = facts.longest(limit)
-    return Encoder(
-        asked.model, tokens.model_copy(update={"template_date": date, "max_seq_len": limit})
-    )
+    tokens = tokens.model_copy(update={"template_date": date, "max_seq_len": limit})
+    if facts.image_token is None:
+        return Encoder(asked.model, tokens)
+    return ImageEncoder(asked.model, tokens, facts.image_token)
 
 
 def _settings(
@@ -249,5 +258,6 @@ def _settings(
         max_seq_len=tokens.max_seq_len,
         on_too_long=tokens.on_too_long,
         per_turn=tokens.per_turn,
+        mm_processor_kwargs=tokens.mm_processor_kwargs,
         ids_per_source=asked.mix.ids_per_source,
     )

@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -20,6 +21,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from hsdump.core.errors import HsdumpError
+from hsdump.core.parallel import num_cores
 from hsdump.planning.reading import Batch
 
 T = TypeVar("T")
@@ -28,12 +30,6 @@ BATCHES_WITHOUT_POOL = 4
 _BATCHES_PER_WORKER = 3
 _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGUSR1}
 _scanner: Callable[[Batch], Any]  # in a worker
-
-
-def num_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def scanning(
@@ -102,6 +98,10 @@ def _start_worker(scanner: Callable[[Batch], Any], parent: int) -> None:
     global _scanner
     _scanner = scanner
     gc.freeze()  # a collection would copy every inherited page that it visits
+    # Image processors run on torch, whose threads do not survive a fork.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for number in _PARENTS_SIGNALS:

@@ -63,7 +63,7 @@ def _batched(name: str, records: Iterable[Record]) -> Iterator[list[Record]]:
     try:
         for record in records:
             batch.append(record)
-            chars += len(record.payload) if isinstance(record.payload, str) else 0
+            chars += record.size
             if len(batch) >= BATCH_ROWS or chars >= _BATCH_CHARS:
                 yield batch
                 batch, chars = [], 0

@@ -2,33 +2,43 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import xxhash
 
 from hsdump.core.errors import UsageError
 from hsdump.core.model_facts import ModelFacts
+from hsdump.dump.image_places import ImagePlace
 from hsdump.inputs.column_use import columns_found
 from hsdump.inputs.conversation import (
     Chat,
+    ImageSource,
     Parsed,
     RowError,
     Text,
+    bad_image,
     trained_turns,
     unsupported,
 )
 from hsdump.inputs.ids import content_hash, content_id
+from hsdump.inputs.image_loader import ImageLoader
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.records import MAX_ROW_CHARS, Record
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.planning.known_rows import KnownRows, Outcome
 from hsdump.planning.reading import BATCH_ROWS, Batch
+from hsdump.states.conversation import token_hash
+from hsdump.states.images import ImagePrompt
 from hsdump.tokens.encoder import Encoded, Encoder
 
 _MOST_TURN_CHARS = 8 * MAX_ROW_CHARS  # in all the conversations that --per-turn makes of a row
 _CHARS_PER_TURN = 64  # what a turn's own frame is counted as
+
+
+Tokenized = tuple[bytes, bytes, ImagePrompt | None]  # big-endian ids, the mask, and any images
 
 
 @dataclass(slots=True)
@@ -41,7 +51,8 @@ class Scanned:
     row_hash: bytes | None = None  # of the id and the parsed conversation; None if it has none
     content_id: str | None = None  # for a conversation that has no id of its own
     outcome: Outcome = field(default_factory=Outcome)
-    tokens: tuple[bytes, bytes] | None = None  # big-endian ids and the mask; None if it was known
+    tokens: Tokenized | None = None  # None if it was known
+    images: Sequence[tuple[str, ImagePlace]] = ()  # their hashes and places
     columns: Sequence[str] = ()  # the column flags that it has a value for
 
 
@@ -50,6 +61,7 @@ class Scanner:
     options: InputOptions
     encoder: Encoder
     facts: ModelFacts
+    image_loader: ImageLoader
     id_prefixes: Sequence[str] = ()  # by source
     known: KnownRows | None = None
     rechecks: bool = False  # tokenize one known chat a batch again, to notice another tokenizer
@@ -91,11 +103,23 @@ class Scanner:
         """The same for a row in any file and at any position. Raises RowError if it is invalid."""
         data = record.load()
         try:
-            return _row_hash(row_id(data, self.options), parse_row(data, self.options))
+            return _row_hash(row_id(data, self.options), self._parse(data))
         except RowError as error:
             if error.status == "invalid":
                 raise
             return content_hash(data)
+
+    def _parse(self, data: dict[str, Any], native: Container[str] = ()) -> Parsed:
+        return parse_row(data, self.options, native=native, takes_images=self.facts.takes_images)
+
+    def _load_images(self, chat: Chat, record: Record, scanned: Scanned) -> Chat:
+        file, row = record.place
+        chat, name = self.image_loader.load(chat, file), str(file.absolute())
+        scanned.images = [
+            (image.hash, ImagePlace(name, row, number, image.path, self._named_columns))
+            for number, image in enumerate(chat.images)
+        ]
+        return chat
 
     def _conversations(
         self, source: int, record: Record
@@ -107,7 +131,9 @@ class Scanner:
             whole.id = whole.name = row_id(data, self.options)
             if self.id_prefixes and whole.id is not None:
                 whole.name = f"{self.id_prefixes[source]}:{whole.id}"
-            parsed = parse_row(data, self.options, native=self.encoder.native_names)
+            parsed = self._parse(data, self.encoder.native_names)
+            if isinstance(parsed, Chat) and parsed.image_sources:
+                parsed = self._load_images(parsed, record, whole)
             turns = self._turns(parsed) if self.encoder.options.per_turn else {}
         except RowError as error:
             whole.outcome = _refused(error)
@@ -140,10 +166,7 @@ class Scanner:
                 f"--per-turn makes over {_MOST_TURN_CHARS:,} characters of it; split the row",
             )
         numbers = list(itertools.accumulate(m["role"] == "assistant" for m in messages))
-        return {
-            f":t{numbers[turn] - 1}": replace(parsed, messages=messages[: turn + 1])
-            for turn in turns
-        }
+        return {f":t{numbers[turn] - 1}": parsed.up_to(turn) for turn in turns}
 
     def _encode(self, unknown: list[tuple[Scanned, Parsed]]) -> None:
         encodings = self.encoder.encode([conversation for _, conversation in unknown])
@@ -153,9 +176,9 @@ class Scanner:
                 result.outcome = _refused(checked)
                 continue
             ids, mask = checked.input_ids.astype(">i4").tobytes(), checked.loss_mask.tobytes()
-            result.tokens = ids, mask
+            result.tokens = ids, mask, (prompt := checked.image_prompt)
             result.outcome = Outcome(
-                token_hash=xxhash.xxh3_128_digest(ids + mask),
+                token_hash=token_hash(ids, mask, prompt.images if prompt else ()),
                 num_tokens=len(mask),
                 num_trained=len(mask) - mask.count(0),
                 notes=",".join(dict.fromkeys(checked.notes)) or None,
@@ -179,6 +202,11 @@ class Scanner:
             return unsupported(
                 f"token id {highest} is outside the model's vocabulary of {facts.vocab_size}; "
                 "tokenize with this model's tokenizer"
+            )
+        if facts.takes_images and not encoded.image_prompt and facts.image_token in ids:
+            return bad_image(
+                "it has the model's image token and no image; give the row as turns, with an "
+                "image for each placeholder"
             )
         if facts.max_positions and len(ids) > facts.max_positions:
             return RowError(
@@ -206,11 +234,18 @@ def _has_tools(conversation: Parsed) -> bool:
     )
 
 
+def _as_bytes(source: ImageSource) -> bytes:
+    """A draw goes by what a row says of its images, and opens none."""
+    return source if isinstance(source, bytes) else source.encode(errors="surrogatepass")
+
+
 def _row_hash(own_id: str | None, conversation: Parsed, *, any_order: bool = False) -> bytes:
     """Ignores how the row was saved, except the order of tools' keys, which templates print."""
     if isinstance(conversation, Chat):
         content: list[object] = [own_id, conversation.messages, conversation.tools]
         content += [conversation.settings] if conversation.settings else []
+        content += [image.hash for image in conversation.images]
+        content += map(xxhash.xxh3_128_hexdigest, map(_as_bytes, conversation.image_sources))
         sort_keys = any_order or not _has_tools(conversation)
         return content_hash(content, sort_keys=sort_keys)
     if isinstance(conversation, Text):

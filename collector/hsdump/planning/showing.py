@@ -76,15 +76,21 @@ def decode_runs(conversation: Conversation, model: ModelOptions) -> list[Run]:
         return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     ids, mask = conversation.input_ids.tolist(), conversation.loss_mask
-    edges = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)]
+    images = {image.start: image for image in conversation.images}
+    ends = (image.tokens.stop for image in conversation.images)
+    edges = sorted({0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), *images, *ends, len(ids)})
     runs = []
     for start, end in itertools.pairwise(edges):
+        if image := images.get(start):
+            runs.append((f"[image {image.hash[:8]}: {image.count:,} tokens]", False))
+            continue
         # Decoded alone, a run would lose its first space with SentencePiece.
         context = ids[max(start - _CONTEXT_TOKENS, 0) : start]
         before, both = decode(context), decode(context + ids[start:end])
         text = both[len(before) :] if both.startswith(before) else decode(ids[start:end])
         runs.append((text, bool(mask[start])))
-    return runs
+    by_mask = itertools.groupby(runs, key=lambda run: run[1])
+    return [("".join(text for text, _ in same), trained) for trained, same in by_mask]
 
 
 def render(placed: Placed, runs: list[Run]) -> str:

@@ -1,10 +1,12 @@
 """From new conversations to units: sorted by tokens on disk, then cut to size.
 
 Sorting makes neighbours of conversations with a common prefix. A unit ends, within its last 30%,
-where that prefix is shortest, because the next unit stores it again.
+where that prefix is shortest, because the next unit stores it again. Conversations with images are
+sorted by their first image, so that a unit's images lie together in the input.
 """
 
 import heapq
+import itertools
 import os
 import pickle
 import tempfile
@@ -15,7 +17,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from hsdump.states.conversation import common_prefix
+from hsdump.states.conversation import Conversation, common_prefix, sharing_keys
+from hsdump.states.images import ImagePrompt
 
 MAX_CONVERSATIONS = 4096
 MAX_TOKENS = 2**25  # whoever dumps a unit holds its tokens in memory
@@ -30,11 +33,23 @@ class Entry(NamedTuple):
     planned_index: int
     id: str
     mask: bytes
+    image_prompt: ImagePrompt | None = None
+
+    @classmethod
+    def of(cls, each: Conversation) -> "Entry":
+        ids, mask = each.input_ids.astype(">i4").tobytes(), each.loss_mask.tobytes()
+        return cls(ids, each.index, each.id, mask, each.image_prompt)
+
+    @property
+    def keys(self) -> np.ndarray:
+        ids = np.frombuffer(self.ids, ">i4")
+        return sharing_keys(ids, self.image_prompt.images) if self.image_prompt else ids
 
     @property
     def size(self) -> int:
         """In memory, with Python's overhead."""
-        return 5 * len(self.mask) + len(self.id) + 250
+        images = self.image_prompt.images if self.image_prompt else ()
+        return (9 if images else 5) * len(self.mask) + len(self.id) + 250 * (1 + len(images))
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,10 @@ class PackedUnit:
     num_stored_rows: int
 
 
-def sort_on_disk(entries: Iterable[Entry], folder: Path) -> Iterator[Entry]:
+Ranked = tuple[int, Entry]  # after its first image's rank in the input, or 0 without one
+
+
+def sort_on_disk(entries: Iterable[Ranked], folder: Path) -> Iterator[Entry]:
     """A merge sort that holds one run, and then one small chunk of each run."""
     with tempfile.TemporaryFile(dir=folder) as file:
         runs = []
@@ -51,40 +69,53 @@ def sort_on_disk(entries: Iterable[Entry], folder: Path) -> Iterator[Entry]:
             run.sort()
             start = file.seek(0, os.SEEK_END)
             for chunk in _groups(run, _CHUNK_BYTES):
-                pickle.dump([tuple(entry) for entry in chunk], file)
+                pickle.dump([(rank, *entry) for rank, entry in chunk], file)
             runs.append(_read_run(file, start, file.tell()))
             run.clear()
-        yield from heapq.merge(*runs)
+        yield from (Entry._make(values[1:]) for values in heapq.merge(*runs))
 
 
-def _groups(entries: Iterable[Entry], most_bytes: int) -> Iterator[list[Entry]]:
+def _groups(entries: Iterable[Ranked], most_bytes: int) -> Iterator[list[Ranked]]:
     group, size = [], 0
     for entry in entries:
         group.append(entry)
-        if (size := size + entry.size) >= most_bytes:
+        if (size := size + entry[1].size) >= most_bytes:
             yield group
             group, size = [], 0
     if group:
         yield group
 
 
-def _read_run(file: IO[bytes], offset: int, end: int) -> Iterator[Entry]:
+def _read_run(file: IO[bytes], offset: int, end: int) -> Iterator[tuple]:
     while offset < end:
         file.seek(offset)
         chunk = pickle.load(file)
         offset = file.tell()
-        yield from map(Entry._make, chunk)
+        yield from chunk
 
 
 def pack(entries: Iterable[Entry], most_rows: int, share: bool) -> Iterator[PackedUnit]:
     """Keep the order. With `share`, count rows as `assign_rows` does."""
+    for unit in _cut_units(entries, most_rows, share):
+        has_images = share and any(entry.image_prompt for entry in unit.entries)
+        yield _in_key_order(unit.entries) if has_images else unit
+
+
+def _in_key_order(entries: list[Entry]) -> PackedUnit:
+    """Whatever prefix vLLM finds in its cache must be a neighbour's, or it would have no rows."""
+    entries = sorted(entries, key=lambda entry: entry.keys.astype(">i8").tobytes())
+    shared = itertools.starmap(common_prefix, itertools.pairwise(each.keys for each in entries))
+    return PackedUnit(entries, sum(len(each.mask) for each in entries) - sum(shared))
+
+
+def _cut_units(entries: Iterable[Entry], most_rows: int, share: bool) -> Iterator[PackedUnit]:
     unit = _OpenUnit(most_rows)
     previous = np.empty(0, np.int32)
     for entry in entries:
         shared = 0
         if share:
-            ids = np.frombuffer(entry.ids, np.int32)  # the byte order does not matter for equality
-            shared, previous = common_prefix(previous, ids), ids
+            keys = entry.keys
+            shared, previous = common_prefix(previous, keys), keys
         unit.add(entry, shared)
         while unit.overflows:
             yield unit.cut(unit.best_end())

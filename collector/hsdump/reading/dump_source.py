@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,12 @@ import torch
 
 from hsdump.core.elements import ELEMENTS
 from hsdump.core.errors import DamagedError, HsdumpError
+from hsdump.dump.plan import Plan
 from hsdump.dump.plan_sources import source_names
 from hsdump.dump.view import Member, members_of
 from hsdump.formats.base import Place
+from hsdump.images.planned import PlannedImages
+from hsdump.inputs.conversation import RowError
 from hsdump.reading.feed_client import FeedClient
 from hsdump.reading.feed_match import FeedMatch
 from hsdump.reading.states import StateReader
@@ -73,6 +76,10 @@ class DumpSource:
         part, index = self._find(position)
         return int(part.units[index])
 
+    def planned(self, position: int) -> tuple[Plan, Conversation]:
+        part, index = self._find(position)
+        return part.plan, part.planned(index)
+
     def conversations(self) -> Iterator[tuple[int, Conversation]]:
         """Each item's position and tokens, in the order in which the plans hold them."""
         for part, start in zip(self._parts, self._starts.tolist(), strict=False):
@@ -131,21 +138,29 @@ class _Part:
             return self._fetch(self._feed, index)
         return self._load(index), self._reader.dump.settings.layers
 
+    def planned(self, index: int) -> Conversation:
+        return self.plan.read_conversation(int(self.units[index]), index)
+
     def _load(self, index: int) -> Stored | Encoded:
         unit, name = int(self.units[index]), self.ids[index].as_py()
         if not self._reader.dump.format.holds_masks:
-            return self._reader.read_planned(unit, self.plan.read_conversation(unit, index))
+            return self._reader.read_planned(unit, self.planned(index))
         stored = self._reader.read(Place(unit, index, name))
-        if not has_tokens(stored.input_ids, stored.loss_mask, self._hashes[index].tobytes()):
+        images = self.planned(index).images if self.plan.images else ()
+        if not has_tokens(
+            stored.input_ids, stored.loss_mask, images, self._hashes[index].tobytes()
+        ):
             raise DamagedError(
                 f"{stored.path} differs from the plan in the ids or mask of {name!r}"
             )
         return stored
 
     def _fetch(self, feed: FeedClient, index: int) -> tuple[Stored, tuple[int, ...]]:
-        planned = self.plan.read_conversation(int(self.units[index]), index)
+        planned = self.planned(index)
         try:
-            stored, layers = feed.states(planned.input_ids)
+            stored, layers = feed.states(planned, partial(PlannedImages, self.plan))
+        except RowError as error:
+            raise HsdumpError(f"conversation {planned.id!r}: {error.detail}") from None
         except HsdumpError as error:
             raise type(error)(f"conversation {planned.id!r}: {error}") from None
         # In the type of the items from the disk, which may share its batch.

@@ -21,13 +21,17 @@ from hsdump.core.terminal import log
 from hsdump.files.mapping import fresh_tensor
 from hsdump.reading.feed_protocol import (
     IDENTITY_HEADER,
+    IMAGE_REQUEST_TYPE,
     INFO_ROUTE,
     KEY_VARIABLE,
     STATES_ROUTE,
     TOKEN_TYPE,
     FeedInfo,
+    ImageRequest,
     key_from_environment,
 )
+from hsdump.states.conversation import Conversation
+from hsdump.states.images import GatherImages
 from hsdump.states.stored import Stored
 
 T = TypeVar("T")
@@ -61,9 +65,9 @@ class FeedClient:
         self._base, self.name = self._base.removesuffix("/v1"), f"the feed at {parts.netloc}"
         self._patiently(self._read_info, min(timeout, FIRST_CONTACT_SECONDS))
 
-    def states(self, input_ids: np.ndarray) -> tuple[Stored, tuple[int, ...]]:
+    def states(self, wanted: Conversation, gather: GatherImages) -> tuple[Stored, tuple[int, ...]]:
         """With the layers that they hold."""
-        return self._patiently(partial(self._read_states, input_ids), self._timeout)
+        return self._patiently(partial(self._read_states, wanted, gather), self._timeout)
 
     def _read_info(self) -> None:
         with self._request("GET", INFO_ROUTE, None, {}) as reply:
@@ -74,10 +78,19 @@ class FeedClient:
         self._check(info, self.name)
         self.info = info
 
-    def _read_states(self, input_ids: np.ndarray) -> tuple[Stored, tuple[int, ...]]:
-        info, body = self.info, input_ids.astype(TOKEN_TYPE).tobytes()
+    def _read_states(
+        self, wanted: Conversation, gather: GatherImages
+    ) -> tuple[Stored, tuple[int, ...]]:
+        info, input_ids = self.info, wanted.input_ids
+        body, headers = input_ids.astype(TOKEN_TYPE).tobytes(), {IDENTITY_HEADER: info.identity}
+        if prompt := wanted.image_prompt:
+            request = ImageRequest(input_ids=input_ids, prompt=prompt)
+            if info.needs_pixels:
+                read = gather(prompt.images)
+                request.files = {i.hash: np.frombuffer(read(i), np.uint8) for i in prompt.images}
+            body, headers["Content-Type"] = request.model_dump_json().encode(), IMAGE_REQUEST_TYPE
         sizes = [len(input_ids) * tensor.part.row_bytes for tensor in info.layout.tensors]
-        with self._request("POST", STATES_ROUTE, body, {IDENTITY_HEADER: info.identity}) as reply:
+        with self._request("POST", STATES_ROUTE, body, headers) as reply:
             if reply.length != sum(sizes):
                 raise HsdumpError(f"{self.name} sends {reply.length} bytes, not {sum(sizes)}")
             tensors = [fresh_tensor([size], torch.uint8) for size in sizes]

@@ -15,9 +15,11 @@ class FeedMatch:
     layers: tuple[int, ...]  # that are read, which may be fewer than the dumps have
 
     def __call__(self, info: FeedInfo, name: str) -> None:
-        theirs = Maker(name, info.settings, info.engine, info.tokenizer)
+        theirs = Maker(name, info.settings, info.engine, info.tokenizer, info.images)
         for dump in self.dumps:
             ours = Maker.of(dump)
+            if ours.images and not theirs.images:
+                raise UsageError(f"{dump.root} has images: start {name} with --images")
             if info.settings.layers == self.layers:
                 ours.facts[LAYERS] = theirs.facts[LAYERS]
             if lines := list(ours.differences(theirs)):

@@ -11,9 +11,12 @@ import xxhash
 from pydantic import BaseModel
 
 from hsdump.core.elements import ELEMENTS
+from hsdump.core.wire import Int32Array, Uint8Array
 from hsdump.dump.engine_record import EngineRecord
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.settings import DumpSettings
 from hsdump.formats.base import FORMATS
+from hsdump.states.images import ImagePrompt
 from hsdump.states.layout import POST, PRE, Layout
 from hsdump.states.stored import Stored
 
@@ -21,10 +24,19 @@ INFO_ROUTE, STATES_ROUTE = "/v1/feed", "/v1/states"
 IDENTITY_HEADER = "X-Feed-Identity"  # the `identity` that the client has checked
 KEY_VARIABLE = "HSDUMP_FEED_KEY"
 TOKEN_TYPE = np.dtype("<i4")
+IMAGE_REQUEST_TYPE = "application/vnd.hsdump.images+json"
 
 
 def key_from_environment() -> str:
     return os.getenv(KEY_VARIABLE, "").strip()
+
+
+class ImageRequest(BaseModel):
+    """The body for a conversation with images."""
+
+    input_ids: Int32Array
+    prompt: ImagePrompt
+    files: dict[str, Uint8Array] = {}  # by hash
 
 
 class FeedInfo(BaseModel):
@@ -33,6 +45,8 @@ class FeedInfo(BaseModel):
     settings: DumpSettings
     engine: EngineRecord
     tokenizer: str | None  # its hash
+    images: ImageSetup | None = None  # None if it takes none
+    needs_pixels: bool = False  # a dump's feed finds states by the images' hashes
 
     @cached_property
     def identity(self) -> str:

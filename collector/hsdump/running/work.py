@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump, Failure
 from hsdump.dump.plan import plan_identity
 from hsdump.dump.space import tokens_by_unit
+from hsdump.images.planned import PlannedImages
 from hsdump.states.conversation import Conversation
 
 
@@ -71,7 +72,8 @@ class DumpUnit(Work):
             if order := Order.for_pass(
                 format, unit, len(passes), batch, engine.norm, share, recipe
             ):
-                return order
+                gather = partial(PlannedImages, self._backlog.plan)
+                return order.model_copy(update={"gather_images": gather})
             listed = format.indexes_in(passes)  # a lost file that is written again needs no pass
             if unlisted := [c for c in batch if c.index not in listed]:
                 format.finish_pass(unit, len(passes), unlisted)

@@ -10,6 +10,7 @@ from hsdump.core.errors import UsageError
 from hsdump.dump.engine_log import admit_engine
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.folder import Dump
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.names import LOGS
 from hsdump.dump.options import OutputOptions
 from hsdump.dump.ownership import has_states, require_vouched
@@ -55,12 +56,14 @@ class Worker:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    async def open_servers(self, *, generates: bool = False) -> list[Server]:
+    async def open_servers(
+        self, *, generates: bool = False, images: ImageSetup | None = None
+    ) -> list[Server]:
         """vLLM servers, not yet started, which `dump` then uses too."""
         engines, logs = self._settings.engines, self._settings.output.output_dir / LOGS
         opening = open_servers(
             engines.servers,
-            lambda: own_servers(engines, logs, generates=generates, node=self._node),
+            lambda: own_servers(engines, logs, generates=generates, images=images, node=self._node),
         )
         self._servers = await self._stack.enter_async_context(opening)
         return self._servers
@@ -81,9 +84,10 @@ class Worker:
             record.claim(dump.root)
 
     async def _engines(self, dump: Dump) -> list[Engine]:
+        images = dump.plan().images
         if not self._servers and uses_vllm(self._settings.engines):
-            await self.open_servers()
-        return make_engines(self._settings.engines, dump.settings, self._servers)
+            await self.open_servers(images=images)
+        return make_engines(self._settings.engines, dump.settings, images, self._servers)
 
     async def _open_driver(self, backlog: Backlog, progress: DumpProgress) -> Driver:
         root = backlog.dump.root

@@ -6,6 +6,7 @@ import numpy as np
 
 from hsdump.selecting.chance import scramble
 from hsdump.selecting.pool import Pool
+from hsdump.states.conversation import Conversation
 
 Pairs = tuple[np.ndarray, np.ndarray]  # of positions in a pool
 
@@ -21,22 +22,22 @@ def prefix_pairs(pool: Pool) -> Pairs:
 
     wholes, shortest = np.zeros(len(pool), np.uint64), np.zeros(len(pool), np.int64)
     ends_one = np.zeros(pool.members[0].dump.settings.vocab_size, bool)
-    for position, tokens in _tokens(pool):
-        wholes[position], ends_one[tokens[-1]] = hashes(tokens)[-1], True
+    for position, each in _conversations(pool):
+        wholes[position], ends_one[each.input_ids[-1]] = hashes(each.keys)[-1], True
     known, owners = np.unique(wholes, return_index=True)
-    for position, tokens in _tokens(pool):
-        prefixes = hashes(tokens)[ends_one[tokens]]
+    for position, each in _conversations(pool):
+        prefixes = hashes(each.keys)[ends_one[each.input_ids]]
         at = np.searchsorted(known, prefixes).clip(max=len(known) - 1)
         # It finds itself at least, and the shortest that it finds begins all the others.
         shortest[position] = owners[at[known[at] == prefixes][0]]
     return np.arange(len(pool)), shortest
 
 
-def _tokens(pool: Pool) -> Iterator[tuple[int, np.ndarray]]:
+def _conversations(pool: Pool) -> Iterator[tuple[int, Conversation]]:
     """With each conversation's position, in the order of the units."""
     start = 0
     for member, plan in pool.chosen():
         positions = start + member.mask_in(plan).cumsum() - 1
         for conversations in member.read_units(plan, "Comparing"):
-            yield from ((int(positions[each.index]), each.input_ids) for each in conversations)
+            yield from ((int(positions[each.index]), each) for each in conversations)
         start = int(positions[-1]) + 1

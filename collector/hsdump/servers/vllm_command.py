@@ -27,6 +27,12 @@ def _distribution_version() -> str | None:
         return None
 
 
+def vllm_release() -> tuple[int, ...] | None:
+    """None for a renamed build, and for one from source, which calls itself 0.1."""
+    release = tuple(map(int, re.findall(r"\d+", _distribution_version() or "")[:2]))
+    return release if release >= (0, 2) else None
+
+
 def cpu_build() -> bool:
     version = _distribution_version()
     return version is None or "cpu" in version
@@ -59,7 +65,7 @@ def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
     # `vllm serve` needs a distribution of that very name, which renamed builds lack.
     if _distribution_version():
         entry = ["vllm.entrypoints.cli.main", "serve", model.model]
-    elif flag_value(args, "--headless") is not None:
+    elif any(flag_value(args, name) is not None for name in ("--headless", "--api-server-count")):
         entry = ["hsdump_vllm.serve", model.model]
     else:
         entry = ["vllm.entrypoints.openai.api_server", "--model", model.model]
@@ -69,9 +75,13 @@ def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
         command += ["--revision", model.revision]
     if model.trust_remote_code:
         command += ["--trust-remote-code"]
-    if cpu_build() and flag_value(args, "--no-enforce-eager") is None:
+    if _runs_eagerly(args):
         command += ["--enforce-eager"]  # compiling takes minutes there
     return [*command, *without_flag(args, "--model")]
+
+
+def _runs_eagerly(args: Sequence[str]) -> bool:
+    return cpu_build() and flag_value(args, "--no-enforce-eager") is None
 
 
 def serve_environment(args: Sequence[str]) -> dict[str, str]:
@@ -86,6 +96,8 @@ def serve_environment(args: Sequence[str]) -> dict[str, str]:
         defaults["VLLM_HOST_IP"] = "127.0.0.1"
     if cpu_build() and flag_value(args, "--kv-cache-memory-bytes") is None:
         defaults["VLLM_CPU_KVCACHE_SPACE"] = "1"  # GiB; else it claims nearly all memory
+    if _runs_eagerly(args):  # its sampler would still be compiled, in the middle of the proofs
+        defaults["TORCH_COMPILE_DISABLE"] = "1"
     return defaults | dict(os.environ)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 
 from hsdump.core.wire import Int32Array, Uint8Array
+from hsdump.states.images import Image, ImagePrompt
 
 Ranges = list[tuple[int, int]]  # (first row, number of rows), in token order
 
@@ -17,19 +18,45 @@ class Conversation:
     id: str
     input_ids: Int32Array
     loss_mask: Uint8Array
+    image_prompt: ImagePrompt | None = None
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
     def tail(self, start: int) -> "Conversation":
-        return Conversation(self.index, self.id, self.input_ids[start:], self.loss_mask[start:])
+        """A true tail knows nothing of images, and so must share rows with no other."""
+        ids, mask = self.input_ids[start:], self.loss_mask[start:]
+        return Conversation(self.index, self.id, ids, mask) if start else self
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return self.image_prompt.images if self.image_prompt else ()
+
+    @property
+    def keys(self) -> np.ndarray:
+        return sharing_keys(self.input_ids, self.images)
 
     @property
     def token_hash(self) -> bytes:
-        """As the plan's ledger has it."""
-        return xxhash.xxh3_128_digest(
-            self.input_ids.astype(">i4").tobytes() + self.loss_mask.tobytes()
+        return token_hash(
+            self.input_ids.astype(">i4").tobytes(), self.loss_mask.tobytes(), self.images
         )
+
+
+def token_hash(big_endian_ids: bytes, mask: bytes, images: Sequence[Image]) -> bytes:
+    """A conversation's identity, as the plan's ledger has it."""
+    return xxhash.xxh3_128_digest(big_endian_ids + mask + "".join(i.hash for i in images).encode())
+
+
+def sharing_keys(input_ids: np.ndarray, images: Sequence[Image]) -> np.ndarray:
+    """A number for each token. Conversations have the same states as far as these agree.
+
+    Two images of one size have the same ids, so their tokens get a negative number from the hash.
+    """
+    keys = input_ids.astype(np.int64) if images else input_ids
+    for image in images:
+        keys[image.tokens] = ~(int(image.hash[:16], 16) >> 1)
+    return keys
 
 
 def contents_hash(conversations: Sequence[Conversation]) -> str:
@@ -48,7 +75,7 @@ def assign_rows(conversations: Sequence[Conversation], share: bool) -> tuple[lis
     """Return each conversation's ranges and the number of rows.
 
     With `share`, a conversation reuses the rows of the prefix that it has in common with the one
-    before it. In token order, as the plan has them, that finds every shared prefix.
+    before it. In the order of their keys, as the plan has them, that finds every shared prefix.
     """
     assigned: list[Ranges] = []
     num_rows = 0
@@ -56,7 +83,7 @@ def assign_rows(conversations: Sequence[Conversation], share: bool) -> tuple[lis
         ranges: Ranges = []
         shared = 0
         if share and position:
-            shared = common_prefix(conversations[position - 1].input_ids, conversation.input_ids)
+            shared = common_prefix(conversations[position - 1].keys, conversation.keys)
             ranges = slice_ranges(assigned[-1], 0, shared)
         if own := len(conversation) - shared:
             if ranges and sum(ranges[-1]) == num_rows:

@@ -11,7 +11,8 @@ import numpy as np
 
 from hsdump.core.errors import DamagedError
 from hsdump.core.lazy import torch
-from hsdump.states.conversation import Conversation
+from hsdump.states.conversation import Conversation, token_hash
+from hsdump.states.images import Image
 from hsdump.states.layout import POST, PRE, StateSpec
 from hsdump.states.norm import FinalNorm
 
@@ -83,12 +84,14 @@ class Stored:
         return found | {slot: states for slot, states in last.items() if states is not None}
 
 
-def has_tokens(input_ids: torch.Tensor, loss_mask: torch.Tensor | None, token_hash: bytes) -> bool:
+def has_tokens(
+    input_ids: torch.Tensor, loss_mask: torch.Tensor | None, images: Sequence[Image], wanted: bytes
+) -> bool:
     assert loss_mask is not None
     ids, mask = input_ids.long().numpy(), loss_mask.long().numpy()
-    narrow = Conversation(0, "", ids.astype(np.int32), mask.astype(np.uint8))
-    fits = np.array_equal(ids, narrow.input_ids) and np.array_equal(mask, narrow.loss_mask)
-    return fits and narrow.token_hash == token_hash
+    narrow_ids, narrow_mask = ids.astype(">i4"), mask.astype(np.uint8)
+    fits = np.array_equal(ids, narrow_ids) and np.array_equal(mask, narrow_mask)
+    return fits and token_hash(narrow_ids.tobytes(), narrow_mask.tobytes(), images) == wanted
 
 
 def check_tokens(

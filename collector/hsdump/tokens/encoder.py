@@ -1,6 +1,6 @@
 """Conversations to token ids and loss masks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,6 +9,7 @@ import numpy as np
 from hsdump.core.options import ModelOptions
 from hsdump.dump.notes import TRUNCATED, unused_note
 from hsdump.inputs.conversation import Chat, Parsed, RowError, Text, Tokens
+from hsdump.states.images import ImagePrompt
 from hsdump.tokens.fitting import fit
 from hsdump.tokens.loading import added_tokens
 from hsdump.tokens.masker import Masker
@@ -26,10 +27,11 @@ class Encoded:
     input_ids: np.ndarray  # int32 [T]
     loss_mask: np.ndarray  # uint8 [T], unshifted: entry i is about token i
     notes: tuple[str, ...] = ()  # see dump/notes.py
+    image_prompt: ImagePrompt | None = None
 
 
 @dataclass(frozen=True)
-class _Rendered:
+class Rendered:
     text: str
     notes: list[str]
     chat: Chat | None = None  # None for plain text
@@ -44,7 +46,7 @@ class Encoder(Renderer):
     def encode(self, conversations: Sequence[Parsed]) -> list[Encoded | RowError]:
         """A result for each conversation, in order. A fault of the settings is a UsageError."""
         results: dict[int, Encoded | RowError] = {}
-        rendered: dict[int, _Rendered] = {}
+        rendered: dict[int, Rendered] = {}
         for index, each in enumerate(conversations):
             try:
                 if isinstance(each, Tokens):
@@ -62,15 +64,15 @@ class Encoder(Renderer):
                 results[index] = error
         return [results[index] for index in range(len(conversations))]
 
-    def _render(self, given: Chat | Text) -> _Rendered:
+    def _render(self, given: Chat | Text) -> Rendered:
         unused = list(map(unused_note, given.unused))
         if isinstance(given, Text):
-            return _Rendered(given.text, unused)
+            return Rendered(given.text, unused)
         template = self.template_for(given)
         ignored = (name for name in given.settings if not template.reads(name))
         unused += (unused_note(f"chat_template_kwargs.{name}") for name in ignored)
         chat, notes = fit(template, given)
-        return _Rendered(template.render(chat.messages, chat.tools), unused + notes, chat)
+        return Rendered(template.render(chat.messages, chat.tools), unused + notes, chat)
 
     def _make_masker(self, template: Template) -> Masker:
         return Masker(template, added_tokens(self.tokenizer), self.options)
@@ -93,18 +95,30 @@ class Encoder(Renderer):
         self._check_length(len(tokens.input_ids))
         return self._fitted(tokens.input_ids, mask, list(map(unused_note, tokens.unused)))
 
-    def _masked(self, rendered: _Rendered, tokens: Tokenized) -> Encoded:
-        ids = self.text_tokenizer.with_one_bos(tokens.ids)
+    def _masked(self, rendered: Rendered, tokens: Tokenized) -> Encoded:
+        ids = self._ids(tokens)
         self._check_length(len(ids), is_exact=tokens.is_whole)
         chat, spans, notes = rendered.chat, list[Span](), list[str]()
         if chat:
             spans, notes = self._masker(self.template_for(chat)).spans(chat, rendered.text)
-        mask = np.full(len(ids), not chat or self.options.train_on == "all", np.uint8)
-        shift = len(ids) - len(tokens.ids)
-        for start, end in spans:
-            first, stop = tokens.covering(start, end)
-            mask[max(first + shift, 0) : max(stop + shift, 0)] = 1
-        return self._fitted(np.array(ids, np.int32), mask, rendered.notes + notes)
+        mask = self._mask(tokens, ids, spans) if chat else np.ones(len(ids), np.uint8)
+        return self._fitted(ids, mask, rendered.notes + notes)
+
+    def _mask(
+        self,
+        tokens: Tokenized,
+        ids: np.ndarray,
+        trained: Iterable[Span],
+        never: Iterable[Span] = (),
+    ) -> np.ndarray:
+        mask = np.full(len(ids), self.options.train_on == "all", np.uint8)
+        for value, spans in (1, trained), (0, never):
+            for span in spans:
+                mask[token_range(tokens, ids, span)] = value
+        return mask
+
+    def _ids(self, tokens: Tokenized) -> np.ndarray:
+        return np.array(self.text_tokenizer.with_one_bos(tokens.ids), np.int32)
 
     def _check_length(self, count: int, *, is_exact: bool = True) -> None:
         limit = self.options.max_seq_len
@@ -126,3 +140,10 @@ class Encoder(Renderer):
                 "too_long", f"nothing to train in the first {limit} tokens; raise --max-seq-len"
             )
         return Encoded(ids[:limit].copy(), mask[:limit].copy(), (*notes, TRUNCATED))
+
+
+def token_range(tokens: Tokenized, ids: np.ndarray, span: Span) -> slice:
+    """Those of `ids` that overlap these characters. `tokens` may differ from them by a BOS."""
+    shift = len(ids) - len(tokens.ids)
+    first, stop = tokens.covering(*span)
+    return slice(max(first + shift, 0), max(stop + shift, 0))

@@ -30,7 +30,14 @@ class LengthOptions(Options):
     """The most tokens in a conversation."""
 
 
-class TokenOptions(LengthOptions, TemplateOptions):
+class ProcessorOptions(Options):
+    help_group = "Images"
+
+    mm_processor_kwargs: Annotated[dict[str, Any], BeforeValidator(_from_json)] = {}
+    """JSON for the model's image processor, such as '{"max_pixels": 1003520}'."""
+
+
+class TokenOptions(ProcessorOptions, LengthOptions, TemplateOptions):
     help_group = "Tokens and masks"
 
     train_on: Literal["assistant", "last", "all"] = "assistant"

@@ -75,7 +75,7 @@ class Renderer:
 
     def template_for(self, chat: Chat) -> Template:
         """Raises RowError if the row's own settings make it fail."""
-        name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
+        name = self._template_name(chat)
         template = self._template(name, "{}")
         if not (own := {k: v for k, v in chat.settings.items() if template.reads(k)}):
             return template
@@ -96,8 +96,14 @@ class Renderer:
     def ids_of(self, text: str) -> list[int]:
         return self.text_tokenizer.whole(text).ids
 
+    def _template_name(self, chat: Chat) -> str:
+        return "tool_use" if chat.tools and "tool_use" in self._sources else "default"
+
     def _make_template(self, name: str, settings: str) -> Template:
-        tokenizer, kwargs = self.tokenizer, self._kwargs | json.loads(settings)
+        return self._new_template(name, self._kwargs | json.loads(settings))
+
+    def _new_template(self, name: str, kwargs: dict[str, Any]) -> Template:
+        tokenizer = self.tokenizer
         if name in self._sources:
             return Template(tokenizer, self._sources[name], kwargs, self._date)
         if self._python_encoder:

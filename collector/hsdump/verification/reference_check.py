@@ -10,13 +10,16 @@ from tqdm import tqdm
 from hsdump.codecs.base import CODECS
 from hsdump.core.errors import DamagedError, UsageError
 from hsdump.core.layers import DFLASH_LAYERS, resolve_layers
+from hsdump.core.options import ModelOptions
 from hsdump.dump.origin import Origin
+from hsdump.inputs.conversation import RowError
 from hsdump.reading.dump_source import DumpSource
 from hsdump.reading.folder_source import FolderSource
 from hsdump.states.layout import POST, PRE
 from hsdump.states.stored import Stored
 from hsdump.verification.diagnosis import MOST_ROUNDING, Slot, Thresholds, diagnose
 from hsdump.verification.options import VerifyOptions
+from hsdump.verification.reference_images import ReferenceImages
 from hsdump.verification.reference_model import ReferenceModel
 from hsdump.verification.result import VerifyResult
 from hsdump.verification.rounding import Recomputed, rounding_cosines
@@ -67,25 +70,31 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
 
 def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _Compared:
     model, compared = ReferenceModel(options), _Compared()
+    images = ReferenceImages(source, options.part(ModelOptions))
     for position in tqdm(
         sample_positions(source, options.sample), "Recomputing", disable=None, leave=False
     ):
         try:
-            stored = source.read(position)
+            stored, of_images = source.read(position), images.model_inputs(position)
         except DamagedError as error:
             result.faults.append(str(error))
+            continue
+        except RowError as error:
+            result.faults.append(
+                f"{source.describe(position)} cannot be recomputed: {error.detail}"
+            )
             continue
         layers = _layers(source, stored, model, options)
         if misfit := _misfit(stored, layers, model):
             result.faults.append(f"{stored.path} {misfit}: is {options.model} the right model?")
             break
-        candidates, exact = model.states(stored.input_ids), {}
+        candidates, exact = model.states(stored.input_ids, **of_images), {}
         for slot, states in _slots(stored, layers, model.num_layers):
             by_place = compared.scores.setdefault(slot, {})
             by_place[f"{stored.id!r} ({stored.path})"] = score(states, slot.expected, candidates)
             # Kept in bf16, which halves the memory and moves a cosine by only a millionth.
             exact[slot.expected] = candidates[slot.expected].to("cpu", torch.bfloat16)
-        compared.sample.append(Recomputed(stored.input_ids, exact))
+        compared.sample.append(Recomputed(stored.input_ids, of_images, exact))
         compared.dtypes.add(stored.dtype)
         result.num_compared += 1
     return compared

@@ -1,5 +1,7 @@
 """The states that Transformers computes. On purpose this shares no code with the engines."""
 
+import contextlib
+import functools
 import importlib.util
 from collections.abc import Iterator
 from typing import Any
@@ -30,11 +32,15 @@ class ReferenceModel:
             module.register_forward_pre_hook(self._remember)
 
     @torch.inference_mode()
-    def states(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    def states(self, input_ids: torch.Tensor, **of_images: torch.Tensor) -> dict[str, torch.Tensor]:
         """Every state [T, H] by slot: layers 0 to L - 1, PRE (which is layer L), POST and TWICE."""
         ids, self._last_norm = input_ids.long()[None].to(self._device), None
         try:
-            output = self._body(input_ids=ids, output_hidden_states=True, use_cache=False)
+            more = {name: tensor.to(self._device) for name, tensor in of_images.items()}
+            with self._block_inputs() if more else contextlib.nullcontext({}) as entering:
+                output = self._body(
+                    input_ids=ids, **more, output_hidden_states=True, use_cache=False
+                )
         except torch.OutOfMemoryError:
             raise HsdumpError(f"no memory to recompute {ids.numel()} tokens: {_TOO_BIG}") from None
         if len(output.hidden_states) != self.num_layers + 1:
@@ -43,10 +49,24 @@ class ReferenceModel:
         post = output.get("last_hidden_state", output.hidden_states[-1])
         norm, pre = self._last_norm or (torch.nn.Identity(), post)
         states = {str(k): state for k, state in enumerate(output.hidden_states[:-1])}
-        states |= {PRE: pre, POST: post}
+        states |= entering | {PRE: pre, POST: post}
         if pre.shape == post.shape:
             states[TWICE] = norm(post)
         return {slot: state.reshape(ids.numel(), -1) for slot, state in states.items()}
+
+    @contextlib.contextmanager
+    def _block_inputs(self) -> Iterator[dict[str, torch.Tensor]]:
+        """Qwen3-VL adds images' features between its first blocks, unseen by `hidden_states`."""
+        found: dict[str, torch.Tensor] = {}
+
+        def keep(layer: int, _: torch.nn.Module, args: Any, kwargs: Any) -> None:
+            found[str(layer)] = (args[0] if args else kwargs["hidden_states"]).clone()
+
+        with contextlib.ExitStack() as hooks:
+            for layer, block in enumerate(getattr(self._body.get_decoder(), "layers", ())):
+                hook = functools.partial(keep, layer)
+                hooks.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
+            yield found
 
     def _remember(self, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         self._last_norm = module, inputs[0]  # the one that runs last is the final norm

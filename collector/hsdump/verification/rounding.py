@@ -19,6 +19,7 @@ from hsdump.verification.scores import Score, pool, score
 @dataclass(frozen=True)
 class Recomputed:
     input_ids: torch.Tensor
+    of_images: dict[str, torch.Tensor]
     states: dict[str, torch.Tensor]  # by slot, as computed in float32
 
 
@@ -29,7 +30,7 @@ def rounding_cosines(options: VerifyOptions, sample: Sequence[Recomputed]) -> di
     rounding_model = ReferenceModel(options.model_copy(update={"reference_dtype": dtype}))
     scores: dict[str, list[Score]] = {}
     for exact in tqdm(sample, "Measuring rounding", disable=None, leave=False):
-        rounded = rounding_model.states(exact.input_ids)
+        rounded = rounding_model.states(exact.input_ids, **exact.of_images)
         for slot, states in exact.states.items():
             scores.setdefault(slot, []).append(score(rounded[slot], slot, {slot: states}))
     return {slot: pool(every).fits[slot].cosine for slot, every in scores.items()}

@@ -1,5 +1,6 @@
 """Alpaca's rows, and Dolly's: a blank line joins `input` or `context` to the instruction."""
 
+from hsdump.inputs.conversation import IMAGE_MARK
 from hsdump.inputs.forms.base import Columns, Turns
 from hsdump.inputs.forms.prompt import PromptForm
 from hsdump.inputs.options import InputOptions
@@ -17,5 +18,9 @@ class AlpacaForm(PromptForm):
         extra = columns.take(None, "input", "context")
         for turn in columns.reader.said("user", extra) if turns and extra not in (None, []) else ():
             texts = (turns[-1]["content"], turn["content"])
-            turns[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
+            if "images" in turn:
+                turns[-1].setdefault("images", []).extend(turn["images"])
+            turns[-1]["content"] = "\n\n".join(
+                text for text in texts if text.strip() or IMAGE_MARK in text
+            )
         return turns
