@@ -70,6 +70,7 @@ test-gpu:
 
 bench:
 	$(GPU_PYTHON) benchmarks/throughput/run.py
+	$(GPU_PYTHON) benchmarks/images.py
 
 $(VENV)/.base: pyproject.toml requirements/constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

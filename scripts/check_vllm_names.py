@@ -4,6 +4,7 @@ python scripts/check_vllm_names.py [VERSION | WHEEL]     # default: the newest r
 """
 
 import ast
+import re
 import subprocess
 import sys
 import tempfile
@@ -90,7 +91,7 @@ def defined_names(source: bytes, class_name: str) -> set[str]:
 
 def problems(wheel: Path) -> list[str]:
     found = []
-    is_old = wheel.name.split("-")[1] < "0.32"
+    is_old = bool(re.match(r"vllm\w*-0\.(2\d|3[01])\.", wheel.name))
     with zipfile.ZipFile(wheel) as archive:
         for file, classes in NAMES.items():
             if file == IMAGE_ROUTE and is_old:

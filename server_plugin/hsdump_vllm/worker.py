@@ -13,6 +13,7 @@ from hsdump.capture.channel import Channel, ServerInfo, new_key
 from hsdump.capture.packing import PEAK_BYTES
 from hsdump.capture.trial import TRIAL_ARG
 from hsdump.core.elements import element_name
+from hsdump.core.options import ModelOptions
 from hsdump.core.weights import weights_revision
 from hsdump.dump.engine_record import EngineRecord
 from hsdump.dump.image_setup import ImageSetup
@@ -104,6 +105,7 @@ class CaptureWorker(PlatformWorker):
     def _describe(self, setup: PluginSetup) -> ServerInfo:
         model = self.model_config
         revision = weights_revision(model.model, model.revision)
+        source = ModelOptions(model=model.model, revision=model.revision)
         return ServerInfo(
             instance=new_key(),
             model=os.path.abspath(model.model) if os.path.isdir(model.model) else model.model,
@@ -120,7 +122,7 @@ class CaptureWorker(PlatformWorker):
             num_ranks=setup.num_ranks,
             on_gpu=not current_platform.is_cpu(),
             is_quantized=bool(model.quantization) or self.cache_config.cache_dtype != "auto",
-            images=setup.images and ImageSetup.of(model.model, model.revision, setup.images.kwargs),
+            images=setup.images and ImageSetup.of(source, setup.images.kwargs),
             record=EngineRecord(
                 engine=f"vLLM {vllm.__version__}, {self._adapter.name}",
                 revision=revision,

@@ -40,7 +40,7 @@ def test_every_caller_gets_its_own_rows_within_the_bound(tmp_path, seed):
                     await pause()
                     assert segment.start == at and segment.path.exists()
                     at += count
-                    assert np.array_equal(segment.input_ids[:at], ids[:at])
+                    assert np.array_equal(segment.keys[:at], ids[:at])
                 assert at == len(ids)
                 served.append(lease)
             finally:

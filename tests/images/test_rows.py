@@ -70,7 +70,7 @@ def texts(chat):
         asking([{"type": "image", "index": 0}, WHAT], images=[{"bytes": ONE, "path": "gone.png"}]),
         asking("<image>\nWhat?", image={"bytes": None, "path": "sub/one é.png"}),
         asking("<image>\nWhat?", Images='["sub/one é.png"]'),
-        asking("<image>\nWhat?", image=ONE),
+        asking("<image>\nWhat?", image=ONE, image_url="https://example.com/one.png"),
         {"messages": [{"role": "user", "content": "What?", "images": [BARE]}, ANSWER]},
         {"prompt": "<image>\nWhat?", "response": "Blocks.", "image": " sub/one é.png "},
         {

@@ -26,6 +26,7 @@ from support.clusters import (
     wait_until,
     with_system_programs,
 )
+from support.images import assert_images_match, image_job_flags, image_rows
 from support.models import edited_model, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -98,6 +99,13 @@ def test_an_actor_per_gpu_and_one_of_them_killed(run_on_cluster, tmp_path):
     assert "Ray actors: 2, with 1 GPU each" in log.read_text()
     assert before.items() < shards(root).items()
     assert_whole_and_right(root, 500)
+
+
+def test_an_actor_reads_the_images_from_the_input(run_on_cluster, tmp_path):
+    flags, log = image_job_flags(tmp_path, root := tmp_path / "dump"), tmp_path / "log"
+    with started([*run_on_cluster, *flags, "--num-engines", "1"], log) as run:
+        assert run.wait(WAIT_SECONDS) == 0, log.read_text()
+    assert_images_match(root, image_rows(tmp_path))
 
 
 def test_an_actors_fault_is_one_message_and_ends_the_actor(run_on_cluster, tmp_path):

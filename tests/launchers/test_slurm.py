@@ -17,6 +17,7 @@ from support.clusters import (
     wait_until,
 )
 from support.data import token_rows, write_jsonl
+from support.images import assert_images_match, image_job_flags, image_rows
 from support.models import tiny_model
 from support.slurm import (
     MAX_ARRAY_SIZE,
@@ -131,6 +132,12 @@ def test_users_text_stays_text(submit, tmp_path, monkeypatch, name):
     (job_file,) = (tmp_path / name / "submissions").iterdir()
     arguments = f"<python3><-P><-m><hsdump.cluster.task><{job_file}><0>"
     assert log_of(tmp_path / name, f"{job}_0") == "one\ntwo\n" + arguments
+
+
+def test_a_task_reads_the_images_from_the_input(submit, tmp_path):
+    task = submit(*image_job_flags(tmp_path, root := tmp_path / "dump")) + "_0"
+    await_state(task, "COMPLETED", restarts=0)
+    assert_images_match(root, image_rows(tmp_path))
 
 
 def test_a_failed_set_up_line_fails_the_task(submit, tmp_path):

@@ -1,11 +1,11 @@
-"""More architectures on real vLLM, a start each. `make test-models` names this file.
-
-vLLM imports the multimodal ones only where torchvision is installed.
-"""
+"""More architectures on real vLLM, a start each. `make test-models` names this file."""
 
 import pytest
+import torch
 
+import hsdump
 from support.data import assert_matches_transformers, dump_rows, random_tokens, token_rows
+from support.images import assert_images_match, image_model, image_rows
 from support.models import MULTIMODAL, tiny_model
 
 ROWS = token_rows(4, lengths=(100, 300)) + token_rows(3, seed=1, prefix=random_tokens(300))
@@ -35,3 +35,25 @@ def test_multimodal_models(tmp_path, family):
     # Gemma 4 does not scale its attention, so with random weights rounding grows layer by layer.
     exact = ["--dtype", "float32"] if family == "gemma4" else []
     dump_and_check(tmp_path, family, *exact, layers="0,2,5,7")
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [("gemma3", ["--model-impl", "transformers"]), ("qwen3_vl", ["--api-server-count", "2"])],
+)
+def test_images(tmp_path, monkeypatch, family, flags):
+    monkeypatch.setenv("KEEP_SPAWN", "1")
+    options = {"engine": "vllm", "max_seq_len": 512, "vllm_args": flags, "max_restarts": 0}
+    dump_rows(tmp_path, rows := image_rows(tmp_path), model=image_model(family), **options)
+    assert_images_match(tmp_path / "dump", rows)
+
+
+def test_text_alone_has_the_same_states_with_and_without_the_tower(tmp_path):
+    options = {"model": image_model("qwen3_vl"), "engine": "vllm", "no_shared_prefixes": True}
+    *with_images, text = image_rows(tmp_path / "both")
+    dump_rows(tmp_path / "both", [text, *with_images], max_inflight=1, **options)
+    dump_rows(tmp_path / "text", [text], **options)
+    both, alone = (hsdump.open(tmp_path / name / "dump")[0] for name in ("both", "text"))
+    torch.testing.assert_close(both["hidden_states"], alone["hidden_states"], atol=0.1, rtol=0)
+    (log,) = (tmp_path / "text" / "dump" / "logs").iterdir()
+    assert "'language_model_only': True" in log.read_text()

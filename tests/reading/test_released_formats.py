@@ -10,6 +10,8 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
+from hsdump.dump.image_places import find_places
+from hsdump.dump.plan import Plan
 from support.dumps import shared_dump
 from support.models import tiny_model
 
@@ -45,6 +47,19 @@ def test_a_released_dump_opens_verifies_and_gives_its_status(name, capsys):
     assert main(["status", str(DUMPS / name), "--json"]) == 0
     status = json.loads(capsys.readouterr().out)
     assert tuple(status[key] for key in ("rows", "dumped", "skipped", "tokens")) == STATUS[name]
+
+
+def test_a_released_dump_with_images_opens_without_them(capsys):
+    one, other = hsdump.open(root := DUMPS / "v2/images")
+    assert hsdump.verify(root).faults == []
+    assert main(["show", str(root), "--json"]) == 0
+    (image,) = json.loads(capsys.readouterr().out.splitlines()[0])["images"]
+    assert (image["start"], image["count"], image["grid"]) == (7, 6, [1, 4, 6])
+    assert (
+        find_places(Plan(root).image_tables, [image["hash"]])[image["hash"]].path == "/data/0.png"
+    )
+    differs = (one["aux_hidden_states"] != other["aux_hidden_states"]).flatten(1).any(1)
+    assert torch.equal(one["input_ids"], other["input_ids"]) and differs.tolist().index(True) == 7
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.data import verify_strictly
+from support.data import verify_strictly, write_jsonl
 from support.models import COMMON
 
 END = "<|end|>"
@@ -192,6 +192,13 @@ def image_rows(folder):
         later,
         chat("text", "Nothing to see, only to read."),
     ]
+
+
+def image_job_flags(folder, root):
+    """For a launcher, with units of a conversation or two. The dump must lie in the folder."""
+    flags = ["--model", image_model("qwen3_vl"), "--output-dir", root, "--engine", "transformers"]
+    rows = write_jsonl(folder / "rows.jsonl", image_rows(folder))
+    return [*map(str, flags), "--input-file", str(rows), "--shard-size", "200KB"]
 
 
 def own_inputs(processor, row, folder=None):

@@ -7,6 +7,7 @@ from typing import Any, Self
 import xxhash
 from pydantic import BaseModel
 
+from hsdump.core.options import ModelOptions
 from hsdump.core.text import decode
 
 _FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
@@ -17,8 +18,8 @@ class ImageSetup(BaseModel):
     kwargs: dict[str, Any] = {}
 
     @classmethod
-    def of(cls, model: str, revision: str | None, kwargs: dict[str, Any]) -> Self:
-        texts = [_read(model, name, revision) for name in _FILES]
+    def of(cls, model: ModelOptions, kwargs: dict[str, Any]) -> Self:
+        texts = [_read(model, name) for name in _FILES]
         return cls(processor=xxhash.xxh3_64_hexdigest(json.dumps(texts).encode()), kwargs=kwargs)
 
     def __str__(self) -> str:
@@ -26,9 +27,11 @@ class ImageSetup(BaseModel):
         return f"the image processor {self.processor} with --mm-processor-kwargs {kwargs}"
 
 
-def _read(model: str, name: str, revision: str | None) -> list[str]:
+def _read(model: ModelOptions, name: str) -> list[str]:
     """The file's words, so that its layout does not count."""
     from transformers.utils import cached_file
 
-    path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    path = cached_file(
+        model.model, name, revision=model.revision, _raise_exceptions_for_missing_entries=False
+    )
     return decode(Path(path).read_bytes()).split() if path else []

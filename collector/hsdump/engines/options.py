@@ -46,8 +46,7 @@ class ServedImageOptions(ProcessorOptions):
     def image_setup(self, model: ModelOptions, facts: ModelFacts) -> ImageSetup | None:
         if self.images and not facts.takes_images:
             raise UsageError(f"{model.model} takes no images: drop --images")
-        kwargs = self.mm_processor_kwargs
-        return ImageSetup.of(model.model, model.revision, kwargs) if self.images else None
+        return ImageSetup.of(model, self.mm_processor_kwargs) if self.images else None
 
 
 @dataclass(frozen=True)

@@ -56,14 +56,14 @@ class PluginSetup(BaseModel):
         if facts.architecture.startswith("DeepseekV41"):  # else late layers see only a last window
             flags.append("--no-swa-bounded-replay")
         if self.images:
-            flags += _image_flags(self.images, user_args)
+            flags += _flags_for_images(self.images, user_args)
         if self.skip_blocks:  # without its last blocks the model writes nonsense
             flags += ["--override-generation-config", '{"max_new_tokens": 1}']
         # ModelOpt's requests carry no salt, and a cached token has no states.
         return [*flags, "--no-enable-prefix-caching"] if self.legacy_meta_file else flags
 
 
-def _image_flags(images: ImageSetup, user_args: Sequence[str]) -> list[str]:
+def _flags_for_images(images: ImageSetup, user_args: Sequence[str]) -> list[str]:
     if (release := vllm_release()) and release < OLDEST_FOR_IMAGES:
         raise UsageError("images need vLLM 0.32 or later: upgrade it, or use --engine transformers")
     if flag_value(user_args, "--language-model-only") is not None:

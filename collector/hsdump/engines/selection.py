@@ -116,7 +116,7 @@ def _own_server(
     if longest == facts.max_positions:
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     if images:
-        defaults += _image_defaults(0 if node else len(gpus))
+        defaults += image_flags(0 if node else len(gpus))
     elif facts.multimodal:  # leaves the vision and audio encoders out, but needs the tokenizer
         defaults += ["--language-model-only"]
     elif not generates and not needs_tokenizer(flags):
@@ -137,7 +137,7 @@ def _own_server(
     )
 
 
-def _image_defaults(num_gpus: int) -> list[str]:
+def image_flags(num_gpus: int) -> list[str]:
     """Each of vLLM's front ends preprocesses on one thread, and has a cache of its own."""
     flags = ["--limit-mm-per-prompt", '{"video": 0, "audio": 0}', "--mm-processor-cache-gb", "1"]
     cores = num_gpus and num_cores() * num_gpus // len(visible_gpus())

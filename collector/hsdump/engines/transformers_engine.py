@@ -73,7 +73,7 @@ class TransformersEngine:
 
     def _load_processor(self, planned: ImageSetup) -> ImageProcessor:
         model = self._arguments[0]
-        if (own := ImageSetup.of(model.model, model.revision, planned.kwargs)) != planned:
+        if (own := ImageSetup.of(model, planned.kwargs)) != planned:
             raise UsageError(f"{model.model} has {own}, but the dump was planned with {planned}")
         return ImageProcessor(model, planned.kwargs)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hsdump.inputs.conversation import IMAGE_MARK, ImageSource, Message, unsupported
 from hsdump.inputs.fields import IMAGE_KEYS, MEDIA_KEYS, Fields, fields
-from hsdump.inputs.image_fields import IMAGE_PARTS, take_part
+from hsdump.inputs.image_fields import IMAGE_PARTS, take_part, text_only
 from hsdump.inputs.tools import read_calls
 from hsdump.inputs.train_flags import take_flags
 from hsdump.inputs.unused import Spare
@@ -30,7 +30,10 @@ class Leftovers:
 
 
 class Content:
-    def __init__(self, given: Any, role: str, where: str, leftovers: Leftovers) -> None:
+    def __init__(
+        self, given: Any, role: str, where: str, leftovers: Leftovers, takes_images: bool = False
+    ) -> None:
+        self._takes_images = takes_images
         self._role, self._where, self._leftovers = role, where, leftovers
         self._texts: list[str] = []
         self._length = 0  # of the texts so far, with a newline after each
@@ -76,6 +79,8 @@ class Content:
             if is_trained and not is_assistant:
                 self._leftovers.unused.append("turn.content.train")
         elif kind in IMAGE_PARTS:
+            if not self._takes_images:
+                raise text_only(self._where, "an image")
             self._images.append(take_part(part, self._leftovers.unused))
             self._add_text(IMAGE_MARK)
         elif kind in _REASONING_PARTS and is_assistant:
@@ -103,7 +108,9 @@ class Content:
 
     def _result(self, part: Fields) -> Message:
         given = part.take(None, "content", "value", "text")
-        content = Content("" if given is None else given, "tool", self._where, self._leftovers)
+        content = Content(
+            "" if given is None else given, "tool", self._where, self._leftovers, self._takes_images
+        )
         links = {
             "name": part.take("name"),
             "tool_call_id": part.take(None, "tool_use_id", "tool_call_id"),

@@ -23,11 +23,21 @@ _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "source"
 _NO_EFFECT = {"detail", "index", "media_type", "mime_type", "uuid", "cache_control"}
 
 
-def take_images(owner: Fields) -> list[ImageSource]:
+def text_only(where: str, what: str) -> RowError:
+    return unsupported(
+        f"{where} has {what}, but this model or command takes only text; remove the row"
+    )
+
+
+def take_images(owner: Fields, where: str, is_allowed: bool) -> list[ImageSource]:
     """Those that a row or a turn lists beside its text."""
-    given = unpacked(owner.take(None, *IMAGE_KEYS))
-    items = given if isinstance(given, list) else [given]
-    return [source for item in items if type(item) is not bool and (source := _source(item))]
+    name = owner.name_of(None, *IMAGE_KEYS)
+    if not (given := unpacked(owner.take(name))) or given is True:
+        return []
+    if not is_allowed:
+        raise text_only(where, repr(name))
+    owner.take("image_url")  # beside the image itself, it only says where that came from
+    return list(filter(None, map(_source, given if isinstance(given, list) else [given])))
 
 
 def take_part(part: Fields, unused: list[str]) -> ImageSource | None:

@@ -21,6 +21,7 @@ from hsdump.inputs.forms.base import ANSWER_COLUMNS, ROW_FORMS, Columns, Turns, 
 from hsdump.inputs.image_fields import pair_images, take_images
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.tools import drop_filler, read_tools
+from hsdump.inputs.turns import TurnReader
 from hsdump.inputs.unused import unused_fields
 
 _ID_COLUMNS = ("conversation_id", "uuid", "id")
@@ -58,7 +59,7 @@ def parse_row(
 
     `native` has the names that the chat template looks for in a turn.
     """
-    columns = Columns(data, native, need_answer)
+    columns = Columns(data, TurnReader(native, takes_images), need_answer)
     forms = [ROW_FORMS["text"]] if options.text_column else ranked_forms()
     readings = (form.read(columns, options) for form in forms if use_ids or not form.is_tokenized)
     found = next((each for each in readings if each is not None), None)
@@ -72,18 +73,13 @@ def parse_row(
             + ", or --text-column"
             * need_answer,
         )
-    listed = None if isinstance(found, Text) else _listed_images(columns, takes_images)
+    listed = None if isinstance(found, Text) else _listed_images(columns)
     columns.refuse_media("the row")
     if options.id_column:
         columns.take(options.id_column)
     if isinstance(found, Text):
         return replace(found, unused=_unused(columns, found.text))
-    messages = _with_system(found, columns, options)
-    if not takes_images and (listed or any("images" in message for message in messages)):
-        raise unsupported(
-            "the row has an 'image', but this model or command takes only text; remove the row"
-        )
-    chat = _chat(messages, listed, columns, options)
+    chat = _chat(found, listed, columns, options)
     if need_answer and not any(map(is_answer, chat.messages)):
         others = f", or --response-column name one of {list(chat.unused)}" if chat.unused else ""
         raise RowError(
@@ -94,23 +90,19 @@ def parse_row(
     return chat
 
 
-def _listed_images(columns: Columns, takes_images: bool) -> list[ImageSource] | None:
+def _listed_images(columns: Columns) -> list[ImageSource] | None:
     """An empty column counts too, since a placeholder beside it has lost its image."""
-    return take_images(columns) or (
-        [] if takes_images and columns.has_column(*IMAGE_KEYS) else None
-    )
-
-
-def _with_system(messages: Turns, columns: Columns, options: InputOptions) -> Turns:
-    system = options.system_column, "system", "system_prompt"
-    if messages[0]["role"] != "system" and columns.get(*system):
-        return columns.reader.said("system", columns.take(*system)) + messages
-    return messages
+    is_allowed = columns.reader.takes_images
+    listed = take_images(columns, "the row", is_allowed)
+    return listed if is_allowed and columns.has_column(*IMAGE_KEYS) else None
 
 
 def _chat(
     messages: Turns, listed: list[ImageSource] | None, columns: Columns, options: InputOptions
 ) -> Chat:
+    system = options.system_column, "system", "system_prompt"
+    if messages[0]["role"] != "system" and columns.get(*system):
+        messages = columns.reader.said("system", columns.take(*system)) + messages
     images = tuple(pair_images(messages, listed))
     if tools := read_tools(_given_tools(columns, options)):
         drop_filler(tools, messages)

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from hsdump.inputs.content import Content, Leftovers
-from hsdump.inputs.conversation import IMAGE_MARK, Message, RowError, is_answer, unsupported
+from hsdump.inputs.conversation import Message, RowError, is_answer, unsupported
 from hsdump.inputs.fields import Fields, check_unicode, unpacked
 from hsdump.inputs.image_fields import add_to_turn, take_images
 from hsdump.inputs.tools import read_calls
@@ -56,9 +56,9 @@ def _role_name(turn: Fields) -> str | None:
 class TurnReader:
     """Reads one row's turns, and keeps what they hold beside."""
 
-    def __init__(self, native: Container[str]) -> None:
+    def __init__(self, native: Container[str], takes_images: bool) -> None:
         """`native` has the names of the fields and roles that the template looks for."""
-        self._native = native
+        self._native, self.takes_images = native, takes_images
         self.leftovers = Leftovers()
         self.settings: dict[str, Any] = {}  # for the template
 
@@ -137,9 +137,11 @@ class TurnReader:
 
     def _turn(self, turn: Fields, role: str, where: str) -> list[Message]:
         given = turn.take(None, *_TEXT_KEYS)
-        content = Content("" if given is None else given, role, where, self.leftovers)
+        content = Content(
+            "" if given is None else given, role, where, self.leftovers, self.takes_images
+        )
         message = {"role": role} | content.as_fields
-        if images := take_images(turn):
+        if images := take_images(turn, where, self.takes_images):
             add_to_turn(message, images)
         for key in ("name", "tool_call_id"):
             if (value := turn.take(key)) not in (None, ""):
@@ -169,8 +171,6 @@ class TurnReader:
         extras: Message = {}
         given = turn.take(None, *_REASONING_KEYS) or ""
         chains = [Content(given, "system", where, self.leftovers).text, *content.reasoning]
-        if IMAGE_MARK in chains[0]:
-            raise unsupported(f"{where} has an image in its reasoning; move it to the content")
         if chains := list(dict.fromkeys(chain for chain in chains if chain.strip())):
             extras["reasoning_content"] = "\n".join(chains)
         calls = read_calls(turn.take(None, *_CALL_KEYS), where, self.leftovers.unused)

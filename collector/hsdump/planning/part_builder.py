@@ -7,7 +7,6 @@ from pathlib import Path
 
 from hsdump.dump import plan_part as layout
 from hsdump.dump.image_places import writing_places
-from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.plan import Plan, part_folder
 from hsdump.dump.plan_part import Part, PlannedInput, Share
 from hsdump.inputs.ids import Ids, database
@@ -38,7 +37,6 @@ class PartBuilder:
     rows_per_unit: int
     share_prefixes: bool
     num_parts: int  # that the folder had at the start
-    images: ImageSetup | None  # None if the model takes none
 
     def build(self, folder: Path) -> Part:
         first_index, first_unit = self.plan.num_conversations, len(self.plan.units)
@@ -67,7 +65,9 @@ class PartBuilder:
             in_input_order = (entry for _, entry in new_entries())
             entries = sort_on_disk(new_entries(), folder) if self.share_prefixes else in_input_order
             units = pack(entries, self.rows_per_unit, self.share_prefixes)
-            unit_of = write_units(folder, units, first_index, takes_images=bool(self.images))
+            unit_of = write_units(
+                folder, units, first_index, takes_images=scanner.facts.takes_images
+            )
             ledger.finish()
         write_catalog(folder, first_index, unit_of + first_unit)
         part = Part(
@@ -86,7 +86,7 @@ class PartBuilder:
             reading=layout.READING,
             id_prefixes=prefixes,
             shares=shares,
-            images=self.images if places.is_used else None,
+            images=scanner.encoder.image_setup if places.is_used else None,
         )
         (folder / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
         return part

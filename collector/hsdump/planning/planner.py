@@ -36,7 +36,6 @@ from hsdump.planning.scanner import Scanner
 from hsdump.states.layout import StateSpec
 from hsdump.tokens.encoder import Encoder
 from hsdump.tokens.image_encoder import ImageEncoder
-from hsdump.tokens.image_processor import image_setup
 from hsdump.tokens.options import TokenOptions
 
 _TOKEN_SETTINGS = {
@@ -125,7 +124,7 @@ def _extend(
         images=asked.images.choice(),
     )
     scanner = Scanner(asked.inputs, encoder, facts, ImageLoader(asked.images))
-    images = image_setup(asked.model, asked.tokens, facts)
+    images = plan.images and encoder.image_setup
     changed = changes(plan, stored, settings, wanted, encoder.tokenizer_hash, images)
     if may_start_anew and changed.lines and not _is_bound(root):
         log("\n".join([f"Nothing is dumped in {root} yet, so it is planned anew:", *changed.lines]))
@@ -151,7 +150,6 @@ def _extend(
         rows_per_unit=max(asked.storage.shard_size // settings.spec.row_bytes, 1),
         share_prefixes=can_share and not asked.storage.no_shared_prefixes,
         num_parts=len((earlier or plan).parts),
-        images=images,
     )
     remove_dead_temps(root)
     probe_file_system(root)
@@ -231,9 +229,11 @@ def _encoder(asked: PlanSettings, facts: ModelFacts, date: datetime.date) -> Enc
     if tokens.on_too_long == "truncate":
         limit = facts.longest(limit)
     tokens = tokens.model_copy(update={"template_date": date, "max_seq_len": limit})
-    if facts.image_token is None:
-        return Encoder(asked.model, tokens)
-    return ImageEncoder(asked.model, tokens, facts.image_token)
+    if facts.image_token is not None:
+        return ImageEncoder(asked.model, tokens, facts.image_token)
+    if tokens.mm_processor_kwargs:
+        raise UsageError(f"{asked.model.model} takes no images: drop --mm-processor-kwargs")
+    return Encoder(asked.model, tokens)
 
 
 def _settings(

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from hsdump.core.options import ModelOptions
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.notes import TRUNCATED, unused_note
 from hsdump.inputs.conversation import Chat, Parsed, RowError, Text, Tokens
 from hsdump.states.images import ImagePrompt
@@ -42,6 +43,11 @@ class Encoder(Renderer):
         super().__init__(model, options)
         self.options = options
         self._masker = lru_cache(maxsize=MOST_TEMPLATES)(self._make_masker)
+
+    @cached_property
+    def image_setup(self) -> ImageSetup | None:
+        """None unless the model takes images."""
+        return None
 
     def encode(self, conversations: Sequence[Parsed]) -> list[Encoded | RowError]:
         """A result for each conversation, in order. A fault of the settings is a UsageError."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hsdump.core.options import ModelOptions
+from hsdump.dump.image_setup import ImageSetup
 from hsdump.dump.notes import TRUNCATED
 from hsdump.inputs.conversation import Chat, RowError, unsupported
 from hsdump.states.images import ImagePrompt
@@ -25,6 +26,10 @@ class ImageEncoder(Encoder):
     def __init__(self, model: ModelOptions, options: TokenOptions, image_token: int) -> None:
         super().__init__(model, options)
         self._image_token = image_token
+
+    @cached_property
+    def image_setup(self) -> ImageSetup:
+        return ImageSetup.of(self.model, self.options.mm_processor_kwargs)
 
     @cached_property
     def _loaded(self) -> ImageProcessor | NoProcessorError:

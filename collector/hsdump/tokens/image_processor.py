@@ -9,14 +9,11 @@ from typing import Any
 
 from hsdump.core.errors import UsageError, first_line
 from hsdump.core.lazy import torch
-from hsdump.core.model_facts import ModelFacts
 from hsdump.core.options import ModelOptions
-from hsdump.dump.image_setup import ImageSetup
 from hsdump.inputs.conversation import RowError, bad_image, unsupported
 from hsdump.inputs.image_bytes import decode_image
 from hsdump.states.conversation import Conversation
 from hsdump.states.images import ReadImage
-from hsdump.tokens.options import ProcessorOptions
 
 _PROBE_SIZE = 224, 224
 _REMEMBERED_SIZES = 4096
@@ -79,12 +76,15 @@ class ImageProcessor:
         except Exception as error:  # a processor is the model's code: it can raise anything
             raise bad_image(
                 f"the model's processor refuses an image ({first_line(error)}); resize it"
-            ) from None
+            ) from error
         return {name: value for name, value in inputs.items() if torch.is_tensor(value)}
 
     def _check_kwargs(self) -> None:
         """Transformers would only warn of a name that it does not know."""
-        known = getattr(self._processor.image_processor.valid_kwargs, "__annotations__", {})
+        listing = getattr(
+            self._processor.image_processor, "valid_kwargs", None
+        )  # older ones lack it
+        known = getattr(listing, "__annotations__", self._kwargs)
         if unknown := sorted(self._kwargs.keys() - known.keys()):
             raise UsageError(
                 f"--mm-processor-kwargs: the image processor has no {unknown[0]!r}, only "
@@ -93,20 +93,11 @@ class ImageProcessor:
         try:
             self.expand(_PROBE_SIZE)
         except RowError as error:
+            cause = first_line(error.__cause__ or error)
+            fault = f"the image processor fails on a plain image ({cause})"
             if self._kwargs:
-                raise UsageError(f"with these --mm-processor-kwargs, {error.detail}") from None
-            raise NoProcessorError(error.detail) from None
-
-
-def image_setup(
-    model: ModelOptions, options: ProcessorOptions, facts: ModelFacts
-) -> ImageSetup | None:
-    """None for a model that takes no images."""
-    if facts.takes_images:
-        return ImageSetup.of(model.model, model.revision, options.mm_processor_kwargs)
-    if options.mm_processor_kwargs:
-        raise UsageError(f"{model.model} takes no images: drop --mm-processor-kwargs")
-    return None
+                raise UsageError(f"{fault}: check --mm-processor-kwargs") from None
+            raise NoProcessorError(fault) from None
 
 
 def _load(model: ModelOptions, kwargs: dict[str, Any]) -> Any:

@@ -3,7 +3,6 @@
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container
 from typing import Any, ClassVar
 
 from hsdump.core.registry import Registry
@@ -20,10 +19,10 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 class Columns(Fields):
     """A row. A form takes the columns that it uses, and what is left may be reported."""
 
-    def __init__(self, data: dict[str, Any], native: Container[str], wants_answer: bool) -> None:
+    def __init__(self, data: dict[str, Any], reader: TurnReader, wants_answer: bool) -> None:
         super().__init__(data)
         self.wants_answer = wants_answer
-        self.reader = TurnReader(native)
+        self.reader = reader
 
     def side(self, role: str, value: Any) -> Turns:
         """A prompt or a response is a text or, as TRL writes them, a list of turns."""
