@@ -37,7 +37,7 @@ class ReferenceModel:
         ids, self._last_norm = input_ids.long()[None].to(self._device), None
         try:
             more = {name: tensor.to(self._device) for name, tensor in of_images.items()}
-            with self._block_inputs() if more else contextlib.nullcontext({}) as entering:
+            with self._block_inputs(has_images=bool(more)) as entering:
                 output = self._body(
                     input_ids=ids, **more, output_hidden_states=True, use_cache=False
                 )
@@ -55,7 +55,7 @@ class ReferenceModel:
         return {slot: state.reshape(ids.numel(), -1) for slot, state in states.items()}
 
     @contextlib.contextmanager
-    def _block_inputs(self) -> Iterator[dict[str, torch.Tensor]]:
+    def _block_inputs(self, *, has_images: bool) -> Iterator[dict[str, torch.Tensor]]:
         """Qwen3-VL adds images' features between its first blocks, unseen by `hidden_states`."""
         found: dict[str, torch.Tensor] = {}
 
@@ -63,7 +63,8 @@ class ReferenceModel:
             found[str(layer)] = (args[0] if args else kwargs["hidden_states"]).clone()
 
         with contextlib.ExitStack() as hooks:
-            for layer, block in enumerate(getattr(self._body.get_decoder(), "layers", ())):
+            blocks = getattr(self._body.get_decoder(), "layers", ()) if has_images else ()
+            for layer, block in enumerate(blocks):
                 hook = functools.partial(keep, layer)
                 hooks.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
             yield found
