@@ -59,14 +59,18 @@ def test_every_fp8_code_reads_as_torch_has_it(count, scales_per_token):
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("width", [576, 2879, 4096])  # under a vector of groups, over one, and two
 @pytest.mark.parametrize(("num_slots", "num_last"), [(1, 0), (2, 1), (3, 2)])
-def test_any_int4_bytes_read_the_same_in_bulk_as_in_small_pieces(num_slots, num_last):
+def test_any_int4_bytes_read_the_same_in_bulk_as_in_small_pieces(num_slots, num_last, width):
     codec, generator = CODECS["int4"], torch.Generator().manual_seed(0)
-    codes, scales = ((COUNT, *part.row_shape) for part in codec.parts(num_slots, WIDTH, num_last))
+    count = COMPILED_VALUES // width + 1
+    codes, scales = ((count, *part.row_shape) for part in codec.parts(num_slots, width, num_last))
     parts = [
         torch.randint(256, codes, generator=generator).to(torch.uint8),
         random_values(*scales).mul(5).exp().bfloat16(),
     ]
-    pieces = zip(*(part.split(COUNT // 4) for part in parts), strict=True)
-    expected = torch.cat([codec.decode(piece, WIDTH) for piece in pieces])
-    assert torch.equal(codec.decode(parts, WIDTH), expected)
+    parts[0][0], parts[0][1] = 0, 255  # the largest sums
+    parts[1][2:7] = torch.tensor([0, 1e-40, 3e38, torch.inf, torch.nan]).view(-1, 1, 1)
+    pieces = zip(*(part.split(count // 4) for part in parts), strict=True)
+    expected = torch.cat([codec.decode(piece, width) for piece in pieces])
+    torch.testing.assert_close(codec.decode(parts, width), expected, rtol=0, atol=0, equal_nan=True)

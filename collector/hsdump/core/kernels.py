@@ -7,9 +7,10 @@ import numba
 import numpy as np
 import torch
 
+from hsdump.core import int4_kernel
+
 _compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc"})
-_inlined = numba.njit(inline="always")
-_U32, _F32, _I16 = np.uint32, np.float32, np.int16
+_U32, _F32 = np.uint32, np.float32
 
 
 def rms_norm(pre: torch.Tensor, weight: np.ndarray, eps: float, post: torch.Tensor) -> None:
@@ -31,7 +32,8 @@ def unrotate(
     codes: torch.Tensor, scales: torch.Tensor, signs: np.ndarray, result: torch.Tensor
 ) -> None:
     """int4's rows [T, bytes] and scales [T, S, G], into the bf16 `result` [T, S, 64 G]."""
-    _unrotate(codes.contiguous().numpy(), _bits(scales.contiguous()), signs, _bits(result))
+    decode = int4_kernel.decoder(scales.shape[2], tuple(map(int, signs)))
+    decode(codes.contiguous().numpy(), _bits(scales.contiguous()), _bits(result))
 
 
 def _bits(values: torch.Tensor) -> np.ndarray:
@@ -58,71 +60,6 @@ def _dequantize(codes: np.ndarray, scales: np.ndarray, result: np.ndarray) -> No
         source, target, scale = codes[row], result[row], scales[row]
         for at in range(len(source)):
             target[at] = _to_bf16(_from_e4m3(source[at]) * scale)
-
-
-@_compiled
-def _unrotate(codes: np.ndarray, scales: np.ndarray, signs: np.ndarray, result: np.ndarray) -> None:
-    """A Walsh-Hadamard transform in whole numbers, as three passes that each mix four runs."""
-    count, num_slots, width = result.shape
-    groups, quarter, sixteenth = width // 64, width // 4, width // 16
-    first_last = 3 * num_slots - codes.shape[1] // quarter
-    once, twice = np.empty((4, quarter), _I16), np.empty((16, sixteenth), _I16)
-    factors, none = np.empty(groups, _F32), np.zeros(quarter, np.uint8)
-    for row in range(count):
-        for slot in range(num_slots):
-            low = codes[row, 2 * slot * quarter :]
-            if slot < first_last:
-                _mix_codes(low, low[quarter:], none, _I16(15), once)
-            else:
-                high = codes[row, (2 * num_slots + slot - first_last) * quarter :]
-                _mix_codes(low, low[quarter:], high, _I16(63), once)
-            for run in range(4):
-                _mix_runs(once[run].reshape(4, sixteenth), twice[4 * run : 4 * run + 4])
-            for at in range(groups):
-                factors[at] = _from_bf16(scales[row, slot, at])
-            target = result[row, slot].reshape(64, groups)
-            for run in range(16):
-                rows = slice(4 * run, 4 * run + 4)
-                _mix_and_scale(twice[run].reshape(4, groups), factors, signs[rows], target[rows])
-
-
-@_inlined
-def _mix_codes(
-    first: np.ndarray, second: np.ndarray, high: np.ndarray, top: np.int16, mixed: np.ndarray
-) -> None:
-    for at in range(mixed.shape[1]):
-        x, y, h = _I16(first[at]), _I16(second[at]), _I16(high[at])
-        a, b = (x & 15) | (h & 3) << 4, (y & 15) | (h & 12) << 2
-        c, d = x >> 4 | (h & 48), y >> 4 | (h & 192) >> 2
-        mixed[0, at], mixed[1, at], mixed[2, at], mixed[3, at] = _mix(
-            2 * a - top, 2 * b - top, 2 * c - top, 2 * d - top
-        )
-
-
-@_inlined
-def _mix_runs(runs: np.ndarray, mixed: np.ndarray) -> None:
-    for at in range(mixed.shape[1]):
-        mixed[0, at], mixed[1, at], mixed[2, at], mixed[3, at] = _mix(
-            runs[0, at], runs[1, at], runs[2, at], runs[3, at]
-        )
-
-
-@_inlined
-def _mix_and_scale(
-    runs: np.ndarray, factors: np.ndarray, signs: np.ndarray, target: np.ndarray
-) -> None:
-    sign0, sign1, sign2, sign3 = signs[0], signs[1], signs[2], signs[3]
-    for at in range(len(factors)):
-        a, b, c, d = _mix(runs[0, at], runs[1, at], runs[2, at], runs[3, at])
-        target[0, at] = _to_bf16(_F32(a) * sign0 * factors[at])
-        target[1, at] = _to_bf16(_F32(b) * sign1 * factors[at])
-        target[2, at] = _to_bf16(_F32(c) * sign2 * factors[at])
-        target[3, at] = _to_bf16(_F32(d) * sign3 * factors[at])
-
-
-@_inlined
-def _mix(a: int, b: int, c: int, d: int) -> tuple[np.int16, ...]:
-    return _I16(a + b + c + d), _I16(a - b + c - d), _I16(a + b - c - d), _I16(a - b - c + d)
 
 
 # Numba widens integers to 64 bits at every step, hence the casts.
