@@ -16,7 +16,7 @@ from hsdump.core.lazy import torch
 from hsdump.files.mapping import read_into
 from hsdump.files.safetensors_reader import TensorFile
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 4 << 20  # smaller ones make threads wait for the GIL, and larger ones leave the cache
 _NAME_LENGTHS_AT, _LOCAL_HEADER_BYTES = 26, 30
 
 Inspector = Callable[[str, int, "torch.Tensor"], None]  # a tensor's name, a first row, those rows
