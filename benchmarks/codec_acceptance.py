@@ -31,7 +31,7 @@ def make_dumps(work: Path, args: argparse.Namespace) -> None:
         asked.write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = ["--model", args.model, "--input-file", asked, "--output-dir", dump, "--dtype", EXACT]
     flags += ["--regenerate", "--temperature", 0, "--max-tokens", 64, "--max-seq-len", 256]
-    call(*HSDUMP, "run", *flags, "--max-inflight", 128, "--", "--dtype", "float32")
+    call(*HSDUMP, "run", *flags, "--max-inflight", 128, "--", "--dtype", "float32", *args.vllm_args)
     for name, others in (EXACT, held_out), ("held-out", {row["id"] for row in rows} - held_out):
         (listed := work / f"not-{name}.txt").write_text("\n".join(sorted(others)))
         call(*HSDUMP, "select", dump, "--exclude-ids", listed, "--output-dir", work / name)
@@ -71,12 +71,13 @@ def report(scores: dict[str, np.ndarray]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
+    parser.add_argument("vllm_args", nargs="*", help="After --.")
     parser.add_argument("--work-dir", type=Path, default=Path("out/codecs"))
     parser.add_argument("--dtypes", nargs="+", default=["int4"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3)
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     work = args.work_dir.absolute() / Path(args.model).name
     work.mkdir(parents=True, exist_ok=True)
     make_dumps(work, args)
