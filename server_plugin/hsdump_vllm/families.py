@@ -46,6 +46,12 @@ def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> Ca
         )
     model.set_aux_hidden_state_layers(layers)
     holders = [m for m in model.modules() if getattr(m, "aux_hidden_state_layers", None) == layers]
+    # That backend asks the outer model to record the layers, which only the inner one can do.
+    is_recorded = not holders and hasattr(model, "_output_aux_hidden_states_kwargs")
+    if is_recorded and model.model.get_decoder() is not model.model:
+        raise UnsupportedError(
+            f"this vLLM's Transformers backend returns no layers of a multimodal model: {EMBEDDED}"
+        )
     holder: Any = holders[-1] if holders else model
     captured, family = CapturedModel(_decoder(holder)), type(holder).__module__
     if family.startswith(_UNREDUCED):

@@ -37,15 +37,21 @@ def test_multimodal_models(tmp_path, family):
     dump_and_check(tmp_path, family, *exact, layers="0,2,5,7")
 
 
-@pytest.mark.parametrize(
-    ("family", "flags"),
-    [("gemma3", ["--model-impl", "transformers"]), ("qwen3_vl", ["--api-server-count", "2"])],
-)
-def test_images(tmp_path, monkeypatch, family, flags):
+def dump_images(folder, family, *flags):
+    options = {"engine": "vllm", "max_seq_len": 512, "vllm_args": list(flags), "max_restarts": 0}
+    dump_rows(folder, rows := image_rows(folder), model=image_model(family), **options)
+    return rows
+
+
+def test_images_through_two_front_ends(tmp_path, monkeypatch):
     monkeypatch.setenv("KEEP_SPAWN", "1")
-    options = {"engine": "vllm", "max_seq_len": 512, "vllm_args": flags, "max_restarts": 0}
-    dump_rows(tmp_path, rows := image_rows(tmp_path), model=image_model(family), **options)
+    rows = dump_images(tmp_path, "qwen3_vl", "--api-server-count", "2")
     assert_images_match(tmp_path / "dump", rows)
+
+
+def test_images_through_transformers_are_refused_with_a_remedy(tmp_path):
+    with pytest.raises(hsdump.HsdumpError, match=r"returns no layers.*--engine transformers"):
+        dump_images(tmp_path, "gemma3", "--model-impl", "transformers")
 
 
 def test_text_alone_has_the_same_states_with_and_without_the_tower(tmp_path):
