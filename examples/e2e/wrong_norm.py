@@ -13,14 +13,18 @@ from hsdump.states.stored import Stored
 
 
 def with_the_wrong_norm(words: list[str]) -> int:
-    read = DumpSource.read
+    read, changed = DumpSource.read_encoded, set()
 
     def read_normed(source: DumpSource, position: int) -> Stored:
-        stored = read(source, position)
+        stored = read(source, position).decoded()
+        changed.add(position)
         return dataclasses.replace(stored, pre=stored.after_norm())
 
-    with mock.patch.object(DumpSource, "read", read_normed):
-        return main([*words, "--num-workers", "0"])  # a spawned worker would lack the patch
+    with mock.patch.object(DumpSource, "read_encoded", read_normed):
+        status = main([*words, "--num-workers", "0"])  # a spawned worker would lack the patch
+    if not (status or changed):
+        sys.exit("The trainer read its states another way, so no mistake was made.")
+    return status
 
 
 if __name__ == "__main__":
