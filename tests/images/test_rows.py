@@ -70,6 +70,7 @@ def texts(chat):
         asking([{"type": "image", "index": 0}, WHAT], images=[{"bytes": ONE, "path": "gone.png"}]),
         asking("<image>\nWhat?", image={"bytes": None, "path": "sub/one é.png"}),
         asking("<image>\nWhat?", Images='["sub/one é.png"]'),
+        asking("<image>\nWhat?", image=ONE),
         asking("<image>\nWhat?", image=ONE, image_url="https://example.com/one.png"),
         {"messages": [{"role": "user", "content": "What?", "images": [BARE]}, ANSWER]},
         {"prompt": "<image>\nWhat?", "response": "Blocks.", "image": " sub/one é.png "},
@@ -151,6 +152,12 @@ def test_a_bad_image_is_named(load, row, said):
 )
 def test_other_media_are_still_left_out(load, row):
     assert refusal(load, row).reason == "unsupported_content"
+
+
+def test_an_image_in_the_reasoning_is_not_blamed_on_the_model(load):
+    answer = ANSWER | {"reasoning": [{"type": "image", "image": "two.jpg"}]}
+    row = {"messages": [{"role": "user", "content": "What?"}, answer]}
+    assert "an image in its reasoning; move it" in refusal(load, row).detail
 
 
 def test_a_link_counts_where_it_leads_and_a_root_lets_it(load, tmp_path):

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from hsdump.inputs.content import Content, Leftovers
-from hsdump.inputs.conversation import Message, RowError, is_answer, unsupported
+from hsdump.inputs.conversation import IMAGE_MARK, Message, RowError, is_answer, unsupported
 from hsdump.inputs.fields import Fields, check_unicode, unpacked
 from hsdump.inputs.image_fields import add_to_turn, take_images
 from hsdump.inputs.tools import read_calls
@@ -170,7 +170,10 @@ class TurnReader:
     def _answer(self, turn: Fields, content: Content, is_trained: bool, where: str) -> Message:
         extras: Message = {}
         given = turn.take(None, *_REASONING_KEYS) or ""
-        chains = [Content(given, "system", where, self.leftovers).text, *content.reasoning]
+        own = Content(given, "system", where, self.leftovers, self.takes_images).text
+        if self.takes_images and IMAGE_MARK in own:
+            raise unsupported(f"{where} has an image in its reasoning; move it to the content")
+        chains = [own, *content.reasoning]
         if chains := list(dict.fromkeys(chain for chain in chains if chain.strip())):
             extras["reasoning_content"] = "\n".join(chains)
         calls = read_calls(turn.take(None, *_CALL_KEYS), where, self.leftovers.unused)
