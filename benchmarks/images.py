@@ -29,6 +29,7 @@ from hsdump.dump.plan import Plan
 from hsdump.engines.selection import image_flags, visible_gpus
 from hsdump.servers.client import Client
 from hsdump.servers.vllm_command import cpu_build
+from throughput.workloads import sizes_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -39,15 +40,6 @@ from support.servers import launch
 SIZES = (640, 480), (480, 640), (1024, 768), (800, 600)
 PIXELS = {"max_pixels": 1024 * 768}
 PEER_REQUESTS = 128  # at once
-_8B_TEXT = {
-    "num_hidden_layers": 36,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-}
 
 
 def parse_arguments():
@@ -64,7 +56,7 @@ def write_model(folder, shape):
     shutil.copytree(image_model("qwen3_vl"), folder)
     if shape == "8B":
         config = json.loads((folder / "config.json").read_text())
-        config["text_config"] |= _8B_TEXT
+        config["text_config"] |= sizes_of(shape)
         config["text_config"]["rope_parameters"]["mrope_section"] = [24, 20, 20]
         config["vision_config"] = {"out_hidden_size": 4096}  # the class's defaults are the 8B's
         (folder / "config.json").write_text(json.dumps(config))

@@ -13,9 +13,6 @@ _QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
     "dtype": "bfloat16",
-    "head_dim": 128,
-    "num_key_value_heads": 8,
-    "vocab_size": VOCAB_SIZE,
     "max_position_embeddings": 40960,
 }
 SHAPES = {  # blocks, width, heads, feed-forward width
@@ -24,9 +21,14 @@ SHAPES = {  # blocks, width, heads, feed-forward width
 }
 
 
-def write_model(folder: Path, shape: str) -> Path:
+def sizes_of(shape: str) -> dict[str, int]:
     names = "num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size"
-    config = _QWEN3 | dict(zip(names, SHAPES[shape], strict=True))
+    shared = {"head_dim": 128, "num_key_value_heads": 8, "vocab_size": VOCAB_SIZE}
+    return shared | dict(zip(names, SHAPES[shape], strict=True))
+
+
+def write_model(folder: Path, shape: str) -> Path:
+    config = _QWEN3 | sizes_of(shape)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": shape != "8B"}))
     return folder
