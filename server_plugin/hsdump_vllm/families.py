@@ -46,7 +46,7 @@ def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> Ca
         )
     model.set_aux_hidden_state_layers(layers)
     holders = [m for m in model.modules() if getattr(m, "aux_hidden_state_layers", None) == layers]
-    # That backend asks the outer model to record the layers, which only the inner one can do.
+    # The Transformers backend has the outer model record the layers, but only the inner one can.
     is_recorded = not holders and hasattr(model, "_output_aux_hidden_states_kwargs")
     if is_recorded and model.model.get_decoder() is not model.model:
         raise UnsupportedError(

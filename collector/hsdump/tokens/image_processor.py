@@ -81,9 +81,8 @@ class ImageProcessor:
 
     def _check_kwargs(self) -> None:
         """Transformers would only warn of a name that it does not know."""
-        listing = getattr(
-            self._processor.image_processor, "valid_kwargs", None
-        )  # older ones lack it
+        # Older processors have no such listing.
+        listing = getattr(self._processor.image_processor, "valid_kwargs", None)
         known = getattr(listing, "__annotations__", self._kwargs)
         if unknown := sorted(self._kwargs.keys() - known.keys()):
             raise UsageError(
