@@ -232,3 +232,10 @@ def test_any_json_is_a_conversation_or_a_row_error(row, turn):
         if isinstance(parsed, Chat):
             assert all(isinstance(message["content"], str) for message in parsed.messages)
             json.dumps([parsed.messages, parsed.tools], ensure_ascii=False).encode()
+
+
+@pytest.mark.parametrize("prompt", [{}, {"prompt": None}, {"prompt": []}, {"prompt": float("nan")}])
+def test_a_row_without_its_prompt_is_told_to_fill_it_in(prompt):
+    error = refusal({"ID": 0, **prompt, "response": "Because."})
+    assert error.reason == "empty"
+    assert "only the columns ['ID', 'response'] have a value; fill in the row" in str(error)

@@ -16,7 +16,7 @@ from hsdump.inputs.conversation import (
     is_answer,
     unsupported,
 )
-from hsdump.inputs.fields import IMAGE_KEYS, Fields, check_unicode, truth, unpacked
+from hsdump.inputs.fields import EMPTY, IMAGE_KEYS, Fields, check_unicode, truth, unpacked
 from hsdump.inputs.forms.base import ANSWER_COLUMNS, ROW_FORMS, Columns, Turns, ranked_forms
 from hsdump.inputs.image_fields import pair_images, take_images
 from hsdump.inputs.options import InputOptions
@@ -66,12 +66,13 @@ def parse_row(
     if isinstance(found, Tokens):
         return found
     if not found or (isinstance(found, Text) and not need_answer):
+        filled = [name for name in data if columns.get(name) not in EMPTY]
+        flags = "--messages-column, or --prompt-column and --response-column"
         raise RowError(
             "empty",
-            f"no turns or tokens in the columns {reprlib.repr(list(data))}; name the right ones "
-            "with --messages-column, or --prompt-column and --response-column"
-            + ", or --text-column"
-            * need_answer,
+            f"no turns, prompt or tokens: only the columns {reprlib.repr(filled)} have a value; "
+            f"fill in the row, or name the right ones with {flags}"
+            + (", or --text-column" if need_answer else ""),
         )
     listed = None if isinstance(found, Text) else _listed_images(columns)
     columns.refuse_media("the row")
