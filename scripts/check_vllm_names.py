@@ -27,8 +27,7 @@ NAMES = {
     "v1/worker/gpu_worker.py": {"Worker": "load_model execute_model model_runner"},
     "v1/worker/cpu_worker.py": {"CPUWorker": "model_runner"},
     "v1/worker/worker_base.py": {
-        "WorkerBase": "rank device vllm_config model_config scheduler_config parallel_config "
-        "cache_config"
+        "WorkerBase": "rank device vllm_config model_config scheduler_config parallel_config"
     },
     "v1/core/sched/output.py": {
         "SchedulerOutput": "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens "
@@ -58,7 +57,10 @@ NAMES = {
         "ParallelConfig": "worker_cls tensor_parallel_size pipeline_parallel_size "
         "data_parallel_index prefill_context_parallel_size"
     },
-    "config/cache.py": {"CacheConfig": "cache_dtype enable_prefix_caching kv_sharing_fast_prefill"},
+    "config/cache.py": {
+        "CacheConfig": "cache_dtype enable_prefix_caching kv_sharing_fast_prefill "
+        "kv_cache_dtype_skip_layers mamba_ssm_cache_dtype"
+    },
     "config/compilation.py": {"CompilationConfig": "pass_config"},
     "config/load.py": {"LoadConfig": "load_format"},
     "config/scheduler.py": {"SchedulerConfig": "max_num_batched_tokens"},

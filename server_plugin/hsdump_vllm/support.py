@@ -9,8 +9,9 @@ import torch
 from hsdump.core.elements import element_name
 from hsdump.engines.plugin_setup import PluginSetup
 
-OLDEST_VLLM, NEWEST_VLLM = (0, 26), (0, 35)
+OLDEST_VLLM, NEWEST_VLLM = (0, 26), (0, 36)
 EMBEDDED = "use --engine transformers"
+_QUANTIZED_SSM_TYPES = ("int8", "fp8")
 _SWITCHES = ("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM",)
 
 
@@ -24,7 +25,7 @@ def check_version(version: str, missing_names: list[str]) -> None:
     if missing_names or not (from_source or OLDEST_VLLM <= release <= NEWEST_VLLM):
         lacks = f" (its model runner has no {', '.join(missing_names)})" if missing_names else ""
         raise UnsupportedError(
-            f"hsdump cannot capture on vLLM {version}{lacks}: install vLLM 0.26 to 0.35, "
+            f"hsdump cannot capture on vLLM {version}{lacks}: install vLLM 0.26 to 0.36, "
             f"or {EMBEDDED}"
         )
 
@@ -59,14 +60,27 @@ def check_config(config: Any, setup: PluginSetup) -> None:
             raise UnsupportedError(f"hsdump cannot capture with {conflict}")
 
 
+def is_quantized(config: Any) -> bool:
+    return bool(config.model_config.quantization or _quantized_caches(config.cache_config))
+
+
+def _quantized_caches(cache: Any) -> dict[str, str]:
+    found = {}
+    if cache.cache_dtype != "auto":
+        found["--kv-cache-dtype"] = str(cache.cache_dtype)
+    if in_windows := getattr(cache, "sliding_window_cache_dtype", None):  # since 0.36
+        found["--kv-cache-dtype of sliding windows"] = str(in_windows)
+    if cache.mamba_ssm_cache_dtype in _QUANTIZED_SSM_TYPES:
+        found["--mamba-ssm-cache-dtype"] = str(cache.mamba_ssm_cache_dtype)
+    return found
+
+
 def overrides(config: Any) -> dict[str, str]:
     """vLLM's flags that change the states, beyond what the model's own files say."""
     model = config.model_config
-    found = {}
+    found = _quantized_caches(config.cache_config)
     if model.quantization and not getattr(model.hf_config, "quantization_config", None):
         found["--quantization"] = str(model.quantization)
-    if config.cache_config.cache_dtype != "auto":
-        found["--kv-cache-dtype"] = str(config.cache_config.cache_dtype)
     if model.hf_overrides:
         found["--hf-overrides"] = str(model.hf_overrides)
     if config.load_config.load_format == "dummy":
@@ -76,7 +90,10 @@ def overrides(config: Any) -> dict[str, str]:
 
 def conditions(config: Any) -> dict[str, str]:
     """What else changes them: the dtype, a quantization's details and the environment."""
-    model = config.model_config
+    model, cache = config.model_config, config.cache_config
     found = {"vLLM's --dtype": element_name(model.dtype)}
     found["--quantization-config"] = str(getattr(model, "quantization_config", None) or "not set")
+    if cache.cache_dtype != "auto":
+        skipped = " ".join(sorted(cache.kv_cache_dtype_skip_layers))
+        found["--kv-cache-dtype-skip-layers"] = skipped or "not set"
     return found | {name: str(int(os.getenv(name) or 0)) for name in _SWITCHES}

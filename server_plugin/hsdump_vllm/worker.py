@@ -121,7 +121,7 @@ class CaptureWorker(PlatformWorker):
             rank=self.parallel_config.data_parallel_index,
             num_ranks=setup.num_ranks,
             on_gpu=not current_platform.is_cpu(),
-            is_quantized=bool(model.quantization) or self.cache_config.cache_dtype != "auto",
+            is_quantized=support.is_quantized(self.vllm_config),
             images=setup.images and ImageSetup.of(source, setup.images.kwargs),
             record=EngineRecord(
                 engine=f"vLLM {vllm.__version__}, {self._adapter.name}",

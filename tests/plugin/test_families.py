@@ -1,5 +1,7 @@
 """Mending the models that vLLM runs only on large GPUs. Small stand-ins have their structure."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch import nn
 from hsdump.core.errors import UsageError
 from hsdump.dump.engine_log import admit_engine
 from hsdump.dump.engine_record import EngineRecord
-from hsdump_vllm import families
+from hsdump_vllm import families, support
 from hsdump_vllm.runners import Step
 from hsdump_vllm.support import UnsupportedError
 
@@ -100,3 +102,42 @@ def test_a_dump_takes_one_kind_of_engine_also_if_its_record_is_older(tmp_path, f
     for other in ({"vLLM's --dtype": "fp16"}, {"SWITCH": "1"}):
         with pytest.raises(UsageError, match=f"{next(iter(other))}: .* in the dump"):
             admit_engine(tmp_path, engine(**other))
+
+
+def vllm_config(**cache):
+    plain = {"cache_dtype": "auto", "mamba_ssm_cache_dtype": "auto"}
+    return SimpleNamespace(
+        cache_config=SimpleNamespace(**plain | {"kv_cache_dtype_skip_layers": []} | cache),
+        model_config=SimpleNamespace(dtype=torch.bfloat16, quantization=None, hf_overrides={}),
+        load_config=SimpleNamespace(load_format="auto"),
+    )
+
+
+def record_of(config):
+    return EngineRecord(
+        engine="vLLM", overrides=support.overrides(config), conditions=support.conditions(config)
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "change", "named"),
+    [
+        ({}, {"cache_dtype": "fp8"}, "--kv-cache-dtype: not set"),
+        ({}, {"mamba_ssm_cache_dtype": "int8"}, "--mamba-ssm-cache-dtype: not set"),
+        ({"cache_dtype": "fp8"}, {"kv_cache_dtype_skip_layers": ["0"]}, "skip-layers: not set"),
+        ({"cache_dtype": "nvfp4"}, {"sliding_window_cache_dtype": "fp8"}, "windows: not set"),
+    ],
+)
+def test_a_dump_takes_one_kind_of_quantized_cache(tmp_path, first, change, named):
+    admit_engine(tmp_path, record_of(vllm_config(**first)))
+    other = vllm_config(**first | change)
+    assert support.is_quantized(other)
+    with pytest.raises(UsageError, match=named):
+        admit_engine(tmp_path, record_of(other))
+
+
+def test_cache_flags_that_quantize_nothing_do_not_stop_a_resume(tmp_path):
+    first = admit_engine(tmp_path, record_of(vllm_config()))
+    other = vllm_config(mamba_ssm_cache_dtype="float32", kv_cache_dtype_skip_layers=["0"])
+    assert not support.is_quantized(other)
+    assert admit_engine(tmp_path, record_of(other)) == first

@@ -22,6 +22,9 @@ SETUP = PluginSetup(
 
 def test_a_version_that_does_not_fit_is_named():
     plugin_support.check_version("0.26.0", [])
+    plugin_support.check_version("0.36.1", [])
+    with pytest.raises(plugin_support.UnsupportedError, match=r"0\.37\.0: install .* to 0\.36"):
+        plugin_support.check_version("0.37.0", [])
     with pytest.raises(plugin_support.UnsupportedError, match=r"vLLM 0\.15\.0: install vLLM 0\.26"):
         plugin_support.check_version("0.15.0", [])
     runner = SimpleNamespace(get_model=None, execute_model_state=None)
