@@ -7,7 +7,6 @@ import sys
 import urllib.request
 
 import pytest
-import torch
 
 import hsdump
 from hsdump.cli.main import main
@@ -15,12 +14,11 @@ from hsdump.generation.openai_job import OpenAIJob
 from hsdump.servers.vllm_command import serve_environment
 from support.data import write_jsonl
 from support.generation import chat, read_lines, request
+from support.models import save_tiny_bert
 from support.servers import free_port
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 CHAT = "/v1/chat/completions"
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def without_random_parts(row):
@@ -56,37 +54,37 @@ def test_rows_equal_those_of_vllm_run_batch(command, thinker, thinker_model, tmp
     assert [row["response"]["status_code"] for row in ours] == [200, 200, 404, *[400] * 6]
 
 
-def test_embeddings_on_a_server_of_its_own(command):
-    from transformers import AutoModel, AutoTokenizer
-
+def test_embeddings_on_a_server_of_its_own(command, tmp_path):
+    model, tokenizer = save_tiny_bert(tmp_path / "bert", "BertModel")
     rows = [
-        request("e", "/v1/embeddings", input="A red fox"),
+        request("e", "/v1/embeddings", input="a red fox"),
         request("c", CHAT, messages=chat("a")),
     ]
-    embedded, refused = command.lines("batch", rows, "--model", EMBEDDER, "--dtype", "float32")
-    tokens = AutoTokenizer.from_pretrained(EMBEDDER)("A red fox", return_tensors="pt")
-    mean = AutoModel.from_pretrained(EMBEDDER)(**tokens).last_hidden_state[0].mean(0)
+    flags = "--model", tmp_path / "bert", "--dtype", "float32"
+    embedded, refused = command.lines("batch", rows, *flags)
+    first = model(**tokenizer("a red fox", return_tensors="pt")).last_hidden_state[0, 0]
     vector = embedded["response"]["body"]["data"][0]["embedding"]
-    assert vector == pytest.approx((mean / mean.norm()).tolist(), abs=1e-4)
+    assert vector == pytest.approx((first / first.norm()).tolist(), abs=1e-4)
     assert refused["error"] == f"Model does not support endpoint: {CHAT}"
 
 
-def test_score_and_rerank(command):
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+def test_score_and_rerank(command, tmp_path):
+    model, tokenizer = save_tiny_bert(tmp_path / "bert", "BertForSequenceClassification")
 
-    query, documents = "Capital of France?", ["Cats purr.", "Paris is the capital of France."]
+    def score(document):
+        return (
+            model(**tokenizer("which fox", document, return_tensors="pt")).logits.sigmoid().item()
+        )
+
+    documents = sorted(["cats purr", "a red fox"], key=score)
+    expected = [*map(score, documents)]
+    assert expected[1] - expected[0] > 0.01
     rows = [
-        request("s", "/v1/score", text_1=query, text_2=documents),
-        request("r", "/rerank", query=query, documents=documents),
+        request("s", "/v1/score", text_1="which fox", text_2=documents),
+        request("r", "/rerank", query="which fox", documents=documents),
     ]
-    lines = command.lines("batch", rows, "--model", CROSS_ENCODER, "--dtype", "float32")
+    lines = command.lines("batch", rows, "--model", tmp_path / "bert", "--dtype", "float32")
     scored, ranked = (line["response"]["body"] for line in lines)
-    tokenizer = AutoTokenizer.from_pretrained(CROSS_ENCODER)
-    model = AutoModelForSequenceClassification.from_pretrained(CROSS_ENCODER)
-    with torch.inference_mode():
-        expected = [
-            model(**tokenizer(query, d, return_tensors="pt")).logits.item() for d in documents
-        ]
     assert [item["score"] for item in scored["data"]] == pytest.approx(expected, abs=1e-3)
     assert [item["index"] for item in ranked["results"]] == [1, 0]
 

@@ -4,6 +4,7 @@ import atexit
 import copy
 import functools
 import shutil
+import string
 import tempfile
 from pathlib import Path
 
@@ -132,6 +133,23 @@ def tiny_model(family="llama", seed=0, dtype="bfloat16", **overrides):
 
         save_byte_tokenizer(folder)
     return folder
+
+
+def save_tiny_bert(folder, architecture):
+    """A pooling model, and its tokenizer, which spells words in small letters."""
+    import torch
+    import transformers
+
+    pieces = [mark + letter for mark in ("", "##") for letter in string.ascii_lowercase]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]
+    tokenizer = transformers.BertTokenizer(vocab={token: at for at, token in enumerate(tokens)})
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"num_hidden_layers": 2, "num_key_value_heads": 4, "max_position_embeddings": 64}
+    config = transformers.BertConfig(**COMMON | shape | {"initializer_range": 0.2}, num_labels=1)
+    model = getattr(transformers, architecture)(config).eval()
+    model.save_pretrained(folder)
+    return model, tokenizer
 
 
 def edited_model(source, folder, edit):
