@@ -24,7 +24,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
-def smol_server():
+def smol_files():
+    """Download them by name: vLLM first lists a commit's files, which some mirrors cannot."""
+    from huggingface_hub import hf_hub_download, model_info
+
+    commit = model_info(SMOL).sha
+    settings = "config.json", "generation_config.json", "tokenizer_config.json"
+    for name in *settings, "tokenizer.json", "model.safetensors":
+        hf_hub_download(SMOL, name, revision=commit)
+
+
+@pytest.fixture(scope="session")
+def smol_server(smol_files):
     """SmolLM2 on real vLLM, with the plugin, prefix caching and 256 tokens a step."""
     from support.servers import serve
 

@@ -85,7 +85,7 @@ def test_send_keeps_modelopts_folders_and_names(smol_server, tmp_path, capsys):
     assert verify_strictly(tmp_path / "out", model=SMOL).faults == []
 
 
-def test_an_openai_client_on_the_one_file_protocol(tmp_path):
+def test_an_openai_client_on_the_one_file_protocol(smol_files, tmp_path):
     meta, out = tmp_path / "meta.json", tmp_path / "out"
     flags = "--legacy-meta-file", meta, "--api-key", "a-key", "--max-model-len", 1024
     with serve(SMOL, *flags, "--max-num-batched-tokens", 128, "--max-num-seqs", 8) as server:
