@@ -5,7 +5,7 @@ import torch
 
 from hsdump.generation.endpoint import Endpoint
 from support.generation import chat, read_lines
-from support.models import SMOL
+from support.servers import serve
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 ITEM = {"id": 7, "question": "Which is a fruit?", "options": ["Iron", "Apple", "Sand"]}
@@ -26,25 +26,26 @@ def prompt_ids(tokenizer, text, more="", **kwargs):
     return tokenizer.encode(rendered + more)
 
 
-@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
-def test_readout_is_the_log_softmax_over_the_letters(command, reference, request, mode):
-    from transformers import AutoTokenizer
+@pytest.fixture(params=["raw_logprobs", "processed_logprobs"])
+def url(request, thinker, thinker_model):
+    """A server in each mode. Both run in float32: how bfloat16 rounds depends on the CPU."""
+    if request.param == "processed_logprobs":
+        yield thinker.url
+        return
+    with serve(str(thinker_model), *thinker.engine, plugin=False) as server:
+        yield server.url
 
-    if mode == "raw_logprobs":  # in bfloat16, whose logits come in steps of 1/8 here
-        url, tolerance = request.getfixturevalue("smol_server").url, 0.2
-        tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    else:
-        url, tolerance = request.getfixturevalue("thinker").url, 1e-3
-        tokenizer = reference.tokenizer
+
+def test_readout_is_the_log_softmax_over_the_letters(command, reference, url):
     rows = [ITEM | {"order": [2, 0, 1]}, {"messages": chat(" ".join(MANY)), "options": MANY}]
     few, many = command.lines("readout", rows, "--base-url", url)
     assert (few["id"], few["order"], many["id"]) == (7, [2, 0, 1], 1)
     for line, text, count in ((few, SHOWN, 3), (many, " ".join(MANY), 26)):
-        ids = prompt_ids(tokenizer, text)
-        expected = letter_scores(reference.model, tokenizer, ids, count)
-        assert line["logprobs"] == pytest.approx(expected, abs=tolerance)
+        ids = prompt_ids(reference.tokenizer, text)
+        expected = letter_scores(reference.model, reference.tokenizer, ids, count)
+        assert line["logprobs"] == pytest.approx(expected, abs=1e-3)
         assert line["prompt_tokens"] == len(ids) - 1  # SmolLM2's BOS opens every turn
-    assert max(many["logprobs"]) - min(many["logprobs"]) > 10 * tolerance
+    assert max(many["logprobs"]) - min(many["logprobs"]) > 2
 
 
 def test_readout_after_a_supplied_chain(command, thinker, reference):
