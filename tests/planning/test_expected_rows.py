@@ -10,7 +10,8 @@ import pytest
 from hsdump.cli.main import main
 from hsdump.planning import planner, showing
 from hsdump.tokens import loading, renderer
-from support.masks import FIXTURES, SMOL, TRL_TEMPLATES, make_encoder, runs
+from support.masks import FIXTURES, TRL_TEMPLATES, make_encoder, runs
+from support.models import SMOL
 
 FORMS = FIXTURES.with_name("forms")
 EXPECTED = [

@@ -10,7 +10,6 @@ from hsdump.inputs.rows import parse_row
 from hsdump.tokens.encoder import Encoder
 from hsdump.tokens.options import TokenOptions
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "inputs"
 # Found without importing trl, which needs a particular version of Transformers.
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"

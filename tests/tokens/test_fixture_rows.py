@@ -12,7 +12,8 @@ from hsdump.inputs.conversation import RowError
 from hsdump.inputs.options import InputOptions
 from hsdump.inputs.rows import parse_row, row_id
 from hsdump.inputs.sources import read_records
-from support.masks import FIXTURES, SMOL, TRL_TEMPLATES, make_encoder, runs
+from support.masks import FIXTURES, TRL_TEMPLATES, make_encoder, runs
+from support.models import SMOL
 
 EXPECTED = [json.loads(line) for line in (FIXTURES / "expected.jsonl").read_bytes().splitlines()]
 FILES = sorted({row["file"] for row in EXPECTED})
