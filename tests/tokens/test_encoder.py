@@ -6,7 +6,6 @@ import pytest
 from hsdump.core.errors import UsageError
 from hsdump.inputs.conversation import Chat, RowError
 from support.masks import (
-    SMOL,
     TRL_TEMPLATES,
     decode,
     encode_row,
@@ -14,6 +13,7 @@ from support.masks import (
     save_byte_tokenizer,
     trained,
 )
+from support.models import SMOL
 from support.twin_chats import AGAIN, ANSWER, ASK, LAST, ROWS, TOOLS, call, result, turn
 
 PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
