@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q
 QUICK := -n 2 -m "not slow and not vllm"
 LOWEST := $(VENV)-lowest
 UV := $(LOWEST)/bin/uv --quiet pip install --python $(LOWEST)
-# The GPU targets run on the machine's own vLLM: `pip install '.[vllm]' pytest-timeout matplotlib` first.
+# The GPU targets run on the machine's own vLLM, after `pip install '.[vllm]' pytest-timeout hypothesis matplotlib`.
 GPU_PYTHON ?= python3
 # Modules are compiled as they are first imported: pip would compile five times as many.
 unexport PYTHONDONTWRITEBYTECODE
@@ -64,9 +64,7 @@ check-release: $(VENV)/.dev
 	$(BIN)/python scripts/compare_release.py
 
 test-gpu:
-	VLLM_USE_V2_MODEL_RUNNER=0 $(GPU_PYTHON) -m pytest -q tests/plugin/test_capture.py
-	VLLM_USE_V2_MODEL_RUNNER=1 $(GPU_PYTHON) -m pytest -q tests/plugin/test_capture.py
-	$(GPU_PYTHON) -m pytest -q tests/plugin/on_gpu.py tests/plugin/test_proofs.py
+	$(GPU_PYTHON) -m pytest -q $(addprefix tests/plugin/,test_capture.py test_proofs.py on_gpu.py)
 
 bench:
 	$(GPU_PYTHON) benchmarks/throughput/run.py

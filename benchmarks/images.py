@@ -136,7 +136,7 @@ def main():
     flags += ["--max-model-len", 2048, "--mm-processor-kwargs", json.dumps(PIXELS)]
     flags += ["--max-num-batched-tokens", 2048 if cpu_build() else 16384]
     if not cpu_build():  # two share the card
-        flags += ["--kv-cache-memory-bytes", 12 * 2**30, "--gpu-memory-utilization", 0.05]
+        flags += ["--kv-cache-memory-bytes", 7 * 2**30, "--gpu-memory-utilization", 0.05]
     os.makedirs(args.out.parent, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         model = write_model(Path(name, "model"), args.shape)

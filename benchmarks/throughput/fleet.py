@@ -39,7 +39,7 @@ class Server:
     def __init__(
         self, work: Path, memory: Path, kind: str, shape: str, cache_gib: int | None
     ) -> None:
-        self.name = f"{kind}-{shape}" + ("" if cache_gib else "-alone")
+        self.kind, self.name = kind, f"{kind}-{shape}" + ("" if cache_gib else "-alone")
         self.model = write_model(work / shape, shape)
         self.depth, self.width = SHAPES[shape][:2]
         self.slow_flag = work / "slow"

@@ -29,7 +29,7 @@ from workloads import Workload, log_normal, uniform
 
 import hsdump
 
-SECTIONS = "dump", "peers", "small", "cache", "feed", "start"
+SECTIONS = "dump", "peers", "small", "feed", "start"
 FEED_MEMORY = "8GiB"  # its default
 SLOW_FROM, SLOW_UNTIL = 12, 22  # seconds into the long dump
 
@@ -246,19 +246,15 @@ class Bench:
         self.results["feed_memory"] = {"tokens": tokens, "samples": samples}
         self.say(f"slow consumer: {tokens:,} tokens")
 
-    def section_cache(self) -> None:
-        for kind in ("plain", "hsdump"):
-            with running(self.server(kind, "8B", None)) as (server,):
-                self.results.setdefault("cache_tokens", {})[kind] = server.cache_tokens()
-                self.say(f"{kind} has a KV cache of {server.cache_tokens():,} tokens")
-
     def section_start(self) -> None:
-        stock, ours = (self.server(kind, "8B", 7) for kind in ("plain", "hsdump"))
+        """Each has the card to itself, so its KV cache shows what capturing takes."""
+        stock, ours = (self.server(kind, "8B", None) for kind in ("plain", "hsdump"))
         stock.log.parent.mkdir(exist_ok=True)
         for start, server in [(first_answer, stock), (first_shard, ours)] * self.args.repeats:
             seconds = start(server, self.plain.head(40))
             self.results.setdefault("starts", {}).setdefault(start.__name__, []).append(seconds)
-            self.say(f"{start.__name__}: {seconds:.1f} s")
+            self.results.setdefault("cache_tokens", {})[server.kind] = cache = server.cache_tokens()
+            self.say(f"{start.__name__}: {seconds:.1f} s, with a KV cache of {cache:,} tokens")
             time.sleep(2)  # for the driver to free the memory
 
     def watch_memory(self, server: Server) -> None:

@@ -35,6 +35,7 @@ def first_shard(server: Server, workload: Workload) -> float:
             while process.poll() is None and not any(out.glob("shards/*.safetensors")):
                 time.sleep(0.05)
             seconds = time.monotonic() - started
+        log.writelines(map(Path.read_bytes, out.glob("logs/*")))
     if process.returncode:
         raise RuntimeError(f"hsdump run ended with status {process.returncode}: see {server.log}")
     return seconds

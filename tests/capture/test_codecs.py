@@ -3,25 +3,17 @@
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from hsdump.codecs.base import CODECS
 from hsdump.states.layout import StateSpec
-from support.codecs import assert_within_loss, hard_states, round_trip
+from support.codecs import any_states, assert_within_loss, hard_states, round_trip
 
 
 @pytest.mark.parametrize("name", CODECS)
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
-@given(
-    count=st.integers(1, 40),
-    width=st.integers(1, 300) | st.sampled_from([64, 576, 2880]),
-    num_layers=st.integers(0, 3),
-    final=st.booleans(),
-    seed=st.integers(0, 999),
-)
-def test_any_states_come_back(name, count, width, num_layers, final, seed):
-    final |= not num_layers
-    states = hard_states(count, num_layers + final, width, seed)
+@given(drawn=any_states())
+def test_any_states_come_back(name, drawn):
+    states, final = drawn
     assert_within_loss(round_trip(name, states, final), states, name)
 
 

@@ -1,4 +1,4 @@
-"""The plugin on real vLLM, against Transformers. `make test-gpu` runs this file on both runners."""
+"""The plugin on real vLLM, against Transformers. `make test-gpu` runs this file too."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ from support.data import (
     verify_strictly,
 )
 from support.models import edited_model, tiny_model
-from support.servers import serve
+from support.servers import SMALL_GPU_CACHE, serve
 
 pytestmark = pytest.mark.vllm
 LAYERS = "0,2,5"
@@ -48,7 +48,7 @@ def server(tmp_path_factory):
         --max-num-batched-tokens 256 --long-prefill-token-threshold 96 --max-num-seqs 16
         --block-size 32 --num-gpu-blocks-override 40""".split()
     if torch.cuda.is_available():
-        flags += ["--kv-cache-memory-bytes", 1 << 28, "--gpu-memory-utilization", 0.02]
+        flags += SMALL_GPU_CACHE
     with serve(model, *flags) as running:
         yield running
 

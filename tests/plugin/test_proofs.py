@@ -11,7 +11,7 @@ import hsdump
 from support.commands import call, row_statuses
 from support.data import assert_matches_transformers, token_rows, write_jsonl
 from support.models import tiny_model
-from support.servers import serve
+from support.servers import SMALL_GPU_CACHE, serve
 
 pytestmark = pytest.mark.vllm
 ROWS = token_rows(2) + token_rows(1, seed=1, lengths=(100, 100))
@@ -23,7 +23,7 @@ def planted(tmp_path_factory):
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[1])])
     flags = ["--skip-tokenizer-init", "--max-model-len", 512]
     if torch.cuda.is_available():
-        flags += ["--kv-cache-memory-bytes", 1 << 28, "--gpu-memory-utilization", 0.02]
+        flags += SMALL_GPU_CACHE
     flags += ["--worker-extension-cls", "support.planting.Planter"]
     with serve(
         tiny_model(), *flags, env={"PYTHONPATH": path, "PLANTED_FAULT": str(fault)}

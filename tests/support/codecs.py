@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from hypothesis import strategies as st
 
 from hsdump.capture.packing import pack_on_host
 from hsdump.codecs.base import CODECS
@@ -24,6 +25,15 @@ def hard_states(count, num_slots, width, seed):
     states[kinds == 4] = 0
     sizes = torch.rand(count, num_slots, 1, generator=generator) * 4 - 3
     return (states * 10**sizes).bfloat16()
+
+
+@st.composite
+def any_states(draw):
+    """Of any length and width, and whether their last slot is final."""
+    count, num_layers = draw(st.integers(1, 40)), draw(st.integers(0, 3))
+    width = draw(st.integers(1, 300) | st.sampled_from([64, 576, 2880, 7168]))
+    final = draw(st.booleans()) or not num_layers
+    return hard_states(count, num_layers + final, width, draw(st.integers(0, 999))), final
 
 
 def round_trip(name, states, final=True, device="cpu"):

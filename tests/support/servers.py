@@ -20,6 +20,8 @@ from hsdump.core.options import ModelOptions
 from hsdump.servers.vllm_command import serve_command, serve_environment
 
 START_SECONDS = 420
+# The card may be shared.
+SMALL_GPU_CACHE = ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.02"]
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
