@@ -7,6 +7,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from hsdump.capture.channel import KEY_PATTERN, Answer, Channel
@@ -56,9 +57,9 @@ class Trials:
                 trial.states, trial.step_tokens = {}, sum(each.count for each in step.spans)
             if (count := min(span.count, KEPT_TOKENS - span.first_token)) > 0:
                 for slot, tensor in states.items():
-                    rows = tensor[span.first_row : span.first_row + count].float().cpu()
+                    rows = tensor[span.first_row : span.first_row + count].float().cpu().numpy()
                     earlier = trial.states.get(slot, rows[:0])[: span.first_token]
-                    trial.states[slot] = torch.cat([earlier, rows])
+                    trial.states[slot] = np.concatenate([earlier, rows])
             if span.first_token + span.count >= length:
                 ended.append(span)
         # A row for each request, as the sampler has it: an adapter's head knows no other shape.
@@ -66,7 +67,8 @@ class Trials:
         logits = self._head(states[POST][last_rows]) if self._head and ended else None
         for span in ended:
             if logits is not None:
-                self.open[span.request_id][2].logits = logits[step.spans.index(span)].float().cpu()
+                own = logits[step.spans.index(span)]
+                self.open[span.request_id][2].logits = own.float().cpu().contiguous().numpy()
             self._end(span.request_id, None)
 
     def _end(self, request_id: str, fault: Fault | None) -> None:

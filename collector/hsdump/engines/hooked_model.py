@@ -93,7 +93,9 @@ class HookedModel:
         states = self.forward([np.array(prompt) for prompt in prompts])
         trials = []
         for row in range(len(prompts)):
-            kept = {slot: s[row, :KEPT_TOKENS].float().cpu() for slot, s in states.items()}
+            kept = {
+                slot: s[row, :KEPT_TOKENS].float().numpy(force=True) for slot, s in states.items()
+            }
             trials.append(Trial(kept, None, len(prompts) * max(map(len, prompts))))
         if self._settings.final_state and len(prompts) == 1:
             self._add_head(trials[0], prompts[0], states[POST][0, -1])
@@ -114,7 +116,7 @@ class HookedModel:
         trial.served = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
         head = self._whole.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, args: last_state.expand_as(args[0])):
-            trial.logits = logits(prompt[:1])
+            trial.logits = logits(prompt[:1]).numpy()
 
     def _keep(self, slot: str, _: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._states[slot] = (args[0] if args else kwargs["hidden_states"]).clone()

@@ -5,11 +5,12 @@ The step: a token's states are the same alone in a small step, and in company fa
 The row, that no state is all zeros, is checked here and again for all that is written.
 """
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.linalg import norm
 
 from hsdump.capture.trial import KEPT_TOKENS, Trial
 from hsdump.core.elements import ELEMENTS
@@ -27,6 +28,7 @@ STEP_FLOORS = {"fp32": 0.005, "fp16": 0.02, "bf16": 0.02, "quantized": 0.08}
 STEP_CEILINGS = {"fp32": 0.1, "fp16": 0.3, "bf16": 0.3, "quantized": 0.5}
 TIMES_ROUNDING = 3
 SAME_DIRECTION = 0.999  # a cosine
+_TINY = np.finfo(np.float32).tiny
 
 
 class ProofError(HsdumpError):
@@ -53,6 +55,7 @@ class Prover:
     is_quantized: bool
     norm_fit: NormFit | None  # None if a formula fits, or if the model shows no norm
 
+    @np.errstate(all="ignore")  # what is not finite fails a proof
     def prove(self, alone: Trial, others: Sequence[Trial]) -> Proofs:
         trials, proofs = [alone, *others], Proofs()
         for trial in trials:
@@ -65,7 +68,7 @@ class Prover:
 
     def _check_rows(self, trial: Trial) -> None:
         for slot, states in trial.states.items():
-            if not states.isfinite().all():
+            if not np.isfinite(states).all():
                 found = f"{slot_label(slot)} holds NaN or infinity for a test prompt"
                 raise ProofError(self.engine, "row", found, "broken weights, or too narrow a dtype")
             if slot != "0" and (empty := (~states.any(-1)).sum()):
@@ -75,27 +78,23 @@ class Prover:
 
     def _head(self, trial: Trial) -> tuple[float, float]:
         assert trial.logits is not None
-        logits, ids = trial.logits.nan_to_num(-torch.inf, neginf=-torch.inf), list(trial.served)
-        served = torch.tensor(list(trial.served.values()))
+        logits = np.nan_to_num(trial.logits.astype(float), nan=-np.inf, neginf=-np.inf)
+        ours, served = logits[list(trial.served)], np.array(list(trial.served.values()))
         # A server's --logprobs-mode may make it answer with logits.
-        error = min(
-            float((ours[ids] - served).abs().max()) for ours in (logits.log_softmax(0), logits)
-        )
-        one_step = (
-            torch.finfo(ELEMENTS[self.dtype].dtype).eps * logits[logits.isfinite()].abs().max()
-        )
-        tolerance = 0.002 + float(one_step) * (2 if self.is_quantized else 1)
+        shifts = np.logaddexp.reduce(logits), 0
+        error = min(float(np.abs(ours - shift - served).max()) for shift in shifts)
+        largest = float(np.abs(logits).max(initial=0, where=np.isfinite(logits)))
+        one_step = torch.finfo(ELEMENTS[self.dtype].dtype).eps * largest
+        tolerance = 0.002 + one_step * (2 if self.is_quantized else 1)
         if not error <= tolerance:
             found = (
                 f"the LM head on the captured last state is {error:.3g} away from the engine's own "
                 f"log-probabilities, and rounding explains {tolerance:.3g}"
             )
-            raise ProofError(
-                self.engine, "head", found, self._head_cause(trial, logits[ids], served)
-            )
+            raise ProofError(self.engine, "head", found, self._head_cause(trial, ours, served))
         return error, tolerance
 
-    def _head_cause(self, trial: Trial, ours: torch.Tensor, served: torch.Tensor) -> str:
+    def _head_cause(self, trial: Trial, ours: np.ndarray, served: np.ndarray) -> str:
         ours, served = ours - ours.mean(), served - served.mean()
         if self.norm_fit and _cosine(trial.states[PRE], trial.states[POST]) > SAME_DIRECTION:
             return "the last state lacks the final norm"
@@ -104,7 +103,7 @@ class Prover:
         if (self.norm_fit and self.norm_fit.once > SAME_DIRECTION) or _cosine(
             ours, served
         ) > SAME_DIRECTION:
-            return f"the last state has a scale of about {ours.norm() / served.norm():.2f}"
+            return f"the last state has a scale of about {norm(ours) / norm(served):.2f}"
         return "the rows are shifted, or are another layer's or another token's"
 
     def _check_norm_input(self, trial: Trial) -> None:
@@ -138,14 +137,18 @@ class Prover:
         return changes[slot], tolerance
 
 
-def _change(first: torch.Tensor, second: torch.Tensor) -> float:
+def _change(first: np.ndarray, second: np.ndarray) -> float:
     """The median over tokens, since rounding can make a router give a few other experts."""
-    lengths = first.norm(dim=-1).clamp_min(torch.finfo().tiny)
-    return float(((first - second).norm(dim=-1) / lengths).median())
+    return _lower_median(norm(first - second, axis=-1) / norm(first, axis=-1).clip(_TINY))
 
 
-def _cosine(first: torch.Tensor, second: torch.Tensor) -> float:
-    return float(torch.cosine_similarity(first, second, dim=-1).median())
+def _cosine(first: np.ndarray, second: np.ndarray) -> float:
+    lengths = norm(first, axis=-1) * norm(second, axis=-1)
+    return _lower_median((first * second).sum(-1) / lengths.clip(_TINY))
+
+
+def _lower_median(values: np.ndarray) -> float:
+    return float(np.quantile(values, 0.5, method="lower"))
 
 
 def _share(result: tuple[float, float]) -> float:
