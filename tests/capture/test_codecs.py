@@ -1,5 +1,10 @@
 """Every codec gives back what it was given, within the loss that it states."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -27,6 +32,24 @@ def test_a_row_does_not_depend_on_its_neighbours(name):
 def test_int4_takes_three_tenths_of_the_bytes(width):
     small, full = (StateSpec((1, 2, 3), True, name, width).row_bytes for name in ("int4", "bf16"))
     assert small / full == 19 / 64
+
+
+INTERPRETED = """
+from hsdump.codecs import int4
+from hsdump.core import gpu_kernels
+from support.codecs import assert_within_loss, hard_states, round_trip
+
+int4.gpu_kernels, int4._encode = lambda _: gpu_kernels, None
+for width in 1, 100, 4096, 7168:
+    states = hard_states(4, 3, width, seed=0).float()  # the interpreter cannot multiply bf16
+    assert_within_loss(round_trip("int4", states), states, "int4")
+"""
+
+
+def test_int4s_gpu_kernel_in_tritons_interpreter():
+    """In a process of its own, since Triton reads that switch on import."""
+    env, tests = os.environ | {"TRITON_INTERPRET": "1"}, Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-c", INTERPRETED], env=env, cwd=tests, check=True)
 
 
 def test_int4_keeps_the_last_state_better_than_a_layer():

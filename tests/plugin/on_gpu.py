@@ -7,6 +7,7 @@ import torch
 from hypothesis import example, given, settings
 
 import hsdump
+from hsdump.codecs import int4
 from hsdump.codecs.base import CODECS
 from hsdump.engines.plugin_setup import OLDEST_FOR_IMAGES
 from hsdump.servers.vllm_command import vllm_release
@@ -48,6 +49,16 @@ def test_the_gpu_encodes_and_decodes_as_the_cpu_does(name, drawn):
     assert_within_loss(on_gpu, states, name)
     assert_within_loss(on_gpu, on_cpu, name)
     assert torch.equal(round_trip(name, states, final, device="cuda").cpu(), on_cpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_int4_is_the_same_with_triton_and_without(dtype, monkeypatch):
+    states = hard_states(300, 2, 7000, seed=0).to("cuda", dtype)
+    assert int4.gpu_kernels(states)
+    with_triton = round_trip("int4", states)
+    monkeypatch.setattr(int4, "gpu_kernels", lambda _: None)
+    # A sum in another order can round the other way, which changes its whole group.
+    assert (with_triton != round_trip("int4", states)).float().mean() < 0.01
 
 
 def test_a_trainer_decodes_int4_on_its_gpu(tmp_path):

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hsdump.codecs.base import CODECS, Codec, Part, peak
-from hsdump.core.lazy import compiled_kernels, torch
+from hsdump.core.lazy import compiled_kernels, gpu_kernels, torch
 from hsdump.files.mapping import block_rows, fresh_tensor
 
 GROUP = 64
@@ -41,6 +41,10 @@ class Int4(Codec):
     ) -> None:
         for slot, (source, stored) in enumerate(zip(states, _by_slot(*parts), strict=True)):
             peaks[:, slot] = peak(source)
+            if kernels := gpu_kernels(source):
+                rotation = _rotations(source.device)[0]
+                kernels.rotate_and_round(source, *stored, rotation, _top_code(stored[1]))
+                continue
             step = block_rows(source)
             for blocks in zip(*(each.split(step) for each in (source, *stored)), strict=True):
                 _encode(*blocks)
@@ -77,11 +81,14 @@ def _by_slot(codes: torch.Tensor, scales: torch.Tensor) -> list[tuple[torch.Tens
     return list(zip(pieces[:num_slots], pieces[num_slots:], scales.unbind(1), strict=True))
 
 
+def _top_code(high: torch.Tensor) -> int:
+    return 2 ** (LAST_BITS if high.shape[1] else LAYER_BITS) - 1
+
+
 def _encode(
     source: torch.Tensor, low: torch.Tensor, high: torch.Tensor, scales: torch.Tensor
 ) -> None:
-    top = 2 ** (LAST_BITS if high.shape[1] else LAYER_BITS) - 1
-    values = source.float()
+    values, top = source.float(), _top_code(high)
     if padding := -source.shape[1] % GROUP:
         values = torch.nn.functional.pad(values, (0, padding))
     rotated = _rotations(source.device)[0] @ values.unflatten(1, (GROUP, -1))
@@ -97,10 +104,10 @@ def _encode(
 def _decode(
     target: torch.Tensor, low: torch.Tensor, high: torch.Tensor, scales: torch.Tensor
 ) -> None:
-    codes, top = _unpack(low, 4), 2**LAYER_BITS - 1
+    codes = _unpack(low, 4)
     if high.shape[1]:
-        codes, top = codes | _unpack(high, 2) << 4, 2**LAST_BITS - 1
-    levels = codes.unflatten(1, (GROUP, -1)).float().mul_(2).sub_(top)
+        codes |= _unpack(high, 2) << 4
+    levels = codes.unflatten(1, (GROUP, -1)).float().mul_(2).sub_(_top_code(high))
     # Whole numbers below 4,096 are exact in float32, so every device gives the same bits.
     with torch.autocast(target.device.type if target.is_cuda else "cpu", enabled=False):
         values = _rotations(target.device)[1] @ levels

@@ -5,7 +5,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["compiled_kernels", "mock", "pyarrow", "torch"]
+__all__ = ["compiled_kernels", "gpu_kernels", "mock", "pyarrow", "torch"]
 
 COMPILED_VALUES = 1 << 18  # a smaller tensor is not worth the second that compiling takes
 
@@ -32,12 +32,17 @@ else:
 
 def compiled_kernels(states: "torch.Tensor") -> ModuleType | None:
     """`hsdump.core.kernels`, if these states gain by it and Numba is installed."""
-    return _kernels() if states.is_cpu and states.numel() >= COMPILED_VALUES else None
+    return _kernels("kernels") if states.is_cpu and states.numel() >= COMPILED_VALUES else None
+
+
+def gpu_kernels(states: "torch.Tensor") -> ModuleType | None:
+    """`hsdump.core.gpu_kernels`, if these states are on a GPU and Triton works."""
+    return _kernels("gpu_kernels") if states.is_cuda else None
 
 
 @functools.cache
-def _kernels() -> ModuleType | None:
+def _kernels(name: str) -> ModuleType | None:
     try:
-        return importlib.import_module("hsdump.core.kernels")
-    except Exception:  # built for another NumPy, Numba raises more than ImportError
+        return importlib.import_module(f"hsdump.core.{name}")
+    except Exception:  # not only ImportError, with another NumPy or without a C compiler
         return None
