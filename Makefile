@@ -69,6 +69,8 @@ test-gpu:
 bench:
 	$(GPU_PYTHON) benchmarks/throughput/run.py
 	$(GPU_PYTHON) benchmarks/images.py
+	$(GPU_PYTHON) benchmarks/reading.py
+	$(GPU_PYTHON) benchmarks/reading.py --tokens 512 --conversations 68 --open-conversations 0
 
 $(VENV)/.base: pyproject.toml requirements/constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -153,9 +153,9 @@ def compare_reading(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
         seconds: dict[str, list[float]] = {name: [] for name in loaders}
         for _ in range(args.repeats):
             order, sums = random.permutation(len(dataset)).tolist(), {}
-            for name, load in loaders.items():
-                evict(folder) if cache == "cold" else timed(load, order, clock)
-                elapsed, sums[name] = timed(load, order, clock)
+            for name in random.permutation(list(loaders)).tolist():  # the first may pay for memory
+                evict(folder) if cache == "cold" else timed(loaders[name], order, clock)
+                elapsed, sums[name] = timed(loaders[name], order, clock)
                 seconds[name].append(elapsed)
             if any(sums[name] != sums["hsdump"] for name in exact):
                 sys.exit("the loaders returned different bytes")

@@ -136,6 +136,7 @@ class Bench:
             for warm_up in plain.head(40), short.head(500):
                 time_(None, prefill, stock, warm_up)
                 time_(None, dump, ours, warm_up)
+            time_(None, as_int4, ours, few)  # compiles its kernel
             for _ in range(self.args.repeats):
                 time_("8B short: prefill", prefill, stock, short)
                 time_("8B longest: prefill", prefill, stock, longest)
@@ -178,9 +179,15 @@ class Bench:
         sizes = [("plain", "1.7B", 6), ("hsdump", "1.7B", 6), ("connector", "1.7B", 8)]
         # Four times the speed, so four times the tokens make a pass as long as the 8B ones.
         plain, time_ = log_normal("plain-small", self.args.conversations * 4, 1480), self.time
-        as_fp8, synced = partial(dump, dtype="fp8"), partial(connector, synced=True)
+        as_fp8, as_int4 = (partial(dump, dtype=dtype) for dtype in ("fp8", "int4"))
+        synced = partial(connector, synced=True)
         with running(*(self.server(*size) for size in sizes)) as (stock, ours, peer):
-            for contestant, server in (prefill, stock), (connector, peer), (as_fp8, ours):
+            for contestant, server in (
+                (prefill, stock),
+                (connector, peer),
+                (as_fp8, ours),
+                (as_int4, ours),
+            ):
                 time_(None, contestant, server, plain.head(80))
             for _ in range(self.args.repeats):
                 time_("1.7B plain: connector to disk", synced, peer, plain, "disk")
@@ -188,7 +195,7 @@ class Bench:
                 time_("1.7B plain: prefill", prefill, stock, plain)
                 time_("1.7B plain: fp8 to disk", as_fp8, ours, plain, "disk")
                 time_("1.7B plain: fp8 to memory", as_fp8, ours, plain)
-                time_("1.7B plain: int4 to disk", partial(dump, dtype="int4"), ours, plain, "disk")
+                time_("1.7B plain: int4 to disk", as_int4, ours, plain, "disk")
 
     def section_feed(self) -> None:
         """Every pass has new tokens, or the caches of the feed and the connector would answer."""
