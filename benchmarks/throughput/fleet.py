@@ -59,20 +59,20 @@ class Server:
         else:
             args += ["--max-num-batched-tokens", str(GPU_STEP_TOKENS), "--max-num-seqs", "256"]
             args += ["--no-enable-prefix-caching"] if kind == "plain" else []
-            args += [] if kind == "plain" else self._connector(memory, kind == "connector-online")
+            args += [] if kind == "plain" else self._connector(memory)
 
-    def _connector(self, memory: Path, has_readers: bool) -> list[str]:
+    def _connector(self, memory: Path) -> list[str]:
         layers = [*resolve_layers("eagle3", self.depth), self.depth]
         speculative = {
             "method": "extract_hidden_states",
             "num_speculative_tokens": 1,
             "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}},
         }
-        extra = {"allow_custom_save_path": True, "use_synchronization_lock": has_readers}
+        extra = {"allow_custom_save_path": True, "shared_storage_path": str(memory / "online")}
         transfer = {
             "kv_connector": "ExampleHiddenStatesConnector",
             "kv_role": "kv_producer",
-            "kv_connector_extra_config": {"shared_storage_path": str(memory / "online"), **extra},
+            "kv_connector_extra_config": extra,
         }
         return [
             "--enable-prefix-caching",

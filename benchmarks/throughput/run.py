@@ -199,7 +199,7 @@ class Bench:
 
     def section_feed(self) -> None:
         """Every pass has new tokens, or the caches of the feed and the connector would answer."""
-        sizes = [("plain", "8B", 7), ("hsdump", "8B", 18), ("connector-online", "8B", 18)]
+        sizes = [("plain", "8B", 7), ("hsdump", "8B", 18), ("connector", "8B", 18)]
         stock, ours, peer = servers = [self.server(*size) for size in sizes]
         count, seeds = self.args.conversations, range(1, self.args.repeats + 1)
         plains = [log_normal(f"plain{seed}", count, 1480, seed=seed) for seed in seeds]
