@@ -57,10 +57,10 @@ PANELS = {
         "vLLM's connector": "8B shared: connector to disk",
         "prefill, no capture": "8B shared: prefill",
     },
-    "1.7B, synced to disk": {
-        "hsdump, fp8": "1.7B plain: fp8 to disk",
-        "vLLM's connector": "1.7B plain: connector to disk",
-        "prefill, no capture": "1.7B plain: prefill",
+    "8B, shared prefixes, fed live": {
+        "hsdump": "8B shared: feed to a loader",
+        "vLLM's connector": "8B shared: connector to a loader",
+        "prefill, no capture": "8B shared: prefill",
     },
 }
 
