@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 
 from hsdump.codecs.base import CODECS
+from hsdump.core.lazy import gpu_kernels
 from hsdump.states.layout import StateSpec
 from support.codecs import any_states, assert_within_loss, hard_states, round_trip
 
@@ -50,6 +52,13 @@ def test_int4s_gpu_kernel_in_tritons_interpreter():
     """In a process of its own, since Triton reads that switch on import."""
     env, tests = os.environ | {"TRITON_INTERPRET": "1"}, Path(__file__).parents[1]
     subprocess.run([sys.executable, "-c", INTERPRETED], env=env, cwd=tests, check=True)
+
+
+@pytest.mark.parametrize(("capability", "is_used"), [((7, 5), False), ((8, 0), True)])
+def test_the_gpu_kernel_needs_a_gpu_with_bf16(monkeypatch, capability, is_used):
+    """Triton 3.2 cannot compile its scales for an older one."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert bool(gpu_kernels(SimpleNamespace(is_cuda=True, device="cuda"))) == is_used
 
 
 def test_int4_keeps_the_last_state_better_than_a_layer():

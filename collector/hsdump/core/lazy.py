@@ -37,7 +37,8 @@ def compiled_kernels(states: "torch.Tensor") -> ModuleType | None:
 
 def gpu_kernels(states: "torch.Tensor") -> ModuleType | None:
     """`hsdump.core.gpu_kernels`, if these states are on a GPU and Triton works."""
-    return _kernels("gpu_kernels") if states.is_cuda else None
+    has_bf16 = states.is_cuda and torch.cuda.get_device_capability(states.device) >= (8, 0)
+    return _kernels("gpu_kernels") if has_bf16 else None
 
 
 @functools.cache
