@@ -17,7 +17,7 @@ import hsdump
 from hsdump.core.errors import EngineDownError
 from support.commands import call
 from support.data import random_tokens, token_rows, write_jsonl
-from support.feeds import eventually, feed_in_thread
+from support.feeds import feed_in_thread
 from support.masks import save_byte_tokenizer
 from support.models import tiny_model
 from support.servers import free_port
@@ -29,6 +29,7 @@ from support.trainer_dumps import (
     poisoned,
     poisoned_model,
 )
+from support.watching import file_stats, wait_until
 
 ROWS = token_rows(6) + token_rows(6, seed=1, prefix=random_tokens(40, seed=9))
 STATES = "aux_hidden_states", "hidden_states", "pre_norm_states"
@@ -85,7 +86,7 @@ def test_only_what_is_not_dumped_is_asked_for(dump, feed, tmp_path):
     assert hsdump_cli("run", "--output-dir", half, "--engine", "transformers", "--limit", 5) == 0
     before = feed.metric("conversations_total")
     assert_same(hsdump.open(half, feed=f"{feed.url}/v1"), hsdump.open(dump))
-    eventually(lambda: feed.metric("conversations_total") - before == len(ROWS) - 5)
+    wait_until(lambda: feed.metric("conversations_total") - before == len(ROWS) - 5)
 
 
 def test_a_loader_keeps_its_order_with_workers(dump, plan, feed):
@@ -218,12 +219,12 @@ def test_callers_wait_while_a_dead_trainers_files_fill_the_memory(dump, monkeypa
         wanted = torch.cat([item["aux_hidden_states"], item["pre_norm_states"][:, None]], 1)
         assert torch.equal(load_file(paths[0])["hidden_states"], wanted)
         (third := threading.Thread(target=feed.ask, args=["/v1/completions", body])).start()
-        eventually(lambda: feed.metric("waiting") == 1)
-        held = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+        wait_until(lambda: feed.metric("waiting") == 1)
+        held = sum(stat.st_size for stat in file_stats(tmp_path).values())
         assert 2 * size < held <= feed.metric("memory_bytes") <= 3.9 * size
         monkeypatch.setattr("hsdump.feeding.handover.ABANDONED_SECONDS", 0)
         third.join()
-        eventually(
+        wait_until(
             lambda: (feed.metric("swept_files_total"), feed.metric("memory_bytes")) == (3, 0)
         )
         assert not any(path.exists() for path in paths)

@@ -11,11 +11,12 @@ import pytest
 import hsdump
 from support import training
 from support.data import random_tokens, token_row, token_rows, write_jsonl
-from support.feeds import Feed, eventually, start_feed, train_and_kill
+from support.feeds import Feed, start_feed, train_and_kill
 from support.models import tiny_model
 from support.servers import free_port
-from support.trainer_dumps import dump_rows, export_dump, hsdump_cli, saved_flags, snapshot
+from support.trainer_dumps import dump_rows, export_dump, hsdump_cli, saved_flags
 from support.training import SPECULATORS
+from support.watching import snapshot, wait_until
 
 pytestmark = pytest.mark.vllm
 
@@ -83,7 +84,7 @@ def test_two_epochs_outlast_the_engine_and_the_feed(model, feed, run, tmp_path):
     words = "train", "speculators", plan, "--feed", feed.url, "--", *SPECULATORS, "--epochs", 2
     with ThreadPoolExecutor(1) as pool:
         trained = pool.submit(run, tmp_path / "run", train_and_kill, first.pid, model, *words)
-        eventually(lambda: first.poll() is not None or trained.done(), 600)
+        wait_until(lambda: first.poll() is not None or trained.done())
         feed.start()
         trained.result()
     assert first.returncode == -9 and feed.log.read_text().count("passed its proofs") == 3

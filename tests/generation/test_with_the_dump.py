@@ -8,11 +8,11 @@ import pytest
 
 import hsdump
 from hsdump.cli.main import main
-from support.clusters import WAIT_SECONDS, wait_until
 from support.commands import call
 from support.data import token_rows, verify_strictly, write_jsonl
 from support.generation import read_lines
 from support.models import SMOL
+from support.watching import WAIT_SECONDS, kill_all, wait_until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -50,8 +50,7 @@ def test_a_server_of_its_own_that_dies_while_generating_costs_no_row(smol_files,
             wait_until(
                 lambda: run.poll() is not None or (replies.exists() and replies.stat().st_size)
             )
-            for process in run.children():
-                process.kill()
+            kill_all(run.children())
             assert run.wait(WAIT_SECONDS) == 0, log.read_text()
         finally:
             if run.poll() is None:

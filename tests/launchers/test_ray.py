@@ -18,16 +18,15 @@ import pytest
 import hsdump
 from hsdump.running.activity import live_workers
 from support.clusters import (
-    WAIT_SECONDS,
     assert_whole_and_right,
     job_flags,
     shards,
     unfinished_shards,
-    wait_until,
     with_system_programs,
 )
 from support.images import assert_images_match, image_job_flags, image_rows
 from support.models import edited_model, tiny_model
+from support.watching import WAIT_SECONDS, is_gone, kill_all, wait_until
 
 pytestmark = pytest.mark.slow
 OWN_USER = ["--map-root-user"] if os.geteuid() else []
@@ -49,10 +48,7 @@ def started(command, log_file):
             yield process
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
-                family = [process, *process.children(recursive=True)]
-                for member in family:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        member.kill()
+                kill_all([process, *process.children(recursive=True)])
                 process.wait()
 
 
@@ -79,13 +75,6 @@ def await_actors(run, root, log, num_actors, num_shards=4):
 
     workers = wait_until(actors, log.read_text)
     return [psutil.Process(int(worker.name.rpartition(":")[2])) for worker in workers]
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_an_actor_per_gpu_and_one_of_them_killed(run_on_cluster, tmp_path):

@@ -9,13 +9,7 @@ import pytest
 
 import hsdump
 from hsdump.cli.main import main
-from support.clusters import (
-    assert_whole_and_right,
-    job_flags,
-    shards,
-    unfinished_shards,
-    wait_until,
-)
+from support.clusters import assert_whole_and_right, job_flags, shards, unfinished_shards
 from support.data import token_rows, write_jsonl
 from support.images import assert_images_match, image_job_flags, image_rows
 from support.models import tiny_model
@@ -28,6 +22,7 @@ from support.slurm import (
     slurm,
     slurm_cluster,
 )
+from support.watching import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -160,13 +155,14 @@ def test_scancel_in_the_middle_of_a_unit_commits_it_within_the_grace(submit, tmp
     flags = [*job_flags(tmp_path, root, 0, engine="vllm"), "--max-seq-len", "128"]
     write_jsonl(tmp_path / "rows.jsonl", rows)
     task = submit(*flags, "--shard-size", "30MB", "--grace", "25") + "_0"
-    wait_until(lambda: shards(root) and unfinished_shards(root), lambda: log_of(root, task))
-    in_flight = unfinished_shards(root)
+    in_flight = wait_until(
+        lambda: shards(root) and unfinished_shards(root), lambda: log_of(root, task)
+    )
     slurm("scancel", task)
     await_state(task, "CANCELLED", restarts=0)
 
     committed = {inode for inode, _ in shards(root).values()}
-    assert in_flight and in_flight <= committed, log_of(root, task)
+    assert in_flight <= committed, log_of(root, task)
     stopped_at = int(re.search(r"This run dumped ([\d,]+)", log_of(root, task))[1].replace(",", ""))
     assert stopped_at == len(hsdump.open(root)) < len(rows)
     assert "back into the queue" not in log_of(root, task) and not unfinished_shards(root)

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import socket
-import time
 import urllib.request
 from unittest import mock
 from urllib.parse import urlsplit
@@ -28,6 +27,7 @@ from support.data import (
 )
 from support.models import edited_model, tiny_model
 from support.servers import SMALL_GPU_CACHE, serve
+from support.watching import wait_until
 
 pytestmark = pytest.mark.vllm
 LAYERS = "0,2,5"
@@ -199,15 +199,8 @@ def post_order(server, key, root, ids):
     return channel
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def answer(channel, key):
-    wait_for(lambda: key in channel.answered())
+    wait_until(lambda: key in channel.answered(), every=0.01)
     return channel.read_answer(key)
 
 
@@ -266,8 +259,7 @@ def test_an_aborted_request(server, tmp_path, then):
         with socket.create_connection((address.hostname, address.port)) as connection:
             head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
             connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
-            while not (root / ".partial").exists():
-                time.sleep(0.0005)
+            wait_until((root / ".partial").exists, every=0.0005)
         complete(server, random_tokens(1000), None, cache_salt=key + "other")
         if key not in channel.answered():
             break
@@ -275,7 +267,7 @@ def test_an_aborted_request(server, tmp_path, then):
         pytest.fail("no request was aborted")
     if then == "withdraw":
         channel.withdraw(key)
-        wait_for(lambda: not any((root / ".partial").iterdir()))
+        wait_until(lambda: not any((root / ".partial").iterdir()))
         assert not (root / "c.pt").exists()
         return
     complete(server, ids, key, cache_salt=key)

@@ -9,12 +9,12 @@ from aiohttp import web
 from hsdump.capture.channel import new_key
 from hsdump.servers import client
 from hsdump_vllm import attempts
-from support.clusters import wait_until
 from support.data import token_rows
 from support.faulty_job import Job
 from support.faulty_server import CRASH_TOKEN
 from support.lora import make_adapter
 from support.models import tiny_model
+from support.watching import wait_until
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from hsdump.files import commit
 from support.commands import call, state_files
 from support.data import assert_matches_transformers, token_rows, write_jsonl
 from support.models import tiny_model
+from support.watching import is_gone, wait_until
 
 ROWS = token_rows(4)
 MANY_ROWS = token_rows(150, lengths=(50, 200))
@@ -189,11 +190,11 @@ def running(args):
 
 
 def await_files(process, root, count):
-    deadline = time.monotonic() + 900
-    while len(state_files(root)) < count:
+    def has_enough():
         assert process.poll() is None, process.stderr.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+        return len(state_files(root)) >= count
+
+    wait_until(has_enough, every=0.005)
 
 
 @pytest.mark.slow
@@ -218,12 +219,9 @@ def test_two_jobs_on_one_dump(tmp_path, capsys):
 
 
 def await_death(processes):
-    deadline = time.monotonic() + 60
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE:
-                assert time.monotonic() < deadline, f"{process.cmdline()} was left behind"
-                time.sleep(0.05)
+    wait_until(
+        lambda: all(map(is_gone, processes)), lambda: f"left behind: {processes}", seconds=60
+    )
 
 
 @pytest.mark.vllm
@@ -234,17 +232,16 @@ def test_sigkill_of_the_server_and_of_the_driver_on_real_vllm(tmp_path, capsys):
     with running(args) as process:
         await_files(process, root, rng.randint(5, 30))
         time.sleep(rng.uniform(0, 0.05))
-        first_server = psutil.Process(process.pid).children(recursive=True)
-        (front_end,) = [
-            p for p in first_server if "--uds" in p.cmdline() and p.ppid() == process.pid
-        ]
+        driver = psutil.Process(process.pid)
+        first_server = driver.children(recursive=True)
+        (front_end,) = [each for each in driver.children() if "--uds" in each.cmdline()]
         front_end.kill()
         before = state_files(root)
         await_death(first_server)
 
         await_files(process, root, len(state_files(root)) + rng.randint(5, 30))
         time.sleep(rng.uniform(0, 0.05))
-        second_server = psutil.Process(process.pid).children(recursive=True)
+        second_server = driver.children(recursive=True)
         process.kill()
         await_death(second_server)
     assert len(hsdump.open(root)) < len(MANY_ROWS)

@@ -20,8 +20,9 @@ from hsdump.running import activity, watching
 from hsdump.running.activity import WorkerReport, live_workers, reporting
 from hsdump.running.progress import DumpProgress
 from hsdump.running.watching import Monitor, render
-from support.clusters import job_flags, wait_until
+from support.clusters import job_flags
 from support.servers import free_port
+from support.watching import wait_until
 
 
 @pytest.fixture

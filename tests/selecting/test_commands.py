@@ -16,8 +16,9 @@ from hsdump.verification.result import VerifyResult
 from support.commands import call
 from support.data import random_tokens, token_rows
 from support.models import tiny_model
-from support.trainer_dumps import dump_rows, export_dump, flip_bit, items, snapshot
+from support.trainer_dumps import dump_rows, export_dump, flip_bit, items
 from support.trainer_loaders import LOADERS, check_seen
+from support.watching import snapshot
 
 ROWS = {"a": token_rows(8, prefix=random_tokens(20)), "b": token_rows(5, lengths=(61, 70))}
 LEFT_OUT = ["a/c1", "a/c2", "a/c6", "b/c0"]

@@ -16,7 +16,7 @@ from hsdump.dump.view import members_of
 from hsdump.states.norm import FinalNorm
 from support.commands import call
 from support.plans import chat
-from support.trainer_dumps import snapshot
+from support.watching import snapshot
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = [chat(number, id=f"r{number}") for number in range(6)]

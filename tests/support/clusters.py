@@ -1,22 +1,11 @@
 """What the tests on Slurm and on Ray share."""
 
-import contextlib
 import os
-import time
 
 import hsdump
 from support.data import token_rows, verify_strictly, write_jsonl
 from support.models import tiny_model
-
-WAIT_SECONDS = 600
-
-
-def wait_until(condition, explain=lambda: "timed out"):
-    deadline = time.monotonic() + WAIT_SECONDS
-    while not (found := condition()):
-        assert time.monotonic() < deadline, explain()
-        time.sleep(0.05)
-    return found
+from support.watching import file_stats
 
 
 def with_system_programs():
@@ -39,13 +28,7 @@ def shards(root):
 
 def unfinished_shards(root):
     """The inodes of those that are being written. A commit keeps its file's inode."""
-    with os.scandir(root / ".partial") as entries:
-        found = set()
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):
-                if entry.stat().st_size > 2**20:
-                    found.add(entry.inode())
-    return found
+    return {stat.st_ino for stat in file_stats(root / ".partial").values() if stat.st_size > 2**20}
 
 
 def assert_whole_and_right(root, num_rows):

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from hsdump.cli.main import main
+from support.watching import snapshot
 
 
 @dataclass
@@ -30,5 +31,4 @@ def row_statuses(capsys, root):
 
 def state_files(root):
     """Each committed file of states, with what would show a rewrite."""
-    paths = [*root.glob("shards/*"), *root.rglob("*.pt")]
-    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
+    return snapshot(root, "shards/*", "*.pt")

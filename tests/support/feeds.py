@@ -75,13 +75,6 @@ def start_feed(port, *words, **options):
     return subprocess.Popen(command, **options)
 
 
-def eventually(condition, seconds=10):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def train_and_kill(words):
     """`hsdump train speculators`. It kills the feed's engine early on, and later the feed.
 

@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from support.clusters import wait_until, with_system_programs
+from support.clusters import with_system_programs
 from support.servers import free_port
+from support.watching import wait_until
 
 MAX_ARRAY_SIZE = 8
 

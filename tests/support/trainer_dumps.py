@@ -38,12 +38,6 @@ def flip_bit(path, at=None):
     path.write_bytes(data)
 
 
-def snapshot(root, pattern="*"):
-    """What tells whether a file was written again."""
-    stats = {path: path.stat() for path in root.rglob(pattern) if path.is_file()}
-    return {path: (stat.st_ino, stat.st_mtime_ns) for path, stat in stats.items()}
-
-
 def poisoned_model(folder, value=float("nan")):
     """The tiny model, with that value in the embedding of POISON."""
 

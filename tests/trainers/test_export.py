@@ -16,8 +16,8 @@ from support.trainer_dumps import (
     items,
     poisoned,
     poisoned_model,
-    snapshot,
 )
+from support.watching import snapshot
 
 SAMPLES = {
     "modelopt": "*.pt",

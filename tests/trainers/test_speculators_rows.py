@@ -16,15 +16,8 @@ from hsdump.dump.folder import Dump
 from hsdump.dump.plan import Plan
 from hsdump.formats import speculators
 from support.data import token_row
-from support.trainer_dumps import (
-    dump_rows,
-    flip_bit,
-    hsdump_cli,
-    items,
-    poisoned,
-    poisoned_model,
-    snapshot,
-)
+from support.trainer_dumps import dump_rows, flip_bit, hsdump_cli, items, poisoned, poisoned_model
+from support.watching import snapshot
 
 FORMAT = "--format", "speculators"
 

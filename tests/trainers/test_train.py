@@ -14,8 +14,9 @@ import hsdump
 from support import training
 from support.data import token_rows
 from support.servers import free_port
-from support.trainer_dumps import dump_rows, export_dump, hsdump_cli, saved_flags, snapshot
+from support.trainer_dumps import dump_rows, export_dump, hsdump_cli, saved_flags
 from support.training import SPECFORGE, SPECULATORS, modelopt_words
+from support.watching import snapshot
 
 pytestmark = pytest.mark.slow
 
