@@ -13,6 +13,8 @@ import torch
 import hsdump
 from hsdump.cli.main import main
 from hsdump.launchers.slurm_script import STOPPED_STATUS
+from support.data import write_jsonl
+from support.generation import request
 from support.releases import (
     CASES,
     dump_case,
@@ -22,6 +24,7 @@ from support.releases import (
     unstamped,
     version_1_tensors,
 )
+from support.stub_vllm import Stub
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -123,3 +126,25 @@ def test_exit_statuses(work, tmp_path, line, status):
     places = {name: work / "released" / "shards.bf16" / name for name in ("whole", "half")}
     job = f"--model {work}/model --input-file {work}/rows.jsonl --engine transformers"
     assert main(line.format(**places, job=job, new=tmp_path / "new").split()) == status
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("generate -i {rows} -o {new} {server}", 0),
+        ("generate -i {rows} -o {new} {server} --deadline 0s", 1),
+        ("generate -i {rows} -o {rows} {server}", 2),
+        ("batch -i {requests} -o {new} {server}", 0),
+        ("batch -i {requests} -o {new} {server} --deadline 0s", 1),
+        ("batch -i {new} -o {new}.out {server}", 2),
+        ("readout -i {new} -o {new}.out {server}", 2),
+        ("send --input-file {new} --output-dir {new}.out {server}", 2),
+        ("serve {model} --layers 99", 2),
+    ],
+)
+def test_exit_statuses_of_the_commands_for_servers(work, tmp_path, line, status):
+    places = {"model": work / "model", "new": tmp_path / "new"}
+    places["rows"] = write_jsonl(tmp_path / "rows.jsonl", [{"id": "a", "input_ids": [5, 6]}])
+    places["requests"] = write_jsonl(tmp_path / "requests.jsonl", [request("a", prompt="Hi")])
+    with Stub(str(places["model"])).serving() as stub:
+        assert main(line.format(**places, server=f"--base-url {stub.url}").split()) == status
