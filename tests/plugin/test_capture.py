@@ -267,7 +267,8 @@ def test_an_aborted_request(server, tmp_path, then):
         pytest.fail("no request was aborted")
     if then == "withdraw":
         channel.withdraw(key)
-        wait_until(lambda: not any((root / ".partial").iterdir()))
+        # After two minutes the files would go as abandoned, withdrawn or not.
+        wait_until(lambda: not any((root / ".partial").iterdir()), seconds=60)
         assert not (root / "c.pt").exists()
         return
     complete(server, ids, key, cache_salt=key)
