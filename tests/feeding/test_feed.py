@@ -86,7 +86,7 @@ def test_only_what_is_not_dumped_is_asked_for(dump, feed, tmp_path):
     assert hsdump_cli("run", "--output-dir", half, "--engine", "transformers", "--limit", 5) == 0
     before = feed.metric("conversations_total")
     assert_same(hsdump.open(half, feed=f"{feed.url}/v1"), hsdump.open(dump))
-    wait_until(lambda: feed.metric("conversations_total") - before == len(ROWS) - 5)
+    wait_until(lambda: feed.metric("conversations_total") - before == len(ROWS) - 5, seconds=10)
 
 
 def test_a_loader_keeps_its_order_with_workers(dump, plan, feed):
@@ -219,13 +219,14 @@ def test_callers_wait_while_a_dead_trainers_files_fill_the_memory(dump, monkeypa
         wanted = torch.cat([item["aux_hidden_states"], item["pre_norm_states"][:, None]], 1)
         assert torch.equal(load_file(paths[0])["hidden_states"], wanted)
         (third := threading.Thread(target=feed.ask, args=["/v1/completions", body])).start()
-        wait_until(lambda: feed.metric("waiting") == 1)
+        wait_until(lambda: feed.metric("waiting") == 1, seconds=10)
         held = sum(stat.st_size for stat in file_stats(tmp_path).values())
         assert 2 * size < held <= feed.metric("memory_bytes") <= 3.9 * size
         monkeypatch.setattr("hsdump.feeding.handover.ABANDONED_SECONDS", 0)
         third.join()
         wait_until(
-            lambda: (feed.metric("swept_files_total"), feed.metric("memory_bytes")) == (3, 0)
+            lambda: (feed.metric("swept_files_total"), feed.metric("memory_bytes")) == (3, 0),
+            seconds=10,
         )
         assert not any(path.exists() for path in paths)
         assert feed.ask("/v1/states", [40] * 4 * len(body["prompt"]))[0] == 413

@@ -200,7 +200,7 @@ def post_order(server, key, root, ids):
 
 
 def answer(channel, key):
-    wait_until(lambda: key in channel.answered(), every=0.01)
+    wait_until(lambda: key in channel.answered(), every=0.01, seconds=120)
     return channel.read_answer(key)
 
 
