@@ -22,6 +22,7 @@ from support.dumps import (
     shared_dump,
 )
 from support.models import edited_model, tiny_model
+from support.watching import snapshot
 
 FORMATS = ["shards", "modelopt", "speculators"]
 GLOBS = ["*.pt", "*.ckpt", "*.ckpt.gz", "*.safetensors", "*.json"]
@@ -58,9 +59,7 @@ FAULTS = {
 
 
 def state_files(root):
-    folders = [root / name for name in ("shards", "data", "hidden_states")]
-    paths = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return {path: path.stat().st_mtime_ns for path in paths}
+    return snapshot(root / "shards") | snapshot(root / "data") | snapshot(root / "hidden_states")
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "specforge", "specforge-dflash", "eagle"])
@@ -88,7 +87,7 @@ def test_after_a_repair_a_run_redoes_only_the_damage(format, fault, tmp_path):
     root = copy_dump(tmp_path, format)
     path = first_file(root)
     FAULTS[fault][0](path)
-    untouched = {p: time for p, time in state_files(root).items() if p != path}
+    untouched = {p: was for p, was in state_files(root).items() if p != path}
     assert not hsdump.verify(root, repair=True).ok
     assert not [found for glob in GLOBS for found in (root / "damaged").rglob(glob)]
     assert len(hsdump.open(root)) == len(ROWS) - len(Plan(root).read_unit(0))
