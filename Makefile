@@ -36,8 +36,8 @@ docs: $(VENV)/.dev
 test: $(VENV)/.dev
 	scripts/install_system_packages.sh
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
-	PYTHONPATH=$(VENV)/transformers-4 $(PYTEST) -n 2 tests/tokens
-	PYTHONPATH=$(VENV)/transformers-5 $(PYTEST) -n 2 tests/tokens
+	PYTHONPATH=$(VENV)/transformers-4 $(PYTEST) -n 2 tests/prepare/chat
+	PYTHONPATH=$(VENV)/transformers-5 $(PYTEST) -n 2 tests/prepare/chat
 
 quick: $(VENV)/.dev
 	$(PYTEST) $(QUICK)

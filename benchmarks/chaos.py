@@ -32,9 +32,9 @@ from safetensors import safe_open
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import hsdump
-from hsdump.api import run
+from hsdump.common.commit import TEMP_FOLDER
 from hsdump.engines.transformers_engine import TransformersEngine
-from hsdump.files.commit import TEMP_FOLDER
+from hsdump.jobs.api import run
 
 FORK = multiprocessing.get_context("fork")  # workers inherit the imports, which take seconds
 VOCABULARY, UNIT_BYTES = 512, 200_000

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hsdump.codecs.fp8 import FP8_MAX
-from hsdump.core.layers import resolve_layers
-from hsdump.states.layout import PRE
-from hsdump.states.norm import final_norm_modules
+from hsdump.common.layers import resolve_layers
+from hsdump.store.codecs.fp8 import FP8_MAX
+from hsdump.store.states.layout import PRE
+from hsdump.store.states.norm import final_norm_modules
 
 ROOT = Path(__file__).parents[1]
 CHATS = ROOT / "examples" / "chats.jsonl"

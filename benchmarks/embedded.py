@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModel
 
 import hsdump
-from hsdump.core.layers import resolve_layers
+from hsdump.common.layers import resolve_layers
 
 
 def loop(model, prompts, folder):

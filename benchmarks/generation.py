@@ -19,8 +19,8 @@ import time
 from pathlib import Path
 
 import hsdump
-from hsdump.generation.options import NO_PENALTIES, PLAIN_SAMPLING
-from hsdump.servers.vllm_command import cpu_build, serve_environment
+from hsdump.engines.vllm.vllm_command import cpu_build, serve_environment
+from hsdump.jobs.generate.options import NO_PENALTIES, PLAIN_SAMPLING
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

@@ -25,10 +25,10 @@ import numpy as np
 from PIL import Image
 
 import hsdump
-from hsdump.dump.plan import Plan
 from hsdump.engines.selection import image_flags, visible_gpus
-from hsdump.servers.client import Client
-from hsdump.servers.vllm_command import cpu_build
+from hsdump.engines.vllm.client import Client
+from hsdump.engines.vllm.vllm_command import cpu_build
+from hsdump.store.dump.plan import Plan
 from throughput.workloads import sizes_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

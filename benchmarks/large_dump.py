@@ -46,11 +46,11 @@ def build(folder, count):
     from safetensors.numpy import save_file
 
     from hsdump.cli.main import main
-    from hsdump.dump.engine_record import EngineRecord
-    from hsdump.dump.folder import Dump, Failure
-    from hsdump.dump.plan import Plan, part_folder
-    from hsdump.files.stamps import Stamp
-    from hsdump.states.conversation import contents_hash
+    from hsdump.store.containers.stamps import Stamp
+    from hsdump.store.dump.engine_record import EngineRecord
+    from hsdump.store.dump.folder import Dump, Failure
+    from hsdump.store.dump.plan import Plan, part_folder
+    from hsdump.store.states.conversation import contents_hash
 
     (folder / "model").mkdir()
     (folder / "model" / "config.json").write_text(json.dumps(MODEL))
@@ -89,7 +89,7 @@ def conversation(index):
     """Its first two tokens tell it from the others, and its last one ends a turn."""
     import numpy as np
 
-    from hsdump.states.conversation import Conversation
+    from hsdump.store.states.conversation import Conversation
 
     ids = np.zeros(LENGTH, np.int32)
     ids[0], ids[1], ids[-1] = *divmod(index, 2**16), 2**16
@@ -100,9 +100,9 @@ def write_part(folder, part, members, token_hashes):
     import numpy as np
     import pyarrow as pa
 
-    from hsdump.dump import plan_part as layout
-    from hsdump.planning.ledger import ROWS_PER_GROUP
-    from hsdump.planning.part_files import parquet_writer, table_of, write_catalog
+    from hsdump.prepare.plan.ledger import ROWS_PER_GROUP
+    from hsdump.prepare.plan.part_files import parquet_writer, table_of, write_catalog
+    from hsdump.store.dump import plan_part as layout
 
     for path in list(folder.iterdir()):
         path.unlink()
@@ -162,7 +162,7 @@ def child(case, folder):
         assert main(["status", dump, "--json"]) == 0
         report()
     if case in SELECTS:
-        from hsdump.selecting import groups
+        from hsdump.dataset.select import groups
 
         if case == EVERY_TOKEN:  # the same work as when the probe finds a pair
             groups.PROBED_UNITS = sys.maxsize
@@ -170,8 +170,8 @@ def child(case, folder):
         view = tempfile.mkdtemp(dir=folder)
         assert main(["select", dump, "--output-dir", view, *SELECTS[case].split()]) == 0
         report()
-    from hsdump.dump.engine_record import EngineRecord
-    from hsdump.running.driver import Driver
+    from hsdump.jobs.driver import Driver
+    from hsdump.store.dump.engine_record import EngineRecord
 
     Driver.drive = take_first_unit
     main(["run", *flags(folder), "--engine", "transformers", "--ignore-free-space"])

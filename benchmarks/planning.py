@@ -25,9 +25,9 @@ import psutil
 import pyarrow as pa
 from transformers import AutoConfig, AutoTokenizer
 
-from hsdump.core.options import split
-from hsdump.core.parallel import num_cores
-from hsdump.planning.planner import PlanSettings, make_plan
+from hsdump.common.options import split
+from hsdump.common.parallel import num_cores
+from hsdump.prepare.plan.planner import PlanSettings, make_plan
 
 PEER_BATCH = 256
 PEERS = ("bare, threads", "bare, processes")

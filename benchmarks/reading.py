@@ -29,14 +29,14 @@ import torch
 from transformers import LlamaConfig
 
 import hsdump
-from hsdump.capture.order import Order
-from hsdump.capture.writer import UnitWriter
-from hsdump.core.options import split
-from hsdump.core.parallel import check_all
-from hsdump.dump.engine_record import EngineRecord
-from hsdump.dump.folder import Dump
-from hsdump.planning.planner import PlanSettings, make_plan
-from hsdump.states.norm import FinalNorm
+from hsdump.common.options import split
+from hsdump.common.parallel import check_all
+from hsdump.prepare.plan.planner import PlanSettings, make_plan
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.folder import Dump
+from hsdump.store.states.norm import FinalNorm
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.writer import UnitWriter
 
 SHARED_TOKENS, VOCABULARY = 32, 1000
 TENSORS = "input_ids", "loss_mask", "aux_hidden_states", "hidden_states"

@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(items):
     """
     groups = {}
     for item in items:
-        shares = "smol_server" in item.fixturenames or item.path.parent.name == "generation"
+        shares = "smol_server" in item.fixturenames or item.path.parent.name == "generate"
         groups[item] = "servers" if shares else item.path.stem
         item.add_marker(pytest.mark.xdist_group(groups[item]))
         if item.get_closest_marker("slow") or item.get_closest_marker("vllm"):

@@ -12,7 +12,7 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
-from hsdump.launchers.slurm_script import STOPPED_STATUS
+from hsdump.jobs.launchers.slurm_script import STOPPED_STATUS
 from support.data import write_jsonl
 from support.generation import request
 from support.releases import (
@@ -95,7 +95,7 @@ def test_a_batch_script_that_the_release_wrote_still_runs(work, tmp_path, monkey
     (tmp_path / "job.json").write_text(json.dumps(job))
     monkeypatch.setattr(sys, "argv", ["task", str(tmp_path / "job.json"), "0"])
     with pytest.raises(SystemExit, match=r"^0$"):
-        runpy.run_module("hsdump.cluster.task", run_name="__main__")
+        runpy.run_module("hsdump.jobs.launchers.task", run_name="__main__")
     assert_same_dump(root, work / "released" / "shards.bf16" / "whole")
     assert STOPPED_STATUS == 138  # on which those scripts requeue
 

@@ -16,9 +16,9 @@ from safetensors import safe_open
 from workloads import Workload
 
 import hsdump
-from hsdump.engines.plugin_setup import GPU_STEP_TOKENS
-from hsdump.engines.vllm_rank import MAX_INFLIGHT
-from hsdump.servers.client import Client
+from hsdump.engines.vllm.client import Client
+from hsdump.engines.vllm.engine import MAX_INFLIGHT
+from hsdump.engines.vllm.plugin_setup import GPU_STEP_TOKENS
 
 Pass = tuple[int, float, int]
 NUM_SLOTS = 4

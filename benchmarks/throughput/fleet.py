@@ -12,8 +12,8 @@ from pathlib import Path
 
 from workloads import SHAPES, write_model
 
-from hsdump.core.layers import resolve_layers
-from hsdump.engines.plugin_setup import GPU_STEP_TOKENS
+from hsdump.common.layers import resolve_layers
+from hsdump.engines.vllm.plugin_setup import GPU_STEP_TOKENS
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 

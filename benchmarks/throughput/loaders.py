@@ -17,10 +17,10 @@ from torch.utils.data import DataLoader, Dataset
 from workloads import Workload
 
 import hsdump
-from hsdump.reading.dump_source import DumpSource
-from hsdump.states.layout import PRE
-from hsdump.trainers.speculators import _sample
+from hsdump.dataset.dump_source import DumpSource
+from hsdump.store.states.layout import PRE
 from hsdump.training.samples import Samples
+from hsdump.training.trainers.speculators import _sample
 
 WORKERS, PREFETCH, BATCH_TOKENS, LOCK_POLL_SECONDS = 12, 4, 8192, 0.1
 _KEYS = "input_ids", "hidden_states", "verifier_last_hidden_states"

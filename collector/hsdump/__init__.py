@@ -7,64 +7,64 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hsdump.api import plan as plan
-    from hsdump.api import run as run
-    from hsdump.api import submit as submit
-    from hsdump.config import RunConfig as RunConfig
-    from hsdump.config import SubmitConfig as SubmitConfig
-    from hsdump.core.errors import HsdumpError as HsdumpError
-    from hsdump.core.errors import UsageError as UsageError
-    from hsdump.dump.status import Status as Status
-    from hsdump.dump.status import status as status
-    from hsdump.exporting.export import export as export
-    from hsdump.exporting.options import ExportConfig as ExportConfig
-    from hsdump.exporting.options import VocabConfig as VocabConfig
-    from hsdump.exporting.vocab import vocab as vocab
-    from hsdump.generation.batch import batch as batch
-    from hsdump.generation.config import BatchConfig as BatchConfig
-    from hsdump.generation.config import GenerateConfig as GenerateConfig
-    from hsdump.generation.config import ReadoutConfig as ReadoutConfig
-    from hsdump.generation.generate import generate as generate
-    from hsdump.generation.progress import GenerationSummary as GenerationSummary
-    from hsdump.generation.readout import readout as readout
-    from hsdump.planning.report import PlanReport as PlanReport
-    from hsdump.reading.batching import LengthBucketSampler as LengthBucketSampler
-    from hsdump.reading.batching import PadCollator as PadCollator
-    from hsdump.reading.dataset import open as open
-    from hsdump.running.job import RunResult as RunResult
-    from hsdump.selecting.options import SelectConfig as SelectConfig
-    from hsdump.selecting.select import select as select
-    from hsdump.verification.verifier import verify as verify
+    from hsdump.common.errors import HsdumpError as HsdumpError
+    from hsdump.common.errors import UsageError as UsageError
+    from hsdump.dataset.batching import LengthBucketSampler as LengthBucketSampler
+    from hsdump.dataset.batching import PadCollator as PadCollator
+    from hsdump.dataset.dataset import open as open
+    from hsdump.dataset.select.options import SelectConfig as SelectConfig
+    from hsdump.dataset.select.select import select as select
+    from hsdump.dataset.verify.verifier import verify as verify
+    from hsdump.jobs.api import plan as plan
+    from hsdump.jobs.api import run as run
+    from hsdump.jobs.api import submit as submit
+    from hsdump.jobs.config import RunConfig as RunConfig
+    from hsdump.jobs.config import SubmitConfig as SubmitConfig
+    from hsdump.jobs.generate.batch import batch as batch
+    from hsdump.jobs.generate.config import BatchConfig as BatchConfig
+    from hsdump.jobs.generate.config import GenerateConfig as GenerateConfig
+    from hsdump.jobs.generate.config import ReadoutConfig as ReadoutConfig
+    from hsdump.jobs.generate.generate import generate as generate
+    from hsdump.jobs.generate.progress import GenerationSummary as GenerationSummary
+    from hsdump.jobs.generate.readout import readout as readout
+    from hsdump.jobs.job import RunResult as RunResult
+    from hsdump.prepare.plan.report import PlanReport as PlanReport
+    from hsdump.store.dump.status import Status as Status
+    from hsdump.store.dump.status import status as status
+    from hsdump.training.export.export import export as export
+    from hsdump.training.export.options import ExportConfig as ExportConfig
+    from hsdump.training.export.options import VocabConfig as VocabConfig
+    from hsdump.training.vocab import vocab as vocab
 else:
     _MODULES = {
-        "HsdumpError": "core.errors",
-        "UsageError": "core.errors",
-        "RunConfig": "config",
-        "SubmitConfig": "config",
-        "run": "api",
-        "plan": "api",
-        "submit": "api",
-        "RunResult": "running.job",
-        "PlanReport": "planning.report",
-        "open": "reading.dataset",
-        "LengthBucketSampler": "reading.batching",
-        "PadCollator": "reading.batching",
-        "verify": "verification.verifier",
-        "status": "dump.status",
-        "Status": "dump.status",
-        "ExportConfig": "exporting.options",
-        "export": "exporting.export",
-        "VocabConfig": "exporting.options",
-        "vocab": "exporting.vocab",
-        "SelectConfig": "selecting.options",
-        "select": "selecting.select",
-        "GenerateConfig": "generation.config",
-        "BatchConfig": "generation.config",
-        "ReadoutConfig": "generation.config",
-        "GenerationSummary": "generation.progress",
-        "generate": "generation.generate",
-        "batch": "generation.batch",
-        "readout": "generation.readout",
+        "HsdumpError": "common.errors",
+        "UsageError": "common.errors",
+        "RunConfig": "jobs.config",
+        "SubmitConfig": "jobs.config",
+        "run": "jobs.api",
+        "plan": "jobs.api",
+        "submit": "jobs.api",
+        "RunResult": "jobs.job",
+        "PlanReport": "prepare.plan.report",
+        "open": "dataset.dataset",
+        "LengthBucketSampler": "dataset.batching",
+        "PadCollator": "dataset.batching",
+        "verify": "dataset.verify.verifier",
+        "status": "store.dump.status",
+        "Status": "store.dump.status",
+        "ExportConfig": "training.export.options",
+        "export": "training.export.export",
+        "VocabConfig": "training.export.options",
+        "vocab": "training.vocab",
+        "SelectConfig": "dataset.select.options",
+        "select": "dataset.select.select",
+        "GenerateConfig": "jobs.generate.config",
+        "BatchConfig": "jobs.generate.config",
+        "ReadoutConfig": "jobs.generate.config",
+        "GenerationSummary": "jobs.generate.progress",
+        "generate": "jobs.generate.generate",
+        "batch": "jobs.generate.batch",
+        "readout": "jobs.generate.readout",
     }
     __all__ = sorted(_MODULES)
 

@@ -8,8 +8,8 @@ import sys
 from unittest import mock
 
 from hsdump.cli.main import main
-from hsdump.reading.dump_source import DumpSource
-from hsdump.states.stored import Stored
+from hsdump.dataset.dump_source import DumpSource
+from hsdump.store.states.stored import Stored
 
 
 def with_the_wrong_norm(words: list[str]) -> int:

@@ -13,7 +13,9 @@ from functools import partial
 
 import torch
 
-from hsdump.capture.channel import (
+from hsdump.common.errors import HsdumpError
+from hsdump.common.weights import weights_revision
+from hsdump.engines.vllm.channel import (
     COUNT_ARG,
     KEY_ARG,
     KEY_PATTERN,
@@ -25,13 +27,11 @@ from hsdump.capture.channel import (
     Meta,
     ServerInfo,
 )
-from hsdump.capture.receipt import Fault, Receipt
-from hsdump.capture.writer import UnitWriter
-from hsdump.core.errors import HsdumpError
-from hsdump.core.weights import weights_revision
-from hsdump.states.conversation import Conversation
-from hsdump.states.layout import POST, PRE
-from hsdump.states.norm import fit_norm, try_own_norm
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.layout import POST, PRE
+from hsdump.store.states.norm import fit_norm, try_own_norm
+from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.writer.writer import UnitWriter
 from hsdump_vllm.runners import NewRequest
 
 COMMIT_THREADS = 8

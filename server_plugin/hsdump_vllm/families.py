@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hsdump.states.norm import final_norm_modules
+from hsdump.store.states.norm import final_norm_modules
 from hsdump_vllm.runners import Step
 from hsdump_vllm.support import EMBEDDED, UnsupportedError
 

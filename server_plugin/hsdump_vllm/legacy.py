@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from hsdump.capture.channel import ChannelError, ServerInfo, read_message
-from hsdump.capture.order import Order
-from hsdump.capture.receipt import Fault, Receipt
-from hsdump.capture.writer import UnitWriter
-from hsdump.formats.torch_files import ModelOpt
-from hsdump.states.conversation import Conversation
-from hsdump.states.layout import StateSpec
+from hsdump.engines.vllm.channel import ChannelError, ServerInfo, read_message
+from hsdump.store.formats.torch_files import ModelOpt
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.layout import StateSpec
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.writer.writer import UnitWriter
 from hsdump_vllm.attempts import Attempt, Binding
 from hsdump_vllm.runners import NewRequest
 

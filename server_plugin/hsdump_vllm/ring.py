@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from hsdump.capture.packing import PackedRows, host_buffer, pack, packed_bytes, rows_that_fit
-from hsdump.files.container import PAGE, round_up
-from hsdump.states.layout import Layout
+from hsdump.store.containers.container import PAGE, round_up
+from hsdump.store.states.layout import Layout
+from hsdump.store.writer.packing import PackedRows, host_buffer, pack, packed_bytes, rows_that_fit
 
 WRITER_THREADS = 8
 Write = Callable[[PackedRows | None], None]  # gets None if the copy failed; must not raise

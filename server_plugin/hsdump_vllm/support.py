@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from hsdump.core.elements import element_name
-from hsdump.engines.plugin_setup import PluginSetup
+from hsdump.common.dtypes import element_name
+from hsdump.engines.vllm.plugin_setup import PluginSetup
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 26), (0, 36)
 EMBEDDED = "use --engine transformers"

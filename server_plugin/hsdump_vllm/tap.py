@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from hsdump.capture.channel import KEY_ARG, ServerInfo
-from hsdump.capture.packing import PackedRows
-from hsdump.capture.receipt import Fault
-from hsdump.capture.writer import Piece, UnitWriter
-from hsdump.states.layout import POST, PRE, Layout
+from hsdump.engines.vllm.channel import KEY_ARG, ServerInfo
+from hsdump.store.states.layout import POST, PRE, Layout
+from hsdump.store.writer.packing import PackedRows
+from hsdump.store.writer.receipt import Fault
+from hsdump.store.writer.writer import Piece, UnitWriter
 from hsdump_vllm.attempts import Attempt, Attempts, Binding, Probe
 from hsdump_vllm.legacy import LegacyChannel
 from hsdump_vllm.ring import Ring

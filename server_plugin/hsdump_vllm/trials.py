@@ -10,11 +10,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from hsdump.capture.channel import KEY_PATTERN, Answer, Channel
-from hsdump.capture.receipt import Fault
-from hsdump.capture.trial import KEPT_TOKENS, TRIAL_ARG, Trial
-from hsdump.core.errors import HsdumpError
-from hsdump.states.layout import POST
+from hsdump.common.errors import HsdumpError
+from hsdump.engines.trial import KEPT_TOKENS, TRIAL_ARG, Trial
+from hsdump.engines.vllm.channel import KEY_PATTERN, Answer, Channel
+from hsdump.store.states.layout import POST
+from hsdump.store.writer.receipt import Fault
 from hsdump_vllm.runners import Span, Step
 
 States = dict[str, torch.Tensor]

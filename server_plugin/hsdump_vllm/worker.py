@@ -9,15 +9,15 @@ import vllm
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from hsdump.capture.channel import Channel, ServerInfo, new_key
-from hsdump.capture.packing import PEAK_BYTES
-from hsdump.capture.trial import TRIAL_ARG
-from hsdump.core.elements import element_name
-from hsdump.core.options import ModelOptions
-from hsdump.core.weights import weights_revision
-from hsdump.dump.engine_record import EngineRecord
-from hsdump.dump.image_setup import ImageSetup
-from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.common.dtypes import element_name
+from hsdump.common.options import ModelOptions
+from hsdump.common.weights import weights_revision
+from hsdump.engines.trial import TRIAL_ARG
+from hsdump.engines.vllm.channel import Channel, ServerInfo, new_key
+from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.image_setup import ImageSetup
+from hsdump.store.writer.packing import PEAK_BYTES
 from hsdump_vllm import support
 from hsdump_vllm.attempts import Attempts
 from hsdump_vllm.families import capture_layers

@@ -6,11 +6,11 @@ import pytest
 from hsdump.cli.config_file import read_config_file
 from hsdump.cli.flags import read_flags
 from hsdump.cli.main import parse
-from hsdump.config import RunConfig
-from hsdump.core.errors import UsageError
-from hsdump.core.options import ModelOptions
-from hsdump.inputs.options import InputOptions
-from hsdump.tokens.options import TokenOptions
+from hsdump.common.errors import UsageError
+from hsdump.common.options import ModelOptions
+from hsdump.jobs.config import RunConfig
+from hsdump.prepare.chat.options import TokenOptions
+from hsdump.prepare.rows.options import InputOptions
 
 
 class Settings(ModelOptions, InputOptions, TokenOptions):

@@ -10,7 +10,7 @@ import pytest
 
 import hsdump
 from hsdump.cli.config_file import read_config_file
-from hsdump.inputs.options import InputOptions
+from hsdump.prepare.rows.options import InputOptions
 from support.commands import call
 from support.data import token_rows, write_jsonl
 from support.models import tiny_model

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.capture.channel import KEY_ARG, POSITION_ARG, Channel, Meta, new_key
-from hsdump.capture.order import Order
-from hsdump.engines.vllm_rank import VllmRank
-from hsdump.states.conversation import Conversation
+from hsdump.engines.vllm.channel import KEY_ARG, POSITION_ARG, Channel, Meta, new_key
+from hsdump.engines.vllm.engine import VllmRank
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.writer.order import Order
 from support.data import (
     assert_matches_transformers,
     dump_rows,

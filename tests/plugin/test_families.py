@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from hsdump.core.errors import UsageError
-from hsdump.dump.engine_log import admit_engine
-from hsdump.dump.engine_record import EngineRecord
+from hsdump.common.errors import UsageError
+from hsdump.store.dump.engine_log import admit_engine
+from hsdump.store.dump.engine_record import EngineRecord
 from hsdump_vllm import families, support
 from hsdump_vllm.runners import Step
 from hsdump_vllm.support import UnsupportedError

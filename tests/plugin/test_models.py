@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import hsdump
-from hsdump.engines.vllm_rank import VllmRank
+from hsdump.engines.vllm.engine import VllmRank
 from support.commands import call
 from support.data import (
     assert_matches_transformers,

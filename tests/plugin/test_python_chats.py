@@ -6,8 +6,8 @@ from importlib import resources
 
 import pytest
 
-from hsdump.core.errors import UsageError
-from hsdump.inputs.conversation import Chat
+from hsdump.common.errors import UsageError
+from hsdump.prepare.rows.conversation import Chat
 from support.masks import encode_row, make_encoder, save_byte_tokenizer, trained
 
 pytestmark = pytest.mark.slow  # these import vLLM
@@ -152,9 +152,9 @@ class Own(PreTrainedTokenizerFast):
 
 
 def test_an_encoder_in_the_models_own_code(tmp_path):
-    from hsdump.core.options import ModelOptions
-    from hsdump.tokens.encoder import Encoder
-    from hsdump.tokens.options import TokenOptions
+    from hsdump.common.options import ModelOptions
+    from hsdump.prepare.chat.encoder import Encoder
+    from hsdump.prepare.chat.options import TokenOptions
 
     save_byte_tokenizer(tmp_path)
     (tmp_path / "own.py").write_text(OWN_CODE)

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hsdump.engines.plugin_setup import PluginSetup
-from hsdump.engines.serving import ServeConfig, server_process
+from hsdump.engines.vllm.plugin_setup import PluginSetup
+from hsdump.engines.vllm.serving import ServeConfig, server_process
 from hsdump_vllm import support as plugin_support
 from hsdump_vllm.runners import RunnerAdapter
 from support.commands import call

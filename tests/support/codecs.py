@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from hsdump.capture.packing import pack_on_host
-from hsdump.codecs.base import CODECS
-from hsdump.core.elements import ELEMENTS
-from hsdump.formats.shards import Shards
-from hsdump.states.layout import StateSpec
+from hsdump.common.dtypes import ELEMENTS
+from hsdump.store.codecs.base import CODECS
+from hsdump.store.formats.shards import Shards
+from hsdump.store.states.layout import StateSpec
+from hsdump.store.writer.packing import pack_on_host
 
 WORST_STATE_FACTOR = 4  # a codec states its mean loss
 

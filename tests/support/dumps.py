@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 
 import hsdump
-from hsdump.capture.order import Order
-from hsdump.capture.writer import UnitWriter
-from hsdump.dump.folder import Dump
-from hsdump.dump.plan import Plan
-from hsdump.exporting.finish import finish_dump
-from hsdump.formats.base import FORMATS, Place
-from hsdump.reading.states import StateReader
+from hsdump.dataset.states import StateReader
+from hsdump.store.dump.folder import Dump
+from hsdump.store.dump.plan import Plan
+from hsdump.store.formats.base import FORMATS, Place
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.writer import UnitWriter
+from hsdump.training.export.finish import finish_dump
 from support.data import random_tokens, token_rows, write_jsonl
 from support.models import tiny_model
 

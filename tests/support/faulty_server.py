@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 from aiohttp import web
 
-from hsdump.capture.channel import Channel, ServerInfo, new_key
-from hsdump.capture.trial import TRIAL_ARG
-from hsdump.core.weights import weights_revision
-from hsdump.dump.engine_record import EngineRecord
+from hsdump.common.weights import weights_revision
 from hsdump.engines.base import PROBE_TOKENS
-from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.engines.trial import TRIAL_ARG
+from hsdump.engines.vllm.channel import Channel, ServerInfo, new_key
+from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.store.dump.engine_record import EngineRecord
 from hsdump_vllm.attempts import Attempts
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import NewRequest, Span, Step

@@ -52,9 +52,9 @@ class Feed:
 
 @contextlib.contextmanager
 def feed_in_thread(**settings):
-    from hsdump.feeding.feed import serve
-    from hsdump.feeding.options import FeedConfig
-    from hsdump.feeding.origins import DumpOrigin, ModelOrigin
+    from hsdump.jobs.feed.feed import serve
+    from hsdump.jobs.feed.options import FeedConfig
+    from hsdump.jobs.feed.origins import DumpOrigin, ModelOrigin
 
     config = FeedConfig(**{"port": free_port(), "memory": "16MiB"} | settings)
     loop = asyncio.new_event_loop()
@@ -84,7 +84,7 @@ def train_and_kill(words):
     from transformers import AutoModel
 
     from hsdump.cli.main import main
-    from hsdump.trainers import speculators
+    from hsdump.training.trainers import speculators
 
     feed, model, convert = psutil.Process(int(words[0])), words[1], speculators._sample
     with torch.random.fork_rng():

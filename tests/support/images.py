@@ -226,7 +226,7 @@ def assert_images_match(root, rows):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     import hsdump
-    from hsdump.dump.settings import DumpSettings
+    from hsdump.store.dump.settings import DumpSettings
 
     settings, items = DumpSettings.of(root), {i["conversation_id"]: i for i in hsdump.open(root)}
     processor = AutoProcessor.from_pretrained(settings.model, **settings.mm_processor_kwargs)

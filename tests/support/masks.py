@@ -4,11 +4,11 @@ import importlib.util
 import itertools
 from pathlib import Path
 
-from hsdump.core.options import ModelOptions
-from hsdump.inputs.options import InputOptions
-from hsdump.inputs.rows import parse_row
-from hsdump.tokens.encoder import Encoder
-from hsdump.tokens.options import TokenOptions
+from hsdump.common.options import ModelOptions
+from hsdump.prepare.chat.encoder import Encoder
+from hsdump.prepare.chat.options import TokenOptions
+from hsdump.prepare.rows.options import InputOptions
+from hsdump.prepare.rows.rows import parse_row
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "inputs"
 # Found without importing trl, which needs a particular version of Transformers.

@@ -5,12 +5,12 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from hsdump.config import RunConfig
-from hsdump.core.options import given_values, split
-from hsdump.dump.folder import Dump, Failure
-from hsdump.dump.plan import Plan
-from hsdump.dump.status import row_statuses
-from hsdump.planning import planner
+from hsdump.common.options import given_values, split
+from hsdump.jobs.config import RunConfig
+from hsdump.prepare.plan import planner
+from hsdump.store.dump.folder import Dump, Failure
+from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.status import row_statuses
 from support.masks import save_byte_tokenizer
 
 TEMPLATE = (

@@ -101,7 +101,7 @@ def _speculators(words):
     from speculators.train import cli
     from speculators.train.config import TrainConfig
 
-    from hsdump.trainers import on_cpu
+    from hsdump.training.trainers import on_cpu
 
     flags = [f"--{n.replace('_', '-')}={v}" for n, v in on_cpu.SPECULATORS_SETTINGS.items()]
     with on_cpu.speculators_on_cpu():
@@ -111,7 +111,7 @@ def _speculators(words):
 def _specforge(words):
     from specforge import cli
 
-    from hsdump.trainers import on_cpu
+    from hsdump.training.trainers import on_cpu
 
     overrides = [f"{name}={value}" for name, value in on_cpu.SPECFORGE_SETTINGS.items()]
     with on_cpu.specforge_on_cpu():

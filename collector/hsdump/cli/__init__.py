@@ -1,0 +1,4 @@
+"""The `hsdump` command: it parses flags, calls one function and prints the result.
+
+It may import every other package.
+"""

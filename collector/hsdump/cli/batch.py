@@ -1,7 +1,7 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.generation.config import BatchConfig
+from hsdump.jobs.generate.config import BatchConfig
 
 PASSES_UNKNOWN_FLAGS = True  # `vllm run-batch` takes the engine's flags among its own
 
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, BatchConfig)
-    from hsdump.generation.batch import batch
+    from hsdump.jobs.generate.batch import batch
 
     summary = batch(config)
     counts, seconds = summary.counts, max(1, int(summary.seconds))

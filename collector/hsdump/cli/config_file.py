@@ -15,10 +15,10 @@ from typing import Any
 
 import yaml
 
-from hsdump.core.errors import UsageError
-from hsdump.core.text import decode
-from hsdump.core.yaml_errors import yaml_problem
-from hsdump.core.yaml_spacing import with_plain_spaces
+from hsdump.common.errors import UsageError
+from hsdump.common.text import decode
+from hsdump.common.yaml_errors import yaml_problem
+from hsdump.common.yaml_spacing import with_plain_spaces
 
 _MAX_BYTES = 2**20
 _PATH_KEY = re.compile(r"model|chat_template|.*_(dir|file)")

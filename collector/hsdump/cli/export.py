@@ -5,8 +5,8 @@ import shlex
 from collections import Counter
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.core.terminal import log, printable
-from hsdump.exporting.options import ExportConfig
+from hsdump.common.terminal import log, printable
+from hsdump.training.export.options import ExportConfig
 
 SHOWN_FAULTS = 10
 
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, ExportConfig)
 
-    from hsdump.exporting.export import export
+    from hsdump.training.export.export import export
 
     result = export(config)
     for message in result.damaged[:SHOWN_FAULTS]:

@@ -3,7 +3,7 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.feeding.options import FeedConfig
+from hsdump.jobs.feed.options import FeedConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, FeedConfig)
-    from hsdump.feeding.feed import feed
+    from hsdump.jobs.feed.feed import feed
 
     feed(config)
     return 0

@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic.fields import FieldInfo
 
 from hsdump.cli.config_file import read_config_file
-from hsdump.core.errors import UsageError
-from hsdump.core.options import Options, flag
-from hsdump.core.registry import Registry
-from hsdump.servers.vllm_flags import flag_value, normalise
+from hsdump.common.errors import UsageError
+from hsdump.common.options import Options, flag
+from hsdump.common.registry import Registry
+from hsdump.engines.vllm.vllm_flags import flag_value, normalise
 
 T = TypeVar("T", bound=Options)
 FIRST_GROUP = "Main settings"

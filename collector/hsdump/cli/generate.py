@@ -3,7 +3,7 @@ import dataclasses
 import json
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.generation.config import GenerateConfig
+from hsdump.jobs.generate.config import GenerateConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, GenerateConfig)
-    from hsdump.generation.generate import generate
+    from hsdump.jobs.generate.generate import generate
 
     summary = generate(config)
     print(json.dumps(dataclasses.asdict(summary)))

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from hsdump.core.errors import HsdumpError
-from hsdump.core.secrets import without_keys
-from hsdump.core.terminal import log, open_closed_streams
+from hsdump.common.errors import HsdumpError
+from hsdump.common.secrets import without_keys
+from hsdump.common.terminal import log, open_closed_streams
 
 COMMANDS = {
     "run": "Dump hidden states. The same line again resumes.",

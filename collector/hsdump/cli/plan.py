@@ -2,8 +2,8 @@ import argparse
 import json
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.config import RunConfig, SubmitConfig
-from hsdump.core.terminal import log
+from hsdump.common.terminal import log
+from hsdump.jobs.config import RunConfig, SubmitConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.api import plan
-    from hsdump.planning.report import describe_plan, plan_as_json
+    from hsdump.jobs.api import plan
+    from hsdump.prepare.plan.report import describe_plan, plan_as_json
 
     config = read_flags(args, SubmitConfig).run_config  # so that submit's config file serves too
     report = plan(config)

@@ -3,7 +3,7 @@ import dataclasses
 import json
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.generation.config import ReadoutConfig
+from hsdump.jobs.generate.config import ReadoutConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, ReadoutConfig)
-    from hsdump.generation.readout import readout
+    from hsdump.jobs.generate.readout import readout
 
     summary = readout(config)
     print(json.dumps(dataclasses.asdict(summary)))

@@ -1,7 +1,7 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.config import RunConfig, SubmitConfig
+from hsdump.jobs.config import RunConfig, SubmitConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, SubmitConfig).run_config
-    from hsdump.api import run
-    from hsdump.running.job import report
+    from hsdump.jobs.api import run
+    from hsdump.jobs.job import report
 
     return report(run(config), strict=config.strict)

@@ -3,8 +3,8 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.core.terminal import printable
-from hsdump.selecting.options import SelectConfig
+from hsdump.common.terminal import printable
+from hsdump.dataset.select.options import SelectConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def execute(args: argparse.Namespace) -> int:
     args.dumps = [args.dumps, *args.more]
     config = read_flags(args, SelectConfig)
 
-    from hsdump.selecting.select import select
+    from hsdump.dataset.select.select import select
 
     result = select(config)
     chosen = sum(view.conversations for view in result.views)

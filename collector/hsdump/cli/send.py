@@ -1,8 +1,8 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.compat.options import SendConfig
-from hsdump.core.terminal import log, printable
+from hsdump.common.terminal import log, printable
+from hsdump.jobs.send.options import SendConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -11,8 +11,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     config = read_flags(args, SendConfig)
-    from hsdump.compat.send import send
-    from hsdump.dump.status import describe_note
+    from hsdump.jobs.send.send import send
+    from hsdump.store.dump.status import describe_note
 
     result = send(config)
     outcomes = [f"{count:,} {name}" for name, count in sorted(result.rows.items()) if count]

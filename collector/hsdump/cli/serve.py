@@ -2,8 +2,8 @@ import argparse
 import os
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.core.terminal import log
-from hsdump.engines.serving import ServeConfig, server_process
+from hsdump.common.terminal import log
+from hsdump.engines.vllm.serving import ServeConfig, server_process
 
 PASSES_UNKNOWN_FLAGS = True
 

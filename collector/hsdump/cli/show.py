@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from hsdump.core.errors import HsdumpError, UsageError
-from hsdump.core.options import ModelOptions
+from hsdump.common.errors import HsdumpError, UsageError
+from hsdump.common.options import ModelOptions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +21,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.dump.ownership import refuse_view
-    from hsdump.dump.plan import Plan
-    from hsdump.dump.settings import DumpSettings
-    from hsdump.planning.showing import decode_runs, planned_conversations, render
+    from hsdump.prepare.plan.showing import decode_runs, planned_conversations, render
+    from hsdump.store.dump.ownership import refuse_view
+    from hsdump.store.dump.plan import Plan
+    from hsdump.store.dump.settings import DumpSettings
 
     refuse_view(args.dump)
     settings = DumpSettings.of(args.dump)

@@ -4,9 +4,9 @@ import json
 import threading
 from pathlib import Path
 
-from hsdump.core.errors import UsageError
-from hsdump.core.options import flag
-from hsdump.running.options import MetricsOptions
+from hsdump.common.errors import UsageError
+from hsdump.common.options import flag
+from hsdump.jobs.options import MetricsOptions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.dump.status import describe, row_statuses, status
+    from hsdump.store.dump.status import describe, row_statuses, status
 
     if args.watch or args.metrics_port:
         _follow(args)
@@ -39,8 +39,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _follow(args: argparse.Namespace) -> None:
-    from hsdump.running.metrics import serving_job_metrics
-    from hsdump.running.watching import Monitor, watch
+    from hsdump.jobs.metrics import serving_job_metrics
+    from hsdump.jobs.watching import Monitor, watch
 
     if args.json or args.rows:
         raise UsageError("--metrics-port keeps running, so it takes neither --json nor --rows")

@@ -4,8 +4,8 @@ import shlex
 import sys
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.config import SubmitConfig
-from hsdump.core.terminal import log, printable
+from hsdump.common.terminal import log, printable
+from hsdump.jobs.config import SubmitConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.api import submit
-    from hsdump.dump.status import describe
+    from hsdump.jobs.api import submit
+    from hsdump.store.dump.status import describe
 
     config = read_flags(args, SubmitConfig)
     submission = submit(config, dry_run=args.dry_run)

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Iterator
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.core.terminal import format_bytes, printable
-from hsdump.states.layout import slot_label
-from hsdump.verification.options import VerifyOptions
-from hsdump.verification.result import VerifyResult
+from hsdump.common.terminal import format_bytes, printable
+from hsdump.dataset.verify.options import VerifyOptions
+from hsdump.dataset.verify.result import VerifyResult
+from hsdump.store.states.layout import slot_label
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     options = read_flags(args, VerifyOptions)
-    from hsdump.verification.verifier import verify
+    from hsdump.dataset.verify.verifier import verify
 
     result = verify(**options.model_dump())
     for line in _report(result, options):

@@ -3,8 +3,8 @@
 import argparse
 
 from hsdump.cli.flags import add_flags, read_flags
-from hsdump.core.terminal import printable
-from hsdump.exporting.options import VocabConfig
+from hsdump.common.terminal import printable
+from hsdump.training.export.options import VocabConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.exporting.vocab import vocab
+    from hsdump.training.vocab import vocab
 
     result = vocab(read_flags(args, VocabConfig))
     lines = [

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from hsdump.capture.order import Order
-from hsdump.capture.receipt import Receipt
-from hsdump.core.errors import EngineDownError
-from hsdump.dump.engine_record import EngineRecord
-from hsdump.states.conversation import Conversation
+from hsdump.common.errors import EngineDownError
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.receipt import Receipt
 
 PROBE_TOKENS = list(range(20, 28))  # a prompt on which an engine shows its final norm
 Advance = Callable[[int], None]  # told the tokens of each conversation that has been computed

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from hsdump.capture.trial import KEPT_TOKENS, Trial
-from hsdump.core.elements import element_name
-from hsdump.core.errors import UsageError, first_line
-from hsdump.core.options import ModelOptions
-from hsdump.dump.settings import DumpSettings
+from hsdump.common.dtypes import element_name
+from hsdump.common.errors import UsageError, first_line
+from hsdump.common.options import ModelOptions
 from hsdump.engines.proofs import TOP_TOKENS
-from hsdump.states.layout import POST, PRE
-from hsdump.states.norm import FinalNorm, NormFit, final_norm_modules, fit_norm, try_own_norm
+from hsdump.engines.trial import KEPT_TOKENS, Trial
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.states.layout import POST, PRE
+from hsdump.store.states.norm import FinalNorm, NormFit, final_norm_modules, fit_norm, try_own_norm
 
 
 class _EnoughError(Exception):

@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from hsdump.capture.options import CaptureOptions, ChannelOptions
-from hsdump.core.errors import UsageError
-from hsdump.core.model_facts import ModelFacts
-from hsdump.core.options import ModelOptions, Options
-from hsdump.dump.image_setup import ImageSetup
-from hsdump.servers.options import ServerOptions
-from hsdump.tokens.options import LengthOptions, ProcessorOptions
+from hsdump.common.errors import UsageError
+from hsdump.common.model_facts import ModelFacts
+from hsdump.common.options import ModelOptions, Options
+from hsdump.engines.capture_options import CaptureOptions, ChannelOptions
+from hsdump.engines.vllm.options import ServerOptions
+from hsdump.prepare.chat.options import LengthOptions, ProcessorOptions
+from hsdump.store.dump.image_setup import ImageSetup
 
 
 class EngineOptions(Options):

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.linalg import norm
 
-from hsdump.capture.trial import KEPT_TOKENS, Trial
-from hsdump.core.elements import ELEMENTS
-from hsdump.core.errors import HsdumpError
-from hsdump.core.lazy import torch
-from hsdump.dump.engine_record import Proofs
-from hsdump.states.layout import POST, PRE, slot_label
-from hsdump.states.norm import NormFit
+from hsdump.common.dtypes import ELEMENTS
+from hsdump.common.errors import HsdumpError
+from hsdump.common.lazy import torch
+from hsdump.engines.trial import KEPT_TOKENS, Trial
+from hsdump.store.dump.engine_record import Proofs
+from hsdump.store.states.layout import POST, PRE, slot_label
+from hsdump.store.states.norm import NormFit
 
 TOP_TOKENS = 5
 NUM_SHORT = 3

@@ -6,24 +6,29 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from hsdump.capture.channel import Channel, ServerInfo
-from hsdump.capture.options import ChannelOptions
-from hsdump.core.errors import UsageError
-from hsdump.core.model_facts import ModelFacts, read_model_facts
-from hsdump.core.parallel import num_cores
-from hsdump.core.terminal import log
-from hsdump.dump.image_setup import ImageSetup
-from hsdump.dump.settings import DumpSettings
+from hsdump.common.errors import UsageError
+from hsdump.common.model_facts import ModelFacts, read_model_facts
+from hsdump.common.parallel import num_cores
+from hsdump.common.terminal import log
 from hsdump.engines.base import Engine
+from hsdump.engines.capture_options import ChannelOptions
 from hsdump.engines.options import EngineSettings
-from hsdump.engines.plugin_setup import ENV_NAME, PluginSetup
-from hsdump.engines.vllm_engine import VllmEngine
-from hsdump.servers.base import Server
-from hsdump.servers.nodes import FirstNodeServer, Node, OtherNodeServer
-from hsdump.servers.owned import OwnedServer
-from hsdump.servers.vllm_command import cpu_build, gpus_per_engine, needs_tokenizer, vllm_installed
-from hsdump.servers.vllm_flags import flag_count
-from hsdump.servers.vllm_refusals import require_capturable, require_model
+from hsdump.engines.vllm.base import Server
+from hsdump.engines.vllm.channel import Channel, ServerInfo
+from hsdump.engines.vllm.nodes import FirstNodeServer, Node, OtherNodeServer
+from hsdump.engines.vllm.owned import OwnedServer
+from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.engines.vllm.ranks import VllmEngine
+from hsdump.engines.vllm.vllm_command import (
+    cpu_build,
+    gpus_per_engine,
+    needs_tokenizer,
+    vllm_installed,
+)
+from hsdump.engines.vllm.vllm_flags import flag_count
+from hsdump.engines.vllm.vllm_refusals import require_capturable, require_model
+from hsdump.store.dump.image_setup import ImageSetup
+from hsdump.store.dump.settings import DumpSettings
 
 CORES_PER_FRONT_END, MOST_FRONT_ENDS = 3, 8
 _CHANNEL = "channel"  # in the private folder of a server of our own

@@ -9,23 +9,23 @@ from importlib import metadata
 
 import torch
 
-from hsdump.capture.order import Order
-from hsdump.capture.receipt import Fault, Receipt
-from hsdump.capture.writer import UnitWriter
-from hsdump.core.errors import UsageError
-from hsdump.core.options import ModelOptions
-from hsdump.core.parallel import check_all, num_cores
-from hsdump.core.weights import weights_revision
-from hsdump.dump.engine_record import EngineRecord, Proofs
-from hsdump.dump.image_setup import ImageSetup
-from hsdump.dump.settings import DumpSettings
+from hsdump.common.errors import UsageError
+from hsdump.common.options import ModelOptions
+from hsdump.common.parallel import check_all, num_cores
+from hsdump.common.weights import weights_revision
 from hsdump.engines.base import PROBE_TOKENS, Advance
 from hsdump.engines.hooked_model import HookedModel
 from hsdump.engines.proofs import Prover, trial_prompts
-from hsdump.inputs.conversation import RowError
-from hsdump.states.conversation import Conversation
-from hsdump.states.images import ReadImage
-from hsdump.tokens.image_processor import ImageProcessor
+from hsdump.prepare.images.processor import ImageProcessor
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.dump.engine_record import EngineRecord, Proofs
+from hsdump.store.dump.image_setup import ImageSetup
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.images import ReadImage
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.writer.writer import UnitWriter
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 16384
 MOST_PADDING = 0.1

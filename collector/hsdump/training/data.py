@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import torch.distributed as distributed
 
-from hsdump.core.errors import UsageError
-from hsdump.core.layers import presets
-from hsdump.core.terminal import log
-from hsdump.core.weights import weights_revision
-from hsdump.dump.view import members_of
-from hsdump.exporting.vocab import choose_vocabulary, count_trained_tokens
-from hsdump.files.commit import commit_bytes
-from hsdump.reading.dump_source import FEED_TIMEOUT, DumpSource
-from hsdump.reading.feed_client import FeedClient
-from hsdump.reading.feed_match import FeedMatch
-from hsdump.reading.holdings import readable_slots, require_layers
-from hsdump.states.layout import POST, PRE, slot_label
-from hsdump.trainers.base import Data, VocabTrainer
+from hsdump.common.commit import commit_bytes
+from hsdump.common.errors import UsageError
+from hsdump.common.layers import presets
+from hsdump.common.terminal import log
+from hsdump.common.weights import weights_revision
+from hsdump.dataset.dump_source import FEED_TIMEOUT, DumpSource
+from hsdump.dataset.feed_client import FeedClient
+from hsdump.dataset.feed_match import FeedMatch
+from hsdump.dataset.holdings import readable_slots, require_layers
+from hsdump.store.dump.view import members_of
+from hsdump.store.states.layout import POST, PRE, slot_label
 from hsdump.training.options import TrainConfig
 from hsdump.training.samples import Samples
+from hsdump.training.trainers.base import Data, VocabTrainer
+from hsdump.training.vocab import choose_vocabulary, count_trained_tokens
 
 
 class TrainingData(Data):

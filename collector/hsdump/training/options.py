@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import PositiveFloat
 
-from hsdump.core.options import Options
-from hsdump.trainers.base import RunnableTrainerName
+from hsdump.common.options import Options
+from hsdump.training.trainers.base import RunnableTrainerName
 
 
 class TrainConfig(Options):

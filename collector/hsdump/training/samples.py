@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from torch.utils.data import Dataset
 
-from hsdump.formats.per_conversation import file_stem
-from hsdump.reading.dataset import DumpDataset, Item
-from hsdump.reading.dump_source import DumpSource
-from hsdump.states.layout import POST, PRE
+from hsdump.dataset.dataset import DumpDataset, Item
+from hsdump.dataset.dump_source import DumpSource
+from hsdump.store.formats.per_conversation import file_stem
+from hsdump.store.states.layout import POST, PRE
 
 
 class Samples(Dataset[Any]):

@@ -3,12 +3,12 @@
 import shlex
 from importlib import metadata
 
-from hsdump.core.errors import UsageError
-from hsdump.core.secrets import without_keys
-from hsdump.core.terminal import log, printable
-from hsdump.trainers.base import RUNNABLE_TRAINERS, RunnableTrainer
+from hsdump.common.errors import UsageError
+from hsdump.common.secrets import without_keys
+from hsdump.common.terminal import log, printable
 from hsdump.training.data import TrainingData
 from hsdump.training.options import TrainConfig
+from hsdump.training.trainers.base import RUNNABLE_TRAINERS, RunnableTrainer
 
 
 def train(config: TrainConfig) -> int:

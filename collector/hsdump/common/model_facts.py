@@ -1,0 +1,79 @@
+"""What a model's config says, read without its weights."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from hsdump.common.dtypes import element_name
+from hsdump.common.errors import UsageError, first_line
+from hsdump.common.options import ModelOptions
+from hsdump.common.weights import weights_revision
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str  # a hub name, or a folder's absolute path
+    revision: str | None
+    num_layers: int
+    hidden_size: int
+    vocab_size: int
+    max_positions: int | None
+    dtype: str  # bf16, fp16 or fp32
+    multimodal: bool = False
+    architecture: str = ""
+    image_token: int | None = None  # the id that an image's tokens have
+
+    @property
+    def takes_images(self) -> bool:
+        return self.image_token is not None
+
+    def longest(self, max_seq_len: int) -> int:
+        """The most tokens in a conversation, given the user's limit."""
+        return min(max_seq_len, self.max_positions or max_seq_len)
+
+
+def read_model_facts(options: ModelOptions) -> ModelFacts:
+    try:
+        whole = load_config(options)
+        text = whole.get_text_config()
+        sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
+    except Exception as error:  # the hub client and the config classes raise many kinds
+        cause = first_line(error)
+        custom = "trust_remote_code" in str(error)
+        remedy = "Pass --trust-remote-code if you trust it" if custom else "Check --model"
+        raise UsageError(f"cannot load the model {options.model!r}: {cause}. {remedy}") from None
+    dtype = element_name(text.dtype or whole.dtype)
+    multimodal = text is not whole or hasattr(whole, "vision_config")
+    image_token = getattr(whole, "image_token_id", getattr(whole, "image_token_index", None))
+    return ModelFacts(
+        os.path.abspath(options.model) if os.path.isdir(options.model) else options.model,
+        weights_revision(options.model, options.revision),
+        *sizes,
+        getattr(text, "max_position_embeddings", None),
+        dtype if dtype in ("fp16", "fp32") else "bf16",
+        multimodal=multimodal,
+        architecture=next(iter(getattr(whole, "architectures", None) or []), ""),
+        image_token=image_token if multimodal else None,
+    )
+
+
+def load_config(options: ModelOptions) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
+
+    if options.model.startswith((".", "/")) and not os.path.isdir(options.model):
+        raise FileNotFoundError("there is no such folder")
+    values, _ = PretrainedConfig.get_config_dict(options.model, revision=options.revision)
+    if values.get("model_type") in (None, *CONFIG_MAPPING) or "auto_map" in values:
+        return AutoConfig.from_pretrained(
+            options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
+        )
+    # vLLM often knows an architecture before the installed Transformers does.
+    whole = PretrainedConfig(**_plain_values(values), architectures=values.get("architectures"))
+    if isinstance(text := values.get("text_config"), dict):
+        whole.text_config = PretrainedConfig(**_plain_values(text))
+    return whole
+
+
+def _plain_values(values: dict[str, Any]) -> dict[str, Any]:
+    """The base class would check the others against what it knows."""
+    return {name: value for name, value in values.items() if isinstance(value, int | str)}

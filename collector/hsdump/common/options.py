@@ -1,0 +1,153 @@
+"""The base of all settings. A field is at once an argument, a flag and a YAML key.
+
+Each component declares its own Options. A command's config inherits those that it needs, which
+makes one flat set of names, and `split` hands each component its part again.
+"""
+
+import os
+import re
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+
+from hsdump.common.errors import UsageError
+from hsdump.common.secrets import without_credentials
+
+_URL_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(/|$)")
+_MAY_HOLD_KEYS = re.compile("key|url|vllm_args")
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def local_path(path: Any) -> Any:
+    """A Path would make a folder named `s3:` of s3://bucket."""
+    if match := _URL_SCHEME.match(str(path)):
+        raise ValueError(
+            f"hsdump writes to a file system, not to {match[1]}://. Write to a disk, and copy the "
+            "result when it is done"
+        )
+    return path
+
+
+Kind = TypeVar("Kind", bound="Options")
+Bundle = TypeVar("Bundle")
+PathLike = str | os.PathLike[str]
+OutputPath = Annotated[Path, AfterValidator(local_path)]
+Size = Annotated[ByteSize, Field(gt=0, validate_default=True)]
+Name = Annotated[str, BeforeValidator(_as_text)]  # a path, or a name on a hub
+Names = Annotated[list[Name], BeforeValidator(as_list)]  # a repeatable flag
+
+
+class Options(BaseModel):
+    """Frozen and checked on construction. A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        defer_build=True,  # a command uses few of these classes, and --help none
+    )
+
+    help_group: ClassVar[str] = "Other settings"  # the heading of this class's flags
+    first_flags: ClassVar[tuple[str, ...]] = ()  # shown on top, beside the required ones
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise UsageError("; ".join(map(_explain, error.errors()))) from None
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """From those of the values that are this class's."""
+        return cls(**{name: value for name, value in values.items() if name in cls.model_fields})
+
+    def part(self, kind: type[Kind]) -> Kind:
+        return kind.pick(given_values(self))
+
+
+def split(kind: type[Bundle], values: Mapping[str, Any]) -> Bundle:
+    """Fill a dataclass whose fields are Options, or further such dataclasses, from flat values."""
+    parts = {
+        name: part.pick(values) if issubclass(part, Options) else split(part, values)
+        for name, part in typing.get_type_hints(kind).items()
+    }
+    return kind(**parts)
+
+
+def given_values(settings: Any) -> dict[str, Any]:
+    """The reverse of `split`: the flat values of Options or of a bundle, defaults aside."""
+    if isinstance(settings, Options):
+        return {name: getattr(settings, name) for name in settings.model_fields_set}
+    return {n: v for part in vars(settings).values() for n, v in given_values(part).items()}
+
+
+def _explain(problem: Any) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return str(message)
+    name = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{flag(name)} is required"
+    if problem["type"] == "extra_forbidden":
+        return f"{name!r} is not a setting (see --help)"
+    value = "" if _MAY_HOLD_KEYS.search(name) else f" {problem['input']!r}"
+    return without_credentials(f"{flag(name)}{value}: {message}")
+
+
+class LoadOptions(Options):
+    help_group = "Model"
+
+    revision: str | None = None
+    """Branch, tag or commit of the model."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
+
+
+class ModelOptions(LoadOptions):
+    model: Name
+    """Target model: a Hugging Face name or a folder."""
+
+
+def _check_lora(value: str) -> str:
+    name, _, path = value.partition("=")
+    if not name or not path:
+        raise ValueError("expected NAME=PATH")
+    return value
+
+
+class LoraOptions(Options):
+    help_group = "Model"
+
+    lora: Annotated[Name, AfterValidator(_check_lora)] | None = None
+    """NAME=PATH of a LoRA adapter to apply."""
+
+    @property
+    def lora_name(self) -> str | None:
+        return self.lora.partition("=")[0] if self.lora else None
+
+    @property
+    def lora_path(self) -> str | None:
+        return self.lora.partition("=")[2] if self.lora else None

@@ -1,0 +1,140 @@
+"""`hsdump.open`: a dump of any format, or a view, as a PyTorch dataset."""
+
+import operator
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from hsdump.common.errors import DamagedError
+from hsdump.dataset.dump_source import FEED_TIMEOUT, DumpSource
+from hsdump.dataset.folder_source import FolderSource
+from hsdump.dataset.item_states import ItemStates
+from hsdump.store.dump.ownership import is_view, refuse_holdout
+from hsdump.store.dump.settings import DumpSettings
+
+Item = dict[str, Any]
+READ_AHEAD = 16  # items that one process asks a feed for at once
+
+
+class DumpDataset(Dataset[Item]):
+    """The conversations that were committed when the dump was opened, in input order.
+
+    With a feed they are all that are planned. An item holds `conversation_id`, `source`,
+    `input_ids` [T], `loss_mask` [T], `aux_hidden_states` [T, A, H] and, if the dump has a final
+    state, `hidden_states` [T, H], after the final norm.
+    Its tensors are the caller's to change. The dataset keeps no file open and can be pickled.
+    """
+
+    def __init__(
+        self,
+        source: DumpSource | FolderSource,
+        *,
+        pre_norm: bool = False,
+        post_norm: bool = True,
+        decode: bool = True,
+    ) -> None:
+        self._decode = decode
+        self._source, self._pre_norm, self._post_norm = source, pre_norm, post_norm
+
+    @property
+    def layers(self) -> list[int] | None:
+        """The A layer ids, or None for a folder that does not record them."""
+        return None if self._source.layers is None else list(self._source.layers)
+
+    @property
+    def ids(self) -> list[str]:
+        """Each item's conversation id."""
+        return self._source.ids
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Each item's number of tokens. No state is read."""
+        return self._source.lengths.copy()
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, position: int) -> Item:
+        position = operator.index(position)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"item {position} of a dump with {len(self)} conversations")
+        position %= len(self)
+        try:
+            return self._item(position)
+        except DamagedError as error:
+            lost, remedy = self._source.describe(position), self._source.remedy(position)
+            raise DamagedError(f"cannot read {lost}: {error}. {remedy}") from None
+
+    def _item(self, position: int) -> Item:
+        found = self._source.read_encoded(position)
+        assert found.loss_mask is not None
+        states = ItemStates(found, self._pre_norm, self._post_norm)
+        item = {
+            "conversation_id": found.id,
+            "source": self._source.source(position),
+            "input_ids": found.input_ids.long(),
+            "loss_mask": found.loss_mask.long(),
+        }
+        return {**item, **(states.decode() if self._decode else {"states": states})}
+
+    def __getitems__(self, positions: Sequence[int]) -> list[Item]:
+        """A DataLoader asks for a batch through this."""
+        return list(self._read_ahead(positions))
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._read_ahead(range(len(self)))
+
+    def _read_ahead(self, positions: Iterable[int]) -> Iterator[Item]:
+        """In order. A feed's engines are kept busy only by several requests at once."""
+        if not self._source.feed:
+            yield from map(self.__getitem__, positions)
+            return
+        pool = ThreadPoolExecutor(READ_AHEAD, "hsdump-read")
+        try:
+            requests = (pool.submit(self.__getitem__, position) for position in positions)
+            ahead = deque(islice(requests, READ_AHEAD))
+            while ahead:
+                item = ahead.popleft().result()
+                ahead.extend(islice(requests, 1))
+                yield item
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def by_id(self, conversation_id: str | int) -> Item:
+        """The item with this id. Raises KeyError if there is none."""
+        return self[self._positions[str(conversation_id)]]
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.ids)}
+
+
+def open(
+    path: str | os.PathLike[str],
+    *,
+    pre_norm: bool = False,
+    decode: bool = True,
+    feed: str | None = None,
+    feed_timeout: float = FEED_TIMEOUT,
+) -> DumpDataset:
+    """Open a dump, finished or not, a view, or a folder of a trainer's files.
+
+    With `pre_norm`, items also hold `pre_norm_states` [T, H]. Without `decode`, they hold `states`
+    in place of all such entries, and `item["states"].decode(device)` gives those on that device.
+    With `feed`, the address of an `hsdump feed`, what is planned but not dumped comes from there.
+    A feed that goes away gets `feed_timeout` seconds to come back.
+    """
+    root = Path(path)
+    if feed is None and not (DumpSettings.exist_in(root) or is_view(root)):
+        refuse_holdout(root)
+        return DumpDataset(FolderSource(root), pre_norm=pre_norm, decode=decode)
+    source = DumpSource(root, feed=feed, feed_timeout=feed_timeout)
+    return DumpDataset(source, pre_norm=pre_norm, decode=decode)

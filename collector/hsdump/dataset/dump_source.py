@@ -1,0 +1,170 @@
+"""The conversations of a dump or a view. Opening reads the plans' tables, and no state."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hsdump.common.dtypes import ELEMENTS
+from hsdump.common.errors import DamagedError, HsdumpError
+from hsdump.dataset.feed_client import FeedClient
+from hsdump.dataset.feed_match import FeedMatch
+from hsdump.dataset.states import StateReader
+from hsdump.prepare.images.planned import PlannedImages
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.plan_sources import source_names
+from hsdump.store.dump.view import Member, members_of
+from hsdump.store.formats.base import Place
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.encoded import Encoded
+from hsdump.store.states.stored import Stored, has_tokens
+
+FEED_TIMEOUT = 1800.0  # a large model takes that long to load
+
+
+class DumpSource:
+    def __init__(
+        self,
+        root: Path,
+        *,
+        layers: Sequence[int] | None = None,
+        feed: str | None = None,
+        feed_timeout: float = FEED_TIMEOUT,
+        only: Sequence[np.ndarray] | None = None,
+    ) -> None:
+        """`layers` are some of the dump's. `only` is the `indexes` of an earlier opening."""
+        members = members_of(root)
+        self.root, self.settings = root.absolute(), members[0].dump.settings
+        self.layers = self.settings.layers if layers is None else tuple(layers)
+        self.feed = None
+        if feed is not None:
+            match = FeedMatch([member.dump for member in members], self.layers)
+            self.feed = FeedClient(feed, feed_timeout, match)
+        self._parts = [_Part(member, self.feed) for member in members]
+        for part, indexes in zip(self._parts, only or (), strict=False):
+            part.indexes = indexes
+        self._starts = np.cumsum([0, *map(len, self.indexes)])
+        self.lengths = np.concatenate([p.lengths[p.indexes] for p in self._parts], dtype=np.int64)
+        self.num_planned = sum(part.num_planned for part in self._parts)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def indexes(self) -> list[np.ndarray]:
+        """The conversations of each dump that are items."""
+        return [part.indexes for part in self._parts]
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return [
+            part.id_prefix + name
+            for part in self._parts
+            for name in part.ids.take(part.indexes).to_pylist()
+        ]
+
+    def source(self, position: int) -> str:
+        part, index = self._find(position)
+        return str(part.sources[index].as_py())
+
+    def unit(self, position: int) -> int:
+        part, index = self._find(position)
+        return int(part.units[index])
+
+    def planned(self, position: int) -> tuple[Plan, Conversation]:
+        part, index = self._find(position)
+        return part.plan, part.planned(index)
+
+    def conversations(self) -> Iterator[tuple[int, Conversation]]:
+        """Each item's position and tokens, in the order in which the plans hold them."""
+        for part, start in zip(self._parts, self._starts.tolist(), strict=False):
+            for unit in np.unique(part.units[part.indexes]).tolist():
+                for conversation in part.plan.read_unit(unit):
+                    at = int(part.indexes.searchsorted(conversation.index))
+                    if at < len(part.indexes) and part.indexes[at] == conversation.index:
+                        yield start + at, conversation
+
+    def describe(self, position: int) -> str:
+        part, index = self._find(position)
+        return f"conversation {part.id_prefix + part.ids[index].as_py()!r}"
+
+    def remedy(self, position: int) -> str:
+        root = shlex.quote(str(self._find(position)[0].plan.root))
+        return f"Run `hsdump verify {root} --repair`, then the command that made it"
+
+    def read(self, position: int) -> Stored:
+        return self.read_encoded(position).decoded()
+
+    def read_encoded(self, position: int) -> Stored | Encoded:
+        """Decoded only where it must be."""
+        part, index = self._find(position)
+        stored, layers = part.read(index)
+        if layers != self.layers:
+            stored = stored.decoded()
+            aux = stored.aux[:, [layers.index(layer) for layer in self.layers]]
+            stored = dataclasses.replace(stored, aux=aux)
+        return dataclasses.replace(stored, id=f"{part.id_prefix}{stored.id}")
+
+    def _find(self, position: int) -> tuple["_Part", int]:
+        number = int(self._starts.searchsorted(position, "right")) - 1
+        part = self._parts[number]
+        return part, int(part.indexes[position - self._starts[number]])
+
+
+class _Part:
+    """One dump's share. It has arrays, not lists: forked workers would each copy a list's pages."""
+
+    def __init__(self, member: Member, feed: FeedClient | None) -> None:
+        survey = member.dump.survey()
+        self._reader, self._feed, self._dumped = StateReader(member.dump), feed, survey.dumped
+        self.plan, self._hashes = survey.plan, survey.plan.token_hashes()
+        catalog = self.plan.catalog(["id", "num_tokens"])
+        self.ids, self.lengths = catalog["id"].combine_chunks(), catalog["num_tokens"].to_numpy()
+        self.id_prefix, self.units = member.id_prefix, survey.units
+        self.sources = source_names(self.plan)
+        self.indexes = member.indexes_in(self.plan)
+        self.num_planned = len(self.indexes)
+        if not feed:  # reading a lost one says so
+            self.indexes = self.indexes[(survey.dumped | survey.lost)[self.indexes]]
+
+    def read(self, index: int) -> tuple[Stored | Encoded, tuple[int, ...]]:
+        """With the layers that it holds."""
+        if self._feed and not self._dumped[index]:
+            return self._fetch(self._feed, index)
+        return self._load(index), self._reader.dump.settings.layers
+
+    def planned(self, index: int) -> Conversation:
+        return self.plan.read_conversation(int(self.units[index]), index)
+
+    def _load(self, index: int) -> Stored | Encoded:
+        unit, name = int(self.units[index]), self.ids[index].as_py()
+        if not self._reader.dump.format.holds_masks:
+            return self._reader.read_planned(unit, self.planned(index))
+        stored = self._reader.read(Place(unit, index, name))
+        images = self.planned(index).images if self.plan.images else ()
+        if not has_tokens(
+            stored.input_ids, stored.loss_mask, images, self._hashes[index].tobytes()
+        ):
+            raise DamagedError(
+                f"{stored.path} differs from the plan in the ids or mask of {name!r}"
+            )
+        return stored
+
+    def _fetch(self, feed: FeedClient, index: int) -> tuple[Stored, tuple[int, ...]]:
+        planned = self.planned(index)
+        try:
+            stored, layers = feed.states(planned, partial(PlannedImages, self.plan))
+        except RowError as error:
+            raise HsdumpError(f"conversation {planned.id!r}: {error.detail}") from None
+        except HsdumpError as error:
+            raise type(error)(f"conversation {planned.id!r}: {error}") from None
+        # In the type of the items from the disk, which may share its batch.
+        dtype = ELEMENTS[self._reader.dump.settings.spec.codec.decoded].dtype
+        stored = stored.with_states(lambda states: states.to(dtype))
+        mask = torch.from_numpy(planned.loss_mask)
+        return dataclasses.replace(stored, id=planned.id, loss_mask=mask), layers

@@ -1,0 +1,149 @@
+"""Asking a feed for states.
+
+It blocks, as a loader's worker must, and receives straight into the tensors. The asyncio client
+in `servers/` would copy each reply twice.
+"""
+
+import contextlib
+import http.client
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from http import HTTPStatus
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import numpy as np
+import torch
+
+from hsdump.common.errors import EngineDownError, HsdumpError, UsageError, first_line
+from hsdump.common.terminal import log
+from hsdump.dataset.feed_protocol import (
+    IDENTITY_HEADER,
+    IMAGE_REQUEST_TYPE,
+    INFO_ROUTE,
+    KEY_VARIABLE,
+    STATES_ROUTE,
+    TOKEN_TYPE,
+    FeedInfo,
+    ImageRequest,
+    key_from_environment,
+)
+from hsdump.store.containers.mapping import fresh_tensor
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.images import GatherImages
+from hsdump.store.states.stored import Stored
+
+T = TypeVar("T")
+FIRST_CONTACT_SECONDS = 15  # a feed listens soon after its start, so more means a wrong address
+SILENT_SECONDS = 300  # then the request is sent again, in case the feed's machine is gone
+RETRY_SECONDS = 0.5
+_PASSING = HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT
+
+
+class _NotNowError(Exception):
+    """The feed is there, but is starting, or is no longer the one that was checked."""
+
+
+class FeedClient:
+    """Picklable, and safe to share among threads: it holds no connection and no key."""
+
+    def __init__(self, url: str, timeout: float, check: Callable[[FeedInfo, str], None]) -> None:
+        """`check` raises for a feed that will not do. It is asked again after a restart."""
+        self._timeout, self._check = timeout, check
+        try:
+            parts = urlsplit(url)
+            self._address = parts.hostname or "", parts.port
+            if parts.scheme not in ("http", "https") or not parts.hostname or "@" in url:
+                raise ValueError
+        except ValueError:
+            raise UsageError(
+                "the feed's address must be like http://localhost:8000, with its key, if it has "
+                f"one, in ${KEY_VARIABLE}"
+            ) from None
+        self._is_secure, self._base = parts.scheme == "https", parts.path.rstrip("/")
+        self._base, self.name = self._base.removesuffix("/v1"), f"the feed at {parts.netloc}"
+        self._patiently(self._read_info, min(timeout, FIRST_CONTACT_SECONDS))
+
+    def states(self, wanted: Conversation, gather: GatherImages) -> tuple[Stored, tuple[int, ...]]:
+        """With the layers that they hold."""
+        return self._patiently(partial(self._read_states, wanted, gather), self._timeout)
+
+    def _read_info(self) -> None:
+        with self._request("GET", INFO_ROUTE, None, {}) as reply:
+            try:
+                info = FeedInfo.model_validate_json(reply.read())
+            except ValueError:
+                raise UsageError(f"{self.name} is not a feed of this version of hsdump") from None
+        self._check(info, self.name)
+        self.info = info
+
+    def _read_states(
+        self, wanted: Conversation, gather: GatherImages
+    ) -> tuple[Stored, tuple[int, ...]]:
+        info, input_ids = self.info, wanted.input_ids
+        body, headers = input_ids.astype(TOKEN_TYPE).tobytes(), {IDENTITY_HEADER: info.identity}
+        if prompt := wanted.image_prompt:
+            request = ImageRequest(input_ids=input_ids, prompt=prompt)
+            if info.needs_pixels:
+                read = gather(prompt.images)
+                request.files = {i.hash: np.frombuffer(read(i), np.uint8) for i in prompt.images}
+            body, headers["Content-Type"] = request.model_dump_json().encode(), IMAGE_REQUEST_TYPE
+        sizes = [len(input_ids) * tensor.part.row_bytes for tensor in info.layout.tensors]
+        with self._request("POST", STATES_ROUTE, body, headers) as reply:
+            if reply.length != sum(sizes):
+                raise HsdumpError(f"{self.name} sends {reply.length} bytes, not {sum(sizes)}")
+            tensors = [fresh_tensor([size], torch.uint8) for size in sizes]
+            for tensor in tensors:
+                if reply.readinto(tensor.numpy().data) < len(tensor):
+                    raise ConnectionError("its reply was cut short")
+        return info.decode(input_ids, tensors), info.settings.layers
+
+    @contextlib.contextmanager
+    def _request(
+        self, method: str, route: str, body: bytes | None, headers: dict[str, str]
+    ) -> Iterator[http.client.HTTPResponse]:
+        kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
+        if key := key_from_environment():
+            if not (key.isascii() and key.isprintable()):  # the library's error would quote it
+                raise UsageError(f"${KEY_VARIABLE} must be printable ASCII")
+            headers = headers | {"Authorization": f"Bearer {key}"}
+        connection = kind(*self._address, timeout=min(self._timeout, SILENT_SECONDS))
+        with contextlib.closing(connection):
+            connection.request(method, self._base + route, body, headers)
+            with connection.getresponse() as reply:
+                if reply.status != HTTPStatus.OK:
+                    self._raise_for(reply.status, reply.read(500).decode(errors="replace"), route)
+                yield reply
+
+    def _raise_for(self, status: int, text: str, route: str) -> None:
+        if status == HTTPStatus.UNAUTHORIZED:
+            raise UsageError(f"{self.name} refuses the key: set ${KEY_VARIABLE}")
+        if status in _PASSING:
+            raise _NotNowError(text)
+        if route == INFO_ROUTE:
+            raise UsageError(f"{self.name} answers HTTP {status}: start one with `hsdump feed`")
+        if status == HTTPStatus.CONFLICT:
+            self._read_info()
+            raise _NotNowError(text)
+        raise HsdumpError(f"{self.name} answers HTTP {status}: {text}")
+
+    def _patiently(self, ask: Callable[[], T], if_unreachable: float) -> T:
+        """The clock starts at the first fault, so waiting for a full feed does not count."""
+        started = None
+        while True:
+            try:
+                return ask()
+            except (OSError, http.client.HTTPException, _NotNowError) as error:
+                if isinstance(error, _NotNowError):
+                    if_unreachable = self._timeout
+                cause = first_line(error)
+            if started is None:
+                started = time.monotonic()
+                log(f"Waiting up to {if_unreachable:g} s for {self.name} ({cause}).")
+            elif time.monotonic() - started > if_unreachable:
+                raise EngineDownError(
+                    f"{self.name} gave no states for {if_unreachable:g} s ({cause}): check its "
+                    "address, and that `hsdump feed` is running"
+                )
+            time.sleep(RETRY_SECONDS)

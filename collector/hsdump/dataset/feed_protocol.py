@@ -1,0 +1,83 @@
+"""What a feed and its clients agree on. docs/feed.md describes it for other clients."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from pydantic import BaseModel
+
+from hsdump.common.dtypes import ELEMENTS
+from hsdump.common.wire import Int32Array, Uint8Array
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.image_setup import ImageSetup
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.formats.base import FORMATS
+from hsdump.store.states.images import ImagePrompt
+from hsdump.store.states.layout import POST, PRE, Layout
+from hsdump.store.states.stored import Stored
+
+INFO_ROUTE, STATES_ROUTE = "/v1/feed", "/v1/states"
+IDENTITY_HEADER = "X-Feed-Identity"  # the `identity` that the client has checked
+KEY_VARIABLE = "HSDUMP_FEED_KEY"
+TOKEN_TYPE = np.dtype("<i4")
+IMAGE_REQUEST_TYPE = "application/vnd.hsdump.images+json"
+
+
+def key_from_environment() -> str:
+    return os.getenv(KEY_VARIABLE, "").strip()
+
+
+class ImageRequest(BaseModel):
+    """The body for a conversation with images."""
+
+    input_ids: Int32Array
+    prompt: ImagePrompt
+    files: dict[str, Uint8Array] = {}  # by hash
+
+
+class FeedInfo(BaseModel):
+    """What a feed serves, in the records of a dump that would hold the same."""
+
+    settings: DumpSettings
+    engine: EngineRecord
+    tokenizer: str | None  # its hash
+    images: ImageSetup | None = None  # None if it takes none
+    needs_pixels: bool = False  # a dump's feed finds states by the images' hashes
+
+    @cached_property
+    def identity(self) -> str:
+        """The same after a restart, unless that has changed the states or their bytes."""
+        facts = self.model_dump_json(exclude={"engine": {"engine", "proofs"}})
+        return xxhash.xxh3_64_hexdigest(facts.encode())
+
+    @cached_property
+    def layout(self) -> Layout:
+        """A reply has all the rows of each of its tensors in turn."""
+        format = FORMATS[self.settings.format]
+        return format.layout(self.settings.spec, self.engine.norm is not None)
+
+    def decode(self, input_ids: np.ndarray, tensors: Sequence[torch.Tensor]) -> Stored:
+        """From the bytes of each of the layout's tensors. It has no id and no mask."""
+        layout, num_layers = self.layout, len(self.settings.layers)
+        parts = [
+            data.view(ELEMENTS[tensor.part.element].dtype).view(
+                len(input_ids), *tensor.part.row_shape
+            )
+            for tensor, data in zip(layout.tensors, tensors, strict=True)
+        ]
+        planes = [
+            layout.codec.decode(
+                [part for part, t in zip(parts, layout.tensors, strict=True) if t.plane == plane],
+                layout.hidden_size,
+            )
+            for plane in layout.planes
+        ]
+        states = planes[0] if len(planes) == 1 else torch.cat(planes, dim=1)
+        last = dict(zip(layout.slots[num_layers:], states[:, num_layers:].unbind(1), strict=True))
+        ids, aux = torch.from_numpy(input_ids), states[:, :num_layers]
+        pre, post, norm = last.get(PRE), last.get(POST), self.engine.norm
+        return Stored(Path("feed"), None, ids, None, layout.codec.name, aux, pre, post, norm)

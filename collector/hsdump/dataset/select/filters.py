@@ -1,0 +1,86 @@
+"""Matching conversations by their input's name, and by a list of ids."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hsdump.common.errors import UsageError, first_line
+from hsdump.common.terminal import log
+from hsdump.common.text import decode
+from hsdump.dataset.select.pool import Pool
+
+ID_COLUMNS = ("conversation_id", "id")  # a row's own id stands for all its conversations
+SHOWN_NAMES = 10
+SHOWN_CHARS = 80
+
+
+def from_sources(pool: Pool, globs: Sequence[str], flag: str) -> np.ndarray:
+    """A glob that matches nothing is refused: a typo would keep what was to be left out."""
+    names, matching = pc.unique(pool.lines["file"]).to_pylist(), []
+    for glob in globs:
+        if not (found := [name for name in names if _matches(name, glob)]):
+            more = f" and {len(names) - SHOWN_NAMES:,} more" if names[SHOWN_NAMES:] else ""
+            raise UsageError(
+                f"{flag} {glob!r} matches no input. They are {', '.join(names[:SHOWN_NAMES])}{more}"
+            )
+        matching += found
+    return _is_in(pool.lines["file"], matching)
+
+
+def _matches(name: str, glob: str) -> bool:
+    spellings = name, name.rstrip("/").rpartition("/")[2]
+    return any(each == glob or fnmatchcase(each, glob) for each in spellings)
+
+
+def listed_in(pool: Pool, path: Path) -> np.ndarray:
+    """The conversations that a file names, with or without their prefix in a merge."""
+    if not (lines := _read_lines(path)):
+        raise UsageError(f"{path} is empty: write the ids into it, or drop --exclude-ids")
+    wanted = [spelling for spellings in lines.values() for spelling in spellings]
+    columns = [pool.lines[name] for name in ID_COLUMNS]
+    if any(prefixes := [member.id_prefix for member in pool.members]):
+        own = pa.array(prefixes).take(pool.lines["member"])
+        columns += [pc.binary_join_element_wise(own, ids, "") for ids in columns]
+    listed, found = np.zeros(len(pool), bool), set()
+    for ids in columns:
+        listed |= (matches := _is_in(ids, wanted))
+        found.update(ids.filter(matches).to_pylist())
+    if unknown := [number for number, spellings in lines.items() if found.isdisjoint(spellings)]:
+        example = f"line {unknown[0]}, {lines[unknown[0]][0][:SHOWN_CHARS]!r}"
+        if not found:
+            raise UsageError(
+                f"no line of {path} is the id of a conversation here, such as {example}. "
+                "--exclude-ids takes one id on each line, with no other column and no JSON"
+            )
+        log(
+            f"warning: no conversation here has the id on {len(unknown):,} of the "
+            f"{len(lines):,} lines of {path}. The first is {example}"
+        )
+    return listed
+
+
+def _read_lines(path: Path) -> dict[int, list[str]]:
+    """By line number: the line as it is, without spaces around it, and as a spreadsheet's cell."""
+    try:
+        text = decode(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not text ({first_line(error)}): save it as UTF-8") from None
+    lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
+    return {number: _spellings(line) for number, line in lines if line.strip()}
+
+
+def _spellings(line: str) -> list[str]:
+    bare = line.strip()
+    is_quoted = len(bare) > 1 and bare[0] == bare[-1] == '"'
+    return [line, bare[1:-1].replace('""', '"') if is_quoted else bare]
+
+
+def _is_in(column: pa.ChunkedArray, values: Sequence[str]) -> np.ndarray:
+    found: np.ndarray = pc.is_in(column, pa.array(values, pa.string())).to_numpy()
+    return found

@@ -1,0 +1,97 @@
+"""The conversations that a selection has left, as one sequence over all its dumps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hsdump.common.errors import UsageError
+from hsdump.common.terminal import printable
+from hsdump.store.dump.folder import Dump
+from hsdump.store.dump.likeness import require_alike
+from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.plan_sources import ledger_lines
+from hsdump.store.dump.view import Member, members_of
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    members: list[Member]  # as they were given, each dump once
+    plans: list[Plan]
+    lines: pa.Table  # a conversation's `member` and `index`, and columns of its line in the ledger
+
+    @classmethod
+    def of(cls, roots: Sequence[Path], columns: Sequence[str]) -> Self:
+        """The merge of these dumps and views."""
+        members = _each_dump_once([member for root in roots for member in members_of(root)])
+        require_alike([member.dump for member in members])
+        plans = [member.dump.plan() for member in members]
+        if empty := [plan.root for plan in plans if not plan.num_conversations]:
+            raise UsageError(f"{empty[0]} has no planned conversation: see `hsdump status`")
+        if len(members) > 1 and _ids_collide(members, plans):
+            prefixes = _prefixes([member.dump for member in members])
+            members = [replace(m, id_prefix=p) for m, p in zip(members, prefixes, strict=True)]
+        return cls.read(members, plans, columns)
+
+    @classmethod
+    def read(cls, members: list[Member], plans: list[Plan], columns: Sequence[str]) -> Self:
+        tables = []
+        for number, (member, plan) in enumerate(zip(members, plans, strict=True)):
+            table = ledger_lines(plan, ["index", *columns], member.indexes)
+            tables.append(table.append_column("member", [np.full(len(table), number, np.int32)]))
+        return cls(members, plans, pa.concat_tables(tables))
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def column(self, name: str) -> np.ndarray:
+        values: np.ndarray = self.lines[name].to_numpy()
+        return values
+
+    def hashes(self, name: str) -> np.ndarray:
+        """The first 64 bits of each of the column's hashes."""
+        values = self.lines[name].cast(pa.binary(16)).combine_chunks()
+        words = np.frombuffer(values.buffers()[1], "<u8", 2 * len(values), 16 * values.offset)
+        return words[::2].copy()
+
+    def keep(self, mask: np.ndarray) -> Self:
+        return replace(self, lines=self.lines.filter(mask))
+
+    def chosen(self) -> Iterator[tuple[Member, Plan]]:
+        """What is left of each member, if anything is."""
+        numbers, indexes = self.column("member"), self.column("index")
+        for number, (member, plan) in enumerate(zip(self.members, self.plans, strict=True)):
+            if len(own := indexes[numbers == number]):
+                yield replace(member, indexes=own), plan
+
+
+def _each_dump_once(members: Sequence[Member]) -> list[Member]:
+    """Two views of one dump give the union, so no conversation is listed twice."""
+    found: dict[Path, Member] = {}
+    for member in members:
+        first = found.setdefault(root := member.dump.root.resolve(), member)
+        if first is not member and first.indexes is not None:
+            union = None if member.indexes is None else np.union1d(first.indexes, member.indexes)
+            found[root] = replace(first, indexes=union)
+    return list(found.values())
+
+
+def _ids_collide(members: Sequence[Member], plans: Sequence[Plan]) -> bool:
+    chunks = []
+    for member, plan in zip(members, plans, strict=True):
+        ids = plan.catalog(["id"])["id"].take(member.indexes_in(plan))
+        chunks += pc.binary_join_element_wise(member.id_prefix, ids, "").chunks
+    every = pa.chunked_array(chunks, pa.string())
+    return bool(pc.count_distinct(every).as_py() < len(every))
+
+
+def _prefixes(dumps: Sequence[Dump]) -> list[str]:
+    """None begins with another, so the ids differ whatever they are."""
+    names = [printable(dump.root.resolve().name) for dump in dumps]
+    if len(set(names)) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    return [f"{name}/" for name in names]

@@ -1,0 +1,41 @@
+"""A planned conversation's states, from whichever file of a dump holds them."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.folder import Dump
+from hsdump.store.formats.base import Place
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.encoded import Encoded
+from hsdump.store.states.norm import FinalNorm
+from hsdump.store.states.stored import Stored
+
+
+class StateReader:
+    """Picklable, and holds no file open. A file that does not fit the dump is a DamagedError."""
+
+    def __init__(self, dump: Dump) -> None:
+        self.dump = dump
+        self._record: EngineRecord | None = None
+
+    def norm(self) -> FinalNorm | None:
+        self._record = self._record or EngineRecord.load(self.dump.root)
+        return self._record.norm if self._record else None
+
+    def slots(self, unit: int, conversation: Conversation) -> dict[str, torch.Tensor]:
+        """Each slot's states [T, H], with PRE where it is stored and POST stored or derived."""
+        return self.read_planned(unit, conversation).slots(self.dump.settings.layers)
+
+    def read_planned(self, unit: int, conversation: Conversation) -> Stored:
+        """Read a conversation, and check its tokens and mask against the plan's."""
+        stored = self.read(Place(unit, conversation.index, conversation.id)).decoded()
+        stored.check_tokens(conversation)
+        mask = torch.from_numpy(conversation.loss_mask.astype(np.int64))
+        return dataclasses.replace(stored, id=conversation.id, loss_mask=mask)
+
+    def read(self, place: Place) -> Stored | Encoded:
+        format = self.dump.format
+        return format.read(place, None if format.file_per_unit else self.norm())

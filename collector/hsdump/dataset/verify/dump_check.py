@@ -1,0 +1,138 @@
+"""Checking a dump, or a view's part of one: its plan, its units, and that nothing is left to do."""
+
+from pathlib import Path
+
+import numpy as np
+
+from hsdump.common.errors import DamagedError
+from hsdump.common.parallel import check_all
+from hsdump.dataset.verify.options import VerifyOptions
+from hsdump.dataset.verify.repair import set_aside
+from hsdump.dataset.verify.result import VerifyResult
+from hsdump.store.dump.audit import audit_unit, require_engine_record, suspect_records
+from hsdump.store.dump.checked_plan import CheckedPlan
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.folder import Dump, require_planned
+from hsdump.store.dump.view import Member
+from hsdump.store.formats.base import Planned
+from hsdump.store.states.findings import Findings
+
+
+def check_dump(member: Member, options: VerifyOptions, result: VerifyResult) -> None:
+    """Raises DamagedError for a record without which nothing else can be checked."""
+    dump = member.dump
+    commits = dump.format.commits()  # before the plan, which a running job may extend
+    plan = CheckedPlan(dump.root)
+    require_planned(commits, plan.num_units)
+    dump.format.check_records()
+    try:
+        require_engine_record(dump.root)
+    except DamagedError as error:
+        result.faults.append(str(error))
+    faulty: dict[int, list[Path]] = {}
+    if not options.sample_only:
+        trusts_records, faulty = _check_units(member, plan, commits, options, result)
+        _check_folder(dump, options.repair and trusts_records, result)
+    result.faults += _incompleteness(member, named_units=[] if options.repair else list(faulty))
+
+
+def _check_units(
+    member: Member,
+    plan: CheckedPlan,
+    commits: dict[int, list[Path]],
+    options: VerifyOptions,
+    result: VerifyResult,
+) -> tuple[bool, dict[int, list[Path]]]:
+    """Return whether the records can be trusted over the files, and each unit's faulty files."""
+    dump, chosen = member.dump, member.mask_in(plan.plan)
+    record, units = EngineRecord.load(dump.root), member.units_in(plan.plan)
+
+    def check(unit: int) -> Findings:
+        try:
+            planned = {c.index: c for c in plan.read_unit(unit)}
+        except DamagedError as error:
+            return Findings([str(error)])
+        return _check_unit(dump, unit, commits.get(unit, []), planned, record, chosen)
+
+    total, faulty = Findings(), dict[int, list[Path]]()
+    for unit, found in zip(units, check_all(check, units, options.workers, "unit"), strict=True):
+        total.add(found)
+        if files := found.damaged + found.mismatched:
+            faulty[unit] = files
+    result.num_conversations, result.num_bytes = total.num_conversations, total.num_bytes
+    result.faults += total.faults
+    # One wrong digit in dump.json must not make a repair throw a whole dump away.
+    if total.contradicts_records:
+        result.faults.append(f"{suspect_records(dump.root)}; --repair leaves the units alone")
+        return False, faulty
+    result.repairable = bool(faulty)
+    if options.repair:
+        for unit, files in faulty.items():
+            own = commits.get(unit, [])
+            result.set_aside += set_aside(dump.root, [*(p for p in files if p not in own), *own])
+    return True, faulty
+
+
+def _check_unit(
+    dump: Dump,
+    unit: int,
+    commits: list[Path],
+    planned: Planned,
+    record: EngineRecord | None,
+    chosen: np.ndarray,
+) -> Findings:
+    """All of it, since a repair takes all of it. Only the chosen conversations are counted."""
+    format, norm, findings = dump.format, record.norm if record else None, Findings()
+    present: set[int] = set()
+    for commit in commits:
+        with findings.checking(commit):
+            present |= format.check_commit(commit, planned, norm, findings)
+    format.check_conversations(unit, planned, present, norm, findings)
+    findings.num_conversations = int(chosen[list(present)].sum())
+    audited = audit_unit(dump, unit, commits, planned, record)
+    # Where both have met a file, the full check has said more.
+    known = tuple(f"{path} " for path in findings.damaged + findings.mismatched)
+    audited.faults = [fault for fault in audited.faults if not fault.startswith(known)]
+    findings.add(audited)
+    return findings
+
+
+def _check_folder(dump: Dump, repair: bool, result: VerifyResult) -> None:
+    dump.format.check_folder(dump.plan, findings := Findings())
+    result.faults += findings.faults
+    result.faults += [
+        f"{each}: run the same `hsdump run` line again" for each in findings.unfinished
+    ]
+    result.repairable |= bool(findings.damaged)
+    if repair and (findings.damaged or findings.unfinished):
+        result.set_aside += set_aside(dump.root, findings.damaged)
+        dump.format.publish(dump.plan)
+
+
+def _incompleteness(member: Member, named_units: list[int]) -> list[str]:
+    """What `named_units` lack has been said already."""
+    dump = member.dump
+    try:
+        survey = dump.survey()
+    except DamagedError as error:
+        return [str(error)]
+    chosen = member.mask_in(survey.plan)
+    if not (total := int(chosen.sum())):
+        return [f"{dump.root} is incomplete: it has no planned conversation"]
+    pending, faults = chosen & ~survey.dumped & ~np.isin(survey.units, named_units), []
+    pending[list(survey.failures)] = False
+    if units := np.unique(survey.units[pending]).tolist():
+        more = f", like {len(units) - 1:,} more" if units[1:] else ""
+        state = "lacks some" if units[0] in survey.committed else "is missing"
+        faults.append(
+            f"incomplete: {pending.sum():,} of {total:,} conversations "
+            f"are not dumped; {dump.format.commit_path(units[0])} {state}{more}. "
+            "Run the same `hsdump run` line again"
+        )
+    if failures := [failure for index, failure in survey.failures.items() if chosen[index]]:
+        first = failures[0]
+        faults.append(
+            f"incomplete: {len(failures):,} conversations failed, the first with "
+            f"{first.reason} ({first.detail}). See `hsdump status --rows`"
+        )
+    return faults

@@ -1,0 +1,146 @@
+"""`--reference`: recompute a sample of the conversations and compare every stored state."""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from tqdm import tqdm
+
+from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.layers import DFLASH_LAYERS, resolve_layers
+from hsdump.common.options import ModelOptions
+from hsdump.dataset.dump_source import DumpSource
+from hsdump.dataset.folder_source import FolderSource
+from hsdump.dataset.verify.diagnosis import MOST_ROUNDING, Slot, Thresholds, diagnose
+from hsdump.dataset.verify.options import VerifyOptions
+from hsdump.dataset.verify.reference_images import ReferenceImages
+from hsdump.dataset.verify.reference_model import ReferenceModel
+from hsdump.dataset.verify.result import VerifyResult
+from hsdump.dataset.verify.rounding import Recomputed, rounding_cosines
+from hsdump.dataset.verify.scores import Score, pool, score
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.codecs.base import CODECS
+from hsdump.store.dump.origin import Origin
+from hsdump.store.states.layout import POST, PRE
+from hsdump.store.states.stored import Stored
+
+Source = DumpSource | FolderSource
+_PRESETS = {0: "final", DFLASH_LAYERS: "dflash"}  # by the number of layers that a folder has
+_DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final norm")
+
+
+@dataclass
+class _Compared:
+    scores: dict[Slot, dict[str, Score]] = field(default_factory=dict)  # then by conversation
+    sample: list[Recomputed] = field(default_factory=list)
+    dtypes: set[str] = field(default_factory=set)
+
+
+def check_reference(source: Source, options: VerifyOptions, result: VerifyResult) -> None:
+    if not len(source):
+        result.faults.append(f"{source.root} holds no conversation to compare with the model")
+        return
+    origin = Origin.load(source.root) if isinstance(source, DumpSource) else None
+    compared = _compare(source, options, result)
+    dtypes = compared.dtypes.union(origin.earlier_dtypes if origin else [])
+    loss = sum(CODECS[name].cosine_loss for name in dtypes if name in CODECS)
+    scores, thresholds = compared.scores, Thresholds.choose(options, loss)
+    faults = {slot: diagnose(slot, by_place, thresholds) for slot, by_place in scores.items()}
+    widest = thresholds.allowing(MOST_ROUNDING, loss)
+    doubtful = [
+        slot for slot in scores if faults[slot] and not diagnose(slot, scores[slot], widest)
+    ]
+    thresholds_given = options.min_cosine or options.min_conversation_cosine
+    if doubtful and options.reference_dtype == "fp32" and not thresholds_given:
+        gc.collect()  # frees the float32 model, whose hooks form a reference cycle
+        cosines = rounding_cosines(options, compared.sample)
+        result.rounding_cosines = {slot.name: cosines[slot.expected] for slot in scores}
+        for slot in doubtful:
+            calibrated = thresholds.allowing(1 - cosines[slot.expected], loss)
+            faults[slot] = diagnose(slot, scores[slot], calibrated)
+    if any(found for slot, found in faults.items() if slot.name == PRE):
+        faults.pop(_DERIVED, None)  # it is computed from PRE, so it would repeat that fault
+    for slot, by_place in scores.items():
+        every = list(by_place.values())
+        result.cosines[slot.name] = pool(every).fits[slot.expected].cosine
+        result.worst_cosines[slot.name] = min(one.fits[slot.expected].cosine for one in every)
+        result.faults += faults.get(slot, [])
+
+
+def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _Compared:
+    model, compared = ReferenceModel(options), _Compared()
+    images = ReferenceImages(source, options.part(ModelOptions))
+    for position in tqdm(
+        sample_positions(source, options.sample), "Recomputing", disable=None, leave=False
+    ):
+        try:
+            stored, of_images = source.read(position), images.model_inputs(position)
+        except DamagedError as error:
+            result.faults.append(str(error))
+            continue
+        except RowError as error:
+            result.faults.append(
+                f"{source.describe(position)} cannot be recomputed: {error.detail}"
+            )
+            continue
+        layers = _layers(source, stored, model, options)
+        if misfit := _misfit(stored, layers, model):
+            result.faults.append(f"{stored.path} {misfit}: is {options.model} the right model?")
+            break
+        candidates, exact = model.states(stored.input_ids, **of_images), {}
+        for slot, states in _slots(stored, layers, model.num_layers):
+            by_place = compared.scores.setdefault(slot, {})
+            by_place[f"{stored.id!r} ({stored.path})"] = score(states, slot.expected, candidates)
+            # Kept in bf16, which halves the memory and moves a cosine by only a millionth.
+            exact[slot.expected] = candidates[slot.expected].to("cpu", torch.bfloat16)
+        compared.sample.append(Recomputed(stored.input_ids, of_images, exact))
+        compared.dtypes.add(stored.dtype)
+        result.num_compared += 1
+    return compared
+
+
+def sample_positions(source: Source, size: int) -> list[int]:
+    """Evenly spaced, and with the longest conversation, which is the likeliest to be chunked."""
+    size = min(size, len(source))
+    positions = [(2 * i + 1) * len(source) // (2 * size) for i in range(size)]
+    if (
+        isinstance(source, DumpSource)
+        and (longest := int(source.lengths.argmax())) not in positions
+    ):
+        positions[longest * size // len(source)] = longest
+    return positions
+
+
+def _layers(
+    source: Source, stored: Stored, model: ReferenceModel, options: VerifyOptions
+) -> tuple[int, ...]:
+    if source.layers is not None:
+        return source.layers
+    count = stored.aux.shape[1]
+    layers = resolve_layers(options.layers or _PRESETS.get(count, "eagle3"), model.num_layers)
+    if len(layers) != count and stored.aux.shape[2] == model.hidden_size:
+        raise UsageError(f"{stored.path} holds {count} layers: name as many with --layers")
+    return layers
+
+
+def _misfit(stored: Stored, layers: tuple[int, ...], model: ReferenceModel) -> str | None:
+    if (width := stored.aux.shape[2]) != model.hidden_size:
+        return f"has states of width {width}, and the model of {model.hidden_size}"
+    if (deepest := max(layers, default=0)) > model.num_layers:
+        return f"has layer {deepest}, and the model only {model.num_layers} blocks"
+    if not 0 <= stored.input_ids.min() <= stored.input_ids.max() < model.vocab_size:
+        return f"has token ids outside the model's vocabulary of {model.vocab_size}"
+    return None
+
+
+def _slots(
+    stored: Stored, layers: tuple[int, ...], num_layers: int
+) -> Iterator[tuple[Slot, torch.Tensor]]:
+    for at, layer in enumerate(layers):
+        expected = PRE if layer == num_layers else str(layer)
+        yield Slot(str(layer), expected, f"slot {at}"), stored.aux[:, at]
+    if stored.pre is not None:
+        yield Slot(PRE, PRE, "the last state"), stored.pre
+    if (post := stored.after_norm()) is not None:
+        yield _DERIVED if stored.post is None else Slot(POST, POST, "the last state"), post

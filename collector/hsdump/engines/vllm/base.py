@@ -1,0 +1,51 @@
+"""A vLLM server, whoever runs it."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+from hsdump.common.errors import UsageError
+from hsdump.engines.vllm.client import Client
+from hsdump.engines.vllm.options import ServerOptions
+
+
+class Server(ABC):
+    """Enter it with `async with`, then `start` it."""
+
+    def __init__(self, url: str, options: ServerOptions, socket_path: str | None = None) -> None:
+        self.options = options
+        self.client = Client(
+            url,
+            api_key=options.api_key,
+            timeout=options.timeout,
+            socket_path=socket_path,
+            explain=self._explain,
+        )
+
+    async def __aenter__(self) -> Self:
+        await self.client.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.client.__aexit__()
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Return once the server answers; a started server stays as it is."""
+
+    @abstractmethod
+    async def restart(self, patience: float) -> None:
+        """Return once it answers again. Somebody else's gets `patience` seconds to come back."""
+
+    async def served_name(self) -> str:
+        """The `model` of requests: the adapter's name under --lora, else the base model's."""
+        names = [str(card["id"]) for card in await self.client.models()]
+        if (lora := self.options.lora_name) and lora not in names:
+            raise UsageError(
+                f"{self.client.name} has no adapter {lora!r}: start it with "
+                f"--enable-lora --lora-modules {self.options.lora}"
+            )
+        return lora or names[0]
+
+    def _explain(self, fault: str) -> str:
+        """Add what is known about why the server is down."""
+        return fault

@@ -1,0 +1,293 @@
+"""Dumping through a rank of a vLLM server: a meta file per attempt, then one-token completions."""
+
+import asyncio
+import base64
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hsdump.common.errors import EngineDownError, HsdumpError, UsageError
+from hsdump.common.tasks import cancel_all, run_all
+from hsdump.engines.base import PROBE_TOKENS, Advance, CrashedOnError
+from hsdump.engines.proofs import TOP_TOKENS, Prover, trial_prompts
+from hsdump.engines.trial import TRIAL_ARG, Trial
+from hsdump.engines.vllm.base import Server
+from hsdump.engines.vllm.channel import (
+    COUNT_ARG,
+    KEY_ARG,
+    POSITION_ARG,
+    RESTARTED,
+    TOUCH_SECONDS,
+    Answer,
+    Channel,
+    Meta,
+    ServerInfo,
+    new_key,
+)
+from hsdump.engines.vllm.client import Client, RefusedError
+from hsdump.engines.window import Window
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.dump.engine_record import Proofs
+from hsdump.store.states.conversation import Conversation, common_prefix
+from hsdump.store.states.images import ImagePrompt, ReadImage
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.receipt import Fault, Receipt
+
+MAX_INFLIGHT = 512
+SENT_STEPS = 5  # two that run at once, a full batch for the next, and two to cover HTTP's delay
+QUEUED_STEPS = SENT_STEPS + 1  # the next order is ready before the window has room for it
+OPEN_STEPS, OPEN_ORDERS = 32, 4  # a new order needs uncommitted work below either limit
+BUNDLES_PER_STEP = 8
+SENT_IMAGE_BYTES = 256 << 20
+POLL_SECONDS = 0.01
+PROBE_ANSWER_SECONDS = 3
+QUIET_SECONDS = 5  # with every reply in but no receipt for this long, probe for a restart
+# A long test prompt must outlast a model's window, and on a GPU a few of them fill a step.
+CPU_TRIAL_TOKENS, GPU_TRIAL_TOKENS, GPU_LONG_TRIALS = 256, 4096, 4
+_UNSHAPED = {  # by a model's own sampling defaults
+    "max_tokens": 1,
+    "temperature": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "logprobs": TOP_TOKENS,
+    "return_tokens_as_token_ids": True,
+}
+
+
+class _Load:
+    """An open order's tokens to compute: for each conversation, in all, and without a reply."""
+
+    def __init__(self, order: Order, share: bool) -> None:
+        conversations = order.conversations
+        self.costs = [len(conversation) - order.first_token for conversation in conversations]
+        for at in range(1, len(conversations) if share else 0):
+            shared = common_prefix(conversations[at - 1].keys, conversations[at].keys)
+            self.costs[at] -= shared - 1  # vLLM computes a prompt's last token even if it is cached
+        self.total = self.queued = sum(self.costs)
+
+
+class VllmRank:
+    """Each data-parallel rank has its own scheduler, cache and writer. Most servers have one."""
+
+    def __init__(self, server: Server, client: Client, channel: Channel) -> None:
+        self._server, self._client, self._channel = server, client, channel
+        self._window = Window(server.options.max_inflight or MAX_INFLIGHT)
+        self._image_window = Window(MAX_INFLIGHT)  # of bytes
+        self._loads: dict[str, _Load] = {}
+        self._answered: set[str] = set()
+        self._listed_at = 0.0
+
+    @property
+    def name(self) -> str:
+        return self._client.name
+
+    @property
+    def queued_tokens(self) -> int:
+        return sum(load.queued for load in self._loads.values())
+
+    async def start(self) -> None:
+        self._model = await self._server.served_name()
+        self.info = await self._probe()
+
+    async def prove(self) -> Proofs:
+        info = self.info
+        length = min(info.step_tokens, GPU_TRIAL_TOKENS if info.on_gpu else CPU_TRIAL_TOKENS)
+        count = min(info.step_tokens // length, GPU_LONG_TRIALS) if info.on_gpu else 1
+        first, others = trial_prompts([length] * count, info.max_model_len - 1)
+        alone = await self._trial(first)
+        prover = Prover(self.name, info.dtype, info.is_quantized, info.norm_fit)
+        return prover.prove(alone, await run_all(map(self._trial, others)))
+
+    def wants_more(self) -> bool:
+        loads, step = self._loads.values(), self.info.step_tokens
+        return self.queued_tokens < QUEUED_STEPS * step and (
+            len(loads) < OPEN_ORDERS or sum(load.total for load in loads) < OPEN_STEPS * step
+        )
+
+    async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
+        limit = self.info.max_model_len
+        detail = f"the server's --max-model-len is {limit}, and must exceed a conversation's length"
+        too_long = [position for position, c in enumerate(order.conversations) if len(c) >= limit]
+        if too_long:
+            return Receipt(faults=dict.fromkeys(too_long, Fault(reason="refused", detail=detail)))
+        meta = Meta(order=order, instance=self.info.instance, lora=self._server.options.lora_name)
+        with self._posted(meta) as key:
+            self._loads[key] = _Load(order, order.share_prefixes and not isolated)
+            sending = asyncio.create_task(self._send_all(key, order, advance, isolated))
+            waiting = asyncio.create_task(self._await_answer(key))
+            tasks: list[asyncio.Task] = [sending, waiting]
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                if not waiting.done():
+                    if refused := sending.result():
+                        return Receipt(faults=refused)
+                    tasks.append(watching := asyncio.create_task(self._watch()))
+                    await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
+                    if not waiting.done():
+                        watching.result()
+                answer = waiting.result()
+                if answer.error and answer.error.reason == RESTARTED:
+                    raise EngineDownError(f"{self.name} {answer.error.detail}")
+                return answer
+            finally:
+                self._loads.pop(key, None)
+                await cancel_all(tasks)
+
+    @contextlib.contextmanager
+    def _posted(self, meta: Meta) -> Iterator[str]:
+        key = new_key()
+        try:
+            self._channel.post(key, meta)
+            yield key
+        finally:
+            self._channel.withdraw(key)
+
+    async def _send_all(
+        self, key: str, order: Order, advance: Advance, isolated: bool
+    ) -> dict[int, Fault]:
+        """Return the conversations that the server refused."""
+        conversations, refused = order.conversations, {}
+        share, load = order.share_prefixes and not isolated, self._loads[key]
+        costs = load.costs
+        has_images = any(conversation.images for conversation in conversations)
+        read_image = await asyncio.to_thread(order.image_reader) if has_images else None
+
+        async def send(positions: range) -> None:
+            # A cached token yields no states. Under a salt that only this attempt uses, every
+            # cached token has been computed for it, so its row is already on its way.
+            # An order with a salt of its own says which rows it has, and may be wrong about that.
+            salt = key if share else f"{key}-{positions.start}"
+            salt = order.cache_salt if order.cache_salt and not isolated else salt
+            cost = sum(costs[position] for position in positions)
+            try:
+                async with self._window.admit(cost, SENT_STEPS * self.info.step_tokens):
+                    if read_image and (prompt := conversations[positions.start].image_prompt):
+                        await self._complete_images(prompt, read_image, key, positions.start, salt)
+                    else:
+                        prompts = [conversations[at].input_ids.tolist() for at in positions]
+                        await self._complete(prompts, key, positions.start, salt)
+            except RowError as error:
+                refused[positions.start] = Fault(reason=error.reason, detail=error.detail)
+            except RefusedError as error:
+                if len(positions) > 1:  # find out which
+                    await run_all(send(range(position, position + 1)) for position in positions)
+                    return
+                refused[positions.start] = Fault(reason="refused", detail=str(error))
+            except EngineDownError as error:
+                crashed = CrashedOnError(str(error), conversations[positions.start])
+                raise crashed if isolated else error from None
+            load.queued -= cost
+            advance(sum(len(conversations[position]) for position in positions))
+
+        # A request has one cache salt, so conversations are bundled only if they may share rows.
+        requests = _bundle(conversations, self.info.step_tokens // BUNDLES_PER_STEP if share else 0)
+        if isolated:
+            for positions in requests:
+                await send(positions)
+        else:
+            await run_all(map(send, requests))
+        return refused
+
+    async def _complete(self, prompts: list[list[int]], key: str, position: int, salt: str) -> None:
+        body = {"model": self._model, "prompt": prompts, "max_tokens": 1, "temperature": 0}
+        keyed = {KEY_ARG: key, POSITION_ARG: position, COUNT_ARG: len(prompts)}
+        await self._client.post("/v1/completions", body | {"cache_salt": salt, "vllm_xargs": keyed})
+
+    async def _complete_images(
+        self, prompt: ImagePrompt, read: ReadImage, key: str, position: int, salt: str
+    ) -> None:
+        def parts() -> list[dict[str, str]]:
+            encoded = (base64.b64encode(read(image)).decode() for image in prompt.images)
+            return [{"type": "image_url", "url": f"data:image/*;base64,{data}"} for data in encoded]
+
+        keyed = {KEY_ARG: key, POSITION_ARG: position}
+        body = {"model": self._model, "token_ids": prompt.token_ids.tolist(), "cache_salt": salt}
+        body["sampling_params"] = {"max_tokens": 1, "temperature": 0, "extra_args": keyed}
+        size = sum(image.num_bytes for image in prompt.images)
+        async with self._image_window.admit(size, SENT_IMAGE_BYTES):
+            body["content_parts"] = await asyncio.to_thread(parts)
+            await self._client.post("/inference/v1/generate", body)
+
+    async def _await_answer(self, key: str) -> Answer:
+        touched_at = time.monotonic()
+        while key not in self._answered:
+            await asyncio.sleep(POLL_SECONDS)
+            now = time.monotonic()
+            if now - self._listed_at >= POLL_SECONDS:  # one listing serves every open order
+                self._answered, self._listed_at = self._channel.answered(), now
+            if now - touched_at > TOUCH_SECONDS:
+                try:
+                    os.utime(self._channel.meta_path(key))
+                except FileNotFoundError:  # this process was suspended, and the server gave it up
+                    return Answer(error=Fault(reason="abandoned", detail="its meta file is gone"))
+                touched_at = now
+        return self._channel.read_answer(key)
+
+    async def _watch(self) -> None:
+        """Raise once a receipt is overdue, or the server that owes it is gone."""
+        seconds = self._server.options.timeout
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            await asyncio.sleep(min(QUIET_SECONDS, seconds))
+            if (await self._probe()).instance != self.info.instance:
+                raise EngineDownError(f"{self.name} was restarted")
+        raise EngineDownError(f"{self.name} committed no file in {seconds:g} s (--timeout)")
+
+    async def _trial(self, prompt: list[int]) -> Trial:
+        with self._posted(Meta(order=None)) as key:
+            body = {"model": self._model, "prompt": [prompt], "cache_salt": key, **_UNSHAPED}
+            try:
+                reply = await self._client.post(
+                    "/v1/completions", body | {"vllm_xargs": {TRIAL_ARG: key}}
+                )
+                answer = await asyncio.wait_for(self._await_answer(key), PROBE_ANSWER_SECONDS)
+                top = reply["choices"][0]["logprobs"]["top_logprobs"][0]
+                served = {int(name.removeprefix("token_id:")): value for name, value in top.items()}
+            except (RefusedError, TimeoutError, LookupError, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"{self.name} cannot run the proofs ({str(error) or 'its plugin is older'}). "
+                    f"Start it with this hsdump and a --max-logprobs of {TOP_TOKENS} or more, or "
+                    "pass --skip-proofs"
+                ) from None
+            if answer.error:
+                raise HsdumpError(f"{self.name}: {answer.error.detail}")
+            return replace(self._channel.read_trial(key), served=served)
+
+    async def _probe(self) -> ServerInfo:
+        with self._posted(Meta(order=None)) as key:
+            try:
+                await self._complete([PROBE_TOKENS], key, 0, key)
+                # The plugin answers a probe before the reply leaves.
+                answer = await asyncio.wait_for(self._await_answer(key), PROBE_ANSWER_SECONDS)
+            except RefusedError as error:
+                raise UsageError(f"{self.name} refuses a one-token completion: {error}") from None
+            except TimeoutError:
+                raise UsageError(
+                    f"{self.name} replies, but hsdump's plugin does not answer in "
+                    f"{self._channel.folder}. Start the server with `hsdump serve`, as the same "
+                    "user and with the same --channel-dir and --meta-channel-id"
+                ) from None
+        if answer.server is None:
+            raise HsdumpError(f"{self.name}: {answer.error.detail if answer.error else 'no info'}")
+        return answer.server
+
+
+def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[range]:
+    """Group short neighbours: vLLM's front end cannot keep a GPU busy with a request for each.
+
+    The plugin tells a request's prompts apart by their tokens, so twins never travel together.
+    A request with images has one prompt.
+    """
+    start, size, seen = 0, 0, set[bytes]()
+    for position, conversation in enumerate(conversations):
+        tokens = conversation.input_ids.tobytes()
+        is_apart = conversation.images or conversations[start].images or tokens in seen
+        if seen and (size + len(conversation) > budget or is_apart):
+            yield range(start, position)
+            start, size, seen = position, 0, set()
+        size += len(conversation)
+        seen.add(tokens)
+    yield range(start, len(conversations))

@@ -1,0 +1,111 @@
+"""The command line and environment of a vLLM server."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import metadata, util
+from pathlib import Path
+
+from hsdump.common.errors import UsageError
+from hsdump.common.options import ModelOptions
+from hsdump.engines.vllm.vllm_flags import flag_count, flag_value, without_flag
+from hsdump.engines.vllm.vllm_refusals import require_model
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
+
+
+def vllm_installed() -> bool:
+    return util.find_spec("vllm") is not None
+
+
+def _distribution_version() -> str | None:
+    try:
+        return metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def vllm_release() -> tuple[int, ...] | None:
+    """None for a renamed build, and for one from source, which calls itself 0.1."""
+    release = tuple(map(int, re.findall(r"\d+", _distribution_version() or "")[:2]))
+    return release if release >= (0, 2) else None
+
+
+def cpu_build() -> bool:
+    version = _distribution_version()
+    return version is None or "cpu" in version
+
+
+def gpus_per_engine(flags: Sequence[str]) -> int:
+    """On each of its nodes."""
+    sizes = "--tensor-parallel-size", "--data-parallel-size", "--nnodes"
+    tensor, data, nodes = (flag_count(flags, name) for name in sizes)
+    if tensor * data % nodes:
+        raise UsageError(
+            f"an engine of {tensor * data} GPUs does not divide among {nodes} nodes: set "
+            "--tensor-parallel-size or --data-parallel-size after --"
+        )
+    if (local := flag_value(flags, "--data-parallel-size-local") or "").isdecimal():
+        return max(min(tensor * int(local), tensor * data // nodes), 1)
+    return tensor * data // nodes
+
+
+def needs_tokenizer(flags: Sequence[str]) -> bool:
+    """vLLM builds its parsers at start-up, and fails if it was told to load no tokenizer."""
+    return any(re.match("--.*(parser|reasoning|tool|structured|tokenizer)", word) for word in flags)
+
+
+def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
+    """`vllm serve` on loopback. Later flags win, so `args` can override every default."""
+    if not vllm_installed():
+        raise UsageError("vLLM is not installed: install hsdump[vllm], or use --base-url")
+    require_model(args, model.model)
+    # `vllm serve` needs a distribution of that very name, which renamed builds lack.
+    if _distribution_version():
+        entry = ["vllm.entrypoints.cli.main", "serve", model.model]
+    elif any(flag_value(args, name) is not None for name in ("--headless", "--api-server-count")):
+        entry = ["hsdump_vllm.serve", model.model]
+    else:
+        entry = ["vllm.entrypoints.openai.api_server", "--model", model.model]
+    command = [sys.executable, "-P", "-m", *entry, "--host", "127.0.0.1"]
+    command += ["--disable-uvicorn-access-log"]
+    if model.revision:
+        command += ["--revision", model.revision]
+    if model.trust_remote_code:
+        command += ["--trust-remote-code"]
+    if _runs_eagerly(args):
+        command += ["--enforce-eager"]  # compiling takes minutes there
+    return [*command, *without_flag(args, "--model")]
+
+
+def _runs_eagerly(args: Sequence[str]) -> bool:
+    return cpu_build() and flag_value(args, "--no-enforce-eager") is None
+
+
+def serve_environment(args: Sequence[str]) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    backends = "--distributed-executor-backend", "--data-parallel-backend"
+    multi_node = (
+        flag_count(args, "--nnodes") > 1
+        or flag_value(args, "--data-parallel-size-local")
+        or any(flag_value(args, name) == "ray" for name in backends)
+    )
+    if not multi_node:  # else vLLM contacts a public address to learn its own
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+    if cpu_build() and flag_value(args, "--kv-cache-memory-bytes") is None:
+        defaults["VLLM_CPU_KVCACHE_SPACE"] = "1"  # GiB; else it claims nearly all memory
+    if _runs_eagerly(args):  # its sampler would still be compiled, in the middle of the proofs
+        defaults["TORCH_COMPILE_DISABLE"] = "1"
+    return defaults | dict(os.environ)
+
+
+def lora_flags(name: str, path: str) -> list[str]:
+    try:
+        rank = json.loads(Path(path, "adapter_config.json").read_bytes())["r"]
+    except (OSError, ValueError, KeyError):
+        raise UsageError(f"--lora: {path} is not a folder with an adapter_config.json") from None
+    limit = next((limit for limit in LORA_RANKS if limit >= rank), rank)
+    module = json.dumps({"name": name, "path": os.path.abspath(path)})
+    return ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", module]

@@ -1,0 +1,100 @@
+"""Who is at work on a dump, and how fast: a small file per worker, only ever used for display."""
+
+import contextlib
+import os
+import re
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from hsdump.jobs.progress import DumpProgress
+from hsdump.store.dump.names import WORKERS
+from hsdump.store.dump.ownership import STALE_SECONDS
+
+WRITE_SECONDS = 5.0
+RATE_SAMPLES = 13  # rates are means over the last minute
+
+_REPORT_NAME = re.compile(r"[0-9a-f]{16}(\.tmp)?")
+
+
+class WorkerReport(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    name: str
+    written_at: float
+    starting: bool  # its engines are loading
+    tokens_per_second: float
+    bytes_per_second: float
+
+
+@contextlib.contextmanager
+def reporting(root: Path, progress: DumpProgress) -> Iterator[None]:
+    """Keep this process's file fresh, from a thread, so that a slow disk holds up nothing."""
+    done = threading.Event()
+    thread = threading.Thread(target=_report, args=(root / WORKERS, progress, done), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(WRITE_SECONDS)
+
+
+def _report(folder: Path, progress: DumpProgress, done: threading.Event) -> None:
+    name = f"{socket.gethostname()}:{os.getpid()}"
+    path = folder / os.urandom(8).hex()  # containers can share both a host name and a pid
+    draft = path.with_suffix(".tmp")
+    samples: deque[tuple[float, int, int]] = deque(maxlen=RATE_SAMPLES)
+    _remove_stale(folder)
+    while not done.is_set():
+        samples.append((time.monotonic(), progress.position, progress.bytes))
+        seconds, tokens, size = (b - a for a, b in zip(samples[0], samples[-1], strict=True))
+        worker = WorkerReport(
+            name=name,
+            written_at=time.time(),
+            starting=not progress.started,
+            tokens_per_second=max(tokens, 0) / (seconds or 1),
+            bytes_per_second=size / (seconds or 1),
+        )
+        if worker.starting:  # start-up is no part of a rate
+            samples = deque([samples[-1]], RATE_SAMPLES)
+        with contextlib.suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            draft.write_text(worker.model_dump_json())
+            draft.replace(path)
+        done.wait(WRITE_SECONDS)
+    for own in (path, draft):
+        with contextlib.suppress(OSError):
+            own.unlink()
+    _remove_stale(folder)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _files(folder: Path) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if _REPORT_NAME.fullmatch(path.name)]
+    except OSError:
+        return []
+
+
+def _remove_stale(folder: Path) -> None:
+    for path in _files(folder):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > STALE_SECONDS:
+                path.unlink()
+
+
+def live_workers(root: Path) -> list[WorkerReport]:
+    workers = []
+    for path in _files(root / WORKERS):
+        with contextlib.suppress(OSError, ValueError):
+            worker = WorkerReport.model_validate_json(path.read_bytes())
+            if not path.suffix and abs(time.time() - worker.written_at) <= STALE_SECONDS:
+                workers.append(worker)
+    return sorted(workers, key=lambda worker: worker.name)

@@ -1,0 +1,118 @@
+"""The flat settings that users give to `run`, `plan` and `submit`. `hsdump.jobs.api` splits them."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from hsdump.common.options import ModelOptions, PathLike
+from hsdump.engines.capture_options import CaptureOptions, ChannelOptions
+from hsdump.engines.options import EngineOptions, ProofOptions, require_one_engine
+from hsdump.engines.vllm.options import ServerOptions
+from hsdump.jobs.generate.options import RegenerateOptions
+from hsdump.jobs.launchers.options import LauncherOptions, SlurmOptions
+from hsdump.jobs.options import DriverOptions, MetricsOptions
+from hsdump.prepare.chat.options import TokenOptions
+from hsdump.prepare.plan.options import MixOptions
+from hsdump.prepare.rows.options import ImageOptions, InputOptions, RowOptions
+from hsdump.store.dump.options import OutputOptions, ShareOptions, StorageOptions
+
+
+def _completed(given: dict[str, Any]) -> dict[str, Any]:
+    """A dump's folder stands in for a missing model or input, and brings its other settings."""
+    folder = given.get("output_dir")
+    if given.keys() >= {"model", "input_file"} or not isinstance(folder, str | os.PathLike):
+        return given
+    from hsdump.store.dump.command import (
+        own_settings,  # slow to import, and --help does not need it
+    )
+    from hsdump.store.dump.ownership import refuse_view
+    from hsdump.store.dump.settings import DumpSettings
+
+    refuse_view(Path(folder))
+    return own_settings(Path(folder), given) if DumpSettings.exist_in(Path(folder)) else given
+
+
+class RunConfig(
+    MetricsOptions,
+    RegenerateOptions,
+    LauncherOptions,
+    ShareOptions,
+    DriverOptions,
+    ChannelOptions,
+    CaptureOptions,
+    ServerOptions,
+    ProofOptions,
+    EngineOptions,
+    StorageOptions,
+    OutputOptions,
+    TokenOptions,
+    MixOptions,
+    ImageOptions,
+    RowOptions,
+    InputOptions,
+    ModelOptions,
+):
+    """The flags of `hsdump run`, with underscores."""
+
+    first_flags: ClassVar[tuple[str, ...]] = ("layers", "format", "limit")
+
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
+
+        def __init__(
+            self,
+            *,
+            output_dir: PathLike,
+            model: PathLike = ...,
+            input_file: PathLike | Sequence[PathLike] = ...,
+            **settings: Any,
+        ) -> None: ...
+
+    else:
+
+        def __init__(self, /, **values):
+            super().__init__(**_completed(values))
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        require_one_engine(self, self)
+        if self.regenerate and (self.engine == "transformers" or self.num_shards > 1):
+            raise ValueError("--regenerate needs vLLM and a single process: run `generate` first")
+        if self.launcher == "ray" and self.regenerate:
+            raise ValueError("--regenerate needs a single process: run `generate` first")
+        if self.regenerate and (self.draws or self.ids_per_source or self.text_column):
+            raise ValueError(
+                "--regenerate rewrites every row, under its own id: run `generate` first, then "
+                "use --sample, --token-budget, --ids-per-source or --text-column on its output"
+            )
+        if self.seed is not None and not (self.regenerate or self.draws):
+            raise ValueError(
+                "--seed has no effect without --regenerate, --sample or --token-budget"
+            )
+        if self.launcher == "ray" and self.base_url:
+            raise ValueError("Ray's actors start their own engines: drop --base-url or --launcher")
+        return self
+
+
+class SubmitConfig(SlurmOptions, RunConfig):
+    """The flags of `hsdump submit`, with underscores."""
+
+    first_flags = (*RunConfig.first_flags, "tasks", "partition", "time")
+
+    if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
+
+        def __init__(
+            self,
+            *,
+            output_dir: PathLike,
+            model: PathLike = ...,
+            input_file: PathLike | Sequence[PathLike] = ...,
+            **settings: Any,
+        ) -> None: ...
+
+    @property
+    def run_config(self) -> RunConfig:
+        """Without Slurm's settings, so that one file serves `submit`, `run` and `plan`."""
+        return self.part(RunConfig)

@@ -1,0 +1,154 @@
+"""The driver: turns units into orders for the engines, and decides what each fault costs."""
+
+import asyncio
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+
+from hsdump.common.errors import EngineDownError, HsdumpError, StorageError
+from hsdump.common.terminal import log
+from hsdump.engines.base import CrashedOnError, Engine
+from hsdump.jobs.options import DriverOptions
+from hsdump.jobs.pool import Lane, ServerPool, Ticket, Workload
+from hsdump.jobs.progress import DumpProgress
+from hsdump.jobs.stopping import Stop
+from hsdump.jobs.work import Work
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.receipt import Fault, Receipt
+
+MAX_SETBACKS = 3
+LOGGED_FAILURES = 5
+
+
+class Driver(Workload[Engine, Work]):
+    max_failure_streak: float = 1000
+
+    def __init__(
+        self,
+        engines: Sequence[Engine],
+        options: DriverOptions,
+        progress: DumpProgress,
+        accept: Callable[[EngineRecord], EngineRecord] = lambda record: record,
+        stop: Stop | None = None,
+    ) -> None:
+        """`accept` checks a started engine against the dump, and returns the dump's record."""
+        self.max_restarts = options.max_restarts
+        self.out_of_restarts = (
+            f". --max-restarts ({options.max_restarts}) is used up: check the server's log, then "
+            "run the same command again"
+        )
+        self._pool = ServerPool(engines, self)
+        self._deadline, self._progress, self._accept = options.deadline, progress, accept
+        self._stop = stop or Stop(options.grace)
+        self._records: dict[Engine, EngineRecord] = {}
+        self._preparing: Counter[Engine] = Counter()  # orders that it does not know of yet
+        self._streak = 0
+        self._durations: deque[float] = deque(maxlen=8)  # of the latest attempts
+
+    async def drive(self, units: Iterable[Work]) -> bool:
+        """Dump the units, as far as the deadline allows. Return whether a signal stopped that."""
+        with self._stop.on_signals():
+            await self._pool.run(units)
+        return self._stop.requested
+
+    def wake(self) -> None:
+        """There is more work."""
+        self._pool.wake()
+
+    @property
+    def is_open(self) -> bool:
+        finish = time.time() + max(self._durations, default=0)  # of a unit taken now
+        return not self._stop.requested and finish < (self._deadline or math.inf)
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._stop.overdue
+
+    async def start(self, server: Engine) -> None:
+        await self._admit(server, await server.start())
+
+    async def restart(self, server: Engine) -> None:
+        await self._admit(server, await server.restart())
+
+    def has_room(self, server: Engine, num_in_flight: int) -> bool:
+        return not num_in_flight or (not self._preparing[server] and server.wants_more())
+
+    async def attempt(self, ticket: Ticket[Work], lane: Lane[Engine]) -> bool:
+        work = ticket.work
+        while order := await self._next_order(work, lane.server):
+            if work.has_crashed(order.conversations) and not ticket.is_isolated:
+                ticket.limit, ticket.deaths = 1, ticket.deaths + 1
+                return False
+            receipt = await self._dump(lane.server, order, ticket.is_isolated)
+            if receipt.error and work.gets_around(receipt.error):
+                continue
+            if receipt.error:
+                await self._set_back(work, order, receipt.error)
+                ticket.limit = 1
+                return False
+            for position, fault in receipt.faults.items():
+                await self._give_up(work, order.conversations[position], fault)
+            if not receipt.faults:
+                self._progress.committed(order, receipt)
+                self._streak = 0
+                lane.succeeded()
+        return True
+
+    def is_known_killer(self, work: Work, error: EngineDownError) -> bool:
+        return isinstance(error, CrashedOnError) and work.has_crashed([error.conversation])
+
+    async def blame(self, work: Work, error: EngineDownError) -> bool:
+        if isinstance(error, CrashedOnError):
+            await self._give_up(work, error.conversation, Fault(reason="crash", detail=str(error)))
+        return False
+
+    async def _admit(self, engine: Engine, record: EngineRecord) -> None:
+        self._records[engine] = await asyncio.to_thread(self._accept, record)
+        self._progress.start()
+
+    async def _next_order(self, work: Work, engine: Engine) -> Order | None:
+        self._preparing[engine] += 1
+        try:
+            return await asyncio.to_thread(work.next_order, self._records[engine])
+        finally:
+            self._preparing[engine] -= 1
+            self._pool.wake()
+
+    async def _dump(self, engine: Engine, order: Order, isolated: bool) -> Receipt:
+        shown = kept = 0
+        started = time.monotonic()
+
+        def advance(tokens: int) -> None:
+            nonlocal shown
+            shown += tokens
+            self._progress.advance(tokens)
+
+        try:
+            receipt = await engine.dump(order, advance, isolated)
+            kept = 0 if receipt.error or receipt.faults else order.num_tokens
+            self._durations.append(time.monotonic() - started)
+            return receipt
+        finally:
+            self._progress.advance(kept - shown)
+
+    async def _set_back(self, work: Work, order: Order, fault: Fault) -> None:
+        if fault.reason == "storage":
+            raise StorageError(fault.detail)
+        work.setbacks += 1
+        log(f"An attempt at a unit failed: {fault.detail}")
+        if work.setbacks >= MAX_SETBACKS:
+            for conversation in order.conversations:
+                await self._give_up(work, conversation, fault)
+
+    async def _give_up(self, work: Work, conversation: Conversation, fault: Fault) -> None:
+        await asyncio.to_thread(work.give_up, conversation, fault)
+        self._progress.failed += 1
+        self._progress.advance(len(conversation))
+        if self._progress.failed <= LOGGED_FAILURES:
+            log(f"Conversation {conversation.id[:80]!r} failed ({fault.reason}): {fault.detail}")
+        self._streak += conversation.index not in work.failed_before
+        if self._streak >= self.max_failure_streak:
+            raise HsdumpError(f"{self._streak} conversations failed in a row: {fault.detail}")

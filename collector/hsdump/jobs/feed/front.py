@@ -1,0 +1,214 @@
+"""The feed's HTTP routes."""
+
+import asyncio
+import contextlib
+import hmac
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, Metric
+from pydantic import ValidationError
+
+from hsdump.dataset.feed_protocol import (
+    IDENTITY_HEADER,
+    IMAGE_REQUEST_TYPE,
+    INFO_ROUTE,
+    STATES_ROUTE,
+    TOKEN_TYPE,
+    ImageRequest,
+)
+from hsdump.engines.window import Window
+from hsdump.jobs.feed.handover import Handover
+from hsdump.jobs.feed.request import Request, with_images
+from hsdump.jobs.feed.supply import NoStatesError, Supply
+from hsdump.jobs.prometheus import counter, gauge, metrics_text
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.states.layout import PRE
+
+MOST_WAITING = 4096  # callers, each with its tokens; more are told to come again
+SEND_SECONDS = 120  # for a piece of a reply, whose rows a stalled caller would pin for ever
+MOST_IMAGE_BYTES, HELD_IMAGE_BYTES = 64 << 20, 256 << 20  # as base64: in a request, and in all
+_JSON_TOKEN_BYTES, _JSON_OTHER_BYTES = 16, 4096
+
+
+class Front:
+    def __init__(self, supply: Supply, handover: Handover, model_name: str, key: str) -> None:
+        self._supply, self._handover, self._model_name = supply, handover, model_name
+        self._authorization = key and f"Bearer {key}".encode(errors="surrogateescape")
+        self._served: Counter[str] = Counter()
+        self._image_window = Window(MOST_WAITING)  # of bytes. A caller's body waits in its socket.
+
+    def application(self) -> web.Application:
+        largest = _JSON_OTHER_BYTES + _JSON_TOKEN_BYTES * self._supply.settings.max_seq_len
+        application = web.Application(middlewares=[self._admit], client_max_size=largest)
+        application.add_routes(
+            [
+                web.get("/health", self._health),
+                web.get("/metrics", self._metrics),
+                web.get(INFO_ROUTE, self._info),
+                web.post(STATES_ROUTE, self._states),
+                web.get("/v1/models", self._models),
+                web.post("/v1/completions", self._completion),
+            ]
+        )
+        return application
+
+    @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._authorization and request.path.startswith("/v1/"):
+            given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
+            if not hmac.compare_digest(given, self._authorization):
+                raise web.HTTPUnauthorized(text="this feed wants its key, as a bearer token")
+        if request.content_type == IMAGE_REQUEST_TYPE and request.path == STATES_ROUTE:
+            request = request.clone(client_max_size=request.client_max_size + MOST_IMAGE_BYTES)
+        if (request.content_length or 0) > request.client_max_size:  # before any of it is read
+            raise self._too_long()
+        if not self._supply.is_ready:
+            raise web.HTTPServiceUnavailable(text="its engines are starting")
+        if request.method == "POST" and self._supply.store.num_waiting >= MOST_WAITING:
+            raise web.HTTPServiceUnavailable(text="too many callers are waiting")
+        try:
+            return await handler(request)
+        except NoStatesError as error:
+            raise web.HTTPUnprocessableEntity(text=str(error)) from None
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        headers = {"Content-Type": CONTENT_TYPE_LATEST}
+        return web.Response(body=metrics_text(self._collect), headers=headers)
+
+    async def _info(self, request: web.Request) -> web.Response:
+        return web.json_response(text=self._supply.info.model_dump_json())
+
+    async def _models(self, request: web.Request) -> web.Response:
+        card = {"id": self._model_name, "object": "model", "created": 0, "owned_by": "hsdump"}
+        return web.json_response({"object": "list", "data": [card]})
+
+    async def _states(self, request: web.Request) -> web.StreamResponse:
+        if request.content_type == IMAGE_REQUEST_TYPE:
+            size = request.content_length or request.client_max_size
+            async with self._image_window.admit(size, HELD_IMAGE_BYTES):
+                return await self._answer(request, self._image_request)
+        return await self._answer(request, self._text_request)
+
+    def _text_request(self, body: bytes) -> Request:
+        if len(body) % TOKEN_TYPE.itemsize:
+            raise web.HTTPBadRequest(text="expected token ids as little-endian int32")
+        return Request.of(self._checked_text(np.frombuffer(body, TOKEN_TYPE), extra=0))
+
+    def _image_request(self, body: bytes) -> Request:
+        if not self._supply.info.images:
+            raise web.HTTPBadRequest(text="this feed takes no images: start it with --images")
+        try:
+            given = ImageRequest.model_validate_json(body)
+            for tokens in given.input_ids, given.prompt.token_ids:
+                self._checked(tokens, extra=0)
+            return with_images(given, self._supply.origin.image_token)
+        except ValidationError:  # its text would quote the body
+            raise web.HTTPBadRequest(
+                text="expected JSON with input_ids, prompt and files"
+            ) from None
+        except (ValueError, RowError) as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+
+    async def _answer(
+        self, request: web.Request, parse: Callable[[bytes], Request]
+    ) -> web.StreamResponse:
+        info, body = self._supply.info, await request.read()
+        if request.headers.get(IDENTITY_HEADER, info.identity) != info.identity:
+            raise web.HTTPConflict(text="it was restarted with other settings")
+        wanted = parse(body)
+        input_ids = wanted.conversation.input_ids
+        async with self._supply.states(wanted) as lease:
+            response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
+            response.content_length = len(input_ids) * info.layout.row_bytes
+            response.force_close()  # so that a reply which is cut short never looks whole
+            with contextlib.suppress(ConnectionError, TimeoutError):  # the caller has gone
+                await response.prepare(request)
+                for tensor in info.layout.tensors:
+                    for segment, count in lease.pieces:
+                        extent = segment.offsets[tensor.name], count * tensor.part.row_bytes
+                        with segment.path.open("rb") as file:
+                            await _send(request, file, *extent)
+                self._served.update(conversations=1, tokens=len(input_ids))
+        return response
+
+    async def _completion(self, request: web.Request) -> web.Response:
+        if PRE not in self._supply.info.layout.slots:
+            raise web.HTTPBadRequest(text="this feed lacks the last state before the norm")
+        try:
+            prompt = json.loads(await request.read())["prompt"]
+            if not isinstance(prompt, list) or any(type(token) is not int for token in prompt):
+                raise TypeError
+            tokens = np.array(prompt, np.int64)
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            raise web.HTTPBadRequest(text="expected JSON with token ids as `prompt`") from None
+        path = await self._handover.write(
+            self._checked_text(tokens, self._handover.size_of(len(tokens)))
+        )
+        self._served.update(conversations=1, tokens=len(tokens))
+        choice = {"index": 0, "text": "", "finish_reason": "length", "prompt_token_ids": prompt}
+        return web.json_response(
+            {
+                "id": path.stem,
+                "object": "text_completion",
+                "created": 0,
+                "model": self._model_name,
+                "choices": [choice],
+                "kv_transfer_params": {"hidden_states_path": str(path)},
+            }
+        )
+
+    def _checked_text(self, tokens: np.ndarray, extra: int) -> np.ndarray:
+        if (token := self._supply.origin.image_token) is not None and token in tokens:
+            raise web.HTTPBadRequest(text="an image's tokens came without it: use `hsdump train`")
+        return self._checked(tokens, extra)
+
+    def _checked(self, tokens: np.ndarray, extra: int) -> np.ndarray:
+        """An engine would crash on other tokens, and a caller too large would wait for ever."""
+        settings, store = self._supply.settings, self._supply.store
+        if len(tokens) > settings.max_seq_len:
+            raise self._too_long()
+        if not len(tokens) or tokens.min() < 0 or tokens.max() >= settings.vocab_size:
+            raise web.HTTPBadRequest(text=f"expected token ids from 0 to {settings.vocab_size - 1}")
+        if (size := store.size_of(len(tokens)) + extra) > store.capacity:
+            text = f"these states take {size:,} bytes: raise the feed's --memory"
+            raise web.HTTPRequestEntityTooLarge(store.capacity, size, text=text)
+        return tokens.astype(np.int32)
+
+    def _too_long(self) -> web.HTTPException:
+        limit = self._supply.settings.max_seq_len
+        text = f"this feed takes at most {limit:,} tokens (--max-seq-len)"
+        if self._supply.origin.images:
+            text += f", and {MOST_IMAGE_BYTES:,} bytes of images in base64"
+        return web.HTTPRequestEntityTooLarge(limit, 0, text=text)
+
+    def _collect(self) -> Iterator[Metric]:
+        supply, store = self._supply, self._supply.store
+        totals = {
+            "conversations": ("Conversations served", self._served["conversations"]),
+            "tokens": ("Tokens served", self._served["tokens"]),
+            "computed_tokens": ("Tokens computed for them", supply.progress.computed_tokens),
+            "recomputed": ("Conversations cached by vLLM, but not here", supply.num_recomputed),
+            "failures": ("Conversations with no states", supply.progress.failed),
+            "swept_files": ("Files that a trainer left behind", self._handover.num_swept),
+        }
+        yield from (counter(f"feed_{name}", *total) for name, total in totals.items())
+        yield gauge("feed_memory_bytes", "Held, or set aside for states on their way", store.used)
+        yield gauge("feed_memory_limit_bytes", "--memory", store.capacity)
+        yield gauge("feed_waiting", "Callers that wait for memory", store.num_waiting)
+
+
+async def _send(request: web.Request, file: Any, offset: int, count: int) -> None:
+    """The kernel copies from the file to the socket, so no state passes through Python."""
+    if not request.transport or request.transport.is_closing():
+        raise ConnectionError
+    async with asyncio.timeout(SEND_SECONDS):
+        await asyncio.get_running_loop().sendfile(request.transport, file, offset, count)

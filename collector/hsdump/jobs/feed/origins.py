@@ -1,0 +1,106 @@
+"""Where a feed's states come from: a model's engines, or a dump."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+
+from hsdump.common.errors import UsageError
+from hsdump.common.layers import resolve_layers
+from hsdump.common.model_facts import read_model_facts
+from hsdump.common.options import given_values, split
+from hsdump.dataset.dump_source import DumpSource
+from hsdump.dataset.holdings import readable_slots, require_layers
+from hsdump.engines.base import Engine
+from hsdump.engines.options import EngineSettings
+from hsdump.engines.selection import check_vllm_flags, make_engines, own_servers, uses_vllm
+from hsdump.engines.vllm.opening import open_servers
+from hsdump.engines.vllm.vllm_refusals import warn_of_unused
+from hsdump.jobs.feed.dump_engine import DumpEngine
+from hsdump.jobs.feed.options import FeedConfig
+from hsdump.prepare.chat.options import TemplateOptions
+from hsdump.prepare.chat.renderer import Renderer
+from hsdump.store.dump.image_setup import ImageSetup
+from hsdump.store.dump.likeness import Maker
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.dump.state_settings import state_settings
+from hsdump.store.dump.view import members_of
+from hsdump.store.formats.shards import Shards
+from hsdump.store.formats.torch_files import ModelOpt
+from hsdump.store.states.layout import PRE, StateSpec
+
+
+class Origin(ABC):
+    settings: DumpSettings  # of a dump that would hold the same
+    tokenizer: str | None
+    shares_prefixes: bool
+    images: ImageSetup | None
+    image_token: int | None = None  # only where states are computed from pixels
+
+    @abstractmethod
+    async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
+        """Not yet started. They last as long as the stack."""
+
+
+class ModelOrigin(Origin):
+    def __init__(self, config: FeedConfig) -> None:
+        values = given_values(config)
+        values.pop("api_key", None)  # the feed's own. vLLM's comes from the environment.
+        self._engines = engines = split(EngineSettings, values)
+        check_vllm_flags(engines)
+        warn_of_unused(engines.servers.vllm_flags)
+        facts = read_model_facts(engines.model)
+        layers, dtype = config.layer_ids(facts.num_layers), config.dtype or facts.dtype
+        spec = StateSpec(layers, not config.no_final_state, dtype, facts.hidden_size)
+        longest = facts.longest(config.max_seq_len)
+        self.settings = state_settings(
+            facts, spec, Shards.name, config.lora_path, max_seq_len=longest
+        )
+        self.tokenizer = Renderer(engines.model, TemplateOptions()).tokenizer_hash
+        self.images = config.image_setup(engines.model, facts)
+        self.image_token = facts.image_token
+        self.shares_prefixes = not config.no_shared_prefixes
+
+    async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
+        engines = self._engines
+        own = partial(own_servers, engines, None, generates=False, images=self.images)
+        opening = open_servers(engines.servers, own)
+        servers = await stack.enter_async_context(opening) if uses_vllm(engines) else []
+        return make_engines(engines, self.settings, self.images, servers)
+
+
+class DumpOrigin(Origin):
+    shares_prefixes = False  # so that each conversation gets the very bits that are stored for it
+
+    def __init__(self, config: FeedConfig) -> None:
+        assert config.dump
+        dumps = [member.dump for member in members_of(config.dump)]
+        own, makers = dumps[0].settings, [Maker.of(dump) for dump in dumps]
+        layers = own.layers
+        if "layers" in config.model_fields_set:
+            layers = resolve_layers(config.layers, own.num_layers)
+            require_layers(config.dump, own.layers, layers, "Name fewer")
+        source = DumpSource(config.dump, layers=layers)
+        record = next((maker.engine for maker in makers if maker.engine), None)
+        if not len(source) or not record:
+            raise UsageError(
+                f"{config.dump} holds no states to serve. To have them computed, give the feed "
+                "--model and --layers in its place"
+            )
+        dtype = config.dtype or own.spec.codec.decoded
+        spec = StateSpec(layers, own.final_state, dtype, own.hidden_size)
+        if not (layers or spec.final_state):
+            raise UsageError(f"{config.dump} has no final state: name some --layers")
+        fits_shards = not own.final_state or all(PRE in readable_slots(dump) for dump in dumps)
+        format = (Shards if fits_shards else ModelOpt).resolve(spec).name
+        longest = max(dump.settings.max_seq_len for dump in dumps)
+        self.settings = own.model_copy(
+            update=asdict(spec) | {"format": format, "max_seq_len": longest}
+        )
+        self.tokenizer = next((maker.tokenizer for maker in makers if maker.tokenizer), None)
+        self.images = next((maker.images for maker in makers if maker.images), None)
+        self._engine = DumpEngine(source, record)
+
+    async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
+        return [self._engine]

@@ -1,0 +1,80 @@
+"""What both kinds of batch file share: a check of every row first, and the plain-text bar."""
+
+import contextlib
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from hsdump.common.errors import UsageError
+from hsdump.common.text import decode_chunks
+from hsdump.jobs.generate.config import BatchConfig
+from hsdump.jobs.generate.job import Job
+from hsdump.jobs.generate.rows import Row, read_rows
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.prepare.rows.fields import check_unicode
+from hsdump.prepare.rows.ids import Ids, database
+from hsdump.prepare.rows.sources import Source
+
+_ENVELOPE = {"custom_id": str, "method": str, "url": str, "body": dict}
+# Whole lines, which read well in a job's log file.
+_BAR = "{desc}: {percentage:3.0f}% Completed | {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]\n"  # noqa: E501
+
+
+class BatchJob(Job):
+    default_inflight = 1024
+    bar_style = {"desc": "Running batch", "unit": "req", "mininterval": 5, "bar_format": _BAR}
+    keeps_progress_log = False
+
+    def __init__(self, config: BatchConfig, source: Source, output: Path) -> None:
+        super().__init__(config, [source], output)
+
+
+def inspect_batch(source: Source) -> tuple[bool, int]:
+    """Return whether the rows are Dynamo's, and their digest. One bad row refuses the file."""
+    is_dynamo, digest = None, 0
+    with database() as connection:
+        ids = Ids(connection)
+        for row in read_rows([source]):
+            try:
+                data = row.record.load()
+                if is_dynamo is None:
+                    is_dynamo = "text" in data and not data.keys() >= {"url", "body"}
+                _check_text(data) if is_dynamo else _check_request(data, ids, row.index)
+            except RowError as error:
+                raise UsageError(f"{_line(row)}: {error.detail}. Nothing was sent") from None
+            digest ^= row.digest
+    if is_dynamo is None:
+        raise UsageError(f"{source.name} has no rows")
+    return is_dynamo, digest
+
+
+def _check_text(data: dict[str, Any]) -> None:
+    if not isinstance(data.get("text"), str):
+        raise RowError("bad_row", '"text" must be a string, as in the first row')
+    check_unicode(data["text"], "the text")
+
+
+def _check_request(data: dict[str, Any], ids: Ids, index: int) -> None:
+    for key, kind in _ENVELOPE.items():
+        if not isinstance(data.get(key), kind):
+            raise RowError(
+                "bad_row",
+                f'"{key}" must be {"a string" if kind is str else "an object"}; a row has '
+                'custom_id, method, url and body, or else every row has "text"',
+            )
+    check_unicode(data, "the row")
+    if ids.take(data["custom_id"], 0, index):
+        raise RowError("bad_row", f"custom_id {data['custom_id'][:100]!r} is used twice")
+
+
+def _line(row: Row) -> str:
+    """The line as an editor counts it, where the file is plain JSONL."""
+    payload = row.record.payload
+    with contextlib.suppress(OSError), open(row.file, "rb") as file:
+        lines = (decode_chunks([line], strict=False) for line in file)
+        filled = ((n, text) for n, line in enumerate(lines, 1) if (text := "".join(line).strip()))
+        with contextlib.suppress(UnicodeError):
+            for number, text in islice(filled, row.record.row, row.record.row + 1):
+                if isinstance(payload, str) and text[:20] == payload[:20]:
+                    return f"{row.file}, line {number}"
+    return f"{row.place} (from 0, blank lines aside)"

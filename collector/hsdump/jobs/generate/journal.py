@@ -1,0 +1,215 @@
+"""A JSONL output that resumes exactly, whenever its writer was killed.
+
+Beside the output lies its journal: the settings, then a line for each finished input row with the
+row's index and digest, and the number and checksum of its output lines. Our own lines that the
+journal does not list are set aside and made again, and anybody else's stop the run. Rows that
+failed are not in the journal, so a rerun tries them again.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import xxhash
+
+from hsdump.common.commit import storage_errors, sync
+from hsdump.common.errors import UsageError
+from hsdump.common.options import flag
+from hsdump.common.terminal import log
+from hsdump.jobs.generate.output_files import begins_with_key, free_backup_path, journal_path
+from hsdump.jobs.generate.rows import Outcome, Row, json_line
+from hsdump.store.dump.ownership import require_own_file
+
+VERSION = 1
+_ENTRY = re.compile(rb"(\d{1,10}) (\d{1,20}) (\d{1,10}) (\d{1,20})\n")
+_AFRESH = "use another --output-file, or --overwrite to discard it"
+
+
+class Journal:
+    """Enter it, `resume` it, then `save` each row that it does not yet contain."""
+
+    def __init__(self, output: Path, line_keys: Sequence[str]) -> None:
+        """Every output line has these keys, and begins with the first."""
+        self.output, self._line_keys = output, line_keys
+        self.num_done = 0
+        self._done = bytearray()  # a bit a row
+        self._digest = 0  # of the finished input rows, in any order
+        self._num_lines = 0  # that `resume` found sound
+
+    def __enter__(self) -> Self:
+        if self.output.exists() and not self.output.is_file():
+            raise UsageError(f"--output-file {self.output} is not a regular file")
+        require_own_file(journal_path(self.output), lambda data: begins_with_key(data, "version"))
+        with storage_errors(self.output), contextlib.ExitStack() as files:
+            self.output.parent.mkdir(parents=True, exist_ok=True)
+            self._entries = files.enter_context(journal_path(self.output).open("a+b"))
+            self._lock()
+            self._lines = files.enter_context(self.output.open("a+b"))
+            self._files = files.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with storage_errors(self.output):
+            with self._files:
+                if not _size(self._entries):  # a refusal leaves no journal that claims the output
+                    journal_path(self.output).unlink(missing_ok=True)
+                    return
+            for path in (self.output, journal_path(self.output), self.output.parent):
+                sync(path)
+
+    def __contains__(self, index: int) -> bool:
+        return index >> 3 < len(self._done) and bool(self._done[index >> 3] >> (index & 7) & 1)
+
+    def resume(
+        self,
+        settings: dict[str, Any],
+        hashes: dict[str, str | None],
+        rows: Iterable[Row],
+        *,
+        overwrite: bool,
+    ) -> int:
+        """Check the output against the settings and all input rows, and return their number.
+
+        `hashes` are of the model's parts, by name. Journals of earlier releases have none.
+        """
+        header = json_line({"version": VERSION} | settings | {"hashes": hashes})
+        keep_entries = keep_lines = 0
+        if _size(self._lines) and not overwrite:
+            keep_entries, keep_lines = self._replay(json.loads(header))
+        total = digest = 0
+        for row in rows:
+            total += 1
+            if row.index in self:
+                digest ^= row.digest
+        if digest != self._digest:
+            raise UsageError(
+                f"rows that {self.output} answers have changed, moved or left the input. "
+                f"Restore them (new rows go at the end), {_AFRESH}"
+            )
+        with storage_errors(self.output):
+            if _size(self._lines) > keep_lines:
+                if not overwrite:
+                    self._save_tail(keep_lines, has_open_rows=self.num_done < total)
+                self._lines.truncate(keep_lines)
+            self._entries.truncate(keep_entries)
+            if not keep_entries:
+                _append(self._entries, header)
+                os.fsync(self._entries.fileno())
+        return total
+
+    def save(self, row: Row, outcome: Outcome) -> None:
+        entry = (row.index, row.digest, len(outcome.lines), xxhash.xxh3_64_intdigest(outcome.data))
+        with storage_errors(self.output):
+            _append(self._lines, outcome.data)
+            _append(self._entries, b"%d %d %d %d\n" % entry)
+        self._mark(row.index, row.digest)
+
+    def _save_tail(self, start: int, *, has_open_rows: bool) -> None:
+        """Before the output's unlisted end is cut off, keep all of it that is worth anything."""
+        self._lines.seek(start)
+        has_whole_lines = False
+        for line in self._lines:
+            is_zeros = not line.strip(b"\0")
+            if not is_zeros and not (has_open_rows and self._is_own(line)):
+                raise UsageError(
+                    f"{self.output} has lines that its journal does not explain. Move all from "
+                    f"line {self._num_lines + 1} on to another file, {_AFRESH}"
+                )
+            has_whole_lines |= line.endswith(b"\n")
+        if not has_whole_lines:
+            log(f"Cutting an unfinished line off the end of {self.output}.")
+            return
+        self._lines.seek(start)
+        with (kept := free_backup_path(self.output)).open("xb") as file:
+            shutil.copyfileobj(self._lines, file)
+        for path in (kept, kept.parent):
+            sync(path)
+        log(
+            f"The journal does not list {self.output} from line {self._num_lines + 1} on. Those "
+            f"lines are now in {kept}, and their rows are answered again."
+        )
+
+    def _is_own(self, line: bytes) -> bool:
+        if not begins_with_key(line, self._line_keys[0]):
+            return False
+        try:
+            return json.loads(line.decode()).keys() >= set(self._line_keys)
+        except (ValueError, AttributeError, RecursionError):
+            return b"\0" in line or not line.endswith(b"\n")
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._entries, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another process is writing {self.output}; wait for it") from None
+        except OSError:
+            pass  # some network file systems have no locks
+
+    def _mark(self, index: int, digest: int) -> None:
+        self._done.extend(bytes(max(0, (index >> 3) + 1 - len(self._done))))
+        self._done[index >> 3] |= 1 << (index & 7)
+        self._digest ^= digest
+        self.num_done += 1
+
+    def _replay(self, settings: dict[str, Any]) -> tuple[int, int]:
+        """Return how many bytes of the journal and of the output are sound."""
+        self._entries.seek(0)
+        self._lines.seek(0)
+        self._check_settings(self._entries.readline(), settings)
+        sound = self._entries.tell(), 0
+        for entry in self._entries:
+            if not (match := _ENTRY.fullmatch(entry)):
+                break
+            index, digest, count, checksum = map(int, match.groups())
+            data = b"".join(islice(self._lines, count))
+            if xxhash.xxh3_64_intdigest(data) != checksum:
+                if data.count(b"\n") < count or b"\0" in data:  # a kill or a power cut
+                    break
+                raise UsageError(
+                    f"{self.output} was edited at or after line {self._num_lines + 1}. "
+                    f"Remove the lines from there on to have them made again, {_AFRESH}"
+                )
+            self._mark(index, digest)
+            sound = sound[0] + len(entry), sound[1] + len(data)
+            self._num_lines += count
+        return sound
+
+    def _check_settings(self, header: bytes, settings: dict[str, Any]) -> None:
+        try:
+            stored = dict(json.loads(header))
+        except (ValueError, TypeError):
+            raise UsageError(
+                f"{self.output} exists, with no journal to resume: {_AFRESH}"
+            ) from None
+        if stored.get("command") != settings["command"] or stored.get("version") != VERSION:
+            raise UsageError(f"{self.output} was made by another command or version: {_AFRESH}")
+        differences = [
+            f"\n  {flag(name)}: {json.dumps(stored.get(name))} then, {json.dumps(value)} now"
+            for name, value in settings.items()
+            if stored.get(name) != value and name != "hashes"
+        ] or [
+            f"\n  the model's {name} has changed"
+            for name, value in settings["hashes"].items()
+            if stored.get("hashes", {}).get(name, value) != value
+        ]
+        if differences:
+            raise UsageError(
+                f"{self.output} was made with other settings. Keep to its own, {_AFRESH}:"
+                + "".join(differences)
+            )
+
+
+def _append(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
+    file.flush()
+
+
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size

@@ -1,0 +1,52 @@
+"""OpenAI batch rows, answered in the words and the order of `vllm run-batch`."""
+
+import os
+from typing import Any
+
+from hsdump.engines.vllm.client import RefusedError
+from hsdump.jobs.generate.batch_file import BatchJob
+from hsdump.jobs.generate.endpoint import Endpoint
+from hsdump.jobs.generate.rows import Outcome, Row, Sample
+
+_EXACT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+_SUFFIX_ROUTES = ("/score", "/rerank")
+
+
+class OpenAIJob(BatchJob):
+    ordered = True
+    line_keys = ("id", "custom_id", "response", "error")
+
+    def settings(self) -> dict[str, Any]:
+        return {"command": "batch (OpenAI)"}
+
+    async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
+        request = row.record.load()
+        status, body, error = await _send(endpoint, request["url"], request["body"])
+        response = {"status_code": status, "request_id": f"vllm-batch-{_random()}", "body": body}
+        line = {"id": f"vllm-{_random()}", "custom_id": request["custom_id"], "response": response}
+        tokens = ((body or {}).get("usage") or {}).get("completion_tokens") or 0
+        counts = {"error_rows": int(error is not None)}
+        return Outcome([line | {"error": error}], [Sample(tokens)], counts)
+
+
+async def _send(endpoint: Endpoint, url: str, body: dict[str, Any]) -> tuple[int, Any, Any]:
+    """The status, the reply and the error. A row's URL only picks a route of our server."""
+    route = url if url in _EXACT_ROUTES else next(filter(url.endswith, _SUFFIX_ROUTES), None)
+    if route is None:
+        routes = ", ".join(_EXACT_ROUTES + _SUFFIX_ROUTES)
+        return 400, None, f"URL {url} is not a supported endpoint. Supported endpoints: {routes}."
+    if body.get("stream") and route.endswith("completions"):
+        return 400, None, "Request must not be sent in stream mode"
+    try:
+        reply = await endpoint.client.post(route, body)
+    except RefusedError as refusal:
+        if refusal.status == 404 and str(refusal).count("Not Found"):  # the route, not the model
+            return 400, None, f"Model does not support endpoint: {url}"
+        return refusal.status, None, refusal.body
+    if not isinstance(reply, dict):
+        return 400, None, "Unsupported response type"
+    return 200, reply, None
+
+
+def _random() -> str:
+    return os.urandom(8).hex()

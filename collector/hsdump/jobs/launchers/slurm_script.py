@@ -1,0 +1,106 @@
+"""The batch script of a Slurm array."""
+
+import math
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+from hsdump.engines.vllm.vllm_command import gpus_per_engine
+from hsdump.jobs.launchers.options import SlurmOptions
+from hsdump.jobs.worker import WorkerSettings
+
+# The status of a task that was stopped with work left. It is also what the shell reports when the
+# signal comes before Python can handle it.
+STOPPED_STATUS = 128 + signal.SIGUSR1
+SHUTDOWN_SECONDS = 40  # after the grace time: to stop the engines and to requeue
+CPUS_PER_GPU = 4  # Slurm's default is one a task, for vLLM's three processes and the writers
+
+_BODY = """\
+# Only hsdump gets the warning, so its engines live to finish the units in flight.
+trap 'warned=1; [ -z "$task" ] || kill -USR1 "$task" 2>/dev/null' USR1 TERM
+{setup}
+{command} "$SLURM_ARRAY_TASK_ID" &
+task=$!
+{other_nodes}[ -z "$warned" ] || kill -USR1 "$task"
+while kill -0 "$task" 2>/dev/null; do wait "$task"; done  # a signal ends a wait early
+wait "$task"
+status=$?
+
+# A job that was cancelled, or that Slurm requeues itself, is no longer RUNNING.
+job="${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
+if [[ $status == {stopped} || $status == {terminated} ]] &&
+    [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
+    if (( ${{SLURM_RESTART_COUNT:-0}} < {max_requeues} )); then
+        scontrol requeue "$job"
+    else
+        echo "--max-requeues ({max_requeues}) is used up. Submit again to dump the rest." >&2
+    fi
+fi
+exit "$status"
+"""
+# If the other nodes' step fails, the task stops and is requeued. Slurm ends that step with the job.
+_OTHER_NODES = """\
+{{ srun --nodes={count} --ntasks={count} --relative=1 --kill-on-bad-exit=1 {cpus}\\
+    {command} "$SLURM_ARRAY_TASK_ID" follow || kill -USR1 "$task"; }} &
+"""
+
+
+def batch_script(
+    slurm: SlurmOptions, worker: WorkerSettings, job_file: Path, num_tasks: int, log_folder: Path
+) -> str:
+    # Slurm's file patterns cannot spell a backslash, nor can its directives a line break.
+    slurm_can_log = not re.search(r"[\\\r\n]", str(log_folder))
+    log_pattern = str(log_folder).replace("%", "%%") + "/slurm-%A_%a.log"
+    gpus = slurm.gpus_per_task
+    if gpus is None:
+        gpus = gpus_per_engine(worker.engines.servers.vllm_flags)
+    cpus = slurm.cpus_per_task
+    if not cpus and not any(option.startswith("cpus-per-") for option in slurm.sbatch_option):
+        cpus = CPUS_PER_GPU * gpus or None  # sbatch refuses it together with --cpus-per-gpu
+    throttle = f"%{slurm.max_running_tasks}" if slurm.max_running_tasks else ""
+    ours = {
+        "job-name": "hsdump",
+        "array": f"0-{num_tasks - 1}{throttle}",
+        "nodes": slurm.nodes_per_task,
+        "ntasks": slurm.nodes_per_task,
+        "gres": f"gpu:{gpus}" if gpus else None,
+        "cpus-per-task": cpus,
+        "mem": slurm.mem,
+        "time": slurm.time,
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "signal": f"B:USR1@{math.ceil(worker.driver.grace) + SHUTDOWN_SECONDS}",
+        "output": log_pattern if slurm_can_log else "/dev/null",
+        "open-mode": "append",
+    }
+    options = [f"{name}={value}" for name, value in ours.items() if value is not None]
+    lines = ["#!/bin/bash", *map(_directive, [*options, "requeue", *slurm.sbatch_option]), ""]
+    if not slurm_can_log:
+        name = '"/slurm-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log"'
+        lines.append(f"exec >>{shlex.quote(str(log_folder))}{name} 2>&1")
+    python = slurm.python or ("python3" if slurm.container else sys.executable)
+    command = shlex.join([python, "-P", "-m", "hsdump.jobs.launchers.task", str(job_file)])
+    setup = [line for block in slurm.setup for line in block.replace("\r\n", "\n").split("\n")]
+    command = f"{slurm.container.strip()} {command}" if slurm.container else command
+    count, per_task = slurm.nodes_per_task - 1, f"--cpus-per-task={cpus} " if cpus else ""
+    body = _BODY.format(
+        other_nodes=_OTHER_NODES.format(count=count, cpus=per_task, command=command)
+        if count
+        else "",
+        setup="\n".join(["", "set -e", *setup, "set +eu", ""]) if setup else "",
+        command=command,
+        stopped=STOPPED_STATUS,
+        terminated=128 + signal.SIGTERM,
+        max_requeues=slurm.max_requeues,
+    )
+    return "\n".join([*lines, "task= warned=", body])
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines itself: it knows quotes and backslashes, and expands nothing."""
+    name, equals, value = option.partition("=")
+    if not re.fullmatch(r"[\w%@:,./=+-]*", value, re.ASCII):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH --{name}{equals}{value}"

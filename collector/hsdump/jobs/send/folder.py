@@ -1,0 +1,129 @@
+"""The folder that `send` writes, which ModelOpt's own script may have begun."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import xxhash
+
+from hsdump.common.commit import list_folder, remove_dead_temps
+from hsdump.common.errors import DamagedError, UsageError
+from hsdump.engines.vllm.channel import ServerInfo
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.containers.probe import probe_file_system
+from hsdump.store.containers.stamps import Stamp
+from hsdump.store.dump import ownership
+from hsdump.store.dump.record import DumpRecord
+from hsdump.store.formats.per_conversation import file_stem
+from hsdump.store.formats.torch_files import ModelOpt
+from hsdump.store.states.conversation import Conversation, contents_hash
+from hsdump.store.states.stored import MismatchError
+
+_SHARD_FOLDER = re.compile(r"train-\d{5,}-\d{5,}")
+
+
+class _SendRecord(DumpRecord, extra="allow"):
+    """A .pt file records neither model nor layers, so the folder does. Extras are vLLM's flags."""
+
+    file_name = "hsdump-send.json"
+    if_damaged = "restore it from a copy, or move it away and run the same command again"
+
+    model: str
+    layers: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, info: ServerInfo) -> Self:
+        states = {"model": info.revision or info.model, "layers": info.layers, "dtype": info.dtype}
+        return cls.model_validate(states | info.record.overrides)
+
+    def conflict(self, wanted: Self, root: Path) -> str | None:
+        if self.model_dump() == wanted.model_dump():
+            return None
+        return (
+            f"{root} holds states of {self.model_dump_json()}, but the server makes "
+            f"{wanted.model_dump_json()}: use another --output-dir"
+        )
+
+    def as_bytes(self) -> bytes:
+        """On one line: earlier releases compare this file as text."""
+        return json.dumps(self.model_dump()).encode() + b"\n"
+
+
+def recipe_of(info: ServerInfo) -> str:
+    record = _SendRecord.of(info).model_dump()
+    return xxhash.xxh3_64_hexdigest(json.dumps(record, sort_keys=True).encode())
+
+
+def check_folder(root: Path, inputs: Iterable[Path]) -> None:
+    if ownership.is_dump(root):
+        raise UsageError(f"{root} was made by `hsdump run`: use that, or another --output-dir")
+    if not root.is_dir() or not (_shard_folders(root) or (root / _SendRecord.file_name).exists()):
+        ownership.require_empty(root, inputs)
+
+
+def claim_folder(root: Path, info: ServerInfo) -> None:
+    if not info.final_state:
+        raise UsageError(
+            "ModelOpt needs the final state: start the server without --no-final-state"
+        )
+    if not _SendRecord.load(root):
+        files = (path for folder in _shard_folders(root) for path in folder.glob("*.pt"))
+        if (found := ownership.recipes_of(files)) and recipe_of(info) not in found:
+            raise UsageError(
+                f"{root} has lost its {_SendRecord.file_name}, and holds states of another model "
+                "or other layers: use a server like the one that made them, or another --output-dir"
+            )
+    remove_dead_temps(root)
+    probe_file_system(root)
+    _SendRecord.of(info).claim(root)
+
+
+def check_existing(path: Path, name: str, tokens: Conversation | None, info: ServerInfo) -> None:
+    """Raise a DamagedError unless this file holds the conversation. `tokens` may be unknown."""
+    if not path.is_file():
+        raise DamagedError(f"{path} is not a file")
+    if stamp := Stamp.read(path):
+        if stamp.recipe != recipe_of(info):
+            raise MismatchError(f"{path} was made with other layers or another model")
+        if tokens:
+            if stamp.contents != contents_hash([tokens]):
+                raise MismatchError(f"{path} holds other tokens than this row has now")
+            return
+    # ModelOpt's script tokenizes in its own way, so its files are not held to our tokens.
+    stored = ModelOpt.parse(path, info.hidden_size)
+    if stored.id not in (None, name):
+        raise MismatchError(f"{path} holds {stored.id!r}, not {name!r}")
+    if stored.aux.shape[1:] != (len(info.layers), info.hidden_size):
+        raise MismatchError(f"{path} holds other layers than the server makes")
+
+
+class Names:
+    """`<id>.pt` wherever that is a plain name which no other id has, even ignoring case."""
+
+    def __init__(self, existing: Iterable[str]) -> None:
+        self.existing = set(existing)
+        self._ids: set[str] = set()
+        self._folded: set[str] = set()
+
+    def take(self, conversation_id: str) -> str:
+        if conversation_id in self._ids:
+            raise RowError("duplicate_id", "an earlier row has this id; give each its own")
+        self._ids.add(conversation_id)
+        name = f"{conversation_id}.pt"
+        plain = name.isprintable() and "/" not in name and len(name.encode()) <= 255
+        if name not in self.existing and (not plain or _fold(name) in self._folded):
+            name = f"{file_stem(name + '~')}.pt"  # with a tilde it always gets a hash
+        self._folded.add(_fold(name))
+        return name
+
+
+def _shard_folders(root: Path) -> list[Path]:
+    return [root / name for name in list_folder(root) if _SHARD_FOLDER.fullmatch(name)]
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()

@@ -1,0 +1,184 @@
+"""`hsdump send`: the flags, folders and file names of ModelOpt's script, on hsdump's driver."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hsdump.common.commit import list_folder, make_folder, storage_errors
+from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.options import ModelOptions, given_values
+from hsdump.common.tasks import run_to_end
+from hsdump.common.terminal import log
+from hsdump.engines.vllm.channel import Channel, ServerInfo
+from hsdump.engines.vllm.options import ServerOptions
+from hsdump.engines.vllm.ranks import VllmEngine
+from hsdump.engines.vllm.remote import RemoteServer
+from hsdump.jobs.driver import Driver
+from hsdump.jobs.progress import DumpProgress
+from hsdump.jobs.send.folder import Names, check_existing, check_folder, claim_folder, recipe_of
+from hsdump.jobs.send.options import SendConfig
+from hsdump.jobs.work import Work
+from hsdump.prepare.chat.encoder import Encoder
+from hsdump.prepare.chat.options import TokenOptions
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.prepare.rows.options import InputOptions
+from hsdump.prepare.rows.rows import parse_row, row_id
+from hsdump.prepare.rows.sources import read_records
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.formats.torch_files import ModelOpt
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.layout import StateSpec
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.receipt import Fault
+
+UNIT_CONVERSATIONS = 16
+LOGGED_ROWS = 20
+
+
+@dataclass
+class SendResult:
+    rows: Counter[str] = field(default_factory=Counter)  # by outcome
+    notes: Counter[str] = field(default_factory=Counter)  # rows, by note
+    examples: dict[str, str] = field(default_factory=dict)  # the first row with each note
+    missing_files: int = 0
+    complete: bool = False
+
+
+def send(config: SendConfig) -> SendResult:
+    return run_to_end(_send(config))
+
+
+async def _send(config: SendConfig) -> SendResult:
+    result = SendResult()
+    files = _input_files(config, result)
+    check_folder(config.output_dir, (path for path, _ in files))
+    options = ServerOptions(api_key=config.openai_api_key)
+    async with RemoteServer(config.base_url, options) as server:
+        claim = partial(claim_folder, config.output_dir)
+        engine = VllmEngine(server, Channel.of(config), claim, proves=not config.skip_proofs)
+        await server.start()
+        served = [card["id"] for card in await server.client.models()]
+        if config.model not in (None, served[0]):
+            raise UsageError(f"{engine.name} serves {served[0]!r}, not {config.model!r}")
+        await engine.start()
+        reader = _Reader(config, engine.info, result)
+        units = itertools.chain.from_iterable(map(reader.units, files))
+        progress = DumpProgress()
+        driver = Driver([engine], config, progress)
+        try:
+            stopped = await driver.drive(units)
+        finally:
+            progress.close()
+    result.rows.update(dumped=progress.conversations, failed=progress.failed)
+    result.complete = not (stopped or config.past_deadline or result.rows["failed"])
+    return result
+
+
+def _input_files(config: SendConfig, result: SendResult) -> list[tuple[Path, str]]:
+    """Each input file, and its output folder."""
+    names = [f"train-{shard + 1:05d}-{config.num_shards:05d}" for shard in config.shard_ids]
+    if config.num_shards == 1 and not config.input_file.is_dir():
+        read_records(config.input_file)  # refuses a missing file before any server is asked
+        return [(config.input_file, names[0])]
+    files = []
+    for name in names:
+        if (path := config.input_file / f"{name}.jsonl").is_file():
+            files.append((path, name))
+        else:
+            log(f"{path} does not exist, and is passed over.")
+            result.missing_files += 1
+    if not files:
+        raise UsageError(f"{config.input_file} holds none of this process's shards")
+    return files
+
+
+class _Files(Work):
+    def __init__(self, root: Path, info: ServerInfo, files: dict[str, Conversation]) -> None:
+        super().__init__()
+        self._root, self._info, self._files = root.absolute(), info, files
+
+    def next_order(self, engine: EngineRecord) -> Order | None:
+        left = {name: c for name, c in self._files.items() if not (self._root / name).exists()}
+        if not left:
+            return None
+        return Order(
+            root=self._root,
+            files=list(left),
+            format=ModelOpt.name,
+            conversations=list(left.values()),
+            recipe=recipe_of(self._info),
+            **asdict(StateSpec.of(self._info)),
+        )
+
+    def give_up(self, conversation: Conversation, fault: Fault) -> None:
+        self._files = {name: c for name, c in self._files.items() if c is not conversation}
+
+
+class _Reader:
+    def __init__(self, config: SendConfig, info: ServerInfo, result: SendResult) -> None:
+        self._config, self._info, self._result = config, info, result
+        model = ModelOptions(
+            model=config.model_card or info.model, trust_remote_code=config.trust_remote_code
+        )
+        self._encoder = Encoder(model, TokenOptions.pick(given_values(config)))
+        self._columns = InputOptions(input_file=[str(config.input_file)])
+        self._num_logged = 0
+
+    def units(self, file: tuple[Path, str]) -> Iterator[Work]:
+        path, folder = file
+        root = self._config.output_dir
+        with storage_errors(root / folder):
+            make_folder(root / folder)
+        names = Names(list_folder(root / folder))
+        records = itertools.islice(read_records(path), self._config.debug_max_num_conversations)
+        batch: dict[str, Conversation] = {}
+        for record in records:
+            place = f"{path}, row {record.row}"
+            try:
+                data = record.load()
+                # ModelOpt's script ignores an `id` column, and our names must match its files.
+                given = row_id({k: data[k] for k in data if k.lower() != "id"}, self._columns)
+                own_id = f"{record.row:08d}" if given is None else given
+                if (name := names.take(own_id)) in names.existing:
+                    self._check(root / folder / name, own_id, data, place)
+                    self._result.rows["dumped before"] += 1
+                else:
+                    batch[f"{folder}/{name}"] = self._encode(record.row, own_id, data, place)
+            except RowError as error:
+                self._report(place, f"{error.status} ({error.reason})", error.detail)
+            except DamagedError as error:
+                self._report(place, "failed", f"{error}. Move it away to have it dumped again")
+            if len(batch) == UNIT_CONVERSATIONS:
+                yield _Files(root, self._info, batch)
+                batch = {}
+        if batch:
+            yield _Files(root, self._info, batch)
+
+    def _encode(self, index: int, own_id: str, data: dict[str, Any], place: str) -> Conversation:
+        parsed = parse_row(data, self._columns, native=self._encoder.native_names)
+        (encoded,) = self._encoder.encode([parsed])
+        if isinstance(encoded, RowError):
+            raise encoded
+        for note in dict.fromkeys(encoded.notes):
+            self._result.notes[note] += 1
+            self._result.examples.setdefault(note, place)
+        return Conversation(index, own_id, encoded.input_ids, encoded.loss_mask)
+
+    def _check(self, path: Path, own_id: str, data: dict[str, Any], place: str) -> None:
+        tokens = None
+        with contextlib.suppress(RowError):  # as under a lower --max-seq-len than before
+            tokens = self._encode(0, own_id, data, place)
+        if self._encoder.uses_date and not self._config.template_date:
+            tokens = None  # they were others on the day of the file
+        check_existing(path, own_id, tokens, self._info)
+
+    def _report(self, place: str, outcome: str, detail: str) -> None:
+        self._result.rows[outcome] += 1
+        self._num_logged += 1
+        if self._num_logged <= LOGGED_ROWS or outcome == "failed":
+            log(f"{place}: {outcome}: {detail}")

@@ -1,0 +1,82 @@
+"""`hsdump status --watch`: the whole job, from any node that sees the dump."""
+
+import datetime
+import shutil
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from hsdump.common.terminal import format_bytes, printable
+from hsdump.jobs.activity import WorkerReport, live_workers
+from hsdump.store.dump.status import Status, describe, status
+
+REFRESH_SECONDS = 2.0
+REST_FACTOR = 10  # counting a large dump takes seconds, and must not become a load of its own
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    status: Status
+    workers: list[WorkerReport]
+
+    @property
+    def share_done(self) -> float:
+        return self.status.tokens / (self.status.planned_tokens or 1)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(worker.tokens_per_second for worker in self.workers)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At the present rate. None while nothing is being dumped."""
+        left, rate = self.status.planned_tokens - self.status.tokens, self.tokens_per_second
+        return left / rate if rate else None
+
+
+class Monitor:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._lock = threading.Lock()
+        self._count_again_at = float("-inf")
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            if (started := time.monotonic()) >= self._count_again_at:
+                self._status = status(self._root)
+                self._count_again_at = started + REST_FACTOR * (time.monotonic() - started)
+            return Snapshot(self._status, live_workers(self._root))
+
+
+def watch(monitor: Monitor) -> None:
+    """Print the job's state until no row is pending and no worker is left."""
+    while True:
+        snapshot = monitor.snapshot()
+        if sys.stdout.isatty():
+            print(_CLEAR_SCREEN + render(snapshot, shutil.get_terminal_size().lines), flush=True)
+        else:
+            print(render(snapshot), end="\n\n", flush=True)
+        if not snapshot.status.pending and not snapshot.workers:
+            return
+        time.sleep(REFRESH_SECONDS)
+
+
+def render(snapshot: Snapshot, height: int | None = None) -> str:
+    """The slowest workers come first, since a screen may not hold them all."""
+    workers = sorted(snapshot.workers, key=lambda worker: worker.tokens_per_second)
+    headline = f"{snapshot.share_done * 1000 // 1 / 10:.1f}% done"  # never rounded up to 100
+    if (seconds := snapshot.seconds_left) is not None:
+        written = format_bytes(sum(worker.bytes_per_second for worker in workers))
+        left = datetime.timedelta(seconds=round(min(seconds, 1e9)))
+        headline += f", {snapshot.tokens_per_second:,.0f} tokens/s, {written}/s, {left} left"
+    lines = [headline, *describe(snapshot.status).split("\n"), f"Workers: {len(workers):,}"]
+    room = max(height - len(lines) - 2, 1) if height else len(workers)
+    for worker in workers[:room]:
+        rate = "starting" if worker.starting else f"{worker.tokens_per_second:,.0f} tokens/s"
+        lines.append(f"  {printable(worker.name):<30} {rate:>20}")
+    if len(workers) > room:
+        lines.append(f"  and {len(workers) - room:,} faster")
+    return "\n".join(lines)

@@ -1,0 +1,115 @@
+"""A unit as the driver sees it: what is left to write, and where its outcome is recorded."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from hsdump.prepare.images.planned import PlannedImages
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.folder import Dump, Failure
+from hsdump.store.dump.plan import plan_identity
+from hsdump.store.dump.space import tokens_by_unit
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.writer.order import Order
+from hsdump.store.writer.receipt import Fault
+
+
+class Work(ABC):
+    """The methods block on files. The driver calls them from a thread, one at a time."""
+
+    def __init__(self) -> None:
+        self.setbacks = 0  # attempts that were lost as a whole
+        self.failed_before: dict[int, Failure] = {}  # in an earlier run, by index
+
+    def has_crashed(self, conversations: Sequence[Conversation]) -> bool:
+        """Whether one of these has killed an engine in an earlier run."""
+        failures = (self.failed_before.get(c.index) for c in conversations)
+        return any(failure and failure.reason == "crash" for failure in failures)
+
+    def gets_around(self, fault: Fault) -> bool:
+        """Whether the next order avoids what the last one failed of as a whole."""
+        return False
+
+    @abstractmethod
+    def next_order(self, engine: EngineRecord) -> Order | None:
+        """What to write next, going by the disk. None once all is committed or given up."""
+
+    @abstractmethod
+    def give_up(self, conversation: Conversation, fault: Fault) -> None:
+        """Record a failure, and leave that conversation out of this run's further orders."""
+
+
+class DumpUnit(Work):
+    def __init__(self, backlog: "Backlog", number: int, failures: Mapping[int, Failure]) -> None:
+        super().__init__()
+        self._backlog, self._number = backlog, number
+        self.failed_before = dict(failures)
+        self._given_up: set[int] = set()
+
+    @cached_property
+    def _wanted(self) -> dict[int, Conversation]:
+        conversations = self._backlog.plan.read_unit(self._number)
+        return {c.index: c for c in conversations if self._backlog.wanted[c.index]}
+
+    def next_order(self, engine: EngineRecord) -> Order | None:
+        dump, format, unit = self._backlog.dump, self._backlog.dump.format, self._number
+        share = bool(self._backlog.plan.units.shared_prefixes[unit])
+        recipe = dump.settings.recipe(engine)
+        while True:
+            passes = format.passes(unit)  # another worker may have committed one since we looked
+            present = format.dumped(unit, passes, self._wanted)
+            for index in self.failed_before.keys() & present:
+                dump.forget_failure(unit, index)
+            settled = present | self._given_up
+            missing = [c for c in self._wanted.values() if c.index not in settled]
+            if not missing:
+                return None
+            # Earlier failures get a pass of their own, so they cannot hold up the others again.
+            batch = [c for c in missing if c.index not in self.failed_before] or missing
+            if order := Order.for_pass(
+                format, unit, len(passes), batch, engine.norm, share, recipe
+            ):
+                gather = partial(PlannedImages, self._backlog.plan)
+                return order.model_copy(update={"gather_images": gather})
+            listed = format.indexes_in(passes)  # a lost file that is written again needs no pass
+            if unlisted := [c for c in batch if c.index not in listed]:
+                format.finish_pass(unit, len(passes), unlisted)
+
+    def give_up(self, conversation: Conversation, fault: Fault) -> None:
+        failure = Failure(self._number, fault.reason, fault.detail)
+        self._backlog.dump.record_failure(conversation.index, failure)
+        self._given_up.add(conversation.index)
+
+
+class Backlog:
+    """One survey of a dump: what was left to do at that moment."""
+
+    def __init__(self, dump: Dump, only: Sequence[int] | None = None) -> None:
+        """`only` limits it to these conversations, as in a trial."""
+        self.identity = plan_identity(dump.root)
+        self.dump, self.only, self.survey = dump, only, dump.survey()
+        self.plan = self.survey.plan
+        self.wanted = np.full(self.plan.num_conversations, only is None)
+        self.wanted[list(only or [])] = True
+        self._tokens_left = tokens_by_unit(self.plan, self.wanted & ~self.survey.dumped)
+        self._failures: dict[int, dict[int, Failure]] = defaultdict(dict)
+        for index, failure in self.survey.failures.items():
+            self._failures[failure.unit][index] = failure
+
+    def pending(self, units: Iterable[int]) -> list[int]:
+        """Those with something left, untried ones first."""
+        left = (unit for unit in units if self._tokens_left[unit])
+        return sorted(left, key=self._failures.__contains__)
+
+    def conversations(self, units: Sequence[int]) -> np.ndarray:
+        """A mask of what these units have left."""
+        return np.isin(self.survey.units, units) & self.wanted & ~self.survey.dumped
+
+    def num_tokens(self, units: Sequence[int]) -> int:
+        return int(self._tokens_left[list(units)].sum())
+
+    def as_work(self, units: Iterable[int]) -> Iterator[DumpUnit]:
+        return (DumpUnit(self, unit, self._failures.get(unit, {})) for unit in units)

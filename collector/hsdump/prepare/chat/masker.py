@@ -1,0 +1,125 @@
+"""The trained spans of a rendered chat, under one template and one `--train-on` rule.
+
+The chat is rendered a second time, with a sentinel at each end of every text and after each tool
+call's name (sentinels.py). Their positions count only if taking them out gives the first render.
+If the template has {% generation %} tags, those give the spans, less a header that they enclose.
+Otherwise a span runs from the last assistant header before a turn's first sentinel to the first
+end marker after its last (spans.py). Headers and markers are learned from probe chats (frame.py).
+A tokenizer without offsets works too, but tokenizes a chat twice more for each span.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+
+from hsdump.prepare.chat.frame import Frame
+from hsdump.prepare.chat.left_out import left_out
+from hsdump.prepare.chat.options import TokenOptions
+from hsdump.prepare.chat.sentinels import locate, no_mask, split_padding
+from hsdump.prepare.chat.spans import Span, derived_spans, tagged_spans, without_untrained
+from hsdump.prepare.chat.template import Template
+from hsdump.prepare.rows.conversation import Chat, RowError, is_answer, trained_turns
+from hsdump.store.dump.notes import meaning
+
+_Shape = tuple[tuple[str, str, bool, str], ...]  # by turn: role, padding, has text, padding
+
+_GAP = re.compile(r"Zq8(\d+)Q")
+_MAX_SHAPE_TURNS = 64
+_MAX_SHAPE_PADDING = 16
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """A shape rendered with gaps in place of its texts."""
+
+    pieces: list[str]  # the template's text and a gap, alternating
+    turns: list[int]  # whose text fills each gap
+    edges: list[tuple[int, int]]  # the spans' starts and ends: a piece, and an offset in it
+    notes: list[str]
+
+
+class Masker:
+    def __init__(
+        self, template: Template, added_tokens: Collection[str], options: TokenOptions
+    ) -> None:
+        self._template = template
+        self._frame = Frame(template, added_tokens)
+        self._per_turn = options.per_turn
+        self._train_on = "last" if options.per_turn else options.train_on
+        self._outline = lru_cache(maxsize=1024)(self._make_outline)
+
+    def spans(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
+        """The trained characters of `text`, the chat's render, and codes for what it lacks."""
+        return self._from_outline(chat, text) or self._from_sentinels(chat, text)
+
+    def _from_sentinels(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
+        located = locate(self._template, chat, text)
+        notes = left_out(self._template, chat, text, located, is_one_turn=self._per_turn)
+        if self._train_on == "all":
+            return [], notes  # the mask is all ones, a BOS that the text lacks included
+        wanted = trained_turns(chat.messages)
+        turns = set(wanted[-1:] if self._train_on == "last" else wanted)
+        if not turns:
+            raise RowError("no_assistant", "every answer is marked as not trained; remove the row")
+        is_all = len(turns) == sum(map(is_answer, chat.messages))
+        for turn in sorted(turns.intersection(located.unmarked)):
+            if not (self._template.has_tags and is_all) or "untrained" in chat.messages[turn]:
+                raise no_mask(f"the template's output changes when turn {turn} is marked")
+        if self._template.has_tags:
+            spans = tagged_spans(self._frame, chat, text, located, turns, is_all=is_all)
+        else:
+            spans = derived_spans(self._frame, chat, text, located, turns)
+        spans = without_untrained(spans, chat, located, turns)
+        if not (spans := [(start, end) for start, end in spans if start < end]):
+            cause = "; ".join(map(meaning, notes)) or "the template marks no answer"
+            raise RowError(
+                "no_mask", f"nothing is left to train: {cause}; give another --chat-template"
+            )
+        return spans, notes
+
+    def _from_outline(self, chat: Chat, text: str) -> tuple[list[Span], list[str]] | None:
+        """Spares plain chats the second render: most share their roles and padding with others.
+
+        The outline counts only if filling its gaps gives exactly this row's render.
+        """
+        if chat.tools or len(chat.messages) > _MAX_SHAPE_TURNS:
+            return None
+        shape, cores = [], []
+        for message in chat.messages:
+            before, core, after = split_padding(message["content"])
+            if len(message) > 2 or len(before + after) > _MAX_SHAPE_PADDING or "think>" in core:
+                return None
+            shape.append((message["role"], before, bool(core), after))
+            cores.append(core)
+        if (outline := self._outline(tuple(shape))) is None:
+            return None
+        pieces = outline.pieces.copy()
+        pieces[1::2] = [cores[turn] for turn in outline.turns]
+        if "".join(pieces) != text:
+            return None
+        starts = [0, *accumulate(map(len, pieces))]
+        edges = [starts[piece] + offset for piece, offset in outline.edges]
+        return list(zip(edges[::2], edges[1::2], strict=True)), outline.notes
+
+    def _make_outline(self, shape: _Shape) -> _Outline | None:
+        messages = [
+            {"role": role, "content": before + (f"Zq8{turn}Q" if has_text else "") + after}
+            for turn, (role, before, has_text, after) in enumerate(shape)
+        ]
+        try:
+            text = self._template.render(messages)
+            spans, notes = self._from_sentinels(Chat(messages), text)
+        except RowError:
+            return None
+        pieces = _GAP.split(text)
+        turns = [int(turn) for turn in pieces[1::2]]
+        pieces[1::2] = [f"Zq8{turn}Q" for turn in turns]
+        starts = [0, *accumulate(map(len, pieces))][:-1]
+        edges = []
+        for edge in (edge for span in spans for edge in span):
+            piece = bisect_right(starts, edge) - 1
+            edges.append((piece, edge - starts[piece]))
+        return _Outline(pieces, turns, edges, notes)

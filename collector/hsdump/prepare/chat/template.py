@@ -1,0 +1,168 @@
+"""A chat template, given messages in the form that it needs and a fixed date."""
+
+import datetime
+import json
+import re
+from typing import Any
+
+from hsdump.common.errors import UsageError
+from hsdump.prepare.rows.conversation import Message, RowError
+
+Tools = list[dict[str, Any]] | None
+
+MOST_TEMPLATES = 64  # that are kept ready: each of the rows' own settings makes one
+
+_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+_DATE_DIRECTIVE = re.compile(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]")
+# Arguments of apply_chat_template, which would never reach the template.
+_RESERVED = frozenset(
+    {"messages", "conversation", "tools", "chat_template", "tokenize", "add_generation_prompt"}
+    | {"continue_final_message", "return_assistant_tokens_mask", "sanitize_control_tokens"}
+)
+
+PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "probecall",
+            "description": "A probe.",
+            "parameters": {
+                "type": "object",
+                "properties": {"key": {"type": "string", "description": "A key."}},
+                "required": ["key"],
+            },
+        },
+    }
+]
+PROBE_USER = {"role": "user", "content": "probeuser"}
+PROBE_ANSWER = {"role": "assistant", "content": "probeanswer"}
+PROBE_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {
+            "id": "probe0001",
+            "type": "function",
+            "function": {"name": "probecall", "arguments": {"key": "probevalue"}},
+        }
+    ],
+}
+PROBE_RESULT = {
+    "role": "tool",
+    "name": "probecall",
+    "tool_call_id": "probe0001",
+    "content": "proberesult",
+}
+
+
+class Template:
+    def __init__(
+        self, tokenizer: Any, source: str, kwargs: dict[str, Any], date: datetime.date
+    ) -> None:
+        if reserved := sorted(_RESERVED & kwargs.keys()):
+            raise UsageError(f"--chat-template-kwargs cannot set {reserved[0]!r}; remove it")
+        self._tokenizer = tokenizer
+        self._kwargs = kwargs
+        self._source = _date_macro(source, date) + source
+        self.has_tags = bool(_TAG.search(source))
+        if self.has_tags:
+            self._source = _TAG.sub(_printing_tag, self._source)
+        self._needs_parts = self._needs_json_text = self.names_calls_by_id = False
+        self._learn_message_form()
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        *,
+        prompt: bool = False,
+        tag_marks: tuple[str, str] = ("", ""),
+    ) -> str:
+        """`tag_marks` are printed where the template's generation tags open and close."""
+        marks = {"hsdump_tag_marks": tag_marks} if self.has_tags else {}
+        try:
+            return self._apply(list(map(self._adapt, messages)), tools, prompt, **marks)
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # a template is a program: it can raise anything
+            raise RowError(
+                "template_error",
+                f"the chat template refuses the row ({str(error)[:300]}); "
+                "mend the row, or give another --chat-template",
+            ) from error
+
+    def probe(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+        """The rendered text, or nothing if the template refuses these turns."""
+        try:
+            return self.render(messages, tools, prompt=prompt)
+        except RowError:
+            return ""
+
+    def reads(self, setting: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(setting)}\b", self._source))
+
+    def _apply(self, messages: list[Message], tools: Tools, prompt: bool, **marks: Any) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages,
+            tools=tools,
+            chat_template=self._source,
+            add_generation_prompt=prompt,
+            tokenize=False,
+            **self._kwargs,
+            **marks,
+        )
+
+    def _learn_message_form(self) -> None:
+        self._needs_parts = "probeuser" not in self.probe([PROBE_USER], prompt=True)
+        if "probeuser" not in self.probe([PROBE_USER], prompt=True):
+            self._needs_parts = False
+            try:
+                self.render([PROBE_USER], prompt=True)
+            except RowError as error:
+                cause = str(error.__cause__)
+            else:
+                cause = "it does not print the user's text"
+            raise UsageError(
+                f"the chat template fails on a plain chat ({cause}); "
+                "check --chat-template and --chat-template-kwargs"
+            )
+        called: list[Message] = [PROBE_USER, PROBE_CALL]
+        self._needs_json_text = "probevalue" not in self.probe(called, PROBE_TOOLS)
+        call = self.probe(called, PROBE_TOOLS).rpartition("probeuser")[2]
+        self.names_calls_by_id = "probe0001" in call and "probecall" not in call
+
+    def _adapt(self, message: Message) -> Message:
+        if "reasoning_content" in message:
+            reasoning = message["reasoning_content"]
+            message = message | {"thinking": reasoning, "reasoning": reasoning}
+        if self._needs_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self._needs_json_text and "tool_calls" in message:
+            message = message | {"tool_calls": [_as_json_text(c) for c in message["tool_calls"]]}
+        return message
+
+
+def _as_json_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _date_macro(source: str, date: datetime.date) -> str:
+    """Shadows Transformers' clock. Newer versions refuse to pass a function to a template."""
+    if "strftime_now" not in source:
+        return ""
+    filters = "".join(
+        f" | replace({directive!r}, {date.strftime(directive)!r})"
+        for directive in sorted(set(_DATE_DIRECTIVE.findall(source)))
+    )
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
+def _printing_tag(match: re.Match[str]) -> str:
+    """The same tag, with the same effect on whitespace, printing its mark on the inside."""
+    left, is_end, right = match.groups()
+    if is_end:
+        return f"{{%{left} set _ = 0 %}}{{{{ hsdump_tag_marks[1] }}}}{{% endgeneration {right}%}}"
+    return f"{{%{left} generation %}}{{{{ hsdump_tag_marks[0] }}}}{{% set _ = 0 {right}%}}"

@@ -1,0 +1,84 @@
+"""Writing a part's Parquet files, a row group at a time."""
+
+import contextlib
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from hsdump.prepare.plan.units import Entry, PackedUnit
+from hsdump.store.dump import plan_part as layout
+from hsdump.store.dump.plan import read_ledger
+
+UNITS_PER_FILE = 256
+
+
+@contextlib.contextmanager
+def parquet_writer(path: Path, schema: pa.Schema) -> Iterator[Any]:
+    with (
+        path.open("xb") as file,
+        pq.ParquetWriter(
+            file,
+            schema,
+            compression="zstd",
+            use_dictionary=["file", "status", "reason", "notes"],
+            write_statistics=False,
+            write_page_checksum=True,
+        ) as writer,
+    ):
+        yield writer
+
+
+def table_of(rows: list[tuple], schema: pa.Schema) -> pa.Table:
+    columns = zip(*rows, strict=True) if rows else [[]] * len(schema)
+    return pa.table(dict(zip(schema.names, columns, strict=True)), schema)
+
+
+def write_units(
+    folder: Path, units: Iterable[PackedUnit], first_index: int, *, takes_images: bool
+) -> np.ndarray:
+    """Write the token files and the units table. Return the unit of each new conversation."""
+    sizes: list[tuple] = []
+    schema = layout.IMAGE_TOKENS_SCHEMA if takes_images else layout.TOKENS_SCHEMA
+    indexes = array("q")
+    files = itertools.groupby(enumerate(units), lambda each: each[0] // UNITS_PER_FILE)
+    for number, group in files:
+        with parquet_writer(folder / layout.tokens_file(number), schema) as writer:
+            for _, unit in group:
+                rows = [_tokens_row(entry)[: len(schema)] for entry in unit.entries]
+                writer.write_table(table_of(rows, schema))
+                masks = b"".join(entry.mask for entry in unit.entries)
+                trained = len(masks) - masks.count(0)
+                sizes.append((len(rows), len(masks), trained, unit.num_stored_rows))
+                indexes.extend(entry.planned_index - first_index for entry in unit.entries)
+    with parquet_writer(folder / layout.UNITS, layout.UNITS_SCHEMA) as writer:
+        writer.write_table(table_of(sizes, layout.UNITS_SCHEMA))
+    unit_of = np.empty(len(indexes), np.int32)
+    counts = np.array([size[0] for size in sizes], int)
+    unit_of[np.asarray(indexes)] = np.arange(len(sizes), dtype=np.int32).repeat(counts)
+    return unit_of
+
+
+def _tokens_row(entry: Entry) -> tuple:
+    ids, index, name, mask, prompt = entry
+    row = index, name, np.frombuffer(ids, ">i4").astype("<i4").tobytes(), mask
+    if not prompt:
+        return *row, None, None
+    return *row, prompt.token_ids.astype("<i4").tobytes(), list(map(vars, prompt.images))
+
+
+def write_catalog(folder: Path, first_index: int, unit_of: np.ndarray) -> None:
+    """The ledger already lists the new conversations in the order of their indexes."""
+    columns = ["conversation_id", "index", "num_tokens", "num_trained"]
+    with parquet_writer(folder / layout.CATALOG, layout.CATALOG_SCHEMA) as writer:
+        for table in read_ledger(folder, columns):
+            new = table.filter(pc.greater_equal(table["index"], first_index))
+            units = unit_of[new["index"].to_numpy() - first_index]
+            catalog = [new["conversation_id"], units, new["num_tokens"], new["num_trained"]]
+            writer.write_table(pa.table(catalog, schema=layout.CATALOG_SCHEMA))

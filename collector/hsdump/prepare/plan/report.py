@@ -1,0 +1,172 @@
+"""`hsdump plan`: what a run would do, before anything is spent on it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from hsdump.common.options import ModelOptions
+from hsdump.common.terminal import format_bytes, printable
+from hsdump.prepare.plan.showing import Placed, Run, decode_runs, planned_conversations, render
+from hsdump.store.codecs.base import CODECS
+from hsdump.store.dump.folder import Dump
+from hsdump.store.dump.notes import meaning, remedy
+from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.plan_part import SUPERSEDED
+from hsdump.store.dump.space import bytes_free, bytes_needed
+from hsdump.store.dump.status import Status, describe, status
+
+_BAR_WIDTH = 40
+_SOURCES_SHOWN = 20
+_SUMS = "conversations", "tokens", "trained_tokens", "bytes"
+_EXAMPLE_RUNS, _EXAMPLE_RUN_CHARS = 8, 600
+
+
+@dataclass
+class SourceReport:
+    name: str
+    rows: int = 0  # as `status` counts them
+    conversations: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    bytes: int = 0  # once it is dumped; a shared prefix is split among those that share its unit
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    """What `hsdump plan` prints: the `status`, lengths and bytes of a plan."""
+
+    status: Status
+    num_units: int
+    lengths: dict[int, int]  # conversations of at most this many tokens, and over half as many
+    dtype: str  # the dump's
+    bytes_needed: dict[str, int]  # for what is not yet dumped
+    bytes_free: int | None
+    example: tuple[Placed, list[Run]] | None
+    sources: list[SourceReport] = field(default_factory=list)
+
+
+def report_plan(root: Path, model: ModelOptions) -> PlanReport:
+    dump = Dump(root)
+    survey = dump.survey()
+    made = survey.plan
+    first = next(planned_conversations(made), None)
+    return PlanReport(
+        status=status(made.root),
+        num_units=len(made.units),
+        lengths=_histogram(made.catalog(["num_tokens"])[0].to_numpy()),
+        dtype=dump.settings.dtype,
+        bytes_needed={
+            d: bytes_needed(dump.settings, survey.plan, ~survey.dumped, d) for d in CODECS
+        },
+        bytes_free=bytes_free(made.root),
+        example=(first, decode_runs(first.conversation, model)) if first else None,
+        sources=_sources(made, bytes_needed(dump.settings, made, np.ones_like(survey.dumped))),
+    )
+
+
+def _sources(plan: Plan, total_bytes: int) -> list[SourceReport]:
+    units = plan.units
+    stored = units.num_stored_rows / units.num_tokens / max(units.num_stored_rows.sum(), 1)
+    unit_of = plan.catalog(["unit"])[0].to_numpy()
+    reports: dict[str, SourceReport] = {}
+    for table in plan.ledger(["file", "status", "index", "num_tokens", "num_trained"]):
+        files = table["file"].combine_chunks().dictionary_encode()
+        planned = table.filter(is_planned := pc.is_valid(table["index"]))
+        tokens, trained = (planned[name].to_numpy() for name in ("num_tokens", "num_trained"))
+        sizes = tokens * stored[unit_of[planned["index"].to_numpy()]] * total_bytes
+        numbers, count = files.indices.to_numpy(), len(files.dictionary)
+        is_row = pc.not_equal(table["status"], SUPERSEDED).to_numpy()
+        sums = {"rows": np.bincount(numbers, is_row, count)} | {
+            name: np.bincount(numbers[is_planned.to_numpy()], values, count)
+            for name, values in zip(_SUMS, (None, tokens, trained, sizes), strict=True)
+        }
+        for at, file in enumerate(files.dictionary.to_pylist()):
+            report = reports.setdefault(file, SourceReport(file))
+            for name, values in sums.items():
+                setattr(report, name, getattr(report, name) + round(values[at].item()))
+    return list(reports.values())
+
+
+def plan_as_json(report: PlanReport) -> dict[str, Any]:
+    status = report.status
+    totals = "planned_tokens", "trained_tokens", "stored_rows", "absent", "lost"
+    return status.counts() | {
+        **{name: getattr(status, name) for name in totals},
+        "reasons": {
+            name: {reason: tally.model_dump() for reason, tally in tallies.items()}
+            for name, tallies in status.reasons.items()
+        },
+        "notes": {
+            note: tally.model_dump() | {"detail": meaning(note), "remedy": remedy(note)}
+            for note, tally in status.notes.items()
+        },
+        "sources": [asdict(source) for source in report.sources],
+        "shares": [share.model_dump() for share in status.shares],
+        **{
+            n: getattr(report, n)
+            for n in ("num_units", "lengths", "dtype", "bytes_needed", "bytes_free")
+        },
+    }
+
+
+def describe_plan(report: PlanReport) -> str:
+    blocks = [describe(report.status)]
+    if report.example:
+        placed, runs = report.example
+        blocks += [_source_lines(report.sources), _length_bars(report), _sizes(report)]
+        blocks.append(render(placed, _shortened(runs)))
+    return "\n\n".join(blocks)
+
+
+def _source_lines(sources: list[SourceReport]) -> str:
+    lines = [f"{'Rows':>11} {'Tokens':>15} {'Trained':>15} {'Bytes':>9}  Source"]
+    lines += (
+        f"{s.rows:>11,} {s.tokens:>15,} {s.trained_tokens:>15,} {format_bytes(s.bytes):>9}  "
+        + printable(s.name)
+        for s in sources[:_SOURCES_SHOWN]
+    )
+    if (more := len(sources) - _SOURCES_SHOWN) > 0:
+        lines.append(f"  and {more:,} more, which --json lists")
+    return "\n".join(lines)
+
+
+def _histogram(lengths: np.ndarray) -> dict[int, int]:
+    if not len(lengths):
+        return {}
+    lowest, highest = (int(length - 1).bit_length() for length in (lengths.min(), lengths.max()))
+    return {
+        2**power: int(((lengths > 2**power // 2) & (lengths <= 2**power)).sum())
+        for power in range(lowest, highest + 1)
+    }
+
+
+def _length_bars(report: PlanReport) -> str:
+    most = max(report.lengths.values())
+    lines = [f"Units: {report.num_units:,}. Conversations by length in tokens:"]
+    for top, count in report.lengths.items():
+        bar = "#" * -(-count * _BAR_WIDTH // most)
+        lines.append(f"  {f'{top // 2 + 1:,}-{top:,}':>15} {count:>11,} {bar}".rstrip())
+    return "\n".join(lines)
+
+
+def _sizes(report: PlanReport) -> str:
+    free = report.bytes_free
+    lines = [f"Bytes needed, with {'unknown space' if free is None else format_bytes(free)} free:"]
+    for dtype, needed in report.bytes_needed.items():
+        chosen = " (this dump)" if dtype == report.dtype else ""
+        verdict = ": does not fit" if free is not None and needed > free else ""
+        lines.append(f"  {dtype:>5} {format_bytes(needed):>9}{chosen}{verdict}")
+    return "\n".join(lines)
+
+
+def _shortened(runs: list[Run]) -> list[Run]:
+    """Keep the edges of the mask, which are what there is to check."""
+    half = _EXAMPLE_RUN_CHARS // 2
+    kept = [
+        (text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}", trained)
+        for text, trained in runs[:_EXAMPLE_RUNS]
+    ]
+    return kept if len(runs) <= _EXAMPLE_RUNS else [*kept, (" [...]", False)]

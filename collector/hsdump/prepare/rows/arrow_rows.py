@@ -1,0 +1,112 @@
+"""The rows of Parquet and Arrow files, a few at a time."""
+
+import mmap
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hsdump.prepare.rows.conversation import RowError, unsupported
+from hsdump.prepare.rows.records import Payload, parse_json
+
+_BATCH_ROWS = 64
+
+
+def parquet_rows(path: Path) -> Iterator[Payload]:
+    with path.open("rb") as stream:
+        try:
+            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        except (pa.ArrowException, OSError) as error:
+            yield _damage(error, "all its rows are lost")
+            return
+        for group in range(file.num_row_groups):
+            left = file.metadata.row_group(group).num_rows
+            try:
+                for batch in file.iter_batches(_BATCH_ROWS, [group], use_threads=False):
+                    yield from _table_rows(batch)
+                    left -= len(batch)
+            except (pa.ArrowException, OSError) as error:
+                lost = _damage(error, "this row is lost")
+                yield from (RowError(lost.reason, lost.detail) for _ in range(left))
+
+
+def parquet_rows_at(path: Path, rows: Sequence[int]) -> Iterator[Payload]:
+    """For ascending rows. Only their row groups are read."""
+    with path.open("rb") as stream:
+        file, start = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False), 0
+        for group in range(file.num_row_groups):
+            stop = start + file.metadata.row_group(group).num_rows
+            if wanted := [row - start for row in rows if start <= row < stop]:
+                yield from _pick(file.iter_batches(_BATCH_ROWS, [group], use_threads=False), wanted)
+            start = stop
+
+
+def ipc_rows_at(path: Path, rows: Sequence[int], *, is_stream: bool) -> Iterator[Payload]:
+    """For ascending rows. The file is mapped, so passing a batch reads only its header."""
+    with path.open("rb") as stream:
+        mapped = pa.py_buffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    return _pick(_ipc_batches(mapped, is_stream), rows)
+
+
+def _pick(batches: Iterable[Any], rows: Sequence[int]) -> Iterator[Payload]:
+    start = 0
+    for batch in batches:
+        for row in rows[bisect_left(rows, start) : bisect_left(rows, start + len(batch))]:
+            yield from _table_rows(batch.slice(row - start, 1))
+        if (start := start + len(batch)) > rows[-1]:
+            return
+
+
+def _ipc_batches(source: Any, is_stream: bool) -> Iterable[Any]:
+    if is_stream:
+        return pa.ipc.open_stream(source)
+    file = pa.ipc.open_file(source)
+    return map(file.get_batch, range(file.num_record_batches))
+
+
+def ipc_rows(path: Path, *, is_stream: bool) -> Iterator[Payload]:
+    with path.open("rb") as stream:
+        try:
+            for batch in _ipc_batches(stream, is_stream):
+                batch.validate(full=True)
+                for start in range(0, len(batch), _BATCH_ROWS):
+                    yield from _table_rows(batch.slice(start, _BATCH_ROWS))
+        except (pa.ArrowException, OSError) as error:
+            yield _damage(error, "any rows from here on are lost")
+
+
+def _table_rows(table: Any) -> list[Payload]:
+    try:
+        rows = table.to_pylist()
+        decode = _json_decoder(pa.struct(table.schema))
+        return [decode(row) for row in rows] if decode else rows
+    except (ValueError, OverflowError, RowError) as error:  # text that is not UTF-8, a wild date
+        if len(table) > 1:
+            return [row for at in range(len(table)) for row in _table_rows(table.slice(at, 1))]
+        if isinstance(error, RowError):
+            return [error]
+        return [unsupported(f"a value cannot be read ({error}); mend or remove the row")]
+
+
+def _json_decoder(kind: Any) -> Callable[[Any], Any] | None:
+    """Fields of Arrow's JSON type, which `datasets` uses for mixed types, arrive as JSON text."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return lambda text: None if text is None else parse_json(text)
+    if pa.types.is_struct(kind):
+        inner = {field.name: decode for field in kind if (decode := _json_decoder(field.type))}
+        if inner:
+            return lambda row: row and row | {key: inner[key](row[key]) for key in inner}
+    elif hasattr(kind, "value_field") and (decode_item := _json_decoder(kind.value_type)):
+        return lambda items: items and [decode_item(item) for item in items]
+    return None
+
+
+def _damage(error: Exception, loss: str) -> RowError:
+    if getattr(error, "errno", None):
+        raise error  # the disk's fault, not the content's: another try may succeed
+    return RowError(
+        "bad_json", f"the file is cut or corrupt ({error}), and {loss}; copy or download it again"
+    )

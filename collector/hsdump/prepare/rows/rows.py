@@ -1,0 +1,147 @@
+"""From a row, in any known form, to its id and its conversation."""
+
+import json
+import reprlib
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any
+
+from hsdump.prepare.rows.conversation import (
+    Chat,
+    ImageSource,
+    Parsed,
+    RowError,
+    Text,
+    Tokens,
+    is_answer,
+    unsupported,
+)
+from hsdump.prepare.rows.fields import EMPTY, IMAGE_KEYS, Fields, check_unicode, truth, unpacked
+from hsdump.prepare.rows.forms.base import ANSWER_COLUMNS, ROW_FORMS, Columns, Turns, ranked_forms
+from hsdump.prepare.rows.image_fields import pair_images, take_images
+from hsdump.prepare.rows.options import InputOptions
+from hsdump.prepare.rows.tools import drop_filler, read_tools
+from hsdump.prepare.rows.turns import TurnReader
+from hsdump.prepare.rows.unused import unused_fields
+
+_ID_COLUMNS = ("conversation_id", "uuid", "id")
+
+
+def known_columns(options: InputOptions | None = None) -> frozenset[str]:
+    """The names by which a table's header can be told, in lower case."""
+    named = options.named_columns.values() if options else ()
+    usual = (name for form in ranked_forms() for name in form.columns)
+    return frozenset({*usual, *ANSWER_COLUMNS, *_ID_COLUMNS, *(n.strip().lower() for n in named)})
+
+
+def row_id(data: dict[str, Any], options: InputOptions) -> str | None:
+    columns = Fields(data)
+    names = [options.id_column] if options.id_column else _ID_COLUMNS
+    value = next((value for value in map(columns.get, names) if value is not None), None)
+    if value is None:
+        return None
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # a column of integers with gaps comes back from pandas as floats
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def parse_row(
+    data: dict[str, Any],
+    options: InputOptions,
+    *,
+    native: Container[str] = (),
+    need_answer: bool = True,
+    use_ids: bool = True,
+    takes_images: bool = False,
+) -> Parsed:
+    """Given token ids win over messages, unless `use_ids` is off. Raises RowError.
+
+    `native` has the names that the chat template looks for in a turn.
+    """
+    columns = Columns(data, TurnReader(native, takes_images), need_answer)
+    forms = [ROW_FORMS["text"]] if options.text_column else ranked_forms()
+    readings = (form.read(columns, options) for form in forms if use_ids or not form.is_tokenized)
+    found = next((each for each in readings if each is not None), None)
+    if isinstance(found, Tokens):
+        return found
+    if not found or (isinstance(found, Text) and not need_answer):
+        filled = [name for name in data if columns.get(name) not in EMPTY]
+        flags = "--messages-column, or --prompt-column and --response-column"
+        raise RowError(
+            "empty",
+            f"no turns, prompt or tokens: only the columns {reprlib.repr(filled)} have a value; "
+            f"fill in the row, or name the right ones with {flags}"
+            + (", or --text-column" if need_answer else ""),
+        )
+    listed = None if isinstance(found, Text) else _listed_images(columns)
+    columns.refuse_media("the row")
+    if options.id_column:
+        columns.take(options.id_column)
+    if isinstance(found, Text):
+        return replace(found, unused=_unused(columns, found.text))
+    chat = _chat(found, listed, columns, options)
+    if need_answer and not any(map(is_answer, chat.messages)):
+        others = f", or --response-column name one of {list(chat.unused)}" if chat.unused else ""
+        raise RowError(
+            "no_assistant",
+            "no assistant turn has text or a tool call; `hsdump generate` can write the answers"
+            + others,
+        )
+    return chat
+
+
+def _listed_images(columns: Columns) -> list[ImageSource] | None:
+    """An empty column counts too, since a placeholder beside it has lost its image."""
+    is_allowed = columns.reader.takes_images
+    listed = take_images(columns, "the row", is_allowed)
+    return listed if is_allowed and columns.has_column(*IMAGE_KEYS) else None
+
+
+def _chat(
+    messages: Turns, listed: list[ImageSource] | None, columns: Columns, options: InputOptions
+) -> Chat:
+    system = options.system_column, "system", "system_prompt"
+    if messages[0]["role"] != "system" and columns.get(*system):
+        messages = columns.reader.said("system", columns.take(*system)) + messages
+    images = tuple(pair_images(messages, listed))
+    if tools := read_tools(_given_tools(columns, options)):
+        drop_filler(tools, messages)
+    settings = _settings(columns)
+    return Chat(messages, tools, settings, images, unused=_unused(columns, [messages, tools]))
+
+
+def _given_tools(columns: Columns, options: InputOptions) -> Any:
+    given = unpacked(columns.take(options.tools_column, "tools", "functions", "tool_defs"))
+    if given or options.tools_column or "metadata" not in columns.left:
+        return given
+    metadata = Fields(columns.left["metadata"])
+    given = unpacked(metadata.get("tools"))
+    # Metadata may also just list the names of tools.
+    if not isinstance(given, list) or not all(Fields(tool).found for tool in given):
+        return None
+    metadata.take("tools")
+    columns.left["metadata"] = metadata.left
+    return given
+
+
+def _settings(columns: Columns) -> dict[str, Any]:
+    given = unpacked(columns.take("chat_template_kwargs")) or {}
+    if not isinstance(given, dict):
+        raise unsupported(f"chat_template_kwargs is {reprlib.repr(given)}; give an object")
+    settings = {k: v for k, v in (columns.reader.settings | given).items() if v is not None}
+    own = {
+        "reasoning_effort": columns.get("reasoning_effort") or None,
+        "enable_thinking": truth(columns.get("enable_thinking")),
+    }
+    for name, value in own.items():
+        if value is not None and settings.setdefault(name, value) == value:
+            columns.take(name)
+    check_unicode(settings, "a setting of the template")
+    return settings
+
+
+def _unused(columns: Columns, used: Any) -> tuple[str, ...]:
+    leftovers = columns.reader.leftovers
+    found = unused_fields([*columns.left.items(), *leftovers.spare], used)
+    return tuple(sorted({*found, *leftovers.unused}))

@@ -1,0 +1,85 @@
+"""The CRC-32s of a file: hsdump's own in a safetensors header, and the zip's in a torch file."""
+
+from __future__ import annotations
+
+import os
+import struct
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from zlib_ng import zlib_ng
+
+from hsdump.common.errors import DamagedError, is_the_machines_fault
+from hsdump.common.lazy import torch
+from hsdump.store.containers.mapping import read_into
+from hsdump.store.containers.safetensors import TensorFile
+
+BLOCK_BYTES = 4 << 20  # smaller ones make threads wait for the GIL, and larger ones leave the cache
+_NAME_LENGTHS_AT, _LOCAL_HEADER_BYTES = 26, 30
+
+Inspector = Callable[[str, int, "torch.Tensor"], None]  # a tensor's name, a first row, those rows
+
+
+def check_safetensors(path: Path, *, foreign: bool = False) -> None:
+    """Raise DamagedError unless every checksum holds. A `foreign` file need not have any."""
+    file = TensorFile(path)
+    if file.facts or not foreign:
+        check_tensors(file)
+
+
+def check_tensors(file: TensorFile, inspect: Inspector | None = None) -> None:
+    """Read every tensor once, and show each block of its rows to `inspect` on the way."""
+    # Not through mmap, where a bad sector would kill the process with SIGBUS.
+    with file.path.open("rb", buffering=0) as raw:
+        for name, entry in file.entries.items():
+            size, crc, row = entry.stop - entry.start, 0, 0
+            width = size // entry.shape[0] if size and entry.shape else 1
+            for block in _blocks(raw, entry.start, size, max(BLOCK_BYTES // width, 1) * width):
+                crc = zlib_ng.crc32(block.numpy().data, crc)
+                if inspect and entry.shape:
+                    inspect(name, row, block.view(entry.dtype).view(-1, *entry.shape[1:]))
+                row += len(block) // width
+            file.check_crc(name, crc)
+
+
+def check_zip(path: Path, *, foreign: bool = False) -> None:
+    """The same for a file of `torch.save`."""
+    with path.open("rb") as raw:
+        if foreign and raw.read(2) != b"PK":
+            return  # torch's old format has no checksum, and gzip's is checked on loading
+        try:
+            records = zipfile.ZipFile(raw).infolist()
+        except Exception as error:  # zipfile raises many kinds for a damaged directory
+            if is_the_machines_fault(error):
+                raise
+            raise DamagedError(f"{path} is cut short, or its zip directory is damaged") from None
+        if foreign and (
+            any(record.compress_type for record in records)
+            or not any(record.CRC for record in records)  # saved with torch's checksums off
+        ):
+            return
+        size = os.fstat(raw.fileno()).st_size
+        for record in records:
+            if not 0 <= record.header_offset <= size - _LOCAL_HEADER_BYTES:
+                raise DamagedError(f"{path} has a damaged zip directory")
+            raw.seek(record.header_offset + _NAME_LENGTHS_AT)
+            start = raw.tell() + 4 + sum(struct.unpack("<2H", raw.read(4)))
+            crc = 0
+            for block in _blocks(raw, start, record.file_size, BLOCK_BYTES):
+                crc = zlib_ng.crc32(block.numpy().data, crc)
+            if crc != record.CRC:
+                raise DamagedError(f"{path} fails the checksum of {record.filename!r}")
+
+
+def _blocks(raw: BinaryIO, start: int, size: int, step: int) -> Iterator[torch.Tensor]:
+    """Each block is valid until the next is asked for."""
+    buffer = torch.empty(min(size, step), dtype=torch.uint8)
+    for at in range(0, size, step):
+        block = buffer[: size - at]
+        try:
+            read_into(raw.fileno(), start + at, block)
+        except EOFError:
+            raise DamagedError(f"{raw.name} is cut short") from None
+        yield block

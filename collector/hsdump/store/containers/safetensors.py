@@ -1,0 +1,124 @@
+"""Reading a safetensors file by rows, without keeping it open."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from hsdump.common.dtypes import ELEMENTS
+from hsdump.common.errors import DamagedError
+from hsdump.common.lazy import torch
+from hsdump.store.containers.mapping import Extent, private_bytes
+from hsdump.store.containers.safetensors_writer import (
+    METADATA_CRC_KEY,
+    METADATA_KEY,
+    facts_checksum,
+)
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_ELEMENTS = {element.safetensors_code: element for element in ELEMENTS.values()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int  # in the file
+    stop: int
+
+
+class TensorFile:
+    """A header that has been checked against its file's size. Any flaw is a DamagedError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            length = int.from_bytes(file.read(8), "little")
+            if length > MAX_HEADER_BYTES:
+                raise DamagedError(f"{path} has a damaged header")
+            if 8 + length > size:
+                raise DamagedError(f"{path} is cut short: it ends inside its header")
+            header = file.read(length)
+        try:
+            self.entries, self.facts, self._size = _parse(header)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise DamagedError(f"{path} has a damaged header") from None
+        self._check_size(size)
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise DamagedError(f"{self.path} has no tensor {name!r}")
+        return self.entries[name]
+
+    def read(self, name: str) -> torch.Tensor:
+        entry = self.entry(name)
+        return self._load([(entry.start, entry.stop - entry.start)], entry.dtype, entry.shape)
+
+    def read_checked(self, name: str) -> torch.Tensor:
+        tensor = self.read(name)
+        self.check_crc(name, zlib_ng.crc32(tensor.numpy().tobytes()))
+        return tensor
+
+    def check_crc(self, name: str, crc: int) -> None:
+        if self.facts.get("crc32", {}).get(name) != crc:
+            raise DamagedError(f"{self.path} fails the checksum of {name!r}")
+
+    def rows(self, name: str, ranges: Sequence[tuple[int, int]]) -> torch.Tensor:
+        """The rows of a tensor, joined, given pairs of a first row and a number of rows."""
+        entry = self.entry(name)
+        limit = entry.shape[0] if entry.shape else 0
+        if not ranges or any(row < 0 or n <= 0 or row + n > limit for row, n in ranges):
+            raise DamagedError(f"{self.path} points at rows that {name!r} does not have")
+        width, total = (entry.stop - entry.start) // limit, sum(count for _, count in ranges)
+        extents = [(entry.start + row * width, count * width) for row, count in ranges]
+        return self._load(extents, entry.dtype, (total, *entry.shape[1:]))
+
+    def _load(
+        self, extents: list[Extent], dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> torch.Tensor:
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=dtype)
+        with self.path.open("rb", buffering=0) as file:
+            self._check_size(os.fstat(file.fileno()).st_size)
+            try:
+                data = private_bytes(file.fileno(), extents)
+            except EOFError:
+                raise DamagedError(f"{self.path} is cut short") from None
+        if data.data_ptr() % dtype.itemsize:
+            data = data.clone()
+        return data.view(dtype).view(shape)
+
+    def _check_size(self, size: int) -> None:
+        if size != self._size:
+            flaw = "is cut short" if size < self._size else "is too long"
+            raise DamagedError(f"{self.path} {flaw}: it has {size:,} bytes, not {self._size:,}")
+
+
+def _parse(header: bytes) -> tuple[dict[str, Entry], dict[str, Any], int]:
+    """The tensors, hsdump's metadata if there is any, and the size that the file must have."""
+    document = json.loads(header.decode())
+    metadata = document.pop("__metadata__", None) or {}
+    facts = json.loads(text := metadata.get(METADATA_KEY, "{}"))
+    if metadata.get(METADATA_CRC_KEY) not in (None, facts_checksum(text)):
+        raise ValueError("the facts fail their checksum")
+    if not isinstance(facts.get("crc32", {}), dict):
+        raise ValueError("no checksums")
+    entries, base = {}, 8 + len(header)
+    end = base
+    for name, spec in sorted(document.items(), key=lambda item: item[1]["data_offsets"]):
+        dtype, shape = _ELEMENTS[spec["dtype"]].dtype, tuple(spec["shape"])
+        if not all(type(n) is int and n >= 0 for n in (*shape, *spec["data_offsets"])):
+            raise ValueError("not a size")
+        start, stop = (base + offset for offset in spec["data_offsets"])
+        if start != end or stop - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError("the tensors do not tile the file")
+        entries[name], end = Entry(dtype, shape, start, stop), stop
+    return entries, facts, end

@@ -1,0 +1,144 @@
+"""command.json: what dump.json does not say of the last command, so that a folder alone resumes."""
+
+import contextlib
+import glob
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hsdump.common.commit import commit_if_changed
+from hsdump.common.errors import HsdumpError
+from hsdump.common.secrets import is_secret_flag
+from hsdump.common.terminal import log
+from hsdump.store.dump.ownership import starts_like
+from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.settings import DumpSettings
+
+FILE_NAME = "command.json"
+
+_START = b'{\n  "hsdump_command": 1,'
+_FROM_DUMP = (
+    "model",
+    "format",
+    "dtype",
+    "chat_template_kwargs",
+    "train_on",
+    "max_seq_len",
+    "on_too_long",
+    "per_turn",
+    "ids_per_source",
+    "mm_processor_kwargs",
+)
+_PATHS = "chat_template", "channel_dir", "image_root"
+_KEPT = "revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss"
+_DRAW = "sample", "token_budget", "weights", "seed"
+_ENGINE = "engine", "base_url", "vllm_args", "meta_channel_id", "channel_dir"
+# These can run code, send a key away or reach a host, so a copied dump must not set them.
+_TRUSTED = *_ENGINE[1:], "trust_remote_code", "fetch_images"
+
+
+def remember_command(plan: Plan, given: Mapping[str, Any]) -> None:
+    """It is a convenience: where it cannot be written, the run goes on."""
+    path = plan.root / FILE_NAME
+    values = {name: given[name] for name in sorted(given) if given[name] and _is_kept(name)}
+    if not values.keys() & set(_DRAW[:2]):
+        values.pop("seed", None)  # it was for --regenerate
+    values |= {name: os.path.abspath(values[name]) for name in _PATHS if name in values}
+    values["input_file"] = [_absolute(name) for name in given["input_file"]]
+    if lora := given.get("lora"):
+        values["lora_name"] = lora.partition("=")[0]
+    if any("@" in url or "?" in url for url in values.get("base_url", ())):
+        del values["base_url"]
+    if "vllm_args" in values:
+        values["vllm_args"] = _without_secrets(values["vllm_args"])
+    with contextlib.suppress(HsdumpError, OSError):
+        document = {"hsdump_command": 1, "made_for": _made_for(plan), "home": _home(plan.root)}
+        data = json.dumps(document | {"settings": values}, indent=2).encode()
+        if values["input_file"] and (not path.exists() or starts_like(path.read_bytes(), _START)):
+            commit_if_changed(plan.root, path, data + b"\n")
+
+
+def own_settings(root: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The dump's settings and inputs, under those that are given."""
+    settings, values = DumpSettings.of(root), _recall(root)
+    values |= settings.model_dump(include=set(_FROM_DUMP))
+    values |= {
+        "layers": list(settings.layers) or "final",
+        "no_final_state": not settings.final_state,
+    }
+    adapter_name = values.pop("lora_name", "adapter")
+    if settings.lora_path:
+        values["lora"] = f"{adapter_name}={settings.lora_path}"
+    if settings.revision and not os.path.isabs(settings.model):  # a branch may have moved since
+        values["revision"] = settings.revision
+    if "model" in given:
+        values.pop("revision", None)
+    if any(given.get(name) for name in _ENGINE[:3]):
+        values = {name: value for name, value in values.items() if name not in _ENGINE}
+    if resized := given.keys() & set(_DRAW[:2]):
+        values = {n: v for n, v in values.items() if n in resized or n not in _DRAW[:2]}
+    if "input_file" not in given:
+        inputs = values.get("input_file", [])
+        if not inputs or any(os.path.isabs(n) and not _exists(n) for n in inputs):
+            log(f"The inputs of {root} are gone or not recorded, so this dumps what is planned.")
+            values["input_file"] = []
+            values.pop("chat_template", None)
+            values.pop("image_root", None)
+    return values | {name: value for name, value in given.items() if value != []}
+
+
+def may_fetch_images(root: Path) -> bool:
+    """Whether the last command on this very folder allowed it. A copy's own word does not count."""
+    return bool(_recall(root).get("fetch_images"))
+
+
+def _recall(root: Path) -> dict[str, Any]:
+    """Nothing, if the file is lost, damaged or another dump's."""
+    try:
+        document = json.loads((root / FILE_NAME).read_bytes())
+        if document["made_for"] != _made_for(Plan(root)):
+            return {}
+        values = {n: v for n, v in document["settings"].items() if _is_kept(n) or n == "lora_name"}
+        is_home = document["home"] == _home(root)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return {}
+    if not is_home and (untrusted := sorted(values.keys() & set(_TRUSTED))):
+        log(f"{root} has been copied or moved, so give these again: {', '.join(untrusted)}.")
+        return {name: value for name, value in values.items() if name not in untrusted}
+    return values
+
+
+def _is_kept(name: str) -> bool:
+    is_input = name.startswith(("input_", "dataset_")) or name.endswith("_column")
+    return is_input or name in (*_KEPT, *_DRAW, "drop_duplicates", *_PATHS, *_ENGINE, *_TRUSTED)
+
+
+def _made_for(plan: Plan) -> list[str]:
+    return plan.parts[-1].input.fingerprints[:1] if plan.parts else []
+
+
+def _home(root: Path) -> str:
+    return f"{root.resolve()}:{(root / DumpSettings.file_name).stat().st_ino}"
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(name) or bool(next(glob.iglob(name, recursive=True), None))
+
+
+def _absolute(name: str) -> str:
+    """Anything else is a dataset's name on the hub."""
+    name = os.path.expanduser(name)
+    if os.path.exists(name):
+        return os.path.abspath(name)
+    return os.path.join(glob.escape(os.getcwd()), name) if _exists(name) else name
+
+
+def _without_secrets(words: list[str]) -> list[str]:
+    follows_flag = [False, *(is_secret_flag(word) and "=" not in word for word in words)]
+    return [
+        word
+        for word, is_value in zip(words, follows_flag, strict=False)
+        if not is_secret_flag(word) and not (is_value and not word.startswith("--"))
+    ]

@@ -1,0 +1,78 @@
+"""engine.json: what only a loaded model can tell. The first engine writes it; others must agree."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+from pydantic import BaseModel
+
+from hsdump.store.dump.record import DumpRecord
+from hsdump.store.states.norm import FinalNorm
+
+
+class Proofs(BaseModel):
+    """What an engine showed at its start. All is None if that was skipped."""
+
+    head: float | None = None  # the largest error of a log-probability; None without a final state
+    head_tolerance: float | None = None
+    step: float | None = None  # the largest median change of a slot, as a share of its length
+    step_tolerance: float | None = None
+
+    @property
+    def skipped(self) -> bool:
+        return self.step is None
+
+    def __str__(self) -> str:
+        if self.skipped:
+            return "skipped"
+        step = f"step {self.step:.2g} of {self.step_tolerance:.2g} allowed"
+        return (
+            step
+            if self.head is None
+            else f"head {self.head:.2g} of {self.head_tolerance:.2g}, {step}"
+        )
+
+
+class EngineRecord(DumpRecord):
+    file_name = "engine.json"
+    if_damaged = "restore it from a copy, or move it away and run the same command again"
+
+    engine: str  # its name and version, for people
+    revision: str | None = None  # dump.json lacks it when the plan was made without the weights
+    overrides: dict[str, str] = {}  # vLLM's flags that change the states
+    norm: FinalNorm | None = None  # None without a final state, or when no formula fits
+    # More that changes the states. Only what two engines both know is compared, so that dumps of
+    # version 0.1 resume, and so that Transformers can go on where vLLM began.
+    conditions: dict[str, str] = {}
+    proofs: Proofs | None = None
+
+    def recipe(self, settings: Any) -> str:
+        """A hash of these settings, and of what this engine adds to them."""
+        own = self.model_dump(mode="json", include={"revision", "overrides", "norm"})
+        return xxhash.xxh3_64_hexdigest(json.dumps([settings, own], sort_keys=True).encode())
+
+    def conflict(self, wanted: Self, root: Path) -> str | None:
+        differences = [
+            f"  {name}: {self.overrides.get(name, 'not set')} in the dump, "
+            f"{wanted.overrides.get(name, 'not set')} now"
+            for name in sorted(self.overrides.keys() | wanted.overrides.keys())
+            if self.overrides.get(name) != wanted.overrides.get(name)
+        ]
+        differences += [
+            f"  {name}: {value} in the dump, {wanted.conditions[name]} now"
+            for name, value in self.conditions.items()
+            if wanted.conditions.get(name, value) != value
+        ]
+        if self.revision and wanted.revision and self.revision != wanted.revision:
+            differences.append(
+                f"  the model's weights: {self.revision} in the dump, {wanted.revision} now"
+            )
+        if self.norm and not (wanted.norm and self.norm.same_as(wanted.norm)):
+            differences.append("  the weights of the model's final norm differ")
+        if not differences:
+            return None
+        lead = (
+            f"{root} was made by an engine with other settings. Use those, or another --output-dir:"
+        )
+        return "\n".join([lead, *differences])

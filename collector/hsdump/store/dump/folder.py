@@ -1,0 +1,153 @@
+"""A dump's folder: its settings, its format, and which conversations it holds.
+
+A conversation is dumped when a commit of its unit lists it, and its file is there. The records of
+failures only say why one is not.
+"""
+
+import functools
+import itertools
+import json
+import os
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hsdump.common.commit import commit_bytes, list_folder, storage_errors
+from hsdump.common.errors import DamagedError
+from hsdump.common.parallel import check_all
+from hsdump.store.dump.names import FAILURES
+from hsdump.store.dump.ownership import refuse_view, starts_like
+from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.formats.base import FORMATS, Format
+from hsdump.store.states.layout import StateSpec
+
+CACHED_COMMITS = 2**17  # a job surveys its dump several times, and a monitor without end
+
+_FAILURE_NAME = re.compile(r"(\d+)-(\d+)\.json")
+_FAILURE_START = b'{"unit": '
+
+
+@dataclass(frozen=True)
+class Failure:
+    unit: int
+    reason: str
+    detail: str
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    plan: Plan  # read after the listing, so it has every unit of a job that is still running
+    committed: dict[int, list[Path]]  # each unit's commits
+    bytes: int  # that the commits hold
+    failures: dict[int, Failure]  # by conversation index
+    # The arrays have an entry for each conversation.
+    units: np.ndarray
+    dumped: np.ndarray
+    lost: np.ndarray  # it was committed, but its file is gone or its commit cannot be read
+
+
+class Dump:
+    def __init__(self, root: Path) -> None:
+        self.root = Path(root).absolute()
+        refuse_view(self.root)
+        self.settings = DumpSettings.of(self.root)
+        kind, version = FORMATS[self.settings.format], self.settings.format_version
+        self.format = kind(self.root, self.settings.spec, version)
+        self._failures = self.root / FAILURES
+
+    def plan(self) -> Plan:
+        """As it is now."""
+        return Plan(self.root)
+
+    def survey(self) -> Survey:
+        """Goes by listings and by each commit's own list. `audit` looks into the files."""
+        committed, plan = self.format.commits(), self.plan()
+        require_planned(committed, len(plan.units))
+        units = plan.catalog(["unit"])["unit"].to_numpy()
+        dumped, lost = np.zeros((2, len(units)), bool)
+        listed, unreadable, size = {}, [], 0
+        readings = check_all(lambda unit: self._read(unit, committed[unit], units), list(committed))
+        for unit, reading in zip(committed, readings, strict=True):
+            if reading is None:
+                unreadable.append(unit)
+            else:
+                listed[unit], size = reading[0], size + reading[1]
+                dumped[listed[unit]] = True
+        lost[self.format.lost(listed, plan)] = True
+        lost |= np.isin(units, unreadable)
+        dumped &= ~lost
+        return Survey(
+            plan, committed, size, self._list_failures(units, dumped), units, dumped, lost
+        )
+
+    def failure(self, unit: int, index: int) -> Failure | None:
+        """None also for a file that is not such a record."""
+        try:
+            data = self._failure_path(unit, index).read_bytes()
+        except (FileNotFoundError, IsADirectoryError):
+            return None
+        try:
+            return Failure(**json.loads(data) | {"unit": unit})
+        except (ValueError, TypeError):
+            is_cut = starts_like(data, _FAILURE_START)
+            return Failure(unit, "unknown", "its record is damaged") if is_cut else None
+
+    def record_failure(self, index: int, failure: Failure) -> None:
+        path, data = self._failure_path(failure.unit, index), json.dumps(asdict(failure)).encode()
+        commit_bytes(self.root, path, data, replace=bool(self.failure(failure.unit, index)))
+
+    def forget_failure(self, unit: int, index: int) -> None:
+        with storage_errors(self._failures):
+            if self.failure(unit, index):
+                self._failure_path(unit, index).unlink(missing_ok=True)
+
+    def _failure_path(self, unit: int, index: int) -> Path:
+        return self._failures / f"{unit}-{index}.json"
+
+    def _list_failures(self, units: np.ndarray, dumped: np.ndarray) -> dict[int, Failure]:
+        failures = {}
+        for match in filter(None, map(_FAILURE_NAME.fullmatch, list_folder(self._failures))):
+            unit, index = map(int, match.groups())
+            is_open = index < len(units) and units[index] == unit and not dumped[index]
+            if is_open and (failure := self.failure(unit, index)):
+                failures[index] = failure
+        return failures
+
+    def _read(
+        self, unit: int, commits: list[Path], units: np.ndarray
+    ) -> tuple[np.ndarray, int] | None:
+        """The indexes and bytes of a unit's passes, up to a lost one. None if one is damaged."""
+        passes = (self.format.commit_path(unit, number) for number in itertools.count())
+        found, size = set(), 0
+        for path in itertools.takewhile(commits.__contains__, passes):
+            try:
+                status = os.stat(path)
+                version = status.st_ino, status.st_size, status.st_ctime_ns
+                indexes, more = _read_commit(type(self.format), self.format.spec, path, version)
+            except (DamagedError, FileNotFoundError, OverflowError):
+                return None
+            in_plan = len(indexes) and indexes.min() >= 0 and indexes.max() < len(units)
+            if not in_plan or (units[indexes] != unit).any():
+                return None
+            found.update(indexes.tolist())
+            size += more
+        return np.fromiter(found, np.int64), size
+
+
+@functools.lru_cache(CACHED_COMMITS)
+def _read_commit(
+    kind: type[Format], spec: StateSpec, path: Path, version: tuple[int, ...]
+) -> tuple[np.ndarray, int]:
+    format = kind(path.parent.parent, spec)
+    return np.array(format.committed_indexes(path), np.int64), format.committed_bytes(path)
+
+
+def require_planned(commits: dict[int, list[Path]], num_units: int) -> None:
+    if (last := max(commits, default=-1)) >= num_units:
+        raise DamagedError(
+            f"{commits[last][0]} is not in the plan. If it is not this dump's, move it out of the "
+            "folder. Else restore plan/ from a copy, or start again in another --output-dir"
+        )

@@ -1,0 +1,170 @@
+"""The folder rule, for every command that writes.
+
+hsdump writes only into a folder that is empty, or whose records explain what is in it. What it
+cannot explain, it neither adopts nor removes. This module decides whose a folder or a file is, and
+audit.py holds a dump's files against its records.
+"""
+
+import contextlib
+import itertools
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import xxhash
+
+from hsdump.common.commit import commit_if_changed, list_folder, make_folder
+from hsdump.common.errors import RESTORE, DamagedError, UsageError
+from hsdump.store.containers.stamps import Stamp
+from hsdump.store.dump import names
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.plan import part_folder
+from hsdump.store.dump.plan_part import PART
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.formats.base import FORMATS
+
+STALE_SECONDS = 60  # for a worker's report: room for NFS's caches, and for clocks that differ
+WITNESSES = 16  # the files that are asked whether a lost record is the right one
+
+# hsdump never replaces these, and no trainer loads them.
+_HARMLESS = {"lost+found", names.LOGS}
+
+
+def require_empty(root: Path, expected: Iterable[Path] = ()) -> None:
+    """For a folder without records. `expected` is what the command itself names or makes."""
+    if os.path.lexists(root) and not root.is_dir():
+        raise UsageError(f"{root} is not a folder: use another --output-dir")
+    found = [root / name for name in list_folder(root) if name[0] != "." and name not in _HARMLESS]
+    own: list[Path | int] = [*expected, 1, 2]  # the streams, for `> root/run.log`
+    known = set(map(_identity, own)) - {None}
+    if strays := [path.name for path in found if _identity(path) not in known]:
+        more = f" and {len(strays) - 1:,} more" if strays[1:] else ""
+        raise UsageError(
+            f"{root} holds {strays[0]}{more}, which no record of hsdump's explains. Nothing was "
+            "changed: start in another --output-dir that is new or empty"
+        )
+
+
+def require_dump_or_empty(root: Path, expected: Iterable[Path] = ()) -> None:
+    try:
+        require_empty(root, expected)
+    except UsageError:  # asked last, since another worker may be making the dump right now
+        if not is_dump(root):
+            refuse_view(root)
+            raise
+
+
+def is_view(root: Path) -> bool:
+    return (Path(root) / names.VIEW).exists() and not is_dump(Path(root))
+
+
+def refuse_view(root: Path) -> None:
+    """For what needs a dump itself."""
+    if is_view(root):
+        raise UsageError(
+            f"{root} is a view, and this needs a dump: `hsdump info {shlex.quote(str(root))}` "
+            "names the view's dumps, and shows how much of it they hold"
+        )
+    refuse_holdout(root)
+
+
+def refuse_holdout(root: Path) -> None:
+    halves = [root / name for name in names.HALVES if is_view(root / name)]
+    if halves and not is_dump(root):
+        raise UsageError(f"{root} is a holdout: name its view {' or '.join(map(str, halves))}")
+
+
+def is_dump(root: Path) -> bool:
+    """Also one that has lost its dump.json or its plan."""
+    return DumpSettings.exist_in(root) or (part_folder(root, 0) / PART).exists()
+
+
+def is_in_use(root: Path) -> bool:
+    """Whether the dump holds states, or a worker may be about to write some."""
+    if has_states(root):
+        return True
+    for name in list_folder(root / names.WORKERS):
+        with contextlib.suppress(OSError):
+            if time.time() - (root / names.WORKERS / name).stat().st_mtime <= STALE_SECONDS:
+                return True
+    return False
+
+
+def has_states(root: Path) -> bool:
+    return any(_files_in(root, {f for format in FORMATS.values() for f in format.folders}))
+
+
+def require_vouched(
+    root: Path, lost: str, settings: DumpSettings, engine: EngineRecord | None
+) -> None:
+    """A lost record is written again only if the stamps of the states show that it is right."""
+    format = FORMATS[settings.format]
+    files = (p for p in _files_in(root, format.folders) if p.suffix != ".json")
+    if not engine or settings.recipe(engine) not in recipes_of(files):
+        raise UsageError(
+            f"{root} holds states but has lost its {lost}, and they do not show that these "
+            f"settings made them. Use the settings that did; else {RESTORE}"
+        )
+
+
+def recipes_of(files: Iterable[Path]) -> set[str]:
+    """Those in the stamps of the first few files."""
+    recipes = set()
+    for path in itertools.islice(files, WITNESSES):
+        with contextlib.suppress(DamagedError, OSError):
+            if stamp := Stamp.read(path):
+                recipes.add(stamp.recipe)
+    return recipes
+
+
+def require_own_file(path: Path, is_own: Callable[[bytes], bool]) -> None:
+    """Call it before a file is replaced or removed."""
+    if os.path.lexists(path) and not (path.is_file() and is_own(path.read_bytes())):
+        raise UsageError(
+            f"{path} is in the way, and is not as hsdump wrote it: move it away, and run the same "
+            "command again"
+        )
+
+
+def starts_like(data: bytes, own: bytes) -> bool:
+    """Whether a file begins with these bytes, or was cut short inside them."""
+    return own.startswith(data[: len(own)])
+
+
+class DerivedFiles:
+    """Files that are made from a dump, such as flags and vocabularies, and that users may edit.
+
+    The dump keeps an empty receipt, named by a hash, for each version that hsdump has written.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._receipts = root / names.RECEIPTS
+
+    def is_own(self, found: bytes, wanted: bytes) -> bool:
+        return wanted.startswith(found) or self._receipt(found).exists()
+
+    def write(self, folder: Path, path: Path, data: bytes) -> None:
+        if not self._receipt(data).exists():
+            with contextlib.suppress(OSError):  # the dump may be read-only
+                make_folder(self._receipts)
+                self._receipt(data).touch()
+        commit_if_changed(folder, path, data)
+
+    def _receipt(self, data: bytes) -> Path:
+        return self._receipts / xxhash.xxh3_128_hexdigest(data)
+
+
+def _files_in(root: Path, folders: Iterable[str]) -> Iterator[Path]:
+    for top in folders:
+        for folder, _, found in os.walk(root / top):
+            yield from (Path(folder, name) for name in found)
+
+
+def _identity(file: Path | int) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

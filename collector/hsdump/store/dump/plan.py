@@ -1,0 +1,261 @@
+"""Reading a dump's plan: its units, their conversations, and the ledger of input rows.
+
+The plan is a series of parts, `plan/0000/`, `plan/0001/` and so on. A part is never edited.
+plan_part.py describes the files.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from hsdump.common.commit import list_folder, make_folder, storage_errors, sync, temp_path
+from hsdump.common.errors import RESTORE, DamagedError, UsageError, first_line
+from hsdump.store.dump import plan_part as layout
+from hsdump.store.dump.image_setup import ImageSetup
+from hsdump.store.dump.names import PLAN
+from hsdump.store.dump.plan_part import Part
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.images import Image, ImagePrompt
+
+_PART_NAME = re.compile(r"\d{4}")
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """Columns, by unit number."""
+
+    num_conversations: np.ndarray
+    num_tokens: np.ndarray
+    num_trained: np.ndarray
+    num_stored_rows: np.ndarray  # fewer than num_tokens where prefixes are shared
+    shared_prefixes: np.ndarray  # whether the unit was planned to share them
+
+    def __len__(self) -> int:
+        return len(self.num_conversations)
+
+
+class Plan:
+    """The parts that exist when it is opened. Holds no open file, so threads can share it."""
+
+    def __init__(self, root: Path, num_parts: int | None = None) -> None:
+        self.root = Path(root).absolute()
+        numbers = range(_num_parts(self.root) if num_parts is None else num_parts)
+        self.parts = [_read_part(part_folder(self.root, number)) for number in numbers]
+        self.num_conversations = sum(part.num_conversations for part in self.parts)
+        table = self._table(layout.UNITS, layout.UNITS_SCHEMA, layout.UNITS_SCHEMA.names)
+        self.units = Units(
+            **{name: table[name].to_numpy() for name in table.column_names},
+            shared_prefixes=np.repeat(
+                np.array([part.shared_prefixes for part in self.parts], bool),
+                np.array([part.num_units for part in self.parts], int),
+            ),
+        )
+
+    @property
+    def images(self) -> ImageSetup | None:
+        """None for a plan of text alone."""
+        return next((part.images for part in reversed(self.parts) if part.images), None)
+
+    @property
+    def image_tables(self) -> list[Path]:
+        """The newest first."""
+        numbers = (number for number, part in enumerate(self.parts) if part.images)
+        return [part_folder(self.root, number) / layout.IMAGES for number in numbers][::-1]
+
+    def read_unit(self, number: int) -> list[Conversation]:
+        """In the order in which a shard stores them."""
+        with self._unit_table(number) as table:
+            conversations = [_conversation(**row) for row in table.to_pylist()]
+            if sum(map(len, conversations)) != self.units.num_tokens[number]:
+                raise ValueError(f"unit {number} has another number of tokens")
+            return conversations
+
+    def read_conversation(self, unit: int, index: int) -> Conversation:
+        with self._unit_table(unit) as table:
+            (at,) = np.flatnonzero(table["index"].to_numpy() == index)
+            return _conversation(**table.slice(at, 1).to_pylist()[0])
+
+    def catalog(self, columns: Sequence[str] = layout.CATALOG_SCHEMA.names) -> pa.Table:
+        """Row i is about conversation i: `id`, `unit`, `num_tokens` and `num_trained`."""
+        return self._table(layout.CATALOG, layout.CATALOG_SCHEMA, columns)
+
+    def ledger(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """The latest input's rows in order, then the planned conversations that it lacks."""
+        if self.parts:
+            folder = part_folder(self.root, len(self.parts) - 1)
+            yield from read_ledger(folder, columns)
+
+    def token_hashes(self) -> np.ndarray:
+        """Entry i is `token_hash` of conversation i."""
+        hashes = np.zeros(self.num_conversations, "V16")
+        for table in self.ledger(["index", "token_hash"]):
+            with _reading(self.root / PLAN):
+                indexes, found = table.drop_null().columns
+                hashes[indexes.to_numpy()] = np.frombuffer(b"".join(found.to_pylist()), "V16")
+        return hashes
+
+    def first_rows(self, count: int) -> list[int]:
+        """The conversations of the input's first rows."""
+        indexes, last = list[int](), None
+        for table in self.ledger(["file", "row", "status", "index"]):
+            for *place, status, index in zip(*table.to_pydict().values(), strict=True):
+                count, last = count - (place != last), place  # a row may have several lines
+                if count < 0:
+                    return indexes
+                if status == layout.PLANNED:
+                    indexes.append(index)
+        return indexes
+
+    def discard(self) -> None:
+        """Remove the parts, the last one first, so that a kill leaves a shorter plan."""
+        folders = [part_folder(self.root, number) for number in range(len(self.parts))]
+        for folder, part in zip(folders, self.parts, strict=True):
+            if strays := set(list_folder(folder)) - set(part.file_names):
+                raise UsageError(f"{folder / min(strays)} is not hsdump's: move it out of the dump")
+        for folder in reversed(folders):
+            with building(self.root) as temp, contextlib.suppress(FileNotFoundError):
+                folder.rename(temp / folder.name)
+
+    def copy_to(self, other_root: Path) -> None:
+        """Give another dump this plan. Parts that it already has are kept."""
+        for number, part in enumerate(self.parts):
+            final = part_folder(other_root, number)
+            if not final.exists():
+                with building(other_root) as temp:
+                    for name in part.file_names:
+                        with _reading(path := part_folder(self.root, number) / name):
+                            path.stat()
+                        shutil.copyfile(path, temp / name)
+                    commit_part(temp, final)
+            if _read_part(final) != part:
+                raise UsageError(f"{other_root} holds another plan: use another --output-dir")
+
+    @contextlib.contextmanager
+    def _unit_table(self, number: int) -> Iterator[pa.Table]:
+        """A ValueError inside counts as damage to the file."""
+        for part_number, part in enumerate(self.parts):
+            if 0 <= (offset := number - part.first_unit) < part.num_units:
+                file_number, group = divmod(offset, part.units_per_file)
+                path = part_folder(self.root, part_number) / layout.tokens_file(file_number)
+                with _parquet(path, layout.TOKENS_SCHEMA, layout.IMAGE_TOKENS_SCHEMA) as file:
+                    yield file.read_row_group(group, use_threads=False)
+                return
+        raise IndexError(f"the plan has no unit {number}")
+
+    def _table(self, name: str, schema: pa.Schema, columns: Sequence[str]) -> pa.Table:
+        tables = [schema.empty_table().select(list(columns))]
+        for number in range(len(self.parts)):
+            with _parquet(part_folder(self.root, number) / name, schema) as file:
+                tables.append(file.read(list(columns), use_threads=False))
+        with _reading(self.root / PLAN):
+            return pa.concat_tables(tables)
+
+
+def plan_identity(root: Path) -> str:
+    """Changes when the dump is planned anew, and not when its plan grows."""
+    paths = root / DumpSettings.file_name, part_folder(root, 0) / layout.PART
+    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths if path.exists()))
+
+
+def part_folder(root: Path, number: int) -> Path:
+    return root / PLAN / f"{number:04d}"
+
+
+def read_ledger(folder: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    with _parquet(folder / layout.LEDGER, layout.LEDGER_SCHEMA) as file:
+        for group in range(file.num_row_groups):
+            yield file.read_row_group(group, columns, use_threads=False)
+
+
+@contextlib.contextmanager
+def building(root: Path) -> Iterator[Path]:
+    """A folder to build a part in. It is removed unless it was committed."""
+    with storage_errors(root):
+        temp = temp_path(root)
+        try:
+            temp.mkdir()
+            yield temp
+        finally:
+            shutil.rmtree(temp, ignore_errors=True)
+
+
+def commit_part(temp: Path, final: Path) -> bool:
+    """Return whether this part won: a rename never replaces a folder that holds files."""
+    for path in [*temp.iterdir(), temp]:
+        sync(path)
+    make_folder(final.parent)
+    try:
+        temp.rename(final)
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+            raise
+        return False
+    sync(final.parent)
+    return True
+
+
+def _num_parts(root: Path) -> int:
+    """From the highest number, so that a lost part is an error and not the end of the plan."""
+    try:
+        names = os.listdir(root / PLAN)
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    return max((int(name) + 1 for name in names if _PART_NAME.fullmatch(name)), default=0)
+
+
+def _read_part(folder: Path) -> Part:
+    with _reading(folder / layout.PART):
+        return Part.model_validate_json((folder / layout.PART).read_bytes())
+
+
+def _conversation(
+    index: int,
+    id: str,
+    input_ids: bytes,
+    loss_mask: bytes,
+    prompt_ids: bytes | None = None,
+    images: list[dict[str, Any]] | None = None,
+) -> Conversation:
+    own = tuple(Image(grid=tuple(image.pop("grid")), **image) for image in images or ())
+    prompt = ImagePrompt(_token_ids(prompt_ids), own) if prompt_ids else None
+    mask = np.frombuffer(loss_mask, np.uint8).copy()
+    return Conversation(index, id, _token_ids(input_ids), mask, prompt)
+
+
+def _token_ids(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, "<i4").astype(np.int32)  # a copy, which torch can take
+
+
+@contextlib.contextmanager
+def _parquet(path: Path, *schemas: pa.Schema) -> Iterator[Any]:
+    with (
+        _reading(path),
+        path.open("rb") as raw,  # Arrow cannot open a path that is not UTF-8
+        pq.ParquetFile(raw, page_checksum_verification=True, pre_buffer=False) as file,
+    ):
+        if file.schema_arrow not in schemas:  # checksums cover only the pages
+            raise ValueError("other columns")
+        yield file
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, ValueError, TypeError, LookupError, pa.ArrowException) as error:
+        cause = first_line(error)
+        raise DamagedError(f"{path} is damaged ({cause}): {RESTORE}") from None

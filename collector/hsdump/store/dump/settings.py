@@ -1,0 +1,109 @@
+"""dump.json: the format version and everything that decides the tensors."""
+
+import datetime
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ConfigDict
+
+from hsdump.common.errors import UsageError
+from hsdump.common.options import flag
+from hsdump.store.codecs.base import CodecName
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.record import DumpRecord
+from hsdump.store.formats.base import FORMATS, FormatName
+from hsdump.store.formats.contents import FORMAT_VERSION
+from hsdump.store.states.layout import POST, StateSpec
+
+_LABELS = {
+    "revision": "the model's revision or weights",
+    "num_layers": "the model's depth",
+    "hidden_size": "the model's width",
+    "vocab_size": "the model's vocabulary",
+    "final_state": "the final state (--no-final-state)",
+    "template_hash": "the chat template",
+}
+
+
+def other_settings(root: Path, differences: list[str]) -> str:
+    lead = f"{root} was made with other settings. Use its own, or another --output-dir:"
+    return "\n".join([lead, *differences])
+
+
+class DumpSettings(DumpRecord):
+    file_name = "dump.json"
+    if_damaged = "restore it from a copy, or move it away and run the command that made the dump"
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = 1
+    format: FormatName
+    model: str
+    revision: str | None  # a hub commit, or a fingerprint of a folder's weights
+    lora: str | None = None  # a fingerprint of the adapter
+    lora_path: str | None = None
+    num_layers: int
+    hidden_size: int
+    vocab_size: int
+    layers: tuple[int, ...]  # ascending; layer k is the residual stream after k blocks
+    final_state: bool
+    dtype: CodecName
+    template_hash: str | None = None
+    template_date: datetime.date | None = None  # None when the template prints no date
+    chat_template_kwargs: dict[str, Any] = {}
+    train_on: str = "assistant"
+    max_seq_len: int = 8192
+    on_too_long: str = "skip"
+    per_turn: bool = False
+    ids_per_source: bool = False
+    mm_processor_kwargs: dict[str, Any] = {}
+
+    @property
+    def spec(self) -> StateSpec:
+        return StateSpec.of(self)
+
+    @property
+    def trainer_applies_norm(self) -> bool:
+        """Whether the format has the last state only before the norm, even if no formula fits."""
+        return self.final_state and POST not in FORMATS[self.format].layout(self.spec, False).slots
+
+    def recipe(self, engine: EngineRecord) -> str:
+        """For the stamps: a hash of what decides the states of given tokens."""
+        own = self.model_dump(include={"format", "lora", "layers", "final_state", "dtype"})
+        own |= self.model_dump(include={"mm_processor_kwargs"}, exclude_defaults=True)
+        return engine.recipe([own, self.hidden_size, self.revision or engine.revision])
+
+    @classmethod
+    def exist_in(cls, root: Path) -> bool:
+        return (root / cls.file_name).exists()
+
+    @classmethod
+    def of(cls, root: Path) -> Self:
+        if (settings := cls.load(root)) is None:
+            raise UsageError(f"{root} is not a dump: it has no {cls.file_name}")
+        return settings
+
+    @classmethod
+    def parse(cls, data: bytes, root: Path) -> Self:
+        document = json.loads(data)
+        version, name = document["format_version"], str(document.get("format"))
+        if version > (FORMATS[name].newest_version if name in FORMATS else FORMAT_VERSION):
+            raise UsageError(f"{root} has format version {version}: upgrade hsdump to open it")
+        return cls.model_validate(document)
+
+    def conflict(self, wanted: Self, root: Path) -> str | None:
+        return other_settings(root, found) if (found := self.differences(wanted)) else None
+
+    def differences(self, wanted: Self) -> list[str]:
+        ours, theirs = self.model_dump(mode="json"), wanted.model_dump(mode="json")
+        ignored = {"format_version", "lora_path"}
+        if self.revision is None or wanted.revision is None:  # planned without weights
+            ignored.add("revision")
+        elif self.revision == wanted.revision:  # the same weights, wherever they are mounted
+            ignored.add("model")
+        return [
+            f"  {_LABELS.get(name, flag(name))}: {json.dumps(value)} in the dump, "
+            f"{json.dumps(theirs[name])} now"
+            for name, value in ours.items()
+            if name not in ignored and value != theirs[name]
+        ]

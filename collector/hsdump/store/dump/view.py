@@ -1,0 +1,166 @@
+"""A view: a folder whose view.json lists planned conversations of dumps, and holds no state."""
+
+import base64
+import json
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import xxhash
+from pydantic import BaseModel
+from tqdm import tqdm
+
+from hsdump.common.errors import DamagedError, UsageError
+from hsdump.store.dump import plan_part
+from hsdump.store.dump.folder import Dump
+from hsdump.store.dump.likeness import require_alike
+from hsdump.store.dump.names import VIEW
+from hsdump.store.dump.ownership import is_view
+from hsdump.store.dump.plan import Plan, part_folder
+from hsdump.store.dump.record import DumpRecord
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.states.conversation import Conversation
+
+VIEW_VERSION = 1
+_STATE_SETTINGS = {"format", "dtype", "lora", "layers", "final_state"}
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """What a view takes of one dump."""
+
+    dump: Dump
+    indexes: np.ndarray | None = None  # ascending; None is all of the dump, also as it grows
+    id_prefix: str = ""  # keeps the ids of a merge apart
+
+    def indexes_in(self, plan: Plan) -> np.ndarray:
+        """`indexes`, spelled out for the dump's plan as the caller has read it."""
+        return np.arange(plan.num_conversations) if self.indexes is None else self.indexes
+
+    def mask_in(self, plan: Plan) -> np.ndarray:
+        """Whether it takes each of the plan's conversations."""
+        chosen = np.zeros(plan.num_conversations, bool)
+        chosen[self.indexes_in(plan)] = True
+        return chosen
+
+    def units_in(self, plan: Plan) -> list[int]:
+        """The units that hold its conversations, ascending."""
+        units = plan.catalog(["unit"])["unit"].to_numpy()
+        return list(np.unique(units[self.indexes_in(plan)]).tolist())
+
+    def read_units(self, plan: Plan, task: str) -> Iterator[list[Conversation]]:
+        """Its conversations, a unit at a time, under a progress bar that names the task."""
+        chosen = self.mask_in(plan)
+        for unit in tqdm(self.units_in(plan), task, unit="unit", disable=None, leave=False):
+            yield [each for each in plan.read_unit(unit) if chosen[each.index]]
+
+
+def members_of(root: Path) -> list[Member]:
+    """A view's members in order, or a dump as its own only member.
+
+    A dump that is missing or was planned anew is a DamagedError.
+    """
+    root = Path(root).absolute()
+    if not is_view(root) or not (record := ViewRecord.load(root)):
+        return [Member(Dump(root))]
+    members = [entry.open(root) for entry in record.members]
+    try:  # a dump that had only its plan at the time has since got its engine
+        require_alike([member.dump for member in members])
+    except UsageError as error:
+        raise DamagedError(f"the dumps of the view {root} have changed: {error}") from None
+    return members
+
+
+def plan_fingerprint(dump: Dump, num_parts: int) -> str:
+    """Of what the indexes of a plan's first parts stand for. More parts or states leave it."""
+    settings = dump.settings
+    own = [settings.model_dump(include=_STATE_SETTINGS), settings.revision or settings.model]
+    digest = xxhash.xxh3_128(json.dumps(own, sort_keys=True).encode())
+    for number in range(num_parts):
+        for name in (plan_part.PART, plan_part.CATALOG):
+            digest.update((part_folder(dump.root, number) / name).read_bytes())
+    return digest.hexdigest()
+
+
+class _Entry(BaseModel):
+    path: str  # from the view's folder, with links resolved at both ends
+    num_parts: int
+    plan: str
+    id_prefix: str
+    conversations: str  # base64 of zlib of a bit for each index
+
+    @classmethod
+    def of(cls, member: Member, plan: Plan, root: Path) -> Self:
+        bits = np.packbits(member.mask_in(plan)).tobytes()
+        return cls(
+            path=os.path.relpath(member.dump.root.resolve(), root.resolve()),
+            num_parts=len(plan.parts),
+            plan=plan_fingerprint(member.dump, len(plan.parts)),
+            id_prefix=member.id_prefix,
+            conversations=base64.b64encode(zlib.compress(bits)).decode(),
+        )
+
+    def indexes(self) -> np.ndarray:
+        try:
+            bits = zlib.decompress(base64.b64decode(self.conversations, validate=True))
+        except zlib.error as error:
+            raise ValueError(error) from None
+        return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8)))
+
+    def open(self, root: Path) -> Member:
+        path = (root.resolve() / self.path).resolve()
+        if not DumpSettings.exist_in(path):
+            raise DamagedError(
+                f"the view {root} needs the dump {path}, which is missing. A view moves with its "
+                f"dumps: put it at {self.path} from the view, or a link to it, or select again"
+            )
+        dump = Dump(path)
+        try:
+            is_same = plan_fingerprint(dump, self.num_parts) == self.plan
+        except FileNotFoundError:
+            is_same = False
+        if not is_same:
+            raise DamagedError(
+                f"the dump {path} has changed since the view {root} was made: its plan or its "
+                "settings are not the same. Restore the dump, or select again"
+            )
+        return Member(dump, self.indexes(), self.id_prefix)
+
+
+class ViewRecord(DumpRecord):
+    file_name = VIEW
+    if_damaged = "move it away, and run the `hsdump select` that made it"
+
+    format_version: int
+    members: list[_Entry]
+
+    @classmethod
+    def of(cls, members: Sequence[tuple[Member, Plan]], root: Path) -> Self:
+        entries = [_Entry.of(member, plan, root) for member, plan in members]
+        return cls(format_version=VIEW_VERSION, members=entries)
+
+    @classmethod
+    def parse(cls, data: bytes, root: Path) -> Self:
+        document = json.loads(data)
+        if (version := document["format_version"]) > VIEW_VERSION:
+            raise UsageError(f"{root} is a view of version {version}: upgrade hsdump to open it")
+        record = cls.model_validate(document)
+        if not record.members or not all(len(entry.indexes()) for entry in record.members):
+            raise ValueError("no conversation")
+        return record
+
+    def as_bytes(self) -> bytes:
+        return json.dumps(self.model_dump(), indent=2).encode() + b"\n"  # a path need not be UTF-8
+
+    def conflict(self, wanted: Self, root: Path) -> str | None:
+        if self._contents() == wanted._contents():
+            return None
+        return f"{root} is a view of other conversations: remove it, or use another --output-dir"
+
+    def _contents(self) -> list[tuple[str, str, bytes]]:
+        """What stays the same when a dump grows by rows that are not chosen."""
+        return [(each.path, each.id_prefix, each.indexes().tobytes()) for each in self.members]

@@ -1,0 +1,87 @@
+"""The files of a `datasets` folder, as `save_to_disk` leaves them, written a piece at a time."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hsdump.common.errors import DamagedError
+from hsdump.common.lazy import pyarrow as pa
+
+STATE_FILES = STATE_FILE, INFO_FILE = "state.json", "dataset_info.json"
+
+
+def piece_name(number: int) -> str:
+    return f"data-{number:07d}.arrow"
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+def holds(path: Path, table: pa.Table) -> bool:
+    try:
+        found = pa.ipc.open_stream(path.read_bytes()).read_all()
+        found.validate(full=True)
+        return bool(found.equals(table))
+    except (OSError, ValueError, pa.ArrowException):
+        return False
+
+
+def read_state(root: Path) -> dict[str, bytes]:
+    return {name: (root / name).read_bytes() for name in STATE_FILES if (root / name).exists()}
+
+
+def count_pieces(state: Mapping[str, bytes]) -> int:
+    """How many Arrow files the dataset lists; 0 when that cannot be read."""
+    try:
+        return len(json.loads(state[STATE_FILE])["_data_files"])
+    except (ValueError, KeyError, TypeError):
+        return 0
+
+
+def unexpected_state(
+    state: Mapping[str, bytes], pieces: Sequence[np.ndarray], columns: Sequence[str]
+) -> list[str]:
+    """The files that `state_files` has not given for these pieces, or for the first of them."""
+    expected = state_files(pieces[: count_pieces(state) or 1], columns) if pieces else {}
+    return [name for name, data in state.items() if data != expected.get(name)]
+
+
+def state_files(pieces: Sequence[np.ndarray], columns: Sequence[str]) -> dict[str, bytes]:
+    """The files that make a folder a dataset of these pieces, each given as its rows' keys.
+
+    Loaded, it gives `columns` as torch tensors.
+    """
+    state = {
+        "_data_files": [{"filename": piece_name(number)} for number in range(len(pieces))],
+        "_fingerprint": xxhash.xxh3_64_hexdigest(np.concatenate(pieces).tobytes()),
+        "_format_columns": list(columns),
+        "_format_kwargs": {},
+        "_format_type": "torch",
+        "_output_all_columns": False,
+        "_split": None,
+    }
+    # With no features given, `datasets` takes them from the Arrow files, in every version.
+    documents = {INFO_FILE: {}, STATE_FILE: state}
+    return {name: json.dumps(each, indent=2).encode() + b"\n" for name, each in documents.items()}
+
+
+def load_dataset(root: Path, columns: Sequence[str]) -> Any:
+    from datasets import load_from_disk
+
+    try:
+        dataset = load_from_disk(str(root)).with_format(None)
+    except Exception as error:  # Arrow, JSON and datasets share no base class
+        raise DamagedError(f"the Arrow dataset in {root} is damaged: {error}") from None
+    if lacking := set(columns) - set(dataset.column_names):
+        raise DamagedError(f"the Arrow dataset in {root} has no column {min(lacking)!r}")
+    return dataset

@@ -1,0 +1,277 @@
+"""A format says which files a dump's states go into, and how to find, read and check them.
+
+A unit is committed in passes, each with some of its conversations: usually the first has all.
+A pass ends in one file, its commit, which lists them.
+"""
+
+import itertools
+import os
+import re
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from hsdump.common.commit import list_folder
+from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.registry import Registry
+from hsdump.store.codecs.base import Codec
+from hsdump.store.formats.contents import Output
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.encoded import Encoded
+from hsdump.store.states.findings import Findings
+from hsdump.store.states.layout import Layout, Plane, StateSpec
+from hsdump.store.states.norm import FinalNorm
+from hsdump.store.states.stored import Stored
+
+Planned = Mapping[int, Conversation]  # a unit's conversations, by index
+
+
+class Place(NamedTuple):
+    """Where the plan puts a conversation."""
+
+    unit: int
+    conversation_index: int
+    id: str
+
+
+class PlanTables(Protocol):
+    """What a format may ask of a dump's plan: see `hsdump.store.dump.plan.Plan`."""
+
+    @property
+    def units(self) -> Sized: ...
+
+    def catalog(self, columns: Sequence[str]) -> Any: ...
+
+    def read_unit(self, number: int) -> list[Conversation]: ...
+
+
+class ForeignFolder(ABC):
+    """A format's files with no dump.json, as `hsdump send` and other tools leave them."""
+
+    format: "type[Format]"
+    root: Path
+    names: list[str]  # under root, in the order in which the trainer finds them
+    has_index = False  # without one, a missing file goes unnoticed
+
+    @abstractmethod
+    def read(self, position: int) -> Stored:
+        """With an id and a mask, also where the file has none."""
+
+    def listing_faults(self) -> list[str]:
+        return []
+
+
+class Format(ABC):
+    """The class describes the format, and an instance is one dump's folder in it.
+
+    A subclass that sets `name` becomes a choice of `--format`.
+    """
+
+    name: ClassVar[str]
+    suffix: ClassVar[str]  # of the files that hold states
+    folders: ClassVar[tuple[str, ...]]  # under the root, with its states and its commits
+    commit_folder: ClassVar[str]
+    commit_suffix: ClassVar[str]
+    file_per_unit: ClassVar[bool]  # only then can conversations share rows, and files hold the norm
+    token_bytes: ClassVar[int]  # what a token's id and mask take
+    newest_version: ClassVar[int] = 1  # of its files. A dump keeps the one that it began with.
+    needs_layers = False
+    needs_final_state = True
+    holds_layers = True
+    holds_masks = True  # and ids; if not, a reader takes both from the plan
+    guess_rank: ClassVar[int | None] = None  # the lowest is tried first on a foreign folder
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FORMATS.add(cls.name, cls)
+
+    def __init__(self, root: Path, spec: StateSpec, version: int = 1) -> None:
+        self.root, self.spec, self.version = root, spec, version
+
+    # What it can hold
+
+    @classmethod
+    @abstractmethod
+    def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]: ...
+
+    @classmethod
+    def layout(cls, spec: StateSpec, norm_is_derivable: bool = True, version: int = 1) -> Layout:
+        planes = tuple(cls.planes(spec, norm_is_derivable))
+        return Layout(planes, spec.codec, spec.hidden_size, version)
+
+    @classmethod
+    def takes(cls, codec: Codec) -> bool:
+        """Whether the format's reader can decode this."""
+        return True
+
+    @classmethod
+    def resolve(cls, spec: StateSpec) -> "type[Format]":
+        """The variant that suits these states. Refuses what its reader could not use."""
+        if not cls.takes(spec.codec):
+            raise UsageError(
+                f"{cls.name} reads no {spec.dtype}: use another --dtype, or dump shards and export"
+            )
+        if cls.needs_final_state and not spec.final_state:
+            raise UsageError(f"{cls.name} needs the final state, which --no-final-state leaves out")
+        if cls.needs_layers and not spec.layers:
+            raise UsageError(f"{cls.name} needs aux layers: name some with --layers")
+        if spec.layers and not cls.holds_layers:
+            raise UsageError(f"{cls.name} holds only the final state: pass --layers final")
+        return cls
+
+    # Writing
+
+    @classmethod
+    @abstractmethod
+    def outputs(
+        cls,
+        layout: Layout,
+        conversations: Sequence[Conversation],
+        norm: FinalNorm | None,
+        share_prefixes: bool,
+    ) -> list[Output]:
+        """The files for these conversations, which follow each other from file to file."""
+
+    @abstractmethod
+    def unwritten(
+        self, unit: int, number: int, conversations: Sequence[Conversation]
+    ) -> tuple[list[str], list[Conversation]]:
+        """What pass `number` still has to write: the files, under root, and their conversations."""
+
+    def finish_pass(  # noqa: B027
+        self, unit: int, number: int, conversations: Sequence[Conversation]
+    ) -> None:
+        """Commit a pass whose files are all written, unless its one file is the commit."""
+
+    def publish(self, open_plan: Callable[[], PlanTables]) -> None:  # noqa: B027
+        """Make what is committed visible to the trainer. Several workers may do so at once."""
+
+    # What is committed
+
+    def commit_path(self, unit: int, number: int = 0) -> Path:
+        name = f"unit-{unit:07d}" + (f".{number}" if number else "")
+        return self.root / self.commit_folder / (name + self.commit_suffix)
+
+    def commits(self) -> dict[int, list[Path]]:
+        """Each unit's, from one listing. No file is opened."""
+        folder, found = self.root / self.commit_folder, defaultdict(list)
+        pattern = re.compile(r"unit-(\d{7,})(?:\.[1-9]\d*)?" + re.escape(self.commit_suffix))
+        for name in list_folder(folder):
+            if match := pattern.fullmatch(name):
+                found[int(match[1])].append(folder / name)
+        return dict(found)
+
+    def passes(self, unit: int) -> list[Path]:
+        paths = (self.commit_path(unit, number) for number in itertools.count())
+        return list(itertools.takewhile(os.path.exists, paths))
+
+    def indexes_in(self, commits: Sequence[Path]) -> set[int]:
+        return {index for path in commits for index in self.committed_indexes(path)}
+
+    def dumped(self, unit: int, commits: Sequence[Path], planned: Planned) -> set[int]:
+        """The indexes that these commits list, and whose files are there."""
+        return self.indexes_in(commits)
+
+    def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
+        """Of the indexes that each unit's commits list, those with no file. Goes by listings."""
+        return []
+
+    @abstractmethod
+    def committed_indexes(self, commit: Path) -> list[int]: ...
+
+    @abstractmethod
+    def committed_bytes(self, commit: Path) -> int: ...
+
+    def damaged(self, commit: Path) -> DamagedError:
+        return DamagedError(f"{commit} is cut short or damaged")
+
+    # Reading
+
+    @abstractmethod
+    def load(self, place: Place, norm: FinalNorm | None) -> Stored | Encoded:
+        """What the file holds, checked against its checksums and the dump's settings.
+
+        `norm` is the dump's, for a format whose files lack it.
+        """
+
+    def read(self, place: Place, norm: FinalNorm | None) -> Stored | Encoded:
+        """`load`, and a DamagedError for a file that is missing or another conversation's."""
+        try:
+            found = self.load(place, norm)
+        except FileNotFoundError as error:
+            raise DamagedError(f"{error.filename} is missing") from None
+        self.check_place(found, place)
+        return found
+
+    def check_place(self, found: Stored | Encoded, place: Place) -> None:
+        if self.holds_masks and found.id != place.id:
+            raise DamagedError(f"{found.path} holds {found.id!r}, not {place.id!r}")
+        if self.holds_masks and found.loss_mask is None:
+            raise DamagedError(f"{found.path} has no loss_mask")
+
+    @classmethod
+    def has_files_in(cls, root: Path) -> bool:
+        return False
+
+    @classmethod
+    def open_foreign(cls, root: Path, hidden_size: int | None) -> ForeignFolder:
+        raise UsageError(f"{root} is not a dump of {cls.name}: it has no dump.json")
+
+    # Checking
+
+    @classmethod
+    @abstractmethod
+    def check_bytes(cls, path: Path, *, foreign: bool = False) -> None:
+        """Raise DamagedError unless every checksum holds. A `foreign` file need not have any."""
+
+    @abstractmethod
+    def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
+        """The files that hold these committed conversations."""
+
+    @abstractmethod
+    def found_files(
+        self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
+    ) -> Iterator[tuple[Path, list[Conversation]]]:
+        """Each file of the unit that a run would count on, and what it ought to hold."""
+
+    @abstractmethod
+    def check_tables(
+        self, path: Path, conversations: Sequence[Conversation], norm: FinalNorm | None
+    ) -> None:
+        """For a file without a stamp: check its tokens and shapes, and read no state."""
+
+    def check_records(self) -> None:  # noqa: B027
+        """Raise DamagedError for a file of the format's own without which no unit can be found."""
+
+    @abstractmethod
+    def check_commit(
+        self, commit: Path, planned: Planned, norm: FinalNorm | None, findings: Findings
+    ) -> set[int]:
+        """Check it in full, and return the indexes that it holds."""
+
+    def check_conversations(  # noqa: B027
+        self,
+        unit: int,
+        planned: Planned,
+        present: set[int],
+        norm: FinalNorm | None,
+        findings: Findings,
+    ) -> None:
+        """Check the files that a unit has besides its commits, which list `present`."""
+
+    def check_folder(self, open_plan: Callable[[], PlanTables], findings: Findings) -> None:  # noqa: B027
+        """Check what belongs to no unit. `publish` must remake whatever this calls damaged."""
+
+
+def check_planned(commit: Path, indexes: set[int], planned: Planned) -> set[int]:
+    if not indexes or not indexes <= planned.keys():
+        raise DamagedError(f"{commit} lists other conversations than its unit has in the plan")
+    return indexes
+
+
+FORMATS: Registry[type[Format]] = Registry("hsdump.store.formats")
+FormatName = Annotated[str, FORMATS]

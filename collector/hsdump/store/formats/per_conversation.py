@@ -1,0 +1,224 @@
+"""What the formats with a file for each conversation share. A pass's commit is a small marker."""
+
+import json
+import operator
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import numpy as np
+import xxhash
+
+from hsdump.common.commit import commit_bytes, list_folder, storage_errors, sync
+from hsdump.common.errors import DamagedError
+from hsdump.store.formats.base import Format, Place, Planned, PlanTables, check_planned
+from hsdump.store.formats.contents import Contents, Output
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.findings import Findings
+from hsdump.store.states.layout import Layout
+from hsdump.store.states.norm import FinalNorm
+from hsdump.store.states.stored import Stored
+from hsdump.store.states.values import check_values
+
+T = TypeVar("T")
+SAMPLES = "data"
+_NOT_PLANNED = "is not in the plan, yet the trainer would load it"
+_PORTABLE_ID = re.compile(r"[a-z0-9][a-z0-9_.-]{0,99}")
+
+
+class FilePerConversation(Format):
+    commit_folder, commit_suffix = "units", ".json"
+    folders: ClassVar[tuple[str, ...]] = (commit_folder, SAMPLES)
+    endings: ClassVar[tuple[str, ...]] = ()  # what the trainer loads, besides `suffix`
+    file_per_unit = False
+    token_bytes = 16
+
+    @classmethod
+    @abstractmethod
+    def contents(cls, layout: Layout, conversation: Conversation) -> Contents: ...
+
+    @abstractmethod
+    def read_file(self, path: Path, norm: FinalNorm | None) -> Stored: ...
+
+    def file_name(self, place: Place) -> str:
+        """Where a writer puts a conversation, under the root."""
+        return f"{_unit_folder(place.unit)}/{file_stem(place.id)}{self.suffix}"
+
+    def path(self, place: Place) -> Path:
+        """Where that file is now. `publish` may move it, once."""
+        return self.root / self.file_name(place)
+
+    @classmethod
+    def outputs(
+        cls,
+        layout: Layout,
+        conversations: Sequence[Conversation],
+        norm: FinalNorm | None,
+        share_prefixes: bool,
+    ) -> list[Output]:
+        return [
+            Output([[(0, len(c))]], len(c), partial(cls.contents, layout, c)) for c in conversations
+        ]
+
+    def unwritten(
+        self, unit: int, number: int, conversations: Sequence[Conversation]
+    ) -> tuple[list[str], list[Conversation]]:
+        left = [c for c in conversations if not self._exists(Place(unit, c.index, c.id))]
+        return [self.file_name(Place(unit, c.index, c.id)) for c in left], left
+
+    def finish_pass(self, unit: int, number: int, conversations: Sequence[Conversation]) -> None:
+        marker = self.commit_path(unit, number)
+        if marker.exists():
+            return
+        paths = self.files_of(unit, conversations)
+        try:
+            with storage_errors(marker):
+                size = sum(path.stat().st_size for path in paths)
+                for folder in {path.parent for path in paths}:
+                    sync(folder)  # an attempt that died may have left names unsynced
+        except Exception:
+            if marker.exists():  # another worker finished first, and has published the files
+                return
+            raise
+        document = {"indexes": [c.index for c in conversations], "bytes": size}
+        commit_bytes(self.root, marker, json.dumps(document).encode())
+
+    def dumped(self, unit: int, commits: Sequence[Path], planned: Planned) -> set[int]:
+        listed = self.indexes_in(commits) & planned.keys()
+        return {index for index in listed if self._exists(Place(unit, index, planned[index].id))}
+
+    def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
+        lost: list[int] = []
+        for unit, indexes in listed.items():
+            if len(self._samples_in(_unit_folder(unit))) != len(indexes):
+                ids = {c.index: c.id for c in plan.read_unit(unit)}
+                lost += (i for i in indexes.tolist() if not self._exists(Place(unit, i, ids[i])))
+        return lost
+
+    def committed_indexes(self, commit: Path) -> list[int]:
+        return self._read_marker(commit)[0]
+
+    def committed_bytes(self, commit: Path) -> int:
+        return self._read_marker(commit)[1]
+
+    def load(self, place: Place, norm: FinalNorm | None) -> Stored:
+        self._with_path(place, partial(self.check_bytes, foreign=True))  # whichever it has
+        return self._load_checked(place, norm)
+
+    def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
+        return [self.path(Place(unit, c.index, c.id)) for c in conversations]
+
+    def check_commit(
+        self, commit: Path, planned: Planned, norm: FinalNorm | None, findings: Findings
+    ) -> set[int]:
+        return check_planned(commit, set(self.committed_indexes(commit)), planned)
+
+    def check_conversations(
+        self,
+        unit: int,
+        planned: Planned,
+        present: set[int],
+        norm: FinalNorm | None,
+        findings: Findings,
+    ) -> None:
+        for index, conversation in planned.items():
+            path = self.path(place := Place(unit, index, conversation.id))
+            if index in present or path.exists():  # a run counts on the files that it finds
+                with findings.checking(path):
+                    findings.num_bytes += self._with_path(place, self.check_file)
+                    stored = self._load_checked(place, norm)
+                    self.check_place(stored, place)
+                    stored.check_tokens(conversation)
+                    check_values(stored, self.spec.layers)
+
+    def check_file(self, path: Path) -> int:
+        """Check one of this dump's files without decoding it, and return its size."""
+        self.check_bytes(path)
+        return path.stat().st_size
+
+    def found_files(
+        self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
+    ) -> Iterator[tuple[Path, list[Conversation]]]:
+        for commit in commits:
+            with findings.checking(commit):
+                self.check_commit(commit, planned, None, findings)
+        strays = {self.root / name for name in self._samples_in(_unit_folder(unit))}
+        for index, conversation in planned.items():
+            for path in self.possible_paths(Place(unit, index, conversation.id)):
+                strays.discard(path)
+                if os.path.lexists(path):
+                    yield path, [conversation]
+        for path in sorted(strays):
+            findings.disown(path, _NOT_PLANNED)
+
+    def possible_paths(self, place: Place) -> list[Path]:
+        return [self.path(place)]
+
+    def check_tables(
+        self, path: Path, conversations: Sequence[Conversation], norm: FinalNorm | None
+    ) -> None:
+        stored, (conversation,) = self.read_file(path, norm), conversations
+        if stored.id != conversation.id:
+            raise DamagedError(f"{path} holds {stored.id!r}, not {conversation.id!r}")
+        stored.check_tokens(conversation)
+        stored.check_spec(self.spec)
+
+    def check_folder(self, open_plan: Callable[[], PlanTables], findings: Findings) -> None:
+        """Trainers take every file with their suffix for a conversation."""
+        folders = {
+            os.path.dirname(name) for name in names_under(self.root, (self.suffix, *self.endings))
+        }
+        # Listed first, since a running job may extend the plan. `found_files` sees to the units'.
+        for folder in sorted(folders - set(map(_unit_folder, range(len(open_plan().units))))):
+            for name in self._samples_in(folder):
+                findings.disown(self.root / name, _NOT_PLANNED)
+
+    def _load_checked(self, place: Place, norm: FinalNorm | None) -> Stored:
+        """A file whose checksums the caller has checked."""
+        stored = self._with_path(place, lambda path: self.read_file(path, norm))
+        stored.check_spec(self.spec)
+        return stored
+
+    def _samples_in(self, folder: str) -> list[str]:
+        names, endings = list_folder(self.root / folder), (self.suffix, *self.endings)
+        return [os.path.join(folder, name) for name in names if name.endswith(endings)]
+
+    def _exists(self, place: Place) -> bool:
+        return self.path(place).exists() or self.path(place).exists()  # it may have just moved
+
+    def _with_path(self, place: Place, use: Callable[[Path], T]) -> T:
+        try:
+            return use(self.path(place))
+        except FileNotFoundError:  # it may have been published just now
+            return use(self.path(place))
+
+    def _read_marker(self, path: Path) -> tuple[list[int], int]:
+        try:
+            document = json.loads(path.read_bytes())
+            return list(map(operator.index, document["indexes"])), int(document["bytes"])
+        except (ValueError, KeyError, TypeError, OverflowError):
+            raise self.damaged(path) from None
+
+
+def _unit_folder(unit: int) -> str:
+    return f"{SAMPLES}/{unit:07d}"
+
+
+def names_under(root: Path, endings: str | tuple[str, ...]) -> Iterator[str]:
+    """The files at any depth whose names end so, relative to root."""
+    for folder, _, names in os.walk(root):
+        for name in names:
+            if name.endswith(endings):
+                yield os.path.relpath(os.path.join(folder, name), root)
+
+
+def file_stem(conversation_id: str) -> str:
+    """A name that stays in its folder and differs from every other id's, even ignoring case."""
+    if _PORTABLE_ID.fullmatch(conversation_id):
+        return conversation_id
+    readable = re.sub(r"[^A-Za-z0-9_-]", "_", conversation_id[:60])
+    return f"{readable}~{xxhash.xxh3_128_hexdigest(conversation_id.encode(errors='surrogatepass'))}"

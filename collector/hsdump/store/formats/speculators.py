@@ -1,0 +1,286 @@
+"""speculators' format: a safetensors file for each row of an Arrow dataset.
+
+speculators names a file after its row, and rows may have no gaps, so a writer cannot know the
+name. It puts the file in incoming/, and `publish` takes it from there in steps that can each be
+repeated, by anyone: number it, write its Arrow row, move it, and last list the Arrow file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hsdump.common.commit import (
+    commit_bytes,
+    commit_if_changed,
+    list_folder,
+    make_folder,
+    storage_errors,
+    sync,
+)
+from hsdump.common.errors import RESTORE, DamagedError, UsageError
+from hsdump.common.lazy import pyarrow as pa
+from hsdump.common.lazy import torch
+from hsdump.store.codecs.base import Codec
+from hsdump.store.containers.checksums import check_safetensors
+from hsdump.store.containers.safetensors import TensorFile
+from hsdump.store.formats import arrow_dataset
+from hsdump.store.formats.base import ForeignFolder, Place, PlanTables
+from hsdump.store.formats.contents import Contents, EncodedStates, check_facts, safetensors_contents
+from hsdump.store.formats.per_conversation import FilePerConversation
+from hsdump.store.formats.speculators_rows import (
+    ADDITIONS,
+    INCOMING,
+    INCOMING_SUFFIX,
+    PUBLISHED,
+    RowNumbers,
+    incoming_name,
+)
+from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.findings import Findings
+from hsdump.store.states.layout import PRE, Layout, Plane, StateSpec
+from hsdump.store.states.norm import FinalNorm
+from hsdump.store.states.stored import Stored, check_tokens
+
+PIECE_TOKENS = 2**24  # an Arrow file, built in memory, takes 5 bytes a token
+_ROW_FILE = re.compile(r"hs_(0|[1-9]\d*)\.safetensors")
+_ARROW_FILE, _ADDITION = re.compile(r"data-(\d{7})\.arrow"), re.compile(r"(\d{7})\.json")
+_COLUMNS = "input_ids", "loss_mask", "seq_len"
+OpenPlan = Callable[[], PlanTables]
+
+
+class Speculators(FilePerConversation):
+    name = "speculators"
+    suffix = INCOMING_SUFFIX
+    folders = FilePerConversation.commit_folder, INCOMING, PUBLISHED, ADDITIONS
+    holds_masks = False
+    guess_rank = 0
+
+    def __init__(self, root: Path, spec: StateSpec, version: int = 1) -> None:
+        super().__init__(root, spec, version)
+        self.rows = RowNumbers(root)
+
+    @classmethod
+    def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]:
+        return [Plane("hidden_states", (*spec.layer_slots, PRE), "stacked")]
+
+    @classmethod
+    def takes(cls, codec: Codec) -> bool:
+        return codec.is_plain or codec.name == "fp8"
+
+    @classmethod
+    def contents(cls, layout: Layout, conversation: Conversation) -> Contents:
+        ids = conversation.input_ids.astype(np.int64)
+        return safetensors_contents(layout, len(ids), {"token_ids": ids})
+
+    def file_name(self, place: Place) -> str:
+        return incoming_name(place.conversation_index)
+
+    def path(self, place: Place) -> Path:
+        return self.rows.path(place.conversation_index)
+
+    def possible_paths(self, place: Place) -> list[Path]:
+        paths = self.root / self.file_name(place), self.path(place)
+        return list(dict.fromkeys(paths))
+
+    def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
+        # In the order in which a file moves, so that none is missed on its way.
+        incoming, published = set(_incoming(self.root)), _numbered(self.root / PUBLISHED, _ROW_FILE)
+        self.rows.refresh()
+        moved = (i for indexes in listed.values() for i in indexes.tolist() if i not in incoming)
+        return [index for index in moved if self.rows.row(index) not in published]
+
+    def publish(self, open_plan: OpenPlan) -> None:
+        numbers = RowNumbers(self.root)  # not shared: it must stand still from check to proposal
+        numbers.refresh()
+        self._number_committed(open_plan, numbers)
+        listed = 0
+        # Another worker may add rows meanwhile, and our state.json may then replace its newer one.
+        while listed < len(numbers.additions):
+            listed = len(numbers.additions)
+            _write_arrow_files(open_plan, numbers)
+            _move_files(numbers)
+            for name, data in arrow_dataset.state_files(numbers.additions, _COLUMNS).items():
+                commit_if_changed(self.root, self.root / name, data)
+            numbers.refresh()
+
+    def read_file(self, path: Path, norm: FinalNorm | None) -> Stored:
+        return _read_file(path, norm)
+
+    @classmethod
+    def has_files_in(cls, root: Path) -> bool:
+        return (root / PUBLISHED).is_dir()
+
+    @classmethod
+    def open_foreign(cls, root: Path, hidden_size: int | None) -> ForeignFolder:
+        return _SpeculatorsFolder(root)
+
+    @classmethod
+    def check_bytes(cls, path: Path, *, foreign: bool = False) -> None:
+        check_safetensors(path, foreign=foreign)
+
+    def check_records(self) -> None:
+        self.rows.refresh()
+
+    def check_file(self, path: Path) -> int:
+        size = super().check_file(path)
+        check_facts(TensorFile(path), self.layout(self.spec).slots)
+        return size
+
+    def check_tables(
+        self, path: Path, conversations: Sequence[Conversation], norm: FinalNorm | None
+    ) -> None:
+        file, slots = TensorFile(path), self.layout(self.spec).slots
+        check_tokens(path, file.read_checked("token_ids"), None, conversations[0])
+        check_facts(file, slots)
+        EncodedStates(file, "hidden_states").check_spec(self.spec, len(slots) - 1, has_final=True)
+
+    def check_folder(self, open_plan: OpenPlan, findings: Findings) -> None:
+        # All is read before the numbers, which a running job writes first.
+        root, waiting = self.root, _incoming(self.root)
+        state = arrow_dataset.read_state(root)
+        rows, pieces = _numbered(root / PUBLISHED, _ROW_FILE), _numbered(root, _ARROW_FILE)
+        additions = _numbered(root / ADDITIONS, _ADDITION)
+        numbers = RowNumbers(root)
+        numbers.refresh()
+        count = len(numbers.additions)
+        for found, limit in (additions, count), (pieces, count), (rows, numbers.num_rows):
+            for path in (found[number] for number in sorted(found) if number >= limit):
+                findings.blame(path, f"{path} is beyond what {root / ADDITIONS} lists")
+        for number, table in _arrow_tables(
+            open_plan, numbers, sorted(pieces.keys() & range(count))
+        ):
+            if not arrow_dataset.holds(pieces[number], table):
+                findings.blame(pieces[number], f"{pieces[number]} differs from the plan")
+        for name in arrow_dataset.unexpected_state(state, numbers.additions, _COLUMNS):
+            findings.blame(root / name, f"{root / name} is not what hsdump wrote")
+        wanted = [*arrow_dataset.STATE_FILES, *map(arrow_dataset.piece_name, range(count))]
+        missing = [name for name in wanted if count and not (root / name).exists()]
+        findings.unfinished += [f"{root / name} is missing" for name in missing]
+        if count and not missing and arrow_dataset.count_pieces(state) < count:
+            findings.unfinished.append(f"{root / arrow_dataset.STATE_FILE} lacks the last rows")
+        planned = len(open_plan().catalog(["unit"])) if waiting else 0
+        for index in (index for index in waiting if index >= planned):
+            findings.disown(root / incoming_name(index), "is not in the plan")
+        if waiting:
+            findings.unfinished.append(
+                f"{len(waiting)} files in {root / INCOMING} are not in speculators' dataset yet"
+            )
+
+    def _number_committed(self, open_plan: OpenPlan, numbers: RowNumbers) -> None:
+        waiting = [index for index in _incoming(self.root) if numbers.row(index) is None]
+        if not waiting:
+            return
+        catalog = open_plan().catalog(["unit", "num_tokens"])
+        units, lengths = (column.to_numpy() for column in catalog.columns)
+        waiting = [index for index in waiting if index < len(units)]
+        committed: set[int] = set()
+        for unit in np.unique(units[waiting]).tolist():
+            committed |= self.indexes_in(self.passes(unit))
+        while waiting := [i for i in waiting if i in committed and numbers.row(i) is None]:
+            count = np.searchsorted(lengths[waiting].cumsum(), PIECE_TOKENS) + 1
+            numbers.propose(waiting[:count])
+
+
+class _SpeculatorsFolder(ForeignFolder):
+    format = Speculators
+    has_index = True
+
+    def __init__(self, root: Path) -> None:
+        if not (root / (state := arrow_dataset.STATE_FILE)).exists():
+            raise UsageError(f"{root} is not a speculators folder: it has no {state}")
+        self.root, self._rows = root, arrow_dataset.load_dataset(root, ["input_ids", "loss_mask"])
+        self.names = [f"{PUBLISHED}/hs_{row}.safetensors" for row in range(len(self._rows))]
+
+    def read(self, position: int) -> Stored:
+        stored, row = _read_file(self.root / self.names[position], None), self._rows[position]
+        if not torch.equal(torch.tensor(row["input_ids"]), stored.input_ids.long()):
+            raise DamagedError(f"{stored.path} has other token ids than Arrow row {position}")
+        name = str(row.get("conversation_id", position))
+        return dataclasses.replace(stored, id=name, loss_mask=torch.tensor(row["loss_mask"]))
+
+    def listing_faults(self) -> list[str]:
+        names, files = set(self.names), sorted((self.root / PUBLISHED).glob("*.safetensors"))
+        return [f"{p} has no Arrow row" for p in files if f"{PUBLISHED}/{p.name}" not in names]
+
+
+def _read_file(path: Path, norm: FinalNorm | None) -> Stored:
+    file = TensorFile(path)
+    encoded = EncodedStates(file, "hidden_states")
+    states, ids = encoded.read(), file.read("token_ids")
+    return Stored(path, None, ids, None, encoded.dtype, states[:, :-1], states[:, -1], None, norm)
+
+
+def _incoming(root: Path) -> list[int]:
+    stems = (path.stem for path in (root / INCOMING).glob("*" + INCOMING_SUFFIX))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
+def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
+    matches = filter(None, map(pattern.fullmatch, list_folder(folder)))
+    return {int(match[1]): folder / match[0] for match in matches}
+
+
+def _write_arrow_files(open_plan: OpenPlan, numbers: RowNumbers) -> None:
+    paths = _arrow_paths(numbers)
+    missing = [number for number, path in enumerate(paths) if not path.exists()]
+    for number, table in _arrow_tables(open_plan, numbers, missing):
+        commit_bytes(numbers.root, paths[number], arrow_dataset.to_bytes(table))
+
+
+def _arrow_paths(numbers: RowNumbers) -> list[Path]:
+    return [numbers.root / arrow_dataset.piece_name(n) for n in range(len(numbers.additions))]
+
+
+def _arrow_tables(
+    open_plan: OpenPlan, numbers: RowNumbers, wanted: Sequence[int]
+) -> Iterator[tuple[int, pa.Table]]:
+    if not wanted:
+        return
+    plan = open_plan()  # anew: another worker may have numbered rows of a later part
+    units = plan.catalog(["unit"])["unit"].to_numpy()
+    for number in wanted:
+        indexes = numbers.additions[number].tolist()
+        places = {index: place for place, index in enumerate(indexes)}
+        holders = set(units[[index for index in indexes if index < len(units)]].tolist())
+        # Where prefixes are shared, these are scattered over many units: keep only what is ours.
+        read = (c for unit in holders for c in plan.read_unit(unit))
+        ours = sorted((c for c in read if c.index in places), key=lambda c: places[c.index])
+        if len(ours) != len(indexes):
+            raise DamagedError(f"{numbers.root / ADDITIONS} does not fit the plan: {RESTORE}")
+        yield number, _to_table(ours)
+
+
+def _move_files(numbers: RowNumbers) -> None:
+    rows = {index: numbers.row(index) for index in _incoming(numbers.root)}
+    moves = {index: row for index, row in rows.items() if row is not None}
+    if not moves:
+        return
+    with storage_errors(numbers.root / PUBLISHED):
+        make_folder(numbers.root / PUBLISHED)
+        for index, row in moves.items():
+            with contextlib.suppress(FileNotFoundError):  # another worker has moved it
+                (numbers.root / incoming_name(index)).replace(numbers.published_path(row))
+        sync(numbers.root / PUBLISHED)
+        sync(numbers.root / INCOMING)
+
+
+def _to_table(conversations: Sequence[Conversation]) -> pa.Table:
+    """The torch format widens every integer to int64, so these can be narrow."""
+    lengths = np.array([len(c) for c in conversations], np.int64)
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    ids = np.concatenate([c.input_ids for c in conversations], dtype=np.int32)
+    mask = np.concatenate([c.loss_mask for c in conversations]).astype(np.int8)
+    return pa.table(
+        {
+            "input_ids": pa.ListArray.from_arrays(offsets, ids),
+            "loss_mask": pa.ListArray.from_arrays(offsets, mask),
+            "seq_len": lengths,
+            "conversation_id": pa.array([c.id for c in conversations], pa.string()),
+        }
+    )

@@ -1,0 +1,116 @@
+"""The model's final norm as plain numbers, so that a reader needs no model to apply it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from hsdump.common.errors import HsdumpError
+from hsdump.common.lazy import compiled_kernels, torch
+from hsdump.common.wire import Float32Array
+from hsdump.store.containers.mapping import block_rows, fresh_tensor
+
+MAX_ERROR = 0.015  # relative, per token; bf16 rounding alone gives about 0.003
+_EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
+
+
+class FinalNorm(BaseModel):
+    kind: Literal["rms", "layer"]  # "layer" subtracts the mean first
+    eps: float
+    weight: Float32Array  # as applied: Gemma's 1 + w is folded in
+    bias: Float32Array | None = None
+
+    def apply(self, pre: torch.Tensor) -> torch.Tensor:
+        """[..., H] before the norm to after it, computed in float32 and returned in pre's type."""
+        width = pre.shape[-1]
+        rows = pre.reshape(-1, width)
+        post = fresh_tensor(rows.shape, pre.dtype, pre.device)
+        is_usual = pre.dtype == torch.bfloat16 and self.kind == "rms" and self.bias is None
+        if is_usual and (kernels := compiled_kernels(rows)):
+            kernels.rms_norm(rows, self.weight, self.eps, post)
+            return post.view(pre.shape)
+        step = block_rows(rows)
+        scratch = torch.empty_like(post[:step], dtype=torch.float32)
+        weight = torch.from_numpy(self.weight).to(pre.device)
+        bias = None if self.bias is None else torch.from_numpy(self.bias).to(pre.device)
+        for source, target in zip(rows.split(step), post.split(step), strict=True):
+            x = scratch[: len(source)].copy_(source)
+            if self.kind == "layer":
+                x -= x.mean(-1, keepdim=True)
+            mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(width)
+            x.mul_(mean_square.add_(self.eps).rsqrt_()).mul_(weight)
+            if bias is not None:
+                x += bias
+            target.copy_(x)
+        return post.view(pre.shape)
+
+    def same_as(self, other: FinalNorm) -> bool:
+        """Equal up to the rounding of a 16-bit load."""
+        return self.weight.shape == other.weight.shape and bool(
+            np.allclose(self.weight, other.weight, rtol=0.01, atol=0.01)
+        )
+
+
+def fit_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) -> FinalNorm | None:
+    """Find the formula that turns the engine's own `pre` into its `post`, if one does."""
+    pre, post = pre.float().cpu(), post.float().cpu()
+    usable = pre.isfinite().all(-1) & post.isfinite().all(-1) & post.any(-1)
+    if not usable.any():
+        raise HsdumpError(
+            "the model's last state is NaN, infinite or zero for every token of a test prompt: "
+            "check its weights and their dtype"
+        )
+    pre, post = pre[usable], post[usable]
+
+    def error(norm: FinalNorm) -> float:
+        return float(((norm.apply(pre) - post).norm(dim=-1) / post.norm(dim=-1)).max())
+
+    best = min(_candidates(decoder, pre.shape[-1]), key=error, default=None)
+    return best if best and error(best) <= MAX_ERROR else None
+
+
+class NormFit(BaseModel):
+    """The cosine with the engine's `post` of its own norm on `pre`, applied once and twice."""
+
+    once: float
+    twice: float
+
+
+def try_own_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) -> NormFit | None:
+    """For when no formula fits. None if the model has no norm that takes these states."""
+    fits = []
+    for module in final_norm_modules(decoder):
+        with contextlib.suppress(TypeError, RuntimeError), torch.inference_mode():
+            once = module(pre.clone())
+            cosines = (
+                torch.cosine_similarity(x.float(), post.float())
+                for x in (once, module(once.clone()))
+            )
+            first, second = (float(cosine.nan_to_num().median()) for cosine in cosines)
+            fits.append(NormFit(once=first, twice=second))
+    return max(fits, key=lambda fit: fit.once, default=None)
+
+
+def final_norm_modules(decoder: torch.nn.Module) -> list[torch.nn.Module]:
+    return [child for child in decoder.children() if "norm" in type(child).__name__.lower()]
+
+
+def _candidates(decoder: torch.nn.Module, width: int) -> Iterator[FinalNorm]:
+    for module in final_norm_modules(decoder):
+        eps = next((getattr(module, name) for name in _EPS_NAMES if hasattr(module, name)), None)
+        weight, bias = (_parameter(module, name, width) for name in ("weight", "bias"))
+        weights = [np.ones(width, np.float32)] if weight is None else [weight, weight + 1]
+        for applied in weights:
+            yield FinalNorm(kind="rms", eps=eps or 1e-5, weight=applied, bias=bias)
+            yield FinalNorm(kind="layer", eps=eps or 1e-5, weight=applied, bias=bias)
+
+
+def _parameter(module: torch.nn.Module, name: str, width: int) -> np.ndarray | None:
+    value = getattr(module, name, None)
+    if getattr(value, "shape", None) != (width,):
+        return None
+    return np.array(getattr(module, name).detach().float().cpu().numpy())

@@ -1,0 +1,117 @@
+"""One conversation as a file holds it, whatever the format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from hsdump.common.errors import DamagedError
+from hsdump.common.lazy import torch
+from hsdump.store.states.conversation import Conversation, token_hash
+from hsdump.store.states.images import Image
+from hsdump.store.states.layout import POST, PRE, StateSpec
+from hsdump.store.states.norm import FinalNorm
+
+
+class MismatchError(DamagedError):
+    """A file is whole but contradicts the dump's records. Either side may be the wrong one."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    id: str | None  # None, like the mask, where the file does not hold it
+    input_ids: torch.Tensor
+    loss_mask: torch.Tensor | None
+    dtype: str  # the codec in the file; the states below are decoded
+    aux: torch.Tensor  # [T, A, H]
+    pre: torch.Tensor | None  # [T, H]
+    post: torch.Tensor | None
+    norm: FinalNorm | None = None
+
+    def __post_init__(self) -> None:
+        ids, mask = self.input_ids, self.loss_mask
+        if ids.ndim != 1 or not len(ids) or ids.is_floating_point():
+            raise DamagedError(f"{self.path} has token ids of {ids.dtype} {list(ids.shape)}")
+        if mask is not None and mask.shape != ids.shape:
+            raise DamagedError(f"{self.path} has a mask {list(mask.shape)} for {len(ids)} tokens")
+        for states in (self.aux, self.pre, self.post):
+            if states is not None and len(states) != len(ids):
+                raise DamagedError(
+                    f"{self.path} has {len(states)} rows of states for {len(ids)} tokens"
+                )
+        if self.norm and self.norm.weight.shape != self.aux.shape[2:]:
+            raise DamagedError(f"{self.path} has states of another width than the final norm")
+
+    def after_norm(self) -> torch.Tensor | None:
+        """The last state after the norm, stored or derived."""
+        if self.post is not None or self.pre is None or self.norm is None:
+            return self.post
+        return self.norm.apply(self.pre)
+
+    def check_tokens(self, planned: Conversation) -> None:
+        check_tokens(self.path, self.input_ids, self.loss_mask, planned)
+
+    def with_states(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        pre, post = (None if last is None else change(last) for last in (self.pre, self.post))
+        return replace(self, aux=change(self.aux), pre=pre, post=post)
+
+    def decoded(self) -> Self:
+        """So that it can stand in for an `Encoded`."""
+        return self
+
+    def check_token_values(self) -> None:
+        """All that can be said without a plan."""
+        if self.input_ids.min() < 0:
+            raise DamagedError(f"{self.path} has a negative token id")
+        if (mask := self.loss_mask) is not None and not ((mask == 0) | (mask == 1)).all():
+            raise DamagedError(f"{self.path} has mask values other than 0 and 1")
+
+    def check_spec(self, spec: StateSpec) -> None:
+        """Raise MismatchError unless these are the states that dump.json describes."""
+        has_final = self.pre is not None or self.post is not None
+        found = self.aux.shape[1], self.aux.shape[2], self.dtype, has_final
+        check_spec(self.path, found, spec)
+
+    def slots(self, layers: Sequence[int]) -> dict[str, torch.Tensor]:
+        """Each state [T, H] under its slot's name, given the layers that `aux` holds."""
+        found = dict(zip(map(str, layers), self.aux.unbind(1), strict=True))
+        last = {PRE: self.pre, POST: self.after_norm()}
+        return found | {slot: states for slot, states in last.items() if states is not None}
+
+
+def has_tokens(
+    input_ids: torch.Tensor, loss_mask: torch.Tensor | None, images: Sequence[Image], wanted: bytes
+) -> bool:
+    assert loss_mask is not None
+    ids, mask = input_ids.long().numpy(), loss_mask.long().numpy()
+    narrow_ids, narrow_mask = ids.astype(">i4"), mask.astype(np.uint8)
+    fits = np.array_equal(ids, narrow_ids) and np.array_equal(mask, narrow_mask)
+    return fits and token_hash(narrow_ids.tobytes(), narrow_mask.tobytes(), images) == wanted
+
+
+def check_tokens(
+    path: Path, input_ids: torch.Tensor, loss_mask: torch.Tensor | None, planned: Conversation
+) -> None:
+    pairs = {"token ids": (input_ids, planned.input_ids), "mask": (loss_mask, planned.loss_mask)}
+    for what, (found, wanted) in pairs.items():
+        if found is not None and not np.array_equal(found.long().numpy(), wanted):
+            raise DamagedError(f"{path} differs from the plan in the {what} of {planned.id!r}")
+
+
+def check_spec(path: Path, found: tuple[int, int, str, bool], spec: StateSpec) -> None:
+    """`found` is the number of layers, their width and dtype, and whether a final state follows."""
+    wanted = len(spec.layers), spec.hidden_size, spec.dtype, spec.final_state
+    if found != wanted:
+        raise MismatchError(
+            f"{path} holds {_describe(*found)}, but dump.json says {_describe(*wanted)}"
+        )
+
+
+def _describe(num_layers: int, width: int, dtype: str, has_final: bool) -> str:
+    final = "and a final state" if has_final else "and no final state"
+    return f"{num_layers} layers of width {width} in {dtype} {final}"

@@ -1,0 +1,115 @@
+"""An order: all that a writer needs to store some of a unit's conversations."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from hsdump.store.codecs.base import CodecName
+from hsdump.store.containers.stamps import Stamp
+from hsdump.store.formats.base import FORMATS, Format, FormatName
+from hsdump.store.formats.contents import Output
+from hsdump.store.states.conversation import Conversation, contents_hash
+from hsdump.store.states.images import GatherImages, ReadImage
+from hsdump.store.states.layout import Layout, StateSpec
+from hsdump.store.states.norm import FinalNorm
+
+
+class Order(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    root: Path
+    files: list[str]  # under root: one shard, or a file per conversation
+    format: FormatName
+    format_version: int = Field(1, ge=1)
+    layers: tuple[int, ...]
+    final_state: bool
+    dtype: CodecName
+    hidden_size: int
+    norm: FinalNorm | None = None  # without it, a shard also stores the normed last state
+    share_prefixes: bool = False
+    recipe: str | None = Field(None, pattern="^[0-9a-f]{16}$")  # without it, files get no stamp
+    conversations: list[Conversation] = Field(min_length=1)
+    gather_images: GatherImages | None = Field(None, exclude=True)  # for the engine's client
+    # For the feed, which keeps rows from one order to the next:
+    first_token: int = Field(0, ge=0)  # the files begin here, since earlier rows are known
+    cache_salt: str | None = Field(None, exclude=True)  # else each attempt has a fresh one
+
+    @classmethod
+    def for_pass(
+        cls,
+        format: Format,
+        unit: int,
+        number: int,
+        conversations: Sequence[Conversation],
+        norm: FinalNorm | None,
+        share_prefixes: bool,
+        recipe: str | None = None,
+    ) -> Self | None:
+        """What is left to write for a pass. None when an earlier attempt wrote every file."""
+        files, left = format.unwritten(unit, number, conversations)
+        if not left:
+            return None
+        return cls(
+            root=format.root,
+            files=files,
+            format=format.name,
+            format_version=format.version,
+            norm=norm if format.file_per_unit else None,
+            share_prefixes=share_prefixes and format.file_per_unit,
+            conversations=left,
+            recipe=recipe,
+            **asdict(format.spec),
+        )
+
+    @cached_property
+    def layout(self) -> Layout:
+        format = FORMATS[self.format]
+        return format.layout(StateSpec.of(self), self.norm is not None, self.format_version)
+
+    def outputs(self) -> list[Output]:
+        """One for each of `files`."""
+        format = FORMATS[self.format]
+        tails = [conversation.tail(self.first_token) for conversation in self.conversations]
+        return format.outputs(self.layout, tails, self.norm, self.share_prefixes)
+
+    def stamp(self, positions: slice) -> str:
+        """That of the file which holds these conversations."""
+        return (
+            str(Stamp(self.recipe, contents_hash(self.conversations[positions])))
+            if self.recipe
+            else ""
+        )
+
+    def image_reader(self) -> ReadImage | None:
+        """None if it has no images. This may read the input, so call it from a thread."""
+        images = [image for conversation in self.conversations for image in conversation.images]
+        return self.gather_images(images) if images and self.gather_images else None
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(len, self.conversations))
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        format = FORMATS[self.format]
+        if len(self.files) != (1 if format.file_per_unit else len(self.conversations)):
+            raise ValueError("the number of files does not fit the format")
+        if self.format_version > format.newest_version:
+            raise ValueError("the format's version is newer than this hsdump")
+        paths = map(PurePath, self.files)
+        if not self.root.is_absolute() or any(p.is_absolute() or ".." in p.parts for p in paths):
+            raise ValueError("files must lie under an absolute root")
+        if any(not len(c) or len(c) != len(c.loss_mask) for c in self.conversations):
+            raise ValueError("each conversation needs tokens and a mask of the same length")
+        if self.first_token and (self.conversations[1:] or self.first_token >= self.num_tokens):
+            raise ValueError("only an order of one conversation can begin inside it")
+        if self.share_prefixes and not format.file_per_unit:
+            raise ValueError("only conversations in one file can share prefixes")
+        if not self.layout.slots:
+            raise ValueError("no state is asked for")
+        format.resolve(StateSpec.of(self))
+        return self

@@ -1,0 +1,105 @@
+"""The plan of a view's export: the chosen conversations alone, in the units that they had."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from hsdump.common.errors import UsageError
+from hsdump.prepare.plan.ledger import ROWS_PER_GROUP
+from hsdump.prepare.plan.part_files import (
+    UNITS_PER_FILE,
+    parquet_writer,
+    write_catalog,
+    write_units,
+)
+from hsdump.prepare.plan.units import Entry, PackedUnit
+from hsdump.store.dump import plan_part as layout
+from hsdump.store.dump.image_places import PlaceWriter, find_places, writing_places
+from hsdump.store.dump.likeness import tokenizer_of
+from hsdump.store.dump.plan import Plan, building, commit_part, part_folder
+from hsdump.store.dump.plan_part import Part, PlannedInput
+from hsdump.store.dump.plan_sources import ledger_lines
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.states.conversation import assign_rows
+from hsdump.training.export.sources import Source
+
+
+def write_view_plan(root: Path, sources: Sequence[Source], settings: DumpSettings) -> None:
+    """Or check that the folder has it from an earlier attempt."""
+    part, final = _part(sources, settings), part_folder(root, 0)
+    if not final.exists():
+        with building(root) as temp:
+            _write_ledger(temp, sources)
+            with writing_places(temp / layout.IMAGES) as places:
+                units = _units(sources, part.shared_prefixes, places)
+                write_catalog(temp, 0, write_units(temp, units, 0, takes_images=bool(part.images)))
+            part.images = part.images if places.is_used else None
+            (temp / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
+            commit_part(temp, final)
+    if Plan(root).parts[0].input.fingerprints != part.input.fingerprints:
+        raise UsageError(f"{root} holds another plan: use another --output-dir")
+
+
+def _part(sources: Sequence[Source], settings: DumpSettings) -> Part:
+    token_settings = set(sources[0].survey.plan.parts[-1].input.token_settings)
+    count = sum(len(source.indexes) for source in sources)
+    planned_input = PlannedInput(
+        fingerprints=list(map(_fingerprint, sources)),
+        columns={},
+        token_settings=settings.model_dump(mode="json", include=token_settings),
+        limit=None,
+    )
+    return Part(
+        input=planned_input,
+        first_index=0,
+        num_conversations=count,
+        first_unit=0,
+        num_units=sum(len(source.units) for source in sources),
+        units_per_file=UNITS_PER_FILE,
+        shared_prefixes=all(s.survey.plan.units.shared_prefixes[s.units].all() for s in sources),
+        tokenizer=next(filter(None, (tokenizer_of(s.survey.plan) for s in sources)), None),
+        images=next(filter(None, (s.survey.plan.images for s in sources)), None),
+        reading=min(part.reading for source in sources for part in source.survey.plan.parts),
+        counts={layout.PLANNED: count},
+        reasons={},
+        notes={},
+    )
+
+
+def _fingerprint(source: Source) -> str:
+    """Of the conversations and their units, so that the view and its dumps may move or grow."""
+    plan, digest = source.survey.plan, xxhash.xxh3_128(source.member.id_prefix.encode())
+    digest.update(source.new_units().astype("<i8").tobytes())
+    digest.update(plan.token_hashes()[source.indexes].tobytes())
+    digest.update("\0".join(plan.catalog(["id"])["id"].take(source.indexes).to_pylist()).encode())
+    return f"view:{digest.hexdigest()}"
+
+
+def _write_ledger(folder: Path, sources: Sequence[Source]) -> None:
+    schema = layout.LEDGER_SCHEMA
+    with parquet_writer(folder / layout.LEDGER, schema) as writer:
+        for source in sources:
+            lines = ledger_lines(source.survey.plan, schema.names, source.indexes)
+            prefix, ids = source.member.id_prefix, lines["conversation_id"]
+            columns = dict(zip(schema.names, lines.columns, strict=True)) | {
+                "status": pa.repeat(layout.PLANNED, len(lines)),
+                "conversation_id": pc.binary_join_element_wise(prefix, ids, ""),
+                "index": source.first_index + np.arange(len(lines)),
+            }
+            writer.write_table(pa.table(columns, schema), ROWS_PER_GROUP)
+
+
+def _units(
+    sources: Sequence[Source], share_prefixes: bool, places: PlaceWriter
+) -> Iterator[PackedUnit]:
+    for source in sources:
+        for unit in source.units.tolist():
+            chosen = list(source.renamed(source.survey.plan.read_unit(unit)).values())
+            hashes = (image.hash for conversation in chosen for image in conversation.images)
+            for image in sorted(find_places(source.survey.plan.image_tables, hashes).items()):
+                places.add(*image)
+            yield PackedUnit(list(map(Entry.of, chosen)), assign_rows(chosen, share_prefixes)[1])

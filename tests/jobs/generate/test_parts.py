@@ -1,0 +1,121 @@
+"""The small rules: deadlines, sampling defaults, chains, answers and quantiles."""
+
+import asyncio
+import time
+
+import numpy as np
+import pytest
+
+import hsdump
+from hsdump.common.deadline import DeadlineOptions
+from hsdump.common.options import ModelOptions
+from hsdump.jobs.generate.forced import Rule, read_forcing, sample_reply
+from hsdump.jobs.generate.options import SamplingOptions
+from hsdump.jobs.generate.progress import GenerationSummary, ReplyStats
+from hsdump.jobs.generate.prompts import Parts, Prompter, split_chain
+from hsdump.jobs.generate.readout import parse_answer
+from hsdump.jobs.generate.rows import Outcome, Sample
+from hsdump.prepare.chat.options import TemplateOptions
+from hsdump.prepare.rows.conversation import RowError
+
+
+@pytest.fixture(scope="module")
+def prompter(thinker_model):
+    return Prompter(ModelOptions(model=thinker_model), TemplateOptions(), thinking=False)
+
+
+def test_deadline_forms():
+    assert DeadlineOptions(deadline="1h 30m").deadline == pytest.approx(time.time() + 5400, abs=60)
+    for form in (1_900_000_000, "1900000000", "2030-03-17T17:46:40Z", "2030-03-17 19:46:40+02:00"):
+        assert DeadlineOptions(deadline=form).deadline == 1_900_000_000
+    for form in ("90", "soon", "nan", "inf", "-5m"):
+        with pytest.raises(hsdump.UsageError, match="--deadline"):
+            DeadlineOptions(deadline=form)
+
+
+def test_flags_win_over_the_environment_which_only_thinking_reads(monkeypatch):
+    monkeypatch.setenv("THINK_TOP_K", "-1")
+    monkeypatch.setenv("THINK_TOP_P", "0.5")
+    values = SamplingOptions(thinking=True, top_p=0.7).sampling()
+    assert (values["temperature"], values["top_k"], values["top_p"]) == (0.6, -1, 0.7)
+    assert SamplingOptions().sampling()["top_p"] == 1
+    monkeypatch.setenv("THINK_TOP_K", "many")
+    with pytest.raises(hsdump.UsageError, match="THINK_TOP_K"):
+        SamplingOptions(thinking=True).sampling()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "parts"),
+    [
+        ("", "Plain </think> text", Parts("", "Plain </think> text")),
+        ("", "<think>\nHm\n</think>\n\nYes", Parts("Hm", "Yes")),
+        ("<think>\n", "Hm</think>Yes</think>", Parts("Hm", "Yes</think>")),
+        ("<think>\n", "Hm", Parts("Hm", "", closed=False)),
+        ("<think>\n\n</think>\n\n", "Yes", Parts("", "Yes")),
+        (
+            "",
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+            Parts("Hm", "Yes"),
+        ),
+    ],
+)
+def test_split_chain(prompt, reply, parts):
+    assert split_chain(prompt, reply) == parts
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("A or B</think>Both? No: **C**.", "C"),
+        ("</think>答案是B。", "B"),
+        ("</think>I'm sure: (J)", "J"),
+        ("</think>Z", None),
+        ("It is A", None),
+    ],
+)
+def test_parse_answer(text, answer):
+    assert parse_answer(text, 10) == answer
+
+
+def test_the_progress_line_interpolates_like_numpy():
+    progress = ReplyStats(GenerationSummary(), None)
+    assert [progress.line(0, 0)[key] for key in ("chain_tokens_p90", "parse_rate")] == [0, None]
+    lengths = [5, 1, 1, 40, 9, 300]
+    progress.add(Outcome([], [Sample(n, closed=n < 300, answered=n < 9) for n in lengths]))
+    line = progress.line(1, 0)
+    assert [line["chain_tokens_median"], line["chain_tokens_p90"]] == pytest.approx(
+        np.quantile(lengths, [0.5, 0.9])
+    )
+    assert (line["parse_rate"], line["looped"], line["gen_tokens"]) == (0.5, 1, 356)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["", "<|im_end|>"])
+def test_a_reply_keeps_its_own_spelling_in_later_turns(prompter, end):
+    sampled = [token for piece in ("He", "l", "lo 🦊", end) for token in prompter.ids_of(piece)]
+    prompt = prompter.ids_of("Hello 🦊<|im_end|>\nNext")
+    assert prompt[: len(sampled)] != sampled
+    added = prompter.continuation(sampled, prompt)
+    assert prompter.text_of(added) == "<|im_end|>\nNext".removeprefix(end)
+    assert prompter.continuation(sampled, prompter.ids_of("Hallo 🦊<|im_end|>\nNext")) is None
+
+
+@pytest.mark.slow
+def test_a_trigger_that_the_server_notices_late_fires_at_its_token(prompter):
+    ids = prompter.ids_of("One\nTwo")
+    replies = [{"token_ids": ids, "finish_reason": "length"}]
+
+    async def complete(prompt, **_):
+        return replies.pop()
+
+    reply = asyncio.run(sample_reply(complete, prompter, [1], 9, [Rule("\n", [2])]))
+    assert (reply.ids, reply.finish) == ([*ids[:2], 2], "stop")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("triggers", "texts"), [("a", "b"), (["a"], []), (["a"], [""]), ([1], [2])]
+)
+def test_bad_rules_are_refused(prompter, triggers, texts):
+    with pytest.raises(RowError, match="bad_rules"):
+        read_forcing({"add_stop_char": triggers, "fixed_content": texts}, prompter)

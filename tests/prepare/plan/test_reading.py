@@ -1,0 +1,156 @@
+"""Plain text, a conversation for each turn, and what is said of fields that are not used."""
+
+import json
+
+import pytest
+
+import hsdump
+from hsdump.cli.main import main
+from hsdump.common.errors import UsageError
+from hsdump.prepare.plan import ledger
+from hsdump.prepare.plan.scanner import Scanner
+from hsdump.prepare.rows import rows
+from hsdump.store.dump import plan_part
+from hsdump.store.dump.status import status
+from support.masks import TRL_TEMPLATES, decode, make_encoder, runs
+from support.plans import chat, make_plan
+from support.twin_chats import AGAIN, ANSWER, ASK, LAST, ROWS
+
+QWEN3 = TRL_TEMPLATES / "qwen3.jinja"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(weightless_model):
+    return make_encoder(weightless_model).tokenizer
+
+
+def test_plain_text_gets_no_template_and_is_all_trained(job, tokenizer):
+    rendered = "<s>user\nHi</s><s>assistant\nHello</s>"
+    job.plan([{"text": rendered}, chat("x", body="Once upon a time.")])
+    first, second = job.conversations()
+    assert (decode(tokenizer, first.input_ids), first.loss_mask.all()) == (rendered, True)
+    assert not second.loss_mask.all()
+    job.plan(text_column="Body")
+    assert [decode(tokenizer, c.input_ids) for c in job.conversations()] == ["Once upon a time."]
+    assert job.rows("reason") == [("empty",), (None,)]
+
+
+def test_each_turn_is_dumped_as_the_model_saw_and_wrote_it(job, tokenizer):
+    row = ROWS["earlier_reasoning"] | {"id": "a"}
+    plan = job.plan([row], chat_template=QWEN3, per_turn=True)
+    assert job.rows("row", "id", "conversation_id") == [(0, "a", "a:t0"), (0, "a", "a:t1")]
+    answers = [("Some", "first"), ("More", "second")]
+    for number, conversation in enumerate(job.conversations()):
+        seen = tokenizer.apply_chat_template(
+            row["messages"][: 2 * number + 1],
+            chat_template=QWEN3.read_text(),
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        written = "<think>\n{} thought.\n</think>\n\nThe {} answer.<|im_end|>"
+        ids, mask = conversation.input_ids, conversation.loss_mask
+        assert runs(tokenizer, ids, mask, 0)[0] == seen
+        assert runs(tokenizer, ids, mask) == [written.format(*answers[number])]
+    assert status(job.root).notes == {}
+    assert plan.units.num_stored_rows.sum() < plan.units.num_tokens.sum()
+
+
+def test_per_turn_holds_for_a_limit_a_sample_and_a_resume(job, tmp_path):
+    turns = [ASK, ANSWER | {"loss": False}, AGAIN, LAST, ASK, ANSWER, AGAIN]
+    job.write([{"messages": turns}] * 2 + [chat("x")])
+    hsdump.plan(job.config(per_turn=True))
+    job.commit(0)
+    job.input.touch()
+    plan = make_plan(hsdump.RunConfig(output_dir=job.root))
+    ends = [name.partition(":")[2] for name in plan.catalog()["id"].to_pylist()]
+    assert ends == ["t1", "t2", "t1-1", "t2-1", "t0"]
+    assert (plan.first_rows(1), plan.first_rows(2)) == ([0, 1], [0, 1, 2, 3])
+    with pytest.raises(UsageError, match="--per-turn"):
+        job.plan()
+    for count in (1, 2, 3):
+        assert job.plan(output_dir=tmp_path / "b", per_turn=True, sample=count).first_rows(9) == [
+            *range(count)
+        ]
+
+
+def test_a_row_of_very_many_turns_is_refused(job, encoded):
+    job.plan([{"messages": [ASK, ANSWER] * 3000}], per_turn=True)
+    assert (job.rows("reason"), encoded) == ([("too_large",)], [])
+
+
+def test_an_unused_field_is_counted_and_an_error_under_strict(job, capsys):
+    pair = {"prompt": "Why?", "response": "Because.", "license": "MIT"}
+    job.write([pair, pair | {"context": "Tides"}, pair | {"context": "Winds"}])
+    assert main(job.argv()) == 0
+    line = (
+        "In 2 rows: the field 'context' could change the text or the mask, and is not used. "
+        f"First at {job.input} row 1. Use it with --system-column context, or accept this with "
+        "--dismiss context"
+    )
+    assert line in capsys.readouterr().out
+    for command in ("plan", "run"):
+        assert main([command, *job.argv("--strict")[1:]]) == 1
+        assert line in capsys.readouterr().err
+    for remedy in ("--dismiss", "--system-column"):
+        assert main(job.argv("--strict", remedy, "context")) == 0
+        assert "could change" not in "".join(capsys.readouterr())
+
+
+def test_a_field_that_is_added_later_is_noticed(job):
+    job.plan([chat("a")])
+    assert job.plan([chat("a", label=False)]).num_conversations == 1
+    assert list(status(job.root).notes) == ["unused:label"]
+
+
+def test_the_kinds_of_note_are_bounded(job, monkeypatch):
+    monkeypatch.setattr(ledger, "_MOST_NOTES", 2)
+    job.plan([chat("a", meta={f"a,{n} prompt": "Hm."}) for n in range(5)])
+    assert [tally.count for tally in status(job.root).notes.values()] == [1, 1, 3]
+    job.plan(dismiss="META")
+    assert status(job.root).notes == {}
+
+
+def as_the_first_release_planned(job, monkeypatch, given):
+    """It did not know the `loss` flag."""
+    job.write(given)
+    scan = Scanner._conversations
+
+    def without_flags(self, source, record):
+        text = record.payload.replace(', "loss": false', "")
+        return scan(self, source, type(record)(record.row, text))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Scanner, "_conversations", without_flags)
+        job.plan()
+    path = job.root / "plan" / "0000" / "part.json"
+    part = json.loads(path.read_text())
+    del part["reading"], part["input"]["mix"], part["input"]["dismissed"]
+    path.write_text(json.dumps(part))
+    job.commit(0)
+
+
+def test_an_older_plan_is_kept_and_what_is_read_otherwise_is_said(job, monkeypatch, capsys):
+    flagged = {"id": "b", "messages": [ASK, ANSWER | {"loss": False}, AGAIN, LAST]}
+    as_the_first_release_planned(job, monkeypatch, [chat("a"), flagged])
+    before = [c.token_hash for c in job.conversations()]
+    grown = [chat("a"), flagged, chat("c")]
+    for given, num_parts in ((None, 1), (grown[:2], 1), (grown, 2), (None, 2)):
+        assert len(job.plan(given).parts) == num_parts
+        said = capsys.readouterr().err
+        assert "reads 1 of its rows otherwise" in said and f"{job.input} row 1." in said
+        assert [c.token_hash for c in job.conversations()][:2] == before
+
+
+def test_an_older_plan_that_reads_the_same_is_resumed_in_silence(job, monkeypatch, capsys):
+    as_the_first_release_planned(job, monkeypatch, [chat("a"), "broken", chat("")])
+    job.plan()
+    job.plan([chat("a"), chat("b")])
+    assert capsys.readouterr().err == ""
+
+
+def test_an_older_plan_of_no_usable_row_is_made_anew(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(plan_part, "READING", 1)
+        patch.setattr(rows, "ranked_forms", list)
+        assert job.plan([chat("a")]).num_conversations == 0
+    assert job.plan().num_conversations == 1

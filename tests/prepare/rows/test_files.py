@@ -1,0 +1,201 @@
+"""However a file was saved, and however it is broken, its rows are read or accounted for."""
+
+import bz2
+import gzip
+import json
+import lzma
+import pickle
+import random
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hsdump.prepare.rows import json_rows, records
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.prepare.rows.sources import read_records
+
+ROWS = [{"id": n, "text": f'é🥐 \u2028 ]}}, "{n}" \\', "turns": [{"id": "x"}]} for n in range(4)]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+LAYOUTS = {
+    "lines": "\n".join(LINES) + "\n",
+    "crlf_and_blanks": "\r\n \t\r\n" + "\r\n\r\n".join(LINES),
+    "cr": "\r".join(LINES),
+    "joined_with_boms": "\n\ufeff".join(LINES) + "\n\x1a",
+    "array": json.dumps(ROWS),
+    "indented_array": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "array_with_a_row_a_line": "[\n" + ",\n".join(LINES) + ",\n]\n",
+    "indented_objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+}
+COMPRESSORS = {
+    "gzip": gzip.compress,
+    "zstd": lambda raw: pa.compress(raw, "zstd", asbytes=True),
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+}
+
+
+def loaded(record):
+    try:
+        return pickle.loads(pickle.dumps(record)).load()
+    except RowError as error:
+        return error.reason
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "rows"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        found = list(read_records(path))
+        assert [record.row for record in found] == list(range(len(found)))
+        return [loaded(record) for record in found]
+
+    return read
+
+
+def as_bytes(write, table, **options):
+    sink = pa.BufferOutputStream()
+    write(table, sink, **options)
+    return sink.getvalue().to_pybytes()
+
+
+def write_ipc(table, sink, *, opener):
+    with opener(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_layouts_and_encodings(read, layout, encoding):
+    assert read(LAYOUTS[layout].encode(encoding)) == ROWS
+
+
+@pytest.mark.parametrize("content", ["", " \n\n", "\ufeff", "[]", "[\n]\n"])
+def test_no_rows(read, content):
+    assert read(content) == []
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.sampled_from(sorted(LAYOUTS)), st.integers(1, 90), st.integers(0, 700))
+def test_any_chunk_size_and_any_cut(layout, size, cut):
+    def rows(text):
+        chunks = (text[at : at + size] for at in range(0, len(text), size))
+        return [loaded(records.Record(0, row)) for row in json_rows.split_rows(chunks)]
+
+    assert rows(LAYOUTS[layout]) == ROWS
+    found = rows(LAYOUTS[layout][:cut])
+    whole = [row for row in found if row != "bad_json"]
+    assert whole == ROWS[: len(whole)]
+    assert found[len(whole) :] in ([], ["bad_json"])
+
+
+@pytest.mark.parametrize("first", ["[1, 2]", "[INFO] saved", "{", '{"a": 1,', '"text"', "null"])
+def test_a_broken_first_line_does_not_change_how_the_rest_is_read(read, first):
+    assert read(first + "\n" + LAYOUTS["lines"]) == ["bad_json", *ROWS]
+    assert read(first + "\n42\n" + LAYOUTS["lines"]) == ["bad_json", "bad_json", *ROWS]
+
+
+@pytest.mark.parametrize("layout", ["lines", "array", "indented_array"])
+def test_remarks_around_the_rows_cost_no_row(read, layout):
+    assert read(f"// exported\n{LAYOUTS[layout]}") == ["bad_json", *ROWS]
+    assert read(f"```json\n{LAYOUTS[layout]}\n```\n") == ["bad_json", *ROWS, "bad_json"]
+
+
+@pytest.mark.parametrize("broken", ['{"a": [1,]}', '{"a": oops}', "17", "oops", "{'a': 1}"])
+def test_a_broken_item_of_a_one_line_array(read, broken):
+    items = [LINES[0], broken, LINES[1], broken]
+    assert read(f"[{', '.join(items)}]") == [ROWS[0], "bad_json", ROWS[1], "bad_json"]
+
+
+@pytest.mark.parametrize("lost", ['"', "]", ",", ":"])
+def test_a_character_lost_from_an_indented_array(read, lost):
+    text = LAYOUTS["indented_array"]
+    at = text.index(lost, text.index('"id": 1') if lost != "]" else text.index('"x"', 150))
+    assert read(text[:at] + text[at + 1 :]) == [ROWS[0], "bad_json", *ROWS[2:]]
+
+
+def test_a_cut_array_is_reported_even_between_items(read):
+    assert read(f"[{LINES[0]}, {LINES[1]}") == [*ROWS[:2], "bad_json"]
+    assert read(f"[{LINES[0]}]]") == ROWS[:1]
+
+
+@pytest.mark.parametrize("name", COMPRESSORS)
+def test_compression(read, name):
+    compress = COMPRESSORS[name]
+    raw = LAYOUTS["lines"].encode()
+    assert read(compress(raw) + compress(raw)) == ROWS * 2
+    assert read(compress(raw) + compress(raw)[:12]) == [*ROWS, "bad_json"]
+
+
+@pytest.mark.parametrize("name", ["gzip", "zstd"])
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_cut_download_keeps_the_rows_before_the_cut(read, name, as_array):
+    rng = random.Random(0)
+    rows = [{"text": rng.randbytes(200).hex()} for _ in range(3000)]
+    text = json.dumps(rows) if as_array else "\n".join(map(json.dumps, rows))
+    packed = COMPRESSORS[name](text.encode())
+    *kept, damage = read(packed[: len(packed) // 2])
+    assert (kept, damage) == (rows[: len(kept)], "bad_json")
+    assert len(kept) > 1100
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n{}\n", "[{}, {}, {}]", "[\n{},\n{},\n{}\n]"])
+def test_limits_cost_only_their_row(read, monkeypatch, layout):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 300_000)
+    for refused in (
+        json.dumps({"text": "[" * 2_000_000}),
+        '{"a":' + "[" * 64 + "]" * 64 + "}",
+        '{"a":' + "[" * 100_000 + "]" * 100_000 + "}",
+    ):
+        assert read(layout.format(LINES[0], refused, LINES[1])) == [ROWS[0], "too_large", ROWS[1]]
+    deepest = '{"a":' + "[" * 63 + "]" * 63 + ', "b": []}'
+    assert read(deepest) == [json.loads(deepest)]
+
+
+@pytest.mark.parametrize("layout", ["{}", "[{}]"])
+def test_reading_streams(tmp_path, layout):
+    path = tmp_path / "rows"
+    separator = "\n" if layout == "{}" else ","
+    path.write_text(layout.format(separator.join([json.dumps({"text": "x" * 2000})] * 10_000)))
+    tracemalloc.start()
+    count = sum(1 for _ in read_records(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 10_000
+    assert peak < path.stat().st_size / 2
+
+
+def test_parquet_and_arrow(read):
+    table = pa.Table.from_pylist(ROWS)
+    assert read(as_bytes(pq.write_table, table)) == ROWS
+    assert read(as_bytes(write_ipc, table, opener=pa.ipc.new_file)) == ROWS
+    stream = as_bytes(write_ipc, table, opener=pa.ipc.new_stream)
+    assert read(stream) == ROWS
+    assert read(stream[:-40]) == [*ROWS[:2], "bad_json"]
+
+
+def test_arrow_adds_no_keys_to_a_tool_call(read):
+    rows = [{"arguments": {"port": "Cork"}}, {"arguments": {"amount": 12}}]
+    assert read(as_bytes(pq.write_table, pa.Table.from_pylist(rows))) == rows
+    pairs = pa.array([[("port", "Cork")]], pa.map_(pa.string(), pa.string()))
+    assert read(as_bytes(pq.write_table, pa.table({"arguments": pairs}))) == rows[:1]
+
+
+@pytest.mark.slow  # the quick tier also runs on datasets 3.0, which cannot write such a file
+def test_fields_of_mixed_types_as_datasets_stores_them(read):
+    import datasets
+
+    rows = [{"turns": [{"content": "Why?"}, {"content": [{"type": "text", "text": "So."}]}]}]
+    table = datasets.Dataset.from_list(rows, on_mixed_types="use_json").data.table
+    assert read(as_bytes(pq.write_table, table)) == rows
+    assert read(as_bytes(write_ipc, table, opener=pa.ipc.new_stream)) == rows
+
+
+def test_a_damaged_row_group_costs_only_its_rows(read):
+    raw = as_bytes(pq.write_table, pa.Table.from_pylist(ROWS), row_group_size=2)
+    assert read(raw[:4] + b"\xff" * 30 + raw[34:]) == ["bad_json", "bad_json", *ROWS[2:]]
+    assert read(raw[:-20]) == ["bad_json"]
