@@ -9,8 +9,7 @@ from hypothesis import example, given, settings
 import hsdump
 from hsdump.engines.vllm.plugin_setup import OLDEST_FOR_IMAGES
 from hsdump.engines.vllm.vllm_command import vllm_release
-from hsdump.store.codecs import int4
-from hsdump.store.codecs.base import CODECS
+from hsdump.store.codecs import CODECS, int4
 from support.codecs import any_states, assert_within_loss, hard_states, round_trip
 from support.data import assert_matches_transformers, dump_rows, random_tokens, token_rows
 from support.images import assert_images_match, image_model, image_rows

@@ -10,8 +10,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from hsdump.common.lazy import gpu_kernels
-from hsdump.store.codecs.base import CODECS
+from hsdump.store.codecs import CODECS
+from hsdump.store.codecs.kernels import gpu_kernels
 from hsdump.store.states.layout import StateSpec
 from support.codecs import any_states, assert_within_loss, hard_states, round_trip
 
@@ -38,7 +38,7 @@ def test_int4_takes_three_tenths_of_the_bytes(width):
 
 INTERPRETED = """
 from hsdump.store.codecs import int4
-from hsdump.common import gpu_kernels
+from hsdump.store.codecs import gpu_kernels
 from support.codecs import assert_within_loss, hard_states, round_trip
 
 int4.gpu_kernels, int4._encode = lambda _: gpu_kernels, None

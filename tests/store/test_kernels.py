@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hsdump.common import lazy
-from hsdump.common.lazy import COMPILED_VALUES
-from hsdump.store.codecs.base import CODECS
+from hsdump.store.codecs import CODECS, kernels
+from hsdump.store.codecs.kernels import COMPILED_VALUES
 from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Stored
 
@@ -16,15 +15,30 @@ WIDTH = 1001  # no multiple of a vector's length
 COUNT = COMPILED_VALUES // WIDTH + 1
 
 
+def forget_kernels(monkeypatch):
+    for name in ("cpu_kernels", "int4_kernel"):
+        monkeypatch.delitem(sys.modules, f"hsdump.store.codecs.{name}", raising=False)
+    kernels._load.cache_clear()
+
+
 @pytest.fixture(autouse=True, params=["with Numba", "without"])
-def kernels(request, monkeypatch):
-    lazy._kernels.cache_clear()
+def numba(request, monkeypatch, capsys):
     if request.param == "without":
-        monkeypatch.setitem(sys.modules, "hsdump.common.kernels", None)  # importing it then fails
-    found = lazy.compiled_kernels(torch.empty(COMPILED_VALUES))
-    assert (found is None) == (request.param == "without")
+        forget_kernels(monkeypatch)
+        monkeypatch.setitem(sys.modules, "numba", None)  # importing it then fails
+    found = kernels.compiled_kernels(torch.empty(COMPILED_VALUES))
+    assert (found is None) == (request.param == "without") and not capsys.readouterr().err
     yield
-    lazy._kernels.cache_clear()
+    kernels._load.cache_clear()
+
+
+def test_a_broken_numba_is_reported_once(tmp_path, monkeypatch, capsys):
+    (tmp_path / "numba.py").write_text("raise ImportError('Numba needs another NumPy')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "numba")
+    forget_kernels(monkeypatch)
+    assert [kernels.compiled_kernels(torch.empty(COMPILED_VALUES)) for _ in "12"] == [None, None]
+    assert capsys.readouterr().err.count("Numba needs another NumPy") == 1
 
 
 def random_values(*shape):

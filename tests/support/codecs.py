@@ -5,7 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 from hsdump.common.dtypes import ELEMENTS
-from hsdump.store.codecs.base import CODECS
+from hsdump.store.codecs import CODECS
 from hsdump.store.formats.shards import Shards
 from hsdump.store.states.layout import StateSpec
 from hsdump.store.writer.packing import pack_on_host

@@ -16,7 +16,8 @@ import hsdump
 from hsdump.dataset.states import StateReader
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.plan import Plan
-from hsdump.store.formats.base import FORMATS, Place
+from hsdump.store.formats import FORMATS
+from hsdump.store.formats.base import Place
 from hsdump.store.writer.order import Order
 from hsdump.store.writer.writer import UnitWriter
 from hsdump.training.export.finish import finish_dump

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.store.writer.sinks.disk import Disk
+from hsdump.store.writer.disk import PendingFile
 from support.data import random_tokens, token_rows
 from support.trainer_dumps import (
     dump_rows,
@@ -129,7 +129,7 @@ def test_shares_add_up(shards, tmp_path):
 def test_a_full_disk_stops_it_and_the_same_line_resumes(
     shards, tmp_path, format, monkeypatch, capsys
 ):
-    root, real_open, opened = tmp_path / "out", Disk.create, []
+    root, real_open, opened = tmp_path / "out", PendingFile.__init__, []
 
     def open_or_fail(*args):
         opened.append(args)
@@ -138,7 +138,7 @@ def test_a_full_disk_stops_it_and_the_same_line_resumes(
         return real_open(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Disk, "create", open_or_fail)
+        patch.setattr(PendingFile, "__init__", open_or_fail)
         export_dump(shards, root, format, "--workers", 1, status=1)
     assert "Free some space" in capsys.readouterr().err
     assert not list(root.glob(".partial/*"))

@@ -4,7 +4,7 @@ import argparse
 import json
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,8 +12,7 @@ from pydantic.fields import FieldInfo
 
 from hsdump.cli.config_file import read_config_file
 from hsdump.common.errors import UsageError
-from hsdump.common.options import Options, flag
-from hsdump.common.registry import Registry
+from hsdump.common.options import OneOf, Options, flag
 from hsdump.engines.vllm.vllm_flags import flag_value, normalise
 
 T = TypeVar("T", bound=Options)
@@ -104,7 +103,7 @@ def _describe(field: FieldInfo) -> dict[str, Any]:
     if kind is bool:
         return spec | {"action": _Switch, "nargs": 0}
     origin = typing.get_origin(kind)
-    if choices := typing.get_args(kind) if origin is Literal else _registry(field):
+    if choices := _choices(field):
         return spec | {"metavar": "|".join(choices)}
     if origin is dict:
         return spec | {"type": _json_object, "metavar": "JSON"}
@@ -112,9 +111,12 @@ def _describe(field: FieldInfo) -> dict[str, Any]:
     return spec | {"action": "append"} if origin is list else spec
 
 
-def _registry(field: FieldInfo) -> Registry[Any] | None:
+def _choices(field: FieldInfo) -> Sequence[str]:
+    kind = _bare(field.annotation)
+    if typing.get_origin(kind) is Literal:
+        return typing.get_args(kind)
     optional = getattr(next(iter(typing.get_args(field.annotation)), None), "__metadata__", ())
-    return next((m for m in (*field.metadata, *optional) if isinstance(m, Registry)), None)
+    return next((m.choices for m in (*field.metadata, *optional) if isinstance(m, OneOf)), ())
 
 
 def _bare(kind: Any) -> Any:

@@ -7,7 +7,7 @@ makes one flat set of names, and `split` hands each component its part again.
 import os
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -48,6 +48,21 @@ def local_path(path: Any) -> Any:
             "result when it is done"
         )
     return path
+
+
+class OneOf:
+    """`Annotated[str, OneOf(names)]` is a setting that takes one of the names."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.choices = sorted(names)
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return AfterValidator(self._check).__get_pydantic_core_schema__(source, handler)
+
+    def _check(self, name: str) -> str:
+        if name not in self.choices:
+            raise ValueError(f"expected one of {', '.join(self.choices)}")
+        return name
 
 
 Kind = TypeVar("Kind", bound="Options")

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from hsdump.common.errors import DamagedError, UsageError
-from hsdump.store.formats.base import FORMATS, Format
+from hsdump.store.formats import FORMATS
+from hsdump.store.formats.base import Format
 from hsdump.store.states.stored import Stored
 
 

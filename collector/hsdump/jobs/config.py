@@ -1,4 +1,4 @@
-"""The flat settings that users give to `run`, `plan` and `submit`. `hsdump.jobs.api` splits them."""
+"""The flat settings that users give to `run`, `plan` and `submit`. `api.py` splits them."""
 
 import os
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import PositiveFloat
 
 from hsdump.common.options import Options
-from hsdump.training.trainers.base import RunnableTrainerName
+from hsdump.training.trainers import RunnableTrainerName
 
 
 class TrainConfig(Options):

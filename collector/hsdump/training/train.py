@@ -8,7 +8,8 @@ from hsdump.common.secrets import without_keys
 from hsdump.common.terminal import log, printable
 from hsdump.training.data import TrainingData
 from hsdump.training.options import TrainConfig
-from hsdump.training.trainers.base import RUNNABLE_TRAINERS, RunnableTrainer
+from hsdump.training.trainers import RUNNABLE_TRAINERS
+from hsdump.training.trainers.base import RunnableTrainer
 
 
 def train(config: TrainConfig) -> int:

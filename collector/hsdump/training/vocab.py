@@ -15,7 +15,8 @@ from hsdump.store.dump.ownership import DerivedFiles, is_view, require_own_file
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.dump.view import Member, members_of
 from hsdump.training.export.options import VocabConfig
-from hsdump.training.trainers.base import VOCAB_TRAINERS, Advice, DraftVocabulary
+from hsdump.training.trainers import VOCAB_TRAINERS
+from hsdump.training.trainers.base import Advice, DraftVocabulary
 
 
 @dataclass(frozen=True)

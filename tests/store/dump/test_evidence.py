@@ -11,7 +11,7 @@ import hsdump
 from hsdump.common import commit
 from hsdump.common.errors import HsdumpError
 from hsdump.engines.hooked_model import HookedModel
-from hsdump.store.codecs.base import CODECS
+from hsdump.store.codecs import CODECS
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.space import bytes_needed

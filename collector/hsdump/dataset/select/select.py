@@ -14,7 +14,7 @@ from hsdump.dataset.select.pool import Pool
 from hsdump.store.dump.names import HALVES, PLAN
 from hsdump.store.dump.ownership import is_dump, is_view, require_empty
 from hsdump.store.dump.view import ViewRecord, members_of
-from hsdump.store.formats.base import FORMATS
+from hsdump.store.formats import FORMATS
 
 _SIZES = "num_tokens", "num_trained"
 

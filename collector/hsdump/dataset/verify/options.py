@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hsdump.common.layers import Layers
 from hsdump.common.options import Name, Options
-from hsdump.store.formats.base import FormatName
+from hsdump.store.formats import FormatName
 
 Cosine = Annotated[float, Field(gt=0, le=1)]
 

@@ -20,7 +20,7 @@ from hsdump.dataset.verify.result import VerifyResult
 from hsdump.dataset.verify.rounding import Recomputed, rounding_cosines
 from hsdump.dataset.verify.scores import Score, pool, score
 from hsdump.prepare.rows.conversation import RowError
-from hsdump.store.codecs.base import CODECS
+from hsdump.store.codecs import CODECS
 from hsdump.store.dump.origin import Origin
 from hsdump.store.states.layout import POST, PRE
 from hsdump.store.states.stored import Stored

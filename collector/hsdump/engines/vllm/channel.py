@@ -18,7 +18,7 @@ from hsdump.common.commit import storage_errors
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.engines.capture_options import ChannelOptions
 from hsdump.engines.trial import Trial
-from hsdump.store.codecs.base import CodecName
+from hsdump.store.codecs import CodecName
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.states.norm import NormFit

@@ -20,7 +20,7 @@ from hsdump.jobs.feed.options import FeedConfig, FeedOptions
 from hsdump.jobs.feed.origins import DumpOrigin, ModelOrigin, Origin
 from hsdump.jobs.feed.supply import Supply
 from hsdump.jobs.options import DriverOptions
-from hsdump.store.writer.sinks.memory import FOLDER_SUFFIX
+from hsdump.store.writer.disk import FEED_FOLDER_SUFFIX
 
 CLOSING_SECONDS = 1  # for replies under way. Their callers would ask the next feed anyway.
 _LOOPBACK = "127.0.0.1", "::1", "localhost"
@@ -44,7 +44,7 @@ def _memory(options: FeedOptions) -> Iterator[tuple[Path, int]]:
             f"--memory is {format_bytes(size)}, but {options.memory_dir} has {format_bytes(free)} "
             "free: lower it, or enlarge that (Docker's --shm-size), or name another --memory-dir"
         )
-    folder = Path(tempfile.mkdtemp(FOLDER_SUFFIX, "", options.memory_dir)).absolute()
+    folder = Path(tempfile.mkdtemp(FEED_FOLDER_SUFFIX, "", options.memory_dir)).absolute()
     guard = start_guard(folder)
     try:
         yield folder, size

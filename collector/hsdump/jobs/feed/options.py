@@ -17,7 +17,7 @@ from hsdump.engines.options import (
 from hsdump.engines.vllm.options import ServerOptions
 from hsdump.jobs.options import DriverOptions
 from hsdump.prepare.chat.options import LengthOptions
-from hsdump.store.codecs.base import CodecName
+from hsdump.store.codecs import CodecName
 
 
 class FeedOptions(Options):

@@ -26,7 +26,7 @@ from hsdump.jobs.work import Work
 from hsdump.store.containers.container import PAGE
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.formats.base import FORMATS
+from hsdump.store.formats import FORMATS
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.writer.order import Order
 from hsdump.store.writer.receipt import MISSING_ROWS, Fault

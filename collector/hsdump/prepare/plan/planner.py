@@ -35,7 +35,7 @@ from hsdump.store.dump.plan_part import ABSENT, READING, Part, PlannedInput
 from hsdump.store.dump.settings import DumpSettings, other_settings
 from hsdump.store.dump.state_settings import state_settings
 from hsdump.store.dump.status import describe_notes
-from hsdump.store.formats.base import FORMATS
+from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec
 
 _TOKEN_SETTINGS = {

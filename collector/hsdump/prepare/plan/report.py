@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import format_bytes, printable
 from hsdump.prepare.plan.showing import Placed, Run, decode_runs, planned_conversations, render
-from hsdump.store.codecs.base import CODECS
+from hsdump.store.codecs import CODECS
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.notes import meaning, remedy
 from hsdump.store.dump.plan import Plan

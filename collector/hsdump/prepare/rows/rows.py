@@ -17,20 +17,31 @@ from hsdump.prepare.rows.conversation import (
     unsupported,
 )
 from hsdump.prepare.rows.fields import EMPTY, IMAGE_KEYS, Fields, check_unicode, truth, unpacked
-from hsdump.prepare.rows.forms.base import ANSWER_COLUMNS, ROW_FORMS, Columns, Turns, ranked_forms
+from hsdump.prepare.rows.forms import (
+    ANSWER_COLUMNS,
+    AlpacaForm,
+    Columns,
+    MessagesForm,
+    PromptForm,
+    TextForm,
+    Turns,
+)
 from hsdump.prepare.rows.image_fields import pair_images, take_images
 from hsdump.prepare.rows.options import InputOptions
+from hsdump.prepare.rows.token_form import TokenizedForm
 from hsdump.prepare.rows.tools import drop_filler, read_tools
 from hsdump.prepare.rows.turns import TurnReader
 from hsdump.prepare.rows.unused import unused_fields
 
+# In the order in which they are tried on a row.
+ROW_FORMS = TokenizedForm(), MessagesForm(), AlpacaForm(), PromptForm(), TextForm()
 _ID_COLUMNS = ("conversation_id", "uuid", "id")
 
 
 def known_columns(options: InputOptions | None = None) -> frozenset[str]:
     """The names by which a table's header can be told, in lower case."""
     named = options.named_columns.values() if options else ()
-    usual = (name for form in ranked_forms() for name in form.columns)
+    usual = (name for form in ROW_FORMS for name in form.columns)
     return frozenset({*usual, *ANSWER_COLUMNS, *_ID_COLUMNS, *(n.strip().lower() for n in named)})
 
 
@@ -60,7 +71,7 @@ def parse_row(
     `native` has the names that the chat template looks for in a turn.
     """
     columns = Columns(data, TurnReader(native, takes_images), need_answer)
-    forms = [ROW_FORMS["text"]] if options.text_column else ranked_forms()
+    forms = [TextForm()] if options.text_column else ROW_FORMS
     readings = (form.read(columns, options) for form in forms if use_ids or not form.is_tokenized)
     found = next((each for each in readings if each is not None), None)
     if isinstance(found, Tokens):

@@ -6,11 +6,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 from hsdump.common.dtypes import ELEMENTS
 from hsdump.common.lazy import torch
-from hsdump.common.registry import Registry
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,3 @@ class Codec(ABC):
 def peak(states: torch.Tensor) -> torch.Tensor:
     """Each token's largest magnitude. From it the host sees NaN, overflow and empty rows."""
     return torch.linalg.vector_norm(states, torch.inf, dim=-1)
-
-
-CODECS: Registry[Codec] = Registry("hsdump.store.codecs")
-CodecName = Annotated[str, CODECS]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hsdump.common.lazy import compiled_kernels, torch
-from hsdump.store.codecs.base import CODECS, Codec, Part, peak
+from hsdump.common.lazy import torch
+from hsdump.store.codecs.base import Codec, Part, peak
+from hsdump.store.codecs.kernels import compiled_kernels
 from hsdump.store.containers.mapping import block_rows, fresh_tensor
 
 FP8_MAX = 448.0
@@ -44,6 +45,3 @@ class Fp8(Codec):
         ):
             target.copy_(source.float().mul_(scale))
         return states
-
-
-CODECS.add(Fp8.name, Fp8())

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hsdump.common.lazy import compiled_kernels, gpu_kernels, torch
-from hsdump.store.codecs.base import CODECS, Codec, Part, peak
+from hsdump.common.lazy import torch
+from hsdump.store.codecs.base import Codec, Part, peak
+from hsdump.store.codecs.kernels import compiled_kernels, gpu_kernels
 from hsdump.store.containers.mapping import block_rows, fresh_tensor
 
 GROUP = 64
@@ -132,6 +133,3 @@ def _rotations(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6)
     inverse = torch.from_numpy(SIGNS[:, None] * hadamard).to(device)
     return (inverse.T / GROUP).contiguous(), inverse
-
-
-CODECS.add(Int4.name, Int4())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hsdump.common.lazy import torch
-from hsdump.store.codecs.base import CODECS, Codec, Part, peak
+from hsdump.store.codecs.base import Codec, Part, peak
 
 
 class Plain(Codec):
@@ -26,7 +26,3 @@ class Plain(Codec):
 
     def decode(self, parts: Sequence[torch.Tensor], hidden_size: int) -> torch.Tensor:
         return parts[0]
-
-
-for _codec in Plain("bf16"), Plain("fp16", overflows=True), Plain("fp32"):
-    CODECS.add(_codec.name, _codec)

@@ -21,7 +21,8 @@ from hsdump.store.dump.names import FAILURES
 from hsdump.store.dump.ownership import refuse_view, starts_like
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.formats.base import FORMATS, Format
+from hsdump.store.formats import FORMATS
+from hsdump.store.formats.base import Format
 from hsdump.store.states.layout import StateSpec
 
 CACHED_COMMITS = 2**17  # a job surveys its dump several times, and a monitor without end

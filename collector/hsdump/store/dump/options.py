@@ -7,8 +7,8 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from hsdump.common.errors import UsageError
 from hsdump.common.layers import Layers, resolve_layers
 from hsdump.common.options import Options, OutputPath, Size
-from hsdump.store.codecs.base import CodecName
-from hsdump.store.formats.base import FormatName
+from hsdump.store.codecs import CodecName
+from hsdump.store.formats import FormatName
 from hsdump.store.formats.shards import Shards
 
 

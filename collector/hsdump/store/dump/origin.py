@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from hsdump.store.codecs.base import CodecName
+from hsdump.store.codecs import CodecName
 from hsdump.store.dump.record import DumpRecord
 
 

@@ -23,7 +23,7 @@ from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.plan import part_folder
 from hsdump.store.dump.plan_part import PART
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.formats.base import FORMATS
+from hsdump.store.formats import FORMATS
 
 STALE_SECONDS = 60  # for a worker's report: room for NFS's caches, and for clocks that differ
 WITNESSES = 16  # the files that are asked whether a lost record is the right one

@@ -9,10 +9,10 @@ from pydantic import ConfigDict
 
 from hsdump.common.errors import UsageError
 from hsdump.common.options import flag
-from hsdump.store.codecs.base import CodecName
+from hsdump.store.codecs import CodecName
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.record import DumpRecord
-from hsdump.store.formats.base import FORMATS, FormatName
+from hsdump.store.formats import FORMATS, FormatName
 from hsdump.store.formats.contents import FORMAT_VERSION
 from hsdump.store.states.layout import POST, StateSpec
 

@@ -13,7 +13,7 @@ from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.formats.base import FORMATS
+from hsdump.store.formats import FORMATS
 
 
 def tokens_by_unit(plan: Plan, chosen: np.ndarray) -> np.ndarray:

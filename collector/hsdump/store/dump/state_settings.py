@@ -8,7 +8,7 @@ from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
 from hsdump.common.weights import weights_revision
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.formats.base import FORMATS
+from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec
 
 

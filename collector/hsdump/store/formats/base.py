@@ -11,13 +11,12 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from hsdump.common.commit import list_folder
 from hsdump.common.errors import DamagedError, UsageError
-from hsdump.common.registry import Registry
 from hsdump.store.codecs.base import Codec
 from hsdump.store.formats.contents import Output
 from hsdump.store.states.conversation import Conversation
@@ -66,10 +65,7 @@ class ForeignFolder(ABC):
 
 
 class Format(ABC):
-    """The class describes the format, and an instance is one dump's folder in it.
-
-    A subclass that sets `name` becomes a choice of `--format`.
-    """
+    """The class describes the format, and an instance is one dump's folder in it."""
 
     name: ClassVar[str]
     suffix: ClassVar[str]  # of the files that hold states
@@ -84,10 +80,6 @@ class Format(ABC):
     holds_layers = True
     holds_masks = True  # and ids; if not, a reader takes both from the plan
     guess_rank: ClassVar[int | None] = None  # the lowest is tried first on a foreign folder
-
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            FORMATS.add(cls.name, cls)
 
     def __init__(self, root: Path, spec: StateSpec, version: int = 1) -> None:
         self.root, self.spec, self.version = root, spec, version
@@ -271,7 +263,3 @@ def check_planned(commit: Path, indexes: set[int], planned: Planned) -> set[int]
     if not indexes or not indexes <= planned.keys():
         raise DamagedError(f"{commit} lists other conversations than its unit has in the plan")
     return indexes
-
-
-FORMATS: Registry[type[Format]] = Registry("hsdump.store.formats")
-FormatName = Annotated[str, FORMATS]

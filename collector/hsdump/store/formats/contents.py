@@ -11,7 +11,8 @@ import numpy as np
 from hsdump.common.dtypes import ELEMENTS, element_name
 from hsdump.common.errors import DamagedError
 from hsdump.common.lazy import torch
-from hsdump.store.codecs.base import CODECS, Codec
+from hsdump.store.codecs import CODECS
+from hsdump.store.codecs.base import Codec
 from hsdump.store.containers import segments
 from hsdump.store.containers.container import Container, TensorSpec
 from hsdump.store.containers.safetensors import TensorFile

@@ -9,7 +9,7 @@ from typing import Self
 
 from hsdump.common.errors import DamagedError
 from hsdump.common.lazy import torch
-from hsdump.store.codecs.base import CODECS
+from hsdump.store.codecs import CODECS
 from hsdump.store.states.layout import POST, PRE, count_last
 from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Stored

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from hsdump.store.codecs.base import CODECS, Codec, Part
+from hsdump.store.codecs import CODECS
+from hsdump.store.codecs.base import Codec, Part
 
 PRE, POST = "pre", "post"
 

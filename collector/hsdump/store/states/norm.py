@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from hsdump.common.errors import HsdumpError
-from hsdump.common.lazy import compiled_kernels, torch
+from hsdump.common.lazy import torch
 from hsdump.common.wire import Float32Array
+from hsdump.store.codecs.kernels import compiled_kernels
 from hsdump.store.containers.mapping import block_rows, fresh_tensor
 
 MAX_ERROR = 0.015  # relative, per token; bf16 rounding alone gives about 0.003

@@ -8,9 +8,10 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from hsdump.store.codecs.base import CodecName
+from hsdump.store.codecs import CodecName
 from hsdump.store.containers.stamps import Stamp
-from hsdump.store.formats.base import FORMATS, Format, FormatName
+from hsdump.store.formats import FORMATS, FormatName
+from hsdump.store.formats.base import Format
 from hsdump.store.formats.contents import Output
 from hsdump.store.states.conversation import Conversation, contents_hash
 from hsdump.store.states.images import GatherImages, ReadImage

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -10,18 +11,18 @@ from zlib_ng import zlib_ng
 from hsdump.common.commit import storage_errors
 from hsdump.store.containers import segments
 from hsdump.store.formats.contents import Contents
-from hsdump.store.writer.sinks.base import PendingFile, Sink
+from hsdump.store.writer.disk import PendingFile
 
 
 class RowFile:
     """Opens on the first write. The caller must not commit or discard while a write is running."""
 
     def __init__(
-        self, sink: Sink, name: str, contents: Callable[[], Contents], stamp: Callable[[], str]
+        self, root: Path, name: str, contents: Callable[[], Contents], stamp: Callable[[], str]
     ) -> None:
         self._make_stamp = stamp
-        self._sink, self._name, self._make_contents = sink, name, contents
-        self._path = sink.root / name  # for messages
+        self._root, self._name, self._make_contents = root, name, contents
+        self._path = root / name  # for messages
         self._lock = threading.Lock()
         self._file: PendingFile | None = None
         self._checksums: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
@@ -32,7 +33,7 @@ class RowFile:
             with self._lock:
                 if self._file is None:
                     self._contents = self._make_contents()
-                    self._file = self._sink.create(self._name, self._contents.container.size)
+                    self._file = PendingFile(self._root, self._name, self._contents.container.size)
             for name, rows in tensors.items():
                 if (small := self._contents.small_tensors.get(name)) is not None:
                     small[first_row : first_row + len(rows)] = rows

@@ -11,11 +11,11 @@ import torch
 
 from hsdump.common.errors import HsdumpError
 from hsdump.store.states.conversation import Ranges, slice_ranges
+from hsdump.store.writer.disk import sync_names
 from hsdump.store.writer.order import Order
 from hsdump.store.writer.packing import PackedRows, pack_on_host
 from hsdump.store.writer.receipt import MISSING_ROWS, Fault, Receipt
 from hsdump.store.writer.row_file import RowFile
-from hsdump.store.writer.sinks.base import open_sink
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,11 @@ class UnitWriter:
         self._result = Receipt()
         self._busy = 0  # pieces and commits under way
         self._closed = self._finished = False
-        self._sink = open_sink(order.root)
         self._targets: list[_Target] = []
         self._places: list[tuple[_Target, Ranges]] = []  # by position
         for name, output in zip(order.files, order.outputs(), strict=True):
             positions = slice(len(self._places), len(self._places) + len(output.ranges))
-            file = RowFile(self._sink, name, output.contents, partial(order.stamp, positions))
+            file = RowFile(order.root, name, output.contents, partial(order.stamp, positions))
             target = _Target(file, output.num_rows)
             self._targets.append(target)
             self._places += [(target, ranges) for ranges in output.ranges]
@@ -189,7 +188,7 @@ class UnitWriter:
         for target in self._targets:
             target.file.discard()
         if self._uncommitted < len(self._targets):
-            self._guarded(partial(self._sink.sync, self.order.files))
+            self._guarded(partial(sync_names, self.order.root, self.order.files))
         result = self._result
         if self._uncommitted and not (result.error or result.faults):
             detail = "the engine skipped tokens, as it does when a request lacks a fresh cache_salt"

@@ -12,9 +12,10 @@ from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.origin import Origin
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.formats.base import FORMATS
+from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import POST, PRE, slot_label
-from hsdump.training.trainers.base import Advice, Sizes, advise
+from hsdump.training.trainers import advise
+from hsdump.training.trainers.base import Advice, Sizes
 
 GENERATED = "<!-- Written by hsdump. Delete this line to keep your own edits. -->"
 

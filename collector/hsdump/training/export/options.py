@@ -7,10 +7,10 @@ from pydantic import PositiveInt
 
 from hsdump.common.layers import Layers
 from hsdump.common.options import Options, OutputPath, PathLike
-from hsdump.store.codecs.base import CodecName
+from hsdump.store.codecs import CodecName
 from hsdump.store.dump.options import ShareOptions
-from hsdump.store.formats.base import FormatName
-from hsdump.training.trainers.base import VocabTrainerName
+from hsdump.store.formats import FormatName
+from hsdump.training.trainers import VocabTrainerName
 
 
 class ExportConfig(ShareOptions):

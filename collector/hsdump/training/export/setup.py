@@ -17,7 +17,7 @@ from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.origin import Origin
 from hsdump.store.dump.ownership import has_states, is_view, require_dump_or_empty, require_vouched
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.formats.base import FORMATS
+from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec, slot_label
 from hsdump.store.states.norm import FinalNorm
 from hsdump.training.export.card import stored_slots

@@ -7,14 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from hsdump.common.errors import UsageError
 from hsdump.common.lazy import torch
 from hsdump.common.options import as_list
-from hsdump.common.registry import Registry
 from hsdump.store.dump.settings import DumpSettings
 
 
@@ -57,18 +56,10 @@ class DraftVocabulary:
 
 
 class Trainer(ABC):
-    """A subclass that sets `name` advises on the dumps that are in one of its `formats`."""
+    """A trainer gives advice on the dumps that are in one of its `formats`."""
 
     name: ClassVar[str]
     formats: ClassVar[tuple[str, ...]]
-
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            TRAINERS.add(cls.name, trainer := cls())
-            if isinstance(trainer, VocabTrainer):
-                VOCAB_TRAINERS.add(cls.name, trainer)
-            if isinstance(trainer, RunnableTrainer):
-                RUNNABLE_TRAINERS.add(cls.name, trainer)
 
     @abstractmethod
     def advise(self, root: Path, settings: DumpSettings, sizes: Sizes) -> Advice: ...
@@ -163,37 +154,7 @@ class RunnableTrainer(VocabTrainer):
         """Give the trainer the layers that its drafter, once built, says it reads."""
 
 
-TRAINERS: Registry[Trainer] = Registry("hsdump.training.trainers")
-VOCAB_TRAINERS: Registry[VocabTrainer] = Registry("hsdump.training.trainers")
-RUNNABLE_TRAINERS: Registry[RunnableTrainer] = Registry("hsdump.training.trainers")
-VocabTrainerName = Annotated[str, VOCAB_TRAINERS]
-RunnableTrainerName = Annotated[str, RUNNABLE_TRAINERS]
 OWN_FOLDER = "from-hsdump"  # in a trainer's output folder
-
-
-def trainer_for(format: str) -> Trainer | None:
-    return next((trainer for trainer in TRAINERS.values() if format in trainer.formats), None)
-
-
-def advise(root: Path, settings: DumpSettings, sizes: Sizes) -> Advice:
-    """How to use a dump."""
-    if not (trainer := trainer_for(settings.format)):
-        name = shlex.quote(str(root))
-        export = f"hsdump export {name} --format FORMAT --output-dir DIR"
-        return Advice(
-            f"Read it in Python with hsdump.open({str(root)!r}),",
-            notes=[
-                f"or train on it ({', '.join(RUNNABLE_TRAINERS)}): hsdump train TRAINER {name}",
-                f"or rewrite it for a trainer ({', '.join(TRAINERS)}): {export}",
-            ],
-        )
-    advice = trainer.advise(root, settings, sizes)
-    if settings.lora:
-        advice.notes.append(
-            "These states come from a LoRA adapter, and the trainer takes the embeddings and the "
-            "head from the model that you name: name the merged model."
-        )
-    return advice
 
 
 def block_ids(layers: Sequence[int], trainer: str) -> tuple[str, list[str]]:

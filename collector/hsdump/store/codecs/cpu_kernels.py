@@ -1,4 +1,4 @@
-"""Faster reading with Numba, which is optional: see `lazy.compiled_kernels`.
+"""Faster reading with Numba, which is optional: see `kernels.compiled_kernels`.
 
 Each function is one pass over the states, where torch needs several on a CPU.
 """
@@ -7,7 +7,7 @@ import numba
 import numpy as np
 import torch
 
-from hsdump.common import int4_kernel
+from hsdump.store.codecs import int4_kernel
 
 _compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc"})
 _U32, _F32 = np.uint32, np.float32

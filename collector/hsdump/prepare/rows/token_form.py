@@ -6,7 +6,7 @@ import numpy as np
 
 from hsdump.prepare.rows.conversation import Tokens, unsupported
 from hsdump.prepare.rows.fields import EMPTY, unpacked
-from hsdump.prepare.rows.forms.base import Columns, RowForm
+from hsdump.prepare.rows.forms import Columns, RowForm
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.unused import is_about_the_mask, unused_fields
 
@@ -14,7 +14,6 @@ _NO_LABEL, _MOST_ID = -100, 2**31 - 1
 
 
 class TokenizedForm(RowForm):
-    name, rank = "tokenized", 10
     columns = ("input_ids",)
     is_tokenized = True
 

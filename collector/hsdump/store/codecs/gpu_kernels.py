@@ -1,6 +1,6 @@
 """int4's encoder as one pass on a GPU, where torch's dozen slow an 8B model's step by 2%.
 
-Triton is optional: see `lazy.gpu_kernels`. docs/format.md has the bytes.
+Triton is optional: see `kernels.gpu_kernels`. docs/format.md has the bytes.
 """
 
 import torch

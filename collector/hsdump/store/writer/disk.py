@@ -1,4 +1,4 @@
-"""Files on a disk: written under a temporary name, past the page cache, then synced and linked."""
+"""A file on its way to the disk: written under a temporary name, then synced and linked."""
 
 import contextlib
 import ctypes
@@ -12,32 +12,31 @@ import numpy as np
 
 from hsdump.common import commit
 from hsdump.store.containers.container import PAGE
-from hsdump.store.writer.sinks.base import PendingFile, Sink
+
+# Ends the name of a feed's folder. That lies in shared memory, so nothing is reserved or synced.
+FEED_FOLDER_SUFFIX = ".hsdump-feed"
 
 
-class Disk(Sink):
-    name = "disk"
-    is_default = True
-
-    @classmethod
-    def takes(cls, root: Path) -> bool:
-        return True
-
-    def create(self, name: str, size: int) -> PendingFile:
-        return _TempFile(commit.temp_path(self.root), self.root / name, size)
-
-    def sync(self, names: Iterable[str]) -> None:
-        for folder in {(self.root / name).parent for name in names}:
+def sync_names(root: Path, names: Iterable[str]) -> None:
+    """Make the names of committed files outlast a power cut."""
+    if root.suffix != FEED_FOLDER_SUFFIX:
+        for folder in {(root / name).parent for name in names}:
             with commit.storage_errors(folder):
                 commit.sync(folder)
 
 
-class _TempFile(PendingFile):
-    def __init__(self, temp: Path, final: Path, size: int) -> None:
-        self._temp, self._final = temp, final
-        # The buffered one, then the direct one if there is one.
+class PendingFile:
+    """A file of a known size that nobody can see before `commit`."""
+
+    def __init__(self, root: Path, name: str, size: int) -> None:
+        temp = commit.temp_path(root)
+        self._temp, self._final = temp, root / name
+        self._is_durable = root.suffix != FEED_FOLDER_SUFFIX
+        # The buffered descriptor, then the direct one if there is one.
         self._descriptors = [os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)]
         self._direct = False
+        if not self._is_durable:
+            return
         try:
             _reserve(self._descriptors[0], size)
         except OSError:
@@ -48,28 +47,35 @@ class _TempFile(PendingFile):
             self._direct = True
 
     def write(self, offset: int, rows: np.ndarray) -> None:
-        """Keep the page cache from filling: a flush at the end would stall the engine."""
+        """Store bytes [rows, bytes per row]. Several threads may call this at once, in any order.
+
+        The page cache is kept from filling, since a flush at the end would stall the engine.
+        """
         data = rows.reshape(-1).data
         if self._direct and not (rows.shape[1] % PAGE or offset % PAGE or rows.ctypes.data % PAGE):
             try:
-                return write_all(self._descriptors[1], data, offset)
+                return _write_all(self._descriptors[1], data, offset)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
                 self._direct = False
-        write_all(self._descriptors[0], data, offset)
-        _start_flush(self._descriptors[0], offset, rows.size)
+        _write_all(self._descriptors[0], data, offset)
+        if self._is_durable:
+            _start_flush(self._descriptors[0], offset, rows.size)
 
     def commit(self, rest: Iterable[tuple[int, bytes]]) -> None:
+        """Store the remaining bytes, by offset, and name the file. An earlier writer's stays."""
         descriptor = self._descriptors[0]
         for offset, data in rest:
-            write_all(descriptor, data, offset)
-        os.fsync(descriptor)
-        _start_flush(descriptor, 0, 0)
+            _write_all(descriptor, data, offset)
+        if self._is_durable:
+            os.fsync(descriptor)
+            _start_flush(descriptor, 0, 0)
         self._close()
         commit.link(self._temp, self._final)
 
     def discard(self) -> None:
+        """Free what is left. Call it last, also after `commit`. It never raises."""
         with contextlib.suppress(OSError):
             self._close()
         with contextlib.suppress(OSError):
@@ -80,7 +86,7 @@ class _TempFile(PendingFile):
             os.close(self._descriptors.pop())
 
 
-def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:
         written = os.pwrite(descriptor, view, offset)
