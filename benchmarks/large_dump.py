@@ -46,7 +46,7 @@ def build(folder, count):
     from safetensors.numpy import save_file
 
     from hsdump.cli.main import main
-    from hsdump.store.containers.stamps import Stamp
+    from hsdump.store.containers.checksums import Stamp
     from hsdump.store.dump.engine_record import EngineRecord
     from hsdump.store.dump.folder import Dump, Failure
     from hsdump.store.dump.plan import Plan, part_folder

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from hsdump.common.parallel import num_cores
+from hsdump.common.tasks import num_cores
 from planning import measure, ratios, write_chats
 
 MIX = {"weights": "3,1", "drop_duplicates": True, "ids_per_source": True}

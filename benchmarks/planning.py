@@ -26,7 +26,7 @@ import pyarrow as pa
 from transformers import AutoConfig, AutoTokenizer
 
 from hsdump.common.options import split
-from hsdump.common.parallel import num_cores
+from hsdump.common.tasks import num_cores
 from hsdump.prepare.plan.planner import PlanSettings, make_plan
 
 PEER_BATCH = 256

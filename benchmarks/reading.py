@@ -30,7 +30,7 @@ from transformers import LlamaConfig
 
 import hsdump
 from hsdump.common.options import split
-from hsdump.common.parallel import check_all
+from hsdump.common.tasks import check_all
 from hsdump.prepare.plan.planner import PlanSettings, make_plan
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Dump

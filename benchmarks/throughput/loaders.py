@@ -19,7 +19,7 @@ from workloads import Workload
 import hsdump
 from hsdump.dataset.dump_source import DumpSource
 from hsdump.store.states.layout import PRE
-from hsdump.training.samples import Samples
+from hsdump.training.data import Samples
 from hsdump.training.trainers.speculators import _sample
 
 WORKERS, PREFETCH, BATCH_TOKENS, LOCK_POLL_SECONDS = 12, 4, 8192, 0.1

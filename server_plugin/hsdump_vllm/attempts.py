@@ -30,7 +30,7 @@ from hsdump.engines.vllm.channel import (
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.states.layout import POST, PRE
 from hsdump.store.states.norm import fit_norm, try_own_norm
-from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.writer.order import Fault, Receipt
 from hsdump.store.writer.writer import UnitWriter
 from hsdump_vllm.runners import NewRequest
 

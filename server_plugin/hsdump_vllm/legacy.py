@@ -13,8 +13,7 @@ from hsdump.engines.vllm.channel import ChannelError, ServerInfo, read_message
 from hsdump.store.formats.torch_files import ModelOpt
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.states.layout import StateSpec
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.writer.order import Fault, Order, Receipt
 from hsdump.store.writer.writer import UnitWriter
 from hsdump_vllm.attempts import Attempt, Binding
 from hsdump_vllm.runners import NewRequest

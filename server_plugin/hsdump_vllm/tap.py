@@ -8,8 +8,8 @@ import torch
 
 from hsdump.engines.vllm.channel import KEY_ARG, ServerInfo
 from hsdump.store.states.layout import POST, PRE, Layout
+from hsdump.store.writer.order import Fault
 from hsdump.store.writer.packing import PackedRows
-from hsdump.store.writer.receipt import Fault
 from hsdump.store.writer.writer import Piece, UnitWriter
 from hsdump_vllm.attempts import Attempt, Attempts, Binding, Probe
 from hsdump_vllm.legacy import LegacyChannel

@@ -14,7 +14,7 @@ from hsdump.common.errors import HsdumpError
 from hsdump.engines.trial import KEPT_TOKENS, TRIAL_ARG, Trial
 from hsdump.engines.vllm.channel import KEY_PATTERN, Answer, Channel
 from hsdump.store.states.layout import POST
-from hsdump.store.writer.receipt import Fault
+from hsdump.store.writer.order import Fault
 from hsdump_vllm.runners import Span, Step
 
 States = dict[str, torch.Tensor]

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import hsdump
 from hsdump.store.containers.safetensors import TensorFile
-from hsdump.store.formats import shard_file
+from hsdump.store.formats import shards as shard_file
 from support.dumps import ROWS, copy_dump, dump_rows, first_file, flip_bit, shared_dump
 
 FLIPS_PER_TENSOR = 12

@@ -14,8 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hsdump.cli.main import main
 from hsdump.jobs import activity, watching
-from hsdump.jobs.activity import WorkerReport, live_workers, reporting
-from hsdump.jobs.progress import DumpProgress
+from hsdump.jobs.activity import DumpProgress, WorkerReport, live_workers, reporting
 from hsdump.jobs.watching import Monitor, render
 from hsdump.store.dump.folder import Dump, Failure
 from hsdump.store.dump.names import WORKERS

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from hsdump.common.errors import UsageError
-from hsdump.store.dump.engine_log import admit_engine
-from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.engine_record import EngineRecord, admit_engine
 from hsdump_vllm import families, support
 from hsdump_vllm.runners import Step
 from hsdump_vllm.support import UnsupportedError

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from hsdump.common.errors import DamagedError
 from hsdump.store.containers.container import TensorSpec
-from hsdump.store.containers.safetensors import TensorFile
-from hsdump.store.containers.safetensors_writer import SafetensorsFile
+from hsdump.store.containers.safetensors import SafetensorsFile, TensorFile
 
 SPANS = st.integers(0, 39).flatmap(lambda row: st.tuples(st.just(row), st.integers(1, 40 - row)))
 

@@ -20,7 +20,7 @@ from hsdump.store.formats import FORMATS
 from hsdump.store.formats.base import Place
 from hsdump.store.writer.order import Order
 from hsdump.store.writer.writer import UnitWriter
-from hsdump.training.export.finish import finish_dump
+from hsdump.training.export.card import finish_dump
 from support.data import random_tokens, token_rows, write_jsonl
 from support.models import tiny_model
 

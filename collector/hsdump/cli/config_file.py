@@ -16,8 +16,7 @@ from typing import Any
 import yaml
 
 from hsdump.common.errors import UsageError
-from hsdump.common.text import decode
-from hsdump.common.yaml_errors import yaml_problem
+from hsdump.common.text import decode, yaml_problem
 from hsdump.common.yaml_spacing import with_plain_spaces
 
 _MAX_BYTES = 2**20

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from hsdump.common.errors import HsdumpError
-from hsdump.common.secrets import without_keys
-from hsdump.common.terminal import log, open_closed_streams
+from hsdump.common.terminal import log, open_closed_streams, without_keys
 
 COMMANDS = {
     "run": "Dump hidden states. The same line again resumes.",

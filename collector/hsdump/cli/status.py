@@ -39,8 +39,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _follow(args: argparse.Namespace) -> None:
-    from hsdump.jobs.metrics import serving_job_metrics
-    from hsdump.jobs.watching import Monitor, watch
+    from hsdump.jobs.watching import Monitor, serving_job_metrics, watch
 
     if args.json or args.rows:
         raise UsageError("--metrics-port keeps running, so it takes neither --json nor --rows")

@@ -4,8 +4,11 @@ Each component declares its own Options. A command's config inherits those that 
 makes one flat set of names, and `split` hands each component its part again.
 """
 
+import datetime
+import math
 import os
 import re
+import time
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -22,7 +25,7 @@ from pydantic import (
 )
 
 from hsdump.common.errors import UsageError
-from hsdump.common.secrets import without_credentials
+from hsdump.common.terminal import without_credentials
 
 _URL_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(/|$)")
 _MAY_HOLD_KEYS = re.compile("key|url|vllm_args")
@@ -166,3 +169,38 @@ class LoraOptions(Options):
     @property
     def lora_path(self) -> str | None:
         return self.lora.partition("=")[2] if self.lora else None
+
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd])\s*")
+_EARLIEST = 1e9  # September 2001: a smaller number is a duration that lacks its unit
+_FORMS = "expected a duration (90m, 1h30m), an ISO time (2030-01-31T18:00) or a Unix time"
+
+
+def _unix_time(value: Any) -> float:
+    if isinstance(value, datetime.timedelta):
+        return time.time() + value.total_seconds()
+    text = str(value).strip()
+    if re.fullmatch(f"(?:{_PART.pattern})+", text):
+        return time.time() + sum(float(n) * _UNIT_SECONDS[unit] for n, unit in _PART.findall(text))
+    try:
+        seconds = float(text)
+    except ValueError:
+        try:
+            seconds = datetime.datetime.fromisoformat(text).timestamp()
+        except (ValueError, OverflowError):
+            raise ValueError(_FORMS) from None
+    if not _EARLIEST <= seconds < math.inf:
+        raise ValueError(_FORMS)
+    return seconds
+
+
+class DeadlineOptions(Options):
+    help_group = "Stopping and restarts"
+
+    deadline: Annotated[float, BeforeValidator(_unix_time)] | None = None
+    """Start nothing new after this: a duration (90m), an ISO time or a Unix time."""
+
+    @property
+    def past_deadline(self) -> bool:
+        return self.deadline is not None and time.time() >= self.deadline

@@ -1,14 +1,45 @@
-"""Small asyncio helpers."""
+"""Running work concurrently, on threads and in asyncio."""
 
 import asyncio
 import contextlib
+import itertools
+import os
 import signal
 import threading
-from collections.abc import Coroutine, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
 T = TypeVar("T")
+R = TypeVar("R")
+MAX_DEFAULT_WORKERS = 16
+
+
+def num_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def check_all(
+    check: Callable[[T], R], items: Sequence[T], workers: int | None = None, unit: str | None = None
+) -> Iterator[R]:
+    """Each item's result, in order, with a bar if they have a `unit`. Reading frees the GIL."""
+    workers = workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
+    pool = ThreadPoolExecutor(workers)
+    futures = (pool.submit(check, item) for item in items)
+    try:
+        window = deque(itertools.islice(futures, 4 * workers))
+        for _ in tqdm(
+            items, "Checking", unit=unit or "", disable=None if unit else True, leave=False
+        ):
+            window.extend(itertools.islice(futures, 1))
+            yield window.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:

@@ -1,12 +1,76 @@
-"""What reaches the terminal: logs on stderr, sizes for people, and users' text made harmless."""
+"""What reaches the terminal: logs and progress bars, with keys and control characters hidden."""
 
 import os
 import re
 import sys
+import time
+from collections.abc import Sequence
+from typing import Any
 
 from tqdm import tqdm
 
-from hsdump.common.secrets import without_credentials
+HIDDEN = "***"
+
+_CREDENTIALS = re.compile(r"(?<=:/)(/?)[^\s'\"]*@")  # of a URL, whose // a Path has made one /
+_SECRET_FLAG = re.compile(r"-[\w-]*(key|token|secret|password)", re.IGNORECASE)
+_SECRET_OVERRIDE = re.compile(
+    r"\b(\w+\.(?:wandb_key|swanlab_key|\w*_token))=[^\s']+"
+)  # of trainers
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub(rf"\1{HIDDEN}@", text)
+
+
+def is_secret_flag(word: str) -> bool:
+    return bool(_SECRET_FLAG.fullmatch(word.partition("=")[0]))
+
+
+def without_keys(text: str, words: Sequence[str]) -> str:
+    """Hide the values that a command line gives to flags like --api-key, mistyped ones too."""
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if is_secret_flag(word) and (key := word.partition("=")[2] or following):
+            text = re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", HIDDEN, text)
+    return without_credentials(_SECRET_OVERRIDE.sub(rf"\1={HIDDEN}", text))
+
+
+class Progress:
+    """The bar and the clock wait for `start`, so that neither counts the servers' start-up."""
+
+    def __init__(self, total: int | None, *, initial: int = 0, **style: Any) -> None:
+        """`style` is for tqdm."""
+        self.position = initial
+        self._total, self._style = total, style
+        self._started_at = 0.0
+        self._bar: tqdm | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._bar is not None
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started_at
+
+    def start(self) -> None:
+        if self._bar is None:
+            self._started_at = time.monotonic()
+            self._bar = tqdm(total=self._total, initial=self.position, **self._style)
+
+    def advance(self, count: int) -> None:
+        """A negative count takes back the work of a lost attempt."""
+        self.position += count
+        if self._bar is not None:
+            self._bar.update(count)
+
+    def annotate(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(text, refresh=False)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
 
 # C0 and C1 controls, line separators, direction overrides and lone surrogates.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -11,18 +11,15 @@ import torch
 
 from hsdump.common.dtypes import ELEMENTS
 from hsdump.common.errors import DamagedError, HsdumpError
-from hsdump.dataset.feed_client import FeedClient
-from hsdump.dataset.feed_match import FeedMatch
+from hsdump.dataset.feed_client import FeedClient, FeedMatch
 from hsdump.dataset.states import StateReader
 from hsdump.prepare.images.planned import PlannedImages
 from hsdump.prepare.rows.conversation import RowError
-from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_sources import source_names
+from hsdump.store.dump.plan import Plan, source_names
 from hsdump.store.dump.view import Member, members_of
 from hsdump.store.formats.base import Place
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.encoded import Encoded
-from hsdump.store.states.stored import Stored, has_tokens
+from hsdump.store.states.stored import Encoded, Stored, has_tokens
 
 FEED_TIMEOUT = 1800.0  # a large model takes that long to load
 

@@ -7,7 +7,8 @@ in `servers/` would copy each reply twice.
 import contextlib
 import http.client
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import TypeVar
@@ -30,9 +31,29 @@ from hsdump.dataset.feed_protocol import (
     key_from_environment,
 )
 from hsdump.store.containers.mapping import fresh_tensor
-from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.images import GatherImages
+from hsdump.store.dump.folder import Dump
+from hsdump.store.dump.view import LAYERS, Maker
+from hsdump.store.states.conversation import Conversation, GatherImages
 from hsdump.store.states.stored import Stored
+
+
+@dataclass(frozen=True)
+class FeedMatch:
+    dumps: Sequence[Dump]
+    layers: tuple[int, ...]  # that are read, which may be fewer than the dumps have
+
+    def __call__(self, info: FeedInfo, name: str) -> None:
+        theirs = Maker(name, info.settings, info.engine, info.tokenizer, info.images)
+        for dump in self.dumps:
+            ours = Maker.of(dump)
+            if ours.images and not theirs.images:
+                raise UsageError(f"{dump.root} has images: start {name} with --images")
+            if info.settings.layers == self.layers:
+                ours.facts[LAYERS] = theirs.facts[LAYERS]
+            if lines := list(ours.differences(theirs)):
+                lead = f"{dump.root} and {name} differ. Start the feed with the dump's settings:"
+                raise UsageError("\n".join([lead, *lines]))
+
 
 T = TypeVar("T")
 FIRST_CONTACT_SECONDS = 15  # a feed listens soon after its start, so more means a wrong address

@@ -16,7 +16,7 @@ from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.formats import FORMATS
-from hsdump.store.states.images import ImagePrompt
+from hsdump.store.states.conversation import ImagePrompt
 from hsdump.store.states.layout import POST, PRE, Layout
 from hsdump.store.states.stored import Stored
 

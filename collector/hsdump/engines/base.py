@@ -6,8 +6,7 @@ from typing import Protocol
 from hsdump.common.errors import EngineDownError
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Receipt
+from hsdump.store.writer.order import Order, Receipt
 
 PROBE_TOKENS = list(range(20, 28))  # a prompt on which an engine shows its final norm
 Advance = Callable[[int], None]  # told the tokens of each conversation that has been computed

@@ -8,25 +8,26 @@ from pathlib import Path
 
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts, read_model_facts
-from hsdump.common.parallel import num_cores
+from hsdump.common.tasks import num_cores
 from hsdump.common.terminal import log
 from hsdump.engines.base import Engine
 from hsdump.engines.capture_options import ChannelOptions
 from hsdump.engines.options import EngineSettings
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.channel import Channel, ServerInfo
+from hsdump.engines.vllm.engine import VllmEngine
 from hsdump.engines.vllm.nodes import FirstNodeServer, Node, OtherNodeServer
 from hsdump.engines.vllm.owned import OwnedServer
 from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
-from hsdump.engines.vllm.ranks import VllmEngine
 from hsdump.engines.vllm.vllm_command import (
     cpu_build,
     gpus_per_engine,
     needs_tokenizer,
+    require_capturable,
+    require_model,
     vllm_installed,
 )
 from hsdump.engines.vllm.vllm_flags import flag_count
-from hsdump.engines.vllm.vllm_refusals import require_capturable, require_model
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings
 

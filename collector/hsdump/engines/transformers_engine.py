@@ -11,7 +11,7 @@ import torch
 
 from hsdump.common.errors import UsageError
 from hsdump.common.options import ModelOptions
-from hsdump.common.parallel import check_all, num_cores
+from hsdump.common.tasks import check_all, num_cores
 from hsdump.common.weights import weights_revision
 from hsdump.engines.base import PROBE_TOKENS, Advance
 from hsdump.engines.hooked_model import HookedModel
@@ -21,10 +21,8 @@ from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.dump.engine_record import EngineRecord, Proofs
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.images import ReadImage
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.states.conversation import Conversation, ReadImage
+from hsdump.store.writer.order import Fault, Order, Receipt
 from hsdump.store.writer.writer import UnitWriter
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 16384

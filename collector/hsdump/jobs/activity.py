@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import socket
+import sys
 import threading
 import time
 from collections import deque
@@ -12,9 +13,42 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from hsdump.jobs.progress import DumpProgress
+from hsdump.common.terminal import Progress, format_bytes
 from hsdump.store.dump.names import WORKERS
 from hsdump.store.dump.ownership import STALE_SECONDS
+from hsdump.store.writer.order import Order, Receipt
+
+LOG_FILE_INTERVAL_SECONDS = 30
+
+
+class DumpProgress(Progress):
+    """The bar counts tokens as they are computed, and the totals count them once committed."""
+
+    TOTALS = "conversations", "tokens", "computed_tokens", "bytes"
+
+    def __init__(self, total_tokens: int | None = None, *, quiet: bool = False) -> None:
+        super().__init__(
+            total_tokens,
+            unit=" tokens",
+            unit_scale=True,
+            smoothing=0.05,
+            mininterval=0.2 if sys.stderr.isatty() else LOG_FILE_INTERVAL_SECONDS,
+            postfix="0 B/s",
+            disable=quiet,
+        )
+        self.conversations = self.tokens = self.bytes = 0
+        self.computed_tokens = 0  # fewer than `tokens` where prefixes were cached
+        self.failed = 0
+        self.seconds = 0.0  # from the first order to the last commit
+
+    def committed(self, order: Order, receipt: Receipt) -> None:
+        self.conversations += len(order.conversations)
+        self.tokens += order.num_tokens
+        self.computed_tokens += receipt.computed_tokens
+        self.bytes += receipt.bytes
+        self.seconds = self.elapsed
+        self.annotate(f"{format_bytes(self.bytes / self.seconds)}/s")
+
 
 WRITE_SECONDS = 5.0
 RATE_SAMPLES = 13  # rates are means over the last minute

@@ -9,9 +9,8 @@ from hsdump.jobs.job import Job, RunResult
 from hsdump.jobs.launchers import local, ray, slurm
 from hsdump.jobs.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.jobs.launchers.slurm import Submission
-from hsdump.jobs.metrics import serving_job_metrics
 from hsdump.jobs.options import MetricsOptions
-from hsdump.jobs.watching import Monitor
+from hsdump.jobs.watching import Monitor, serving_job_metrics
 from hsdump.prepare.plan.planner import PlanSettings, make_plan
 from hsdump.prepare.plan.report import PlanReport, report_plan
 from hsdump.store.dump.command import remember_command

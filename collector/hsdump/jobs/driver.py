@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from hsdump.common.errors import EngineDownError, HsdumpError, StorageError
 from hsdump.common.terminal import log
 from hsdump.engines.base import CrashedOnError, Engine
+from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.options import DriverOptions
 from hsdump.jobs.pool import Lane, ServerPool, Ticket, Workload
-from hsdump.jobs.progress import DumpProgress
 from hsdump.jobs.stopping import Stop
 from hsdump.jobs.work import Work
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.writer.order import Fault, Order, Receipt
 
 MAX_SETBACKS = 3
 LOGGED_FAILURES = 5

@@ -13,10 +13,10 @@ from hsdump.common.options import given_values
 from hsdump.common.tasks import interruptible
 from hsdump.common.terminal import format_bytes, log
 from hsdump.engines.selection import check_vllm_flags
+from hsdump.engines.vllm.vllm_command import warn_of_unused
 from hsdump.engines.vllm.vllm_flags import without_flag
-from hsdump.engines.vllm.vllm_refusals import warn_of_unused
+from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.generate.options import RegenerateOptions
-from hsdump.jobs.progress import DumpProgress
 from hsdump.jobs.work import Backlog
 from hsdump.jobs.worker import WorkerSettings
 from hsdump.prepare.plan.planner import PlanSettings, make_plan
@@ -26,7 +26,7 @@ from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.options import ShareOptions
 from hsdump.store.dump.space import check_space
 from hsdump.store.dump.status import Status, describe, describe_notes, describe_share, status
-from hsdump.training.export.finish import finish_dump
+from hsdump.training.export.card import finish_dump
 
 
 @dataclass(frozen=True)

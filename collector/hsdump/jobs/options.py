@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from hsdump.common.deadline import DeadlineOptions
-from hsdump.common.options import Options
+from hsdump.common.options import DeadlineOptions, Options
 
 
 class DriverOptions(DeadlineOptions):

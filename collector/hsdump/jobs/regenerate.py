@@ -15,10 +15,10 @@ from hsdump.common.terminal import log
 from hsdump.engines.selection import channel_of
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.channel import ServerInfo
-from hsdump.engines.vllm.ranks import VllmEngine
+from hsdump.engines.vllm.engine import VllmEngine
 from hsdump.jobs.generate.config import GenerateConfig
 from hsdump.jobs.generate.generate import generate_on, generate_settings, input_sources
-from hsdump.jobs.generate.output_files import errors_path
+from hsdump.jobs.generate.journal import errors_path
 from hsdump.jobs.job import Job
 from hsdump.prepare.rows.options import InputOptions, RowOptions
 from hsdump.prepare.rows.sources import Source

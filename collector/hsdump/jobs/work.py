@@ -13,8 +13,7 @@ from hsdump.store.dump.folder import Dump, Failure
 from hsdump.store.dump.plan import plan_identity
 from hsdump.store.dump.space import tokens_by_unit
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Fault
+from hsdump.store.writer.order import Fault, Order
 
 
 class Work(ABC):

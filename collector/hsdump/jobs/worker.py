@@ -13,15 +13,13 @@ from hsdump.engines.options import EngineSettings
 from hsdump.engines.selection import make_engines, own_servers, uses_vllm
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.nodes import Node
-from hsdump.engines.vllm.opening import open_servers
-from hsdump.jobs.activity import reporting
+from hsdump.engines.vllm.owned import open_servers
+from hsdump.jobs.activity import DumpProgress, reporting
 from hsdump.jobs.driver import Driver
 from hsdump.jobs.options import DriverOptions
-from hsdump.jobs.progress import DumpProgress
 from hsdump.jobs.stopping import Stop
 from hsdump.jobs.work import Backlog
-from hsdump.store.dump.engine_log import admit_engine
-from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.engine_record import EngineRecord, admit_engine
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.names import LOGS

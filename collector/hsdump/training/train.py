@@ -4,8 +4,7 @@ import shlex
 from importlib import metadata
 
 from hsdump.common.errors import UsageError
-from hsdump.common.secrets import without_keys
-from hsdump.common.terminal import log, printable
+from hsdump.common.terminal import log, printable, without_keys
 from hsdump.training.data import TrainingData
 from hsdump.training.options import TrainConfig
 from hsdump.training.trainers import RUNNABLE_TRAINERS

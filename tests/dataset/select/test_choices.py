@@ -7,8 +7,7 @@ import pytest
 
 import hsdump
 from hsdump.dataset.select import chance
-from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_sources import source_names
+from hsdump.store.dump.plan import Plan, source_names
 from hsdump.store.dump.view import members_of
 from support.data import write_jsonl
 from support.plans import tokens

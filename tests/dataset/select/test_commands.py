@@ -11,8 +11,7 @@ import torch
 import hsdump
 from hsdump.dataset.verify.result import VerifyResult
 from hsdump.store.dump.folder import Dump, Failure
-from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_sources import source_names
+from hsdump.store.dump.plan import Plan, source_names
 from support.commands import call
 from support.data import random_tokens, token_rows
 from support.models import tiny_model

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from hsdump.common.errors import DamagedError, HsdumpError, UsageError
-from hsdump.store.dump.engine_log import log_engine
-from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.engine_record import EngineRecord, log_engine
 from hsdump.store.dump.ownership import is_view
 from hsdump.store.dump.view import members_of
 from hsdump.store.states.norm import FinalNorm

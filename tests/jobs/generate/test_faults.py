@@ -9,7 +9,7 @@ from aiohttp import web
 
 import hsdump
 from hsdump.cli.main import main
-from hsdump.engines.vllm.remote import RemoteServer
+from hsdump.engines.vllm.base import RemoteServer
 from hsdump.jobs.generate import loop, progress, transfer
 from support.data import write_jsonl
 from support.generation import read_lines, request

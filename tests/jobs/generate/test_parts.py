@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import hsdump
-from hsdump.common.deadline import DeadlineOptions
-from hsdump.common.options import ModelOptions
+from hsdump.common.options import DeadlineOptions, ModelOptions
 from hsdump.jobs.generate.forced import Rule, read_forcing, sample_reply
 from hsdump.jobs.generate.options import SamplingOptions
 from hsdump.jobs.generate.progress import GenerationSummary, ReplyStats

@@ -8,9 +8,8 @@ import pytest
 
 import hsdump
 from hsdump.common.errors import UsageError
-from hsdump.engines.vllm.remote import RemoteServer
-from hsdump.jobs.generate.journal import Journal
-from hsdump.jobs.generate.output_files import journal_path
+from hsdump.engines.vllm.base import RemoteServer
+from hsdump.jobs.generate.journal import Journal, journal_path
 from hsdump.jobs.generate.rows import Outcome, Row
 from hsdump.prepare.rows.records import Record
 from support.data import write_jsonl

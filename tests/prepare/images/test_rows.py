@@ -13,9 +13,8 @@ from aiohttp import web
 from PIL import Image
 
 from hsdump.prepare.images import bytes as image_bytes
-from hsdump.prepare.images.bytes import decode_image, image_hash
-from hsdump.prepare.images.image_loader import ImageLoader
-from hsdump.prepare.images.row_finder import RowFinder
+from hsdump.prepare.images.bytes import ImageLoader, decode_image, image_hash
+from hsdump.prepare.images.planned import RowFinder
 from hsdump.prepare.rows.conversation import IMAGE_MARK, RowError
 from hsdump.prepare.rows.options import ImageOptions, InputOptions
 from hsdump.prepare.rows.records import Record

@@ -12,10 +12,8 @@ import pyarrow.compute as pc
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import printable
 from hsdump.store.dump.folder import Dump
-from hsdump.store.dump.likeness import require_alike
-from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_sources import ledger_lines
-from hsdump.store.dump.view import Member, members_of
+from hsdump.store.dump.plan import Plan, ledger_lines
+from hsdump.store.dump.view import Member, members_of, require_alike
 
 
 @dataclass(frozen=True, eq=False)

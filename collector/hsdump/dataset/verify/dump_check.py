@@ -5,12 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from hsdump.common.errors import DamagedError
-from hsdump.common.parallel import check_all
+from hsdump.common.tasks import check_all
 from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.dataset.verify.repair import set_aside
 from hsdump.dataset.verify.result import VerifyResult
-from hsdump.store.dump.audit import audit_unit, require_engine_record, suspect_records
-from hsdump.store.dump.checked_plan import CheckedPlan
+from hsdump.store.dump.audit import CheckedPlan, audit_unit, require_engine_record, suspect_records
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Dump, require_planned
 from hsdump.store.dump.view import Member

@@ -3,14 +3,13 @@
 from collections import Counter
 from pathlib import Path
 
-from hsdump.common.parallel import check_all
+from hsdump.common.tasks import check_all
 from hsdump.dataset.folder_source import FolderSource
 from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.dataset.verify.repair import set_aside
 from hsdump.dataset.verify.result import VerifyResult
-from hsdump.store.states.findings import Findings
+from hsdump.store.states.findings import Findings, check_values
 from hsdump.store.states.stored import Stored
-from hsdump.store.states.values import check_values
 
 
 def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyResult) -> None:

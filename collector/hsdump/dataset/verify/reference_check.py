@@ -1,7 +1,11 @@
-"""`--reference`: recompute a sample of the conversations and compare every stored state."""
+"""`--reference`: recompute a sample of the conversations and compare every stored state.
+
+The tolerance allows for the model's own 16-bit arithmetic. In a deep model, or one with experts,
+that takes the states further from those in float32 than any fixed threshold allows.
+"""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,21 +13,59 @@ from tqdm import tqdm
 
 from hsdump.common.errors import DamagedError, UsageError
 from hsdump.common.layers import DFLASH_LAYERS, resolve_layers
+from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
 from hsdump.dataset.dump_source import DumpSource
 from hsdump.dataset.folder_source import FolderSource
 from hsdump.dataset.verify.diagnosis import MOST_ROUNDING, Slot, Thresholds, diagnose
 from hsdump.dataset.verify.options import VerifyOptions
-from hsdump.dataset.verify.reference_images import ReferenceImages
 from hsdump.dataset.verify.reference_model import ReferenceModel
 from hsdump.dataset.verify.result import VerifyResult
-from hsdump.dataset.verify.rounding import Recomputed, rounding_cosines
 from hsdump.dataset.verify.scores import Score, pool, score
+from hsdump.prepare.images.planned import PlannedImages
+from hsdump.prepare.images.processor import ImageProcessor
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.codecs import CODECS
-from hsdump.store.dump.origin import Origin
+from hsdump.store.dump.settings import Origin
 from hsdump.store.states.layout import POST, PRE
 from hsdump.store.states.stored import Stored
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    input_ids: torch.Tensor
+    of_images: dict[str, torch.Tensor]
+    states: dict[str, torch.Tensor]  # by slot, as computed in float32
+
+
+def rounding_cosines(options: VerifyOptions, sample: Sequence[Recomputed]) -> dict[str, float]:
+    """Each slot's mean cosine between the two precisions. No stored state has a say in it."""
+    model = options.part(ModelOptions)
+    dtype = "fp16" if read_model_facts(model).dtype == "fp16" else "bf16"
+    rounding_model = ReferenceModel(options.model_copy(update={"reference_dtype": dtype}))
+    scores: dict[str, list[Score]] = {}
+    for exact in tqdm(sample, "Measuring rounding", disable=None, leave=False):
+        rounded = rounding_model.states(exact.input_ids, **exact.of_images)
+        for slot, states in exact.states.items():
+            scores.setdefault(slot, []).append(score(rounded[slot], slot, {slot: states}))
+    return {slot: pool(every).fits[slot].cosine for slot, every in scores.items()}
+
+
+class ReferenceImages:
+    def __init__(self, source: DumpSource | FolderSource, model: ModelOptions) -> None:
+        self._source, self._model = source, model
+        self._processor: ImageProcessor | None = None
+
+    def model_inputs(self, position: int) -> dict[str, torch.Tensor]:
+        """Nothing for text. Raises RowError if an image is no longer in the input."""
+        if isinstance(self._source, FolderSource):
+            return {}
+        plan, conversation = self._source.planned(position)
+        if not conversation.images or not plan.images:
+            return {}
+        self._processor = self._processor or ImageProcessor(self._model, plan.images.kwargs)
+        return self._processor.model_inputs(conversation, PlannedImages(plan, conversation.images))
+
 
 Source = DumpSource | FolderSource
 _PRESETS = {0: "final", DFLASH_LAYERS: "dflash"}  # by the number of layers that a folder has

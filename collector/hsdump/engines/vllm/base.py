@@ -1,9 +1,12 @@
 """A vLLM server, whoever runs it."""
 
+import asyncio
+import time
 from abc import ABC, abstractmethod
 from typing import Self
 
-from hsdump.common.errors import UsageError
+from hsdump.common.errors import EngineDownError, UsageError
+from hsdump.common.terminal import log
 from hsdump.engines.vllm.client import Client
 from hsdump.engines.vllm.options import ServerOptions
 
@@ -49,3 +52,21 @@ class Server(ABC):
     def _explain(self, fault: str) -> str:
         """Add what is known about why the server is down."""
         return fault
+
+
+class RemoteServer(Server):
+    async def start(self) -> None:
+        try:
+            await self.client.models()
+        except EngineDownError as error:
+            remedy = "Start it with `hsdump serve`, or check --base-url"
+            raise EngineDownError(f"{error}. {remedy}") from None
+
+    async def restart(self, patience: float) -> None:
+        name = self.client.name
+        log(f"Waiting up to {patience:g} s for {name} to come back.")
+        deadline = time.monotonic() + patience
+        while not await self.client.healthy():
+            if time.monotonic() > deadline:
+                raise EngineDownError(f"{name} did not come back in {patience:g} s")
+            await asyncio.sleep(0.5)

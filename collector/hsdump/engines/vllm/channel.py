@@ -22,8 +22,7 @@ from hsdump.store.codecs import CodecName
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.states.norm import NormFit
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Receipt
+from hsdump.store.writer.order import Order, Receipt
 
 # In a request's vllm_xargs: the key, its first prompt's position in the order, and their number.
 KEY_ARG, POSITION_ARG, COUNT_ARG = "hsdump_meta", "hsdump_slot", "hsdump_count"

@@ -5,11 +5,12 @@ import base64
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from hsdump.common.errors import EngineDownError, HsdumpError, UsageError
 from hsdump.common.tasks import cancel_all, run_all
+from hsdump.common.terminal import log
 from hsdump.engines.base import PROBE_TOKENS, Advance, CrashedOnError
 from hsdump.engines.proofs import TOP_TOKENS, Prover, trial_prompts
 from hsdump.engines.trial import TRIAL_ARG, Trial
@@ -29,11 +30,9 @@ from hsdump.engines.vllm.channel import (
 from hsdump.engines.vllm.client import Client, RefusedError
 from hsdump.engines.window import Window
 from hsdump.prepare.rows.conversation import RowError
-from hsdump.store.dump.engine_record import Proofs
-from hsdump.store.states.conversation import Conversation, common_prefix
-from hsdump.store.states.images import ImagePrompt, ReadImage
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.dump.engine_record import EngineRecord, Proofs
+from hsdump.store.states.conversation import Conversation, ImagePrompt, ReadImage, common_prefix
+from hsdump.store.writer.order import Fault, Order, Receipt
 
 MAX_INFLIGHT = 512
 SENT_STEPS = 5  # two that run at once, a full batch for the next, and two to cover HTTP's delay
@@ -291,3 +290,59 @@ def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[rang
         size += len(conversation)
         seen.add(tokens)
     yield range(start, len(conversations))
+
+
+class VllmEngine:
+    def __init__(
+        self, server: Server, channel: Channel, check: Callable[[ServerInfo], None], *, proves: bool
+    ) -> None:
+        self._server, self._channel, self._check, self._proves = server, channel, check, proves
+        self._proofs: dict[str, Proofs] = {}  # by instance
+
+    @property
+    def name(self) -> str:
+        return self._server.client.name
+
+    async def start(self) -> EngineRecord:
+        await self._server.start()
+        self._ranks = await self._start_ranks()
+        self.info = self._ranks[0].info
+        for rank in self._ranks:
+            self._check(rank.info)
+        proofs, *_ = await run_all(map(self._prove, self._ranks))
+        return self.info.record.model_copy(update={"proofs": proofs})
+
+    async def restart(self) -> EngineRecord:
+        await self._server.restart(self._server.options.timeout)
+        return await self.start()
+
+    def wants_more(self) -> bool:
+        return any(rank.wants_more() for rank in self._ranks)
+
+    async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
+        """An order stays on one rank, where its writer and its shared prefixes live."""
+        rank = min(self._ranks, key=lambda rank: (not rank.wants_more(), rank.queued_tokens))
+        return await rank.dump(order, advance, isolated)
+
+    async def _start_ranks(self) -> list[VllmRank]:
+        server, client = self._server, self._server.client
+        await (any_rank := VllmRank(server, client, self._channel)).start()
+        if (count := any_rank.info.num_ranks) == 1:
+            return [any_rank]
+        ranks = [VllmRank(server, client.for_rank(n), self._channel) for n in range(count)]
+        await run_all(rank.start() for rank in ranks)
+        if [rank.info.rank for rank in ranks] != list(range(count)):
+            raise UsageError(
+                f"{self.name} ignores the header that picks a data-parallel rank: give --base-url "
+                "the server's own address, and not a proxy's"
+            )
+        return ranks
+
+    async def _prove(self, rank: VllmRank) -> Proofs:
+        if not self._proves:
+            return Proofs()
+        if rank.info.instance not in self._proofs:
+            started = time.monotonic()
+            proofs = self._proofs[rank.info.instance] = await rank.prove()
+            log(f"{rank.name} passed its proofs in {time.monotonic() - started:.1f} s: {proofs}.")
+        return self._proofs[rank.info.instance]

@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -12,17 +13,21 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from hsdump.common.errors import EngineDownError
 from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import log
-from hsdump.engines.vllm.base import Server
+from hsdump.engines.vllm.base import RemoteServer, Server
 from hsdump.engines.vllm.options import ServerOptions
-from hsdump.engines.vllm.vllm_command import lora_flags, serve_command, serve_environment
-from hsdump.engines.vllm.vllm_refusals import require_private
+from hsdump.engines.vllm.vllm_command import (
+    lora_flags,
+    require_private,
+    serve_command,
+    serve_environment,
+)
 
 STOP_SECONDS = 10
 LOG_TAIL_BYTES = 200_000
@@ -170,3 +175,17 @@ def _last_error(log_file: Path, start: int) -> str:
     lines = [line for line in text.splitlines() if not any(n in line for n in _NOT_CAUSES)]
     causes = [match[1] for match in map(_ERROR_LINE.search, lines) if match]
     return causes[-1][:600].rstrip(".") if causes else ""
+
+
+@contextlib.asynccontextmanager
+async def open_servers(
+    options: ServerOptions, make_own: Callable[[], Iterable[OwnedServer]]
+) -> AsyncIterator[list[Server]]:
+    """They are not started yet, since a finished job needs none. Ours stop on the way out."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # every request in flight holds a socket
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    remote = [RemoteServer(url, options) for url in dict.fromkeys(options.base_url)]
+    servers: Iterable[Server] = remote or make_own()
+    async with contextlib.AsyncExitStack() as stack:
+        yield [await stack.enter_async_context(server) for server in servers]

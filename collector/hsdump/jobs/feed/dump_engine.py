@@ -10,8 +10,7 @@ from hsdump.dataset.dump_source import DumpSource
 from hsdump.engines.base import Advance
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Fault, Receipt
+from hsdump.store.writer.order import Fault, Order, Receipt
 from hsdump.store.writer.writer import UnitWriter
 
 MOST_READS = 8

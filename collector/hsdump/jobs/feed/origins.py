@@ -11,21 +11,19 @@ from hsdump.common.layers import resolve_layers
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import given_values, split
 from hsdump.dataset.dump_source import DumpSource
-from hsdump.dataset.holdings import readable_slots, require_layers
+from hsdump.dataset.states import readable_slots, require_layers
 from hsdump.engines.base import Engine
 from hsdump.engines.options import EngineSettings
 from hsdump.engines.selection import check_vllm_flags, make_engines, own_servers, uses_vllm
-from hsdump.engines.vllm.opening import open_servers
-from hsdump.engines.vllm.vllm_refusals import warn_of_unused
+from hsdump.engines.vllm.owned import open_servers
+from hsdump.engines.vllm.vllm_command import warn_of_unused
 from hsdump.jobs.feed.dump_engine import DumpEngine
 from hsdump.jobs.feed.options import FeedConfig
 from hsdump.prepare.chat.options import TemplateOptions
 from hsdump.prepare.chat.renderer import Renderer
 from hsdump.store.dump.image_setup import ImageSetup
-from hsdump.store.dump.likeness import Maker
-from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.dump.state_settings import state_settings
-from hsdump.store.dump.view import members_of
+from hsdump.store.dump.settings import DumpSettings, state_settings
+from hsdump.store.dump.view import Maker, members_of
 from hsdump.store.formats.shards import Shards
 from hsdump.store.formats.torch_files import ModelOpt
 from hsdump.store.states.layout import PRE, StateSpec

@@ -8,8 +8,7 @@ import numpy as np
 
 from hsdump.dataset.feed_protocol import ImageRequest
 from hsdump.prepare.images.bytes import check_bytes, image_hash, open_image
-from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.images import Image, ImagePrompt, ReadImage
+from hsdump.store.states.conversation import Conversation, Image, ImagePrompt, ReadImage
 
 _HASH = re.compile("[0-9a-f]{32}")
 

@@ -16,20 +16,19 @@ from hsdump.common.terminal import format_bytes, log
 from hsdump.dataset.feed_protocol import FeedInfo
 from hsdump.engines.base import Engine
 from hsdump.engines.vllm.channel import new_key
+from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.driver import Driver
 from hsdump.jobs.feed.origins import Origin
 from hsdump.jobs.feed.request import Request
 from hsdump.jobs.feed.store import Lease, Segment, Store
 from hsdump.jobs.options import DriverOptions
-from hsdump.jobs.progress import DumpProgress
 from hsdump.jobs.work import Work
 from hsdump.store.containers.container import PAGE
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import MISSING_ROWS, Fault
+from hsdump.store.writer.order import MISSING_ROWS, Fault, Order
 
 
 class NoStatesError(HsdumpError):

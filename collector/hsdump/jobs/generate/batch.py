@@ -17,9 +17,9 @@ from hsdump.jobs.generate.batch_file import inspect_batch
 from hsdump.jobs.generate.config import BatchConfig
 from hsdump.jobs.generate.dynamo_job import DynamoJob
 from hsdump.jobs.generate.endpoint import job_servers, served_model
+from hsdump.jobs.generate.journal import errors_path, free_backup_path, journal_path
 from hsdump.jobs.generate.metrics import serving_batch_metrics
 from hsdump.jobs.generate.openai_job import OpenAIJob
-from hsdump.jobs.generate.output_files import errors_path, free_backup_path, journal_path
 from hsdump.jobs.generate.progress import GenerationSummary
 from hsdump.prepare.rows.sources import Source, file_source
 

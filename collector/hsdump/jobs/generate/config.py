@@ -7,8 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from hsdump.common.deadline import DeadlineOptions
-from hsdump.common.options import LoadOptions, Name, OutputPath, PathLike, local_path
+from hsdump.common.options import (
+    DeadlineOptions,
+    LoadOptions,
+    Name,
+    OutputPath,
+    PathLike,
+    local_path,
+)
 from hsdump.engines.vllm.options import ServerOptions
 from hsdump.jobs.generate.options import RewriteOptions, SamplingOptions
 from hsdump.prepare.chat.options import TemplateOptions

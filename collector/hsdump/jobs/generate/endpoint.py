@@ -10,8 +10,7 @@ from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.options import ModelOptions, given_values
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.client import Client
-from hsdump.engines.vllm.opening import open_servers
-from hsdump.engines.vllm.owned import OwnedServer
+from hsdump.engines.vllm.owned import OwnedServer, open_servers
 from hsdump.jobs.generate.config import JobOptions
 
 

@@ -24,12 +24,11 @@ from hsdump.jobs.generate.progress import GenerationSummary
 from hsdump.jobs.generate.prompts import Prompter, prompt_settings
 from hsdump.jobs.generate.rewrite import Rewriter, Stretch
 from hsdump.jobs.generate.rows import Outcome, Row
-from hsdump.prepare.rows.column_use import columns_found, report_unused
 from hsdump.prepare.rows.conversation import Chat, RowError, Text, Tokens
 from hsdump.prepare.rows.ids import Ids, content_hash, content_id, database
 from hsdump.prepare.rows.rows import parse_row, row_id
 from hsdump.prepare.rows.sources import Source, find_sources
-from hsdump.prepare.rows.unused import is_about_the_mask
+from hsdump.prepare.rows.unused import columns_found, is_about_the_mask, report_unused
 from hsdump.store.dump.notes import is_dismissed, meaning, remedy, unused_note
 
 # Each further request of a sample adds this to the seed, so that it draws new random numbers.

@@ -12,16 +12,19 @@ from typing import Any, ClassVar
 
 from hsdump.common.commit import storage_errors
 from hsdump.common.errors import UsageError
-from hsdump.common.progress import Progress
 from hsdump.common.tasks import cancel_all, interruptible, run_all
-from hsdump.common.terminal import log
+from hsdump.common.terminal import Progress, log
 from hsdump.engines.vllm.base import Server
 from hsdump.jobs.generate.config import JobOptions
 from hsdump.jobs.generate.endpoint import Endpoint
-from hsdump.jobs.generate.errors_file import ErrorsFile
-from hsdump.jobs.generate.journal import Journal
+from hsdump.jobs.generate.journal import (
+    ErrorsFile,
+    Journal,
+    errors_path,
+    progress_path,
+    require_own_lines,
+)
 from hsdump.jobs.generate.loop import Result, RowLoop
-from hsdump.jobs.generate.output_files import errors_path, progress_path, require_own_lines
 from hsdump.jobs.generate.progress import GenerationSummary, ReplyStats, keep_log
 from hsdump.jobs.generate.rows import Outcome, Row, read_rows
 from hsdump.prepare.rows.conversation import RowError

@@ -8,11 +8,12 @@ failed are not in the journal, so a rerun tries them again.
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -23,9 +24,99 @@ from hsdump.common.commit import storage_errors, sync
 from hsdump.common.errors import UsageError
 from hsdump.common.options import flag
 from hsdump.common.terminal import log
-from hsdump.jobs.generate.output_files import begins_with_key, free_backup_path, journal_path
 from hsdump.jobs.generate.rows import Outcome, Row, json_line
-from hsdump.store.dump.ownership import require_own_file
+from hsdump.store.dump.ownership import require_own_file, starts_like
+
+
+def journal_path(output: Path) -> Path:
+    return output.with_name(f".{output.name}.journal")
+
+
+def errors_path(output: Path) -> Path:
+    return _beside(output, ".errors.jsonl")
+
+
+def progress_path(output: Path) -> Path:
+    return _beside(output, ".progress.jsonl")
+
+
+def free_backup_path(output: Path) -> Path:
+    paths = (output.with_name(f"{output.name}.{number}.bak") for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
+
+
+def begins_with_key(line: bytes, key: str) -> bool:
+    """Whether hsdump began this line. A kill cuts one short, and a power cut leaves zeros."""
+    return starts_like(line.partition(b"\0")[0], b'{"%s":' % key.encode())
+
+
+def require_own_lines(path: Path, *keys: str) -> None:
+    """`keys` are the first two of each line, which users' own files are unlikely to share."""
+
+    def is_own(line: bytes) -> bool:
+        is_whole = line.endswith(b"}\n") and b"\0" not in line
+        return begins_with_key(line, keys[0]) and (
+            not is_whole or b',"%s":' % keys[1].encode() in line
+        )
+
+    require_own_file(path, lambda data: all(map(is_own, data.splitlines(keepends=True))))
+
+
+def append_line(path: Path, value: Any) -> None:
+    with storage_errors(path), path.open("ab") as file:
+        file.write(json_line(value))
+
+
+def _beside(output: Path, suffix: str) -> Path:
+    return output.with_name(output.name.removesuffix(".jsonl") + suffix)
+
+
+KILLED_THE_SERVER = "the server died of this row alone"
+
+
+class ErrorsFile:
+    """A killer's line stays until the row has another outcome, so that reruns get past it."""
+
+    def __init__(self, output: Path) -> None:
+        self.path = errors_path(output)
+        require_own_lines(self.path, "file", "row")
+        self._killers = {
+            (line["file"], line["row"]): line
+            for line in self._lines()
+            if str(line.get("reason")).startswith(KILLED_THE_SERVER)
+        }
+
+    def is_killer(self, row: Row) -> bool:
+        """Whether the row killed a server in an earlier run."""
+        return (row.file, row.record.row) in self._killers
+
+    def start_run(self, killers: Iterable[Row]) -> None:
+        """Forget all but these, the killers that are still to be answered."""
+        places = ((row.file, row.record.row) for row in killers)
+        self._killers = {place: self._killers[place] for place in places}
+        self._write(list(self._killers.values()))
+
+    def forget(self, row: Row) -> None:
+        if line := self._killers.get((row.file, row.record.row)):
+            self._write([other for other in self._lines() if other != line])
+
+    def add(self, row: Row, status: str, reason: str) -> None:
+        place = {"file": row.file, "row": row.record.row, "id": row.id}
+        append_line(self.path, place | {"status": status, "reason": reason})
+
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):  # cut short
+                    yield json.loads(line)
+
+    def _write(self, lines: list[dict[str, Any]]) -> None:
+        with storage_errors(self.path):
+            if lines:
+                self.path.write_bytes(b"".join(map(json_line, lines)))
+            else:
+                self.path.unlink(missing_ok=True)
+
 
 VERSION = 1
 _ENTRY = re.compile(rb"(\d{1,10}) (\d{1,20}) (\d{1,10}) (\d{1,20})\n")

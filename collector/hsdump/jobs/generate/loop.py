@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
-from hsdump.common.deadline import DeadlineOptions
 from hsdump.common.errors import EngineDownError
+from hsdump.common.options import DeadlineOptions
 from hsdump.engines.vllm.client import RefusedError
 from hsdump.jobs.generate.endpoint import Endpoint, WrongReplyError
-from hsdump.jobs.generate.errors_file import KILLED_THE_SERVER
+from hsdump.jobs.generate.journal import KILLED_THE_SERVER
 from hsdump.jobs.generate.rows import Outcome, Row
 from hsdump.jobs.pool import Lane, ServerPool, Ticket, Workload
 from hsdump.prepare.rows.conversation import RowError

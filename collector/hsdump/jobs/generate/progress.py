@@ -16,7 +16,7 @@ from typing import Any
 from hsdump.common.errors import HsdumpError
 from hsdump.common.terminal import log
 from hsdump.jobs.generate.endpoint import Endpoint
-from hsdump.jobs.generate.output_files import append_line
+from hsdump.jobs.generate.journal import append_line
 from hsdump.jobs.generate.rows import Outcome
 
 LOG_SECONDS: float = 60

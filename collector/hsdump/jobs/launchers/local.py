@@ -1,6 +1,7 @@
 """`hsdump run` on this machine: the worker is this process."""
 
 from hsdump.common.tasks import run_to_end
+from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.job import (
     Job,
     RunResult,
@@ -10,7 +11,6 @@ from hsdump.jobs.job import (
     plan_job,
     require_space,
 )
-from hsdump.jobs.progress import DumpProgress
 from hsdump.jobs.regenerate import regenerate
 from hsdump.jobs.worker import Worker
 from hsdump.prepare.plan.planner import check_folder

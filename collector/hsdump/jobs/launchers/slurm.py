@@ -21,7 +21,7 @@ from hsdump.jobs.launchers.options import SlurmOptions
 from hsdump.jobs.launchers.slurm_script import batch_script
 from hsdump.store.dump.names import LOGS, SUBMISSIONS
 from hsdump.store.dump.status import Status, status
-from hsdump.training.export.finish import finish_dump
+from hsdump.training.export.card import finish_dump
 
 SBATCH_SECONDS, SCONTROL_SECONDS = 300, 20
 

@@ -10,10 +10,10 @@ from hsdump.common.tasks import run_to_end
 from hsdump.common.terminal import log
 from hsdump.engines.selection import own_servers
 from hsdump.engines.vllm.nodes import Node, OtherNodeServer
+from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.job import conclude, finishing_on_error, report
 from hsdump.jobs.launchers.base import receive_settings
 from hsdump.jobs.launchers.slurm_script import STOPPED_STATUS
-from hsdump.jobs.progress import DumpProgress
 from hsdump.jobs.worker import Worker, WorkerSettings, require_same_plan
 from hsdump.store.dump.audit import audit
 from hsdump.store.dump.names import LOGS, WORKERS

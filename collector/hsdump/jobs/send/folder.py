@@ -13,8 +13,8 @@ from hsdump.common.commit import list_folder, remove_dead_temps
 from hsdump.common.errors import DamagedError, UsageError
 from hsdump.engines.vllm.channel import ServerInfo
 from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.containers.checksums import Stamp
 from hsdump.store.containers.probe import probe_file_system
-from hsdump.store.containers.stamps import Stamp
 from hsdump.store.dump import ownership
 from hsdump.store.dump.record import DumpRecord
 from hsdump.store.formats.per_conversation import file_stem

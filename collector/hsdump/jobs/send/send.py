@@ -14,12 +14,12 @@ from hsdump.common.errors import DamagedError, UsageError
 from hsdump.common.options import ModelOptions, given_values
 from hsdump.common.tasks import run_to_end
 from hsdump.common.terminal import log
+from hsdump.engines.vllm.base import RemoteServer
 from hsdump.engines.vllm.channel import Channel, ServerInfo
+from hsdump.engines.vllm.engine import VllmEngine
 from hsdump.engines.vllm.options import ServerOptions
-from hsdump.engines.vllm.ranks import VllmEngine
-from hsdump.engines.vllm.remote import RemoteServer
+from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.driver import Driver
-from hsdump.jobs.progress import DumpProgress
 from hsdump.jobs.send.folder import Names, check_existing, check_folder, claim_folder, recipe_of
 from hsdump.jobs.send.options import SendConfig
 from hsdump.jobs.work import Work
@@ -33,8 +33,7 @@ from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.formats.torch_files import ModelOpt
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.states.layout import StateSpec
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Fault
+from hsdump.store.writer.order import Fault, Order
 
 UNIT_CONVERSATIONS = 16
 LOGGED_ROWS = 20

@@ -18,7 +18,7 @@ from hsdump.prepare.chat.tokenized import Tokenized
 from hsdump.prepare.rows.conversation import Chat, Parsed, RowError, Text, Tokens
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.notes import TRUNCATED, unused_note
-from hsdump.store.states.images import ImagePrompt
+from hsdump.store.states.conversation import ImagePrompt
 
 MIN_TOKENS = 11
 

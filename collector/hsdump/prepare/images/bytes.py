@@ -8,6 +8,7 @@ import os
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -15,7 +16,8 @@ from urllib.parse import unquote, urlsplit
 import xxhash
 
 from hsdump.common.errors import first_line
-from hsdump.prepare.rows.conversation import ImageSource, RowError, bad_image
+from hsdump.prepare.rows.conversation import Chat, ImageSource, LoadedImage, RowError, bad_image
+from hsdump.prepare.rows.options import ImageOptions
 
 MAX_BYTES = 20 * 2**20
 MAX_PIXELS = 50_000_000
@@ -162,3 +164,29 @@ def _fetch(url: str, may_fetch: bool) -> bytes:
         cause = getattr(error, "reason", type(error).__name__)  # its text may quote the URL
         raise bad_image(f"{name_of(url)} cannot be fetched ({cause}); download it") from None
     return bytes(data)
+
+
+_REMEMBERED = 4096
+
+
+class ImageLoader:
+    """It holds one image's pixels at a time."""
+
+    def __init__(self, options: ImageOptions) -> None:
+        self._options = options
+        self._sizes: dict[str, tuple[int, int]] = {}  # by hash, for the next question about it
+
+    def load(self, chat: Chat, input_file: Path) -> Chat:
+        folders = list(filter(None, [self._options.image_root, input_file.parent]))
+        images = tuple(self._load(source, folders) for source in chat.image_sources)
+        return replace(chat, images=images, image_sources=())
+
+    def _load(self, source: ImageSource, folders: list[Path]) -> LoadedImage:
+        path = find_file(str(source), folders) if is_path(source) else None
+        may_fetch = self._options.fetch_images
+        data = read_file(path) if path else read_inline(source, may_fetch=may_fetch)
+        if (digest := image_hash(data)) not in self._sizes:
+            if len(self._sizes) >= _REMEMBERED:
+                self._sizes.clear()
+            self._sizes[digest] = decode_image(data, name_of(source)).size
+        return LoadedImage(digest, len(data), self._sizes[digest], path)

@@ -12,8 +12,7 @@ from hsdump.common.lazy import torch
 from hsdump.common.options import ModelOptions
 from hsdump.prepare.images.bytes import decode_image
 from hsdump.prepare.rows.conversation import RowError, bad_image, unsupported
-from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.images import ReadImage
+from hsdump.store.states.conversation import Conversation, ReadImage
 
 _PROBE_SIZE = 224, 224
 _REMEMBERED_SIZES = 4096

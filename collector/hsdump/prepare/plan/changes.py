@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from hsdump.common.commit import storage_errors
 from hsdump.common.options import flag
-from hsdump.store.dump.engine_log import logged_engines
-from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.plan import Plan

@@ -16,12 +16,10 @@ from fractions import Fraction
 
 import xxhash
 
-from hsdump.prepare.plan.known_rows import Outcome
 from hsdump.prepare.plan.ledger import duplicate, duplicate_id
 from hsdump.prepare.plan.options import MixOptions
-from hsdump.prepare.plan.processes import scanning
-from hsdump.prepare.plan.reading import Batch, RowReader
-from hsdump.prepare.plan.scanner import Scanned, Scanner
+from hsdump.prepare.plan.processes import Batch, RowReader, scanning
+from hsdump.prepare.plan.scanner import Outcome, Scanned, Scanner
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.ids import Ids
 from hsdump.store.dump.plan_part import Share

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import log
-from hsdump.prepare.plan.processes import scanning
-from hsdump.prepare.plan.reading import RowReader
+from hsdump.prepare.plan.processes import RowReader, scanning
 from hsdump.prepare.plan.scanner import Scanner
 from hsdump.prepare.rows.sources import Source
 from hsdump.store.dump.plan import Plan

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hsdump.prepare.plan.draw import Draw, Scan
-from hsdump.prepare.plan.id_prefixes import id_prefixes
-from hsdump.prepare.plan.known_rows import KnownRows
 from hsdump.prepare.plan.ledger import Ledger
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.plan.part_files import (
@@ -16,9 +15,8 @@ from hsdump.prepare.plan.part_files import (
     write_catalog,
     write_units,
 )
-from hsdump.prepare.plan.processes import scanning
-from hsdump.prepare.plan.reading import Batch, RowReader
-from hsdump.prepare.plan.scanner import Scanned, Scanner, Tokenized
+from hsdump.prepare.plan.processes import Batch, RowReader, scanning
+from hsdump.prepare.plan.scanner import KnownRows, Scanned, Scanner, Tokenized
 from hsdump.prepare.plan.units import Entry, Ranked, pack, sort_on_disk
 from hsdump.prepare.rows.ids import Ids, database
 from hsdump.prepare.rows.sources import Source
@@ -26,6 +24,20 @@ from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.image_places import writing_places
 from hsdump.store.dump.plan import Plan, part_folder
 from hsdump.store.dump.plan_part import Part, PlannedInput, Share
+
+
+def id_prefixes(sources: Sequence[Source], plan: Plan) -> dict[str, str]:
+    """By path. A source keeps its prefix, and one that has moved takes that of its old place."""
+    paths = [source.path for source in sources]
+    earlier = plan.parts[-1].id_prefixes if plan.parts else {}
+    prefixes = {path: earlier[path] for path in paths if path in earlier}
+    taken = set(prefixes.values())
+    for path in paths:
+        if path not in prefixes:
+            ends = itertools.accumulate(reversed(path.split("/")), lambda end, to: f"{to}/{end}")
+            prefixes[path] = next((end for end in ends if end not in taken), path)
+            taken.add(prefixes[path])
+    return prefixes
 
 
 class OvertakenError(Exception):

@@ -13,27 +13,25 @@ from hsdump.common.options import LoraOptions, ModelOptions
 from hsdump.common.terminal import log
 from hsdump.prepare.chat.encoder import Encoder
 from hsdump.prepare.chat.options import TokenOptions
+from hsdump.prepare.images.bytes import ImageLoader
 from hsdump.prepare.images.encoder import ImageEncoder
-from hsdump.prepare.images.image_loader import ImageLoader
 from hsdump.prepare.plan.changes import changes, forget_plan, mix_changes
 from hsdump.prepare.plan.older_plans import as_when_planned, warn_of_other_reading
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.plan.part_builder import OvertakenError, PartBuilder
 from hsdump.prepare.plan.scanner import Scanner
-from hsdump.prepare.rows.column_use import report_unused
 from hsdump.prepare.rows.options import ImageOptions, InputOptions, RowOptions
 from hsdump.prepare.rows.sources import Source, find_sources
+from hsdump.prepare.rows.unused import report_unused
 from hsdump.store.containers.probe import probe_file_system
 from hsdump.store.dump import names, ownership
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import require_planned
 from hsdump.store.dump.notes import TRUNCATED
 from hsdump.store.dump.options import OutputOptions, StateOptions, StorageOptions
-from hsdump.store.dump.origin import Origin
 from hsdump.store.dump.plan import Plan, building, commit_part, part_folder
 from hsdump.store.dump.plan_part import ABSENT, READING, Part, PlannedInput
-from hsdump.store.dump.settings import DumpSettings, other_settings
-from hsdump.store.dump.state_settings import state_settings
+from hsdump.store.dump.settings import DumpSettings, Origin, other_settings, state_settings
 from hsdump.store.dump.status import describe_notes
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec

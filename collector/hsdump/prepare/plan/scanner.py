@@ -2,20 +2,21 @@
 
 import itertools
 import json
+import os
+import sqlite3
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import xxhash
 
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
 from hsdump.prepare.chat.encoder import Encoded, Encoder
-from hsdump.prepare.images.image_loader import ImageLoader
-from hsdump.prepare.plan.known_rows import KnownRows, Outcome
-from hsdump.prepare.plan.reading import BATCH_ROWS, Batch
-from hsdump.prepare.rows.column_use import columns_found
+from hsdump.prepare.images.bytes import ImageLoader
+from hsdump.prepare.plan.processes import BATCH_ROWS, Batch
 from hsdump.prepare.rows.conversation import (
     Chat,
     ImageSource,
@@ -30,9 +31,56 @@ from hsdump.prepare.rows.ids import content_hash, content_id
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.records import MAX_ROW_CHARS, Record
 from hsdump.prepare.rows.rows import parse_row, row_id
+from hsdump.prepare.rows.unused import columns_found
 from hsdump.store.dump.image_places import ImagePlace
-from hsdump.store.states.conversation import token_hash
-from hsdump.store.states.images import ImagePrompt
+from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.plan_part import READING
+from hsdump.store.states.conversation import ImagePrompt, token_hash
+
+
+class Outcome(NamedTuple):
+    """What became of a row's content, whatever its id and position. Ledger columns."""
+
+    token_hash: bytes | None = None  # of ids and mask; None where there is a reason
+    num_tokens: int | None = None
+    num_trained: int | None = None
+    notes: str | None = None
+    reason: str | None = None
+    detail: str | None = None
+
+
+class KnownRows:
+    """The outcomes in the last ledger, by row hash. Forked workers read it too."""
+
+    def __init__(self, connection: sqlite3.Connection, path: Path, plan: Plan) -> None:
+        self._uri = f"{path.as_uri()}?immutable=1"
+        self._connections = {os.getpid(): connection}
+        self.is_current = plan.parts[-1].reading == READING  # or else rows may read otherwise now
+        columns = ["row_hash", *Outcome._fields]
+        connection.execute(
+            f"CREATE TABLE known ({', '.join(columns)}, PRIMARY KEY (row_hash)) WITHOUT ROWID"
+        )
+        insert = f"INSERT OR IGNORE INTO known VALUES ({', '.join('?' * len(columns))})"
+        for table in plan.ledger(columns):
+            connection.executemany(insert, self._outcomes(table.to_pydict()))
+        connection.commit()
+
+    def get(self, row_hash: bytes | None) -> Outcome | None:
+        if (pid := os.getpid()) not in self._connections:  # a connection must not cross a fork
+            self._connections[pid] = sqlite3.connect(self._uri, uri=True)
+        cursor = self._connections[pid].execute("SELECT * FROM known WHERE row_hash=?", [row_hash])
+        found = cursor.fetchone()
+        return Outcome(*found[1:]) if found else None
+
+    @staticmethod
+    def _outcomes(columns: dict[str, list]) -> Iterator[tuple]:
+        for row_hash, *values in zip(*columns.values(), strict=True):
+            outcome = Outcome(*values)
+            if outcome.token_hash:  # it was tokenized, so a reason can only be an id's conflict
+                yield row_hash, *outcome._replace(reason=None, detail=None)
+            elif row_hash and outcome.reason not in ("duplicate_id", "changed"):
+                yield row_hash, *outcome
+
 
 _MOST_TURN_CHARS = 8 * MAX_ROW_CHARS  # in all the conversations that --per-turn makes of a row
 _CHARS_PER_TURN = 64  # what a turn's own frame is counted as

@@ -17,8 +17,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from hsdump.store.states.conversation import Conversation, common_prefix, sharing_keys
-from hsdump.store.states.images import ImagePrompt
+from hsdump.store.states.conversation import Conversation, ImagePrompt, common_prefix, sharing_keys
 
 MAX_CONVERSATIONS = 4096
 MAX_TOKENS = 2**25  # whoever dumps a unit holds its tokens in memory

@@ -1,20 +1,48 @@
-"""The CRC-32s of a file: hsdump's own in a safetensors header, and the zip's in a torch file."""
+"""What shows that a file is whole and belongs to its dump: its CRC-32s and its stamp.
+
+Both lie in the header of a safetensors file. A torch file has its zip's own CRC-32s, and the stamp
+in the comment that ends the zip. The stamp makes a stray or swapped file give itself away.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, Self
 
 from zlib_ng import zlib_ng
 
 from hsdump.common.errors import DamagedError, is_the_machines_fault
 from hsdump.common.lazy import torch
+from hsdump.store.containers.container import STAMP_KEY, STAMP_LENGTH
 from hsdump.store.containers.mapping import read_into
 from hsdump.store.containers.safetensors import TensorFile
+
+_STAMP = re.compile(r"hsdump:([0-9a-f]{16})-([0-9a-f]{16})")
+
+
+class Stamp(NamedTuple):
+    recipe: str  # a hash of the settings and the engine that decide the states
+    contents: str  # a hash of the file's conversations
+
+    def __str__(self) -> str:
+        return f"hsdump:{self.recipe}-{self.contents}"
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """None for a file without one. A safetensors file of the wrong size is a DamagedError."""
+        with path.open("rb", buffering=0) as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+            file.seek(max(os.fstat(file.fileno()).st_size - STAMP_LENGTH, 0))
+            text = file.read().decode("latin-1")
+        if is_safetensors:
+            text = str(TensorFile(path).facts.get(STAMP_KEY))
+        return cls(*match.groups()) if (match := _STAMP.fullmatch(text)) else None
+
 
 BLOCK_BYTES = 4 << 20  # smaller ones make threads wait for the GIL, and larger ones leave the cache
 _NAME_LENGTHS_AT, _LOCAL_HEADER_BYTES = 26, 30

@@ -1,11 +1,12 @@
-"""Reading a safetensors file by rows, without keeping it open."""
+"""Safetensors files with a CRC-32 for every tensor: written header last, and read by rows."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-from collections.abc import Sequence
+import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,43 @@ from zlib_ng import zlib_ng
 from hsdump.common.dtypes import ELEMENTS
 from hsdump.common.errors import DamagedError
 from hsdump.common.lazy import torch
+from hsdump.store.containers.container import PAGE, STAMP_KEY, STAMP_LENGTH, TensorSpec, round_up
 from hsdump.store.containers.mapping import Extent, private_bytes
-from hsdump.store.containers.safetensors_writer import (
-    METADATA_CRC_KEY,
-    METADATA_KEY,
-    facts_checksum,
-)
+
+METADATA_KEY, METADATA_CRC_KEY = "hsdump", "hsdump_crc32"
+
+
+def facts_checksum(facts: str) -> str:
+    return f"{zlib_ng.crc32(facts.encode()):08x}"
+
+
+class SafetensorsFile:
+    def __init__(self, tensors: Mapping[str, TensorSpec], facts: Mapping[str, Any]) -> None:
+        self._facts = facts
+        self._entries: dict[str, Any] = {}
+        end = 0
+        for name, spec in tensors.items():
+            start, end = end, end + spec.nbytes
+            code = ELEMENTS[spec.element].safetensors_code
+            self._entries[name] = {"dtype": code, "shape": spec.shape, "data_offsets": [start, end]}
+        longest = self._header(dict.fromkeys(tensors, 2**32 - 1), "0" * STAMP_LENGTH)
+        self._start = round_up(8 + len(longest), PAGE)
+        self.offsets = {n: self._start + e["data_offsets"][0] for n, e in self._entries.items()}
+        self.size = self._start + end
+
+    def framing(self, crcs: Mapping[str, int], stamp: str = "") -> list[tuple[int, bytes]]:
+        length = self._start - 8
+        return [(0, struct.pack("<Q", length) + self._header(crcs, stamp).ljust(length))]
+
+    def _header(self, crcs: Mapping[str, int], stamp: str) -> bytes:
+        checks = {"crc32": crcs} | ({STAMP_KEY: stamp} if stamp else {})
+        facts = json.dumps({**self._facts, **checks}, separators=(",", ":"))
+        metadata = {METADATA_KEY: facts}
+        if self._facts.get("format_version", 1) > 1:
+            metadata[METADATA_CRC_KEY] = facts_checksum(facts)
+        header = {"__metadata__": metadata, **self._entries}
+        return json.dumps(header, separators=(",", ":")).encode()
+
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ELEMENTS = {element.safetensors_code: element for element in ELEMENTS.values()}

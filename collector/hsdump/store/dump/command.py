@@ -10,8 +10,7 @@ from typing import Any
 
 from hsdump.common.commit import commit_if_changed
 from hsdump.common.errors import HsdumpError
-from hsdump.common.secrets import is_secret_flag
-from hsdump.common.terminal import log
+from hsdump.common.terminal import is_secret_flag, log
 from hsdump.store.dump.ownership import starts_like
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.settings import DumpSettings

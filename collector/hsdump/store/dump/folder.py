@@ -16,7 +16,7 @@ import numpy as np
 
 from hsdump.common.commit import commit_bytes, list_folder, storage_errors
 from hsdump.common.errors import DamagedError
-from hsdump.common.parallel import check_all
+from hsdump.common.tasks import check_all
 from hsdump.store.dump.names import FAILURES
 from hsdump.store.dump.ownership import refuse_view, starts_like
 from hsdump.store.dump.plan import Plan

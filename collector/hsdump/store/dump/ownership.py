@@ -17,7 +17,7 @@ import xxhash
 
 from hsdump.common.commit import commit_if_changed, list_folder, make_folder
 from hsdump.common.errors import RESTORE, DamagedError, UsageError
-from hsdump.store.containers.stamps import Stamp
+from hsdump.store.containers.checksums import Stamp
 from hsdump.store.dump import names
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.plan import part_folder

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
@@ -24,10 +25,9 @@ from hsdump.common.errors import RESTORE, DamagedError, UsageError, first_line
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.names import PLAN
-from hsdump.store.dump.plan_part import Part
+from hsdump.store.dump.plan_part import LEDGER_SCHEMA, Part
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.images import Image, ImagePrompt
+from hsdump.store.states.conversation import Conversation, Image, ImagePrompt
 
 _PART_NAME = re.compile(r"\d{4}")
 
@@ -259,3 +259,22 @@ def _reading(path: Path) -> Iterator[None]:
     except (OSError, ValueError, TypeError, LookupError, pa.ArrowException) as error:
         cause = first_line(error)
         raise DamagedError(f"{path} is damaged ({cause}): {RESTORE}") from None
+
+
+def source_names(plan: Plan) -> pa.DictionaryArray:
+    """Entry i names conversation i's input: the last one that had it, if the latest does not."""
+    return ledger_lines(plan, ["file"])["file"].combine_chunks().dictionary_encode()
+
+
+def ledger_lines(plan: Plan, columns: Sequence[str], indexes: np.ndarray | None = None) -> pa.Table:
+    """Row i is about conversation i, or with `indexes` about conversation `indexes[i]`."""
+    names = list(dict.fromkeys([*columns, "index"]))
+    lines = pa.concat_tables([LEDGER_SCHEMA.empty_table().select(names), *plan.ledger(names)])
+    planned = np.flatnonzero(pc.is_valid(lines["index"]).to_numpy())
+    listed = lines["index"].drop_null().to_numpy()
+    order = np.argsort(listed, kind="stable")
+    if not np.array_equal(listed[order], np.arange(plan.num_conversations)):
+        raise DamagedError(
+            f"{plan.root / PLAN} is damaged (its ledger and part.json disagree): {RESTORE}"
+        )
+    return lines.select(list(columns)).take(planned[order if indexes is None else order[indexes]])

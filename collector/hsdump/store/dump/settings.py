@@ -2,19 +2,40 @@
 
 import datetime
 import json
+import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ConfigDict
 
 from hsdump.common.errors import UsageError
+from hsdump.common.model_facts import ModelFacts
 from hsdump.common.options import flag
+from hsdump.common.weights import weights_revision
 from hsdump.store.codecs import CodecName
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.record import DumpRecord
 from hsdump.store.formats import FORMATS, FormatName
 from hsdump.store.formats.contents import FORMAT_VERSION
 from hsdump.store.states.layout import POST, StateSpec
+
+
+class Origin(DumpRecord):
+    file_name = "export.json"
+    if_damaged = "move it away and export again"
+
+    source: str
+    earlier_dtypes: list[CodecName]  # what the states have been stored as, oldest first
+
+    def conflict(self, wanted: Self, root: Path) -> str | None:
+        if self.earlier_dtypes == wanted.earlier_dtypes:  # the source itself may have moved
+            return None
+        return (
+            f"{root} was exported from {self.source}, which stores its states in another type: "
+            "use another --output-dir"
+        )
+
 
 _LABELS = {
     "revision": "the model's revision or weights",
@@ -107,3 +128,28 @@ class DumpSettings(DumpRecord):
             for name, value in ours.items()
             if name not in ignored and value != theirs[name]
         ]
+
+
+def state_settings(
+    facts: ModelFacts, spec: StateSpec, format: str, adapter: str | None, **of_tokens: Any
+) -> DumpSettings:
+    resolved = FORMATS[format].resolve(spec)
+    return DumpSettings(
+        format_version=resolved.newest_version,
+        format=resolved.name,
+        model=facts.name,
+        revision=facts.revision,
+        lora=_adapter_revision(adapter) if adapter else None,
+        lora_path=os.path.abspath(adapter) if adapter else None,
+        num_layers=facts.num_layers,
+        vocab_size=facts.vocab_size,
+        **asdict(spec),
+        **of_tokens,
+    )
+
+
+def _adapter_revision(folder: str) -> str:
+    """Never None: that would read as no adapter, and let a resume mix the two."""
+    if not os.path.isdir(folder) or not (revision := weights_revision(folder)):
+        raise UsageError(f"--lora {folder}: expected a folder with an adapter's weights")
+    return revision

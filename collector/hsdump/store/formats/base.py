@@ -20,11 +20,10 @@ from hsdump.common.errors import DamagedError, UsageError
 from hsdump.store.codecs.base import Codec
 from hsdump.store.formats.contents import Output
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.encoded import Encoded
 from hsdump.store.states.findings import Findings
 from hsdump.store.states.layout import Layout, Plane, StateSpec
 from hsdump.store.states.norm import FinalNorm
-from hsdump.store.states.stored import Stored
+from hsdump.store.states.stored import Encoded, Stored
 
 Planned = Mapping[int, Conversation]  # a unit's conversations, by index
 

@@ -15,12 +15,10 @@ from hsdump.store.codecs import CODECS
 from hsdump.store.codecs.base import Codec
 from hsdump.store.containers import segments
 from hsdump.store.containers.container import Container, TensorSpec
-from hsdump.store.containers.safetensors import TensorFile
-from hsdump.store.containers.safetensors_writer import SafetensorsFile
+from hsdump.store.containers.safetensors import SafetensorsFile, TensorFile
 from hsdump.store.states.conversation import Ranges
-from hsdump.store.states.encoded import decode
 from hsdump.store.states.layout import Layout, StateSpec, count_last
-from hsdump.store.states.stored import MismatchError, check_spec
+from hsdump.store.states.stored import MismatchError, check_spec, decode
 
 FORMAT_VERSION = 2  # the newest that a format has
 

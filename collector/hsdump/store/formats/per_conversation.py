@@ -18,11 +18,10 @@ from hsdump.common.errors import DamagedError
 from hsdump.store.formats.base import Format, Place, Planned, PlanTables, check_planned
 from hsdump.store.formats.contents import Contents, Output
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.findings import Findings
+from hsdump.store.states.findings import Findings, check_values
 from hsdump.store.states.layout import Layout
 from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Stored
-from hsdump.store.states.values import check_values
 
 T = TypeVar("T")
 SAMPLES = "data"

@@ -9,14 +9,29 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from hsdump.store.codecs import CodecName
-from hsdump.store.containers.stamps import Stamp
+from hsdump.store.containers.checksums import Stamp
 from hsdump.store.formats import FORMATS, FormatName
 from hsdump.store.formats.base import Format
 from hsdump.store.formats.contents import Output
-from hsdump.store.states.conversation import Conversation, contents_hash
-from hsdump.store.states.images import GatherImages, ReadImage
+from hsdump.store.states.conversation import Conversation, GatherImages, ReadImage, contents_hash
 from hsdump.store.states.layout import Layout, StateSpec
 from hsdump.store.states.norm import FinalNorm
+
+MISSING_ROWS = "missing_rows"  # the reason when the engine had cached tokens that an order needs
+
+
+class Fault(BaseModel):
+    reason: str  # a short code
+    detail: str
+
+
+class Receipt(BaseModel):
+    """With neither `error` nor `faults`, every file of the order is committed."""
+
+    error: Fault | None = None  # the order as a whole failed
+    faults: dict[int, Fault] = {}  # single conversations did, by their position in the order
+    bytes: int = 0
+    computed_tokens: int = 0
 
 
 class Order(BaseModel):

@@ -14,7 +14,7 @@ import torch
 from hsdump.common.dtypes import ELEMENTS
 from hsdump.store.containers.container import PAGE, round_up
 from hsdump.store.states.layout import Layout, Plane, slot_label
-from hsdump.store.writer.receipt import Fault
+from hsdump.store.writer.order import Fault
 
 PEAK_BYTES = 4
 _NEARLY_ZERO = 1e-27  # a codec's scale cannot be much smaller

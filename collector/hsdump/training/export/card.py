@@ -1,17 +1,23 @@
 """What a dump is, for `hsdump info` and for the dataset card."""
 
 import json
+import os
+import shlex
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hsdump.common.terminal import printable
-from hsdump.store.dump.engine_log import logged_engines
-from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.common.commit import commit_if_changed
+from hsdump.common.terminal import log, printable
+from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump
-from hsdump.store.dump.origin import Origin
-from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.dump.names import CARD, TRAINER_FLAGS
+from hsdump.store.dump.ownership import DerivedFiles
+from hsdump.store.dump.settings import DumpSettings, Origin
+from hsdump.store.dump.view import Member
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import POST, PRE, slot_label
 from hsdump.training.trainers import advise
@@ -131,3 +137,101 @@ def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
     first = EngineRecord.load(dump.root)
     engines = list(logged_engines(dump.root).values()) or ([first] if first else [])
     return Description(dump.settings, first, Origin.load(dump.root), counts, advice, engines)
+
+
+_ATTEMPTS = 3
+
+
+def finish_dump(root: Path) -> str:
+    """Bring the derived files up to date, and return the text that says how to use the dump.
+
+    It may be called after a partial run, again, and by several workers at once.
+    """
+    dump = Dump(root)
+    dump.format.publish(dump.plan)
+    description = describe(dump)
+    for _ in range(_ATTEMPTS):  # another worker's newer card may just have been replaced
+        _write_files(dump.root, description)
+        written, description = description, describe(dump)
+        if written.counts == description.counts:
+            break
+    return printable(description.advice.text(), keep="\n")
+
+
+def _write_files(root: Path, description: Description) -> None:
+    derived, card, new_card = DerivedFiles(root), _read(root / CARD), description.as_card().encode()
+    is_generated = GENERATED.encode() in card
+    if words := description.advice.words:
+        flags, new_flags = _read(root / TRAINER_FLAGS), os.fsencode(shlex.join(words) + "\n")
+        # Version 0.1 left no receipts, but its card repeats the flags.
+        is_in_card = is_generated and b" ".join(flags.split()) in _on_one_line(card)
+        if derived.is_own(flags, new_flags) or is_in_card:
+            derived.write(root, root / TRAINER_FLAGS, new_flags)
+        else:
+            log(
+                f"warning: {root / TRAINER_FLAGS} is not as hsdump wrote it, so it is left alone. "
+                "To have it written again, move it away and run the same command"
+            )
+    if is_generated or new_card.startswith(card):
+        commit_if_changed(root, root / CARD, new_card)
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def _on_one_line(text: bytes) -> bytes:
+    return b" ".join(text.replace(b"\\\n", b"").split())
+
+
+@dataclass(frozen=True)
+class ViewDescription:
+    root: Path
+    dumps: list[tuple[Member, Description]]  # each counts only what the view takes
+
+    @property
+    def counts(self) -> dict[str, int]:
+        every = [description.counts for _, description in self.dumps]
+        return {name: sum(counts[name] for counts in every) for name in every[0]}
+
+    def as_json(self) -> dict[str, Any]:
+        """A dump's keys, null where the dumps differ, and `dumps`."""
+        no_flags: dict[str, Any] = {"trainer_flags": []}  # they would train on all of a dump
+        every = [description.as_json() | no_flags for _, description in self.dumps]
+        shared = {
+            k: v if all(each[k] == v for each in every) else None for k, v in every[0].items()
+        }
+        dumps = [
+            {"path": str(member.dump.root), "id_prefix": member.id_prefix} | own
+            for (member, _), own in zip(self.dumps, every, strict=True)
+        ]
+        return shared | self.counts | {"dumps": dumps}
+
+    def as_text(self) -> str:
+        every = [description.facts() for _, description in self.dumps]
+        names = dict.fromkeys(name for facts in every for name in facts)
+        facts = {name: _side_by_side(each.get(name, "none") for each in every) for name in names}
+        facts |= count_facts(self.counts)
+        for number, ((member, _), own) in enumerate(zip(self.dumps, every, strict=True), 1):
+            prefix = member.id_prefix and f", with ids after {member.id_prefix!r}"
+            facts[f"Dump {number}"] = f"{member.dump.root}: {own['Conversations']}{prefix}"
+        path = printable(shlex.quote(str(self.root)))
+        advice = [
+            f"This is a view. Train on it with `hsdump train TRAINER {path}`,",
+            f"read it in Python with hsdump.open({str(self.root)!r}),",
+            f"or copy its states: hsdump export {path} --format FORMAT --output-dir DIR",
+        ]
+        return "\n".join([aligned(facts), "", *advice])
+
+
+def describe_view(root: Path, members: Sequence[Member]) -> ViewDescription:
+    dumps = [(member, describe(member.dump, member.indexes)) for member in members]
+    return ViewDescription(root.absolute(), dumps)
+
+
+def _side_by_side(values: Iterable[str]) -> str:
+    """One value, or each dump's."""
+    found = list(values)
+    if len(set(found)) == 1:
+        return found[0]
+    return "; ".join(f"dump {number}: {value}" for number, value in enumerate(found, 1))

@@ -18,13 +18,12 @@ from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.space import check_space
 from hsdump.store.dump.view import members_of
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import Order
-from hsdump.store.writer.receipt import Fault
+from hsdump.store.writer.order import Fault, Order
 from hsdump.store.writer.writer import UnitWriter
-from hsdump.training.export.finish import finish_dump
+from hsdump.training.export.card import finish_dump
 from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.setup import create_export
-from hsdump.training.export.sources import Source, survey_sources
+from hsdump.training.export.view_plan import Source, survey_sources
 
 Slots = dict[str, torch.Tensor]
 

@@ -8,22 +8,19 @@ from hsdump.common.commit import remove_dead_temps
 from hsdump.common.errors import UsageError
 from hsdump.common.layers import resolve_layers
 from hsdump.common.terminal import log, printable
-from hsdump.dataset.holdings import readable_slots
+from hsdump.dataset.states import readable_slots
 from hsdump.store.containers.probe import probe_file_system
-from hsdump.store.dump.engine_log import log_engine, logged_engines
-from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.engine_record import EngineRecord, log_engine, logged_engines
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.image_setup import ImageSetup
-from hsdump.store.dump.origin import Origin
 from hsdump.store.dump.ownership import has_states, is_view, require_dump_or_empty, require_vouched
-from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.dump.settings import DumpSettings, Origin
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec, slot_label
 from hsdump.store.states.norm import FinalNorm
 from hsdump.training.export.card import stored_slots
 from hsdump.training.export.options import ExportConfig
-from hsdump.training.export.sources import Source
-from hsdump.training.export.view_plan import write_view_plan
+from hsdump.training.export.view_plan import Source, write_view_plan
 
 
 def create_export(config: ExportConfig, sources: Sequence[Source]) -> Dump:

@@ -1,6 +1,7 @@
 """The plan of a view's export: the chosen conversations alone, in the units that they had."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +19,61 @@ from hsdump.prepare.plan.part_files import (
 )
 from hsdump.prepare.plan.units import Entry, PackedUnit
 from hsdump.store.dump import plan_part as layout
+from hsdump.store.dump.audit import require_engine_record
+from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.folder import Survey
 from hsdump.store.dump.image_places import PlaceWriter, find_places, writing_places
-from hsdump.store.dump.likeness import tokenizer_of
-from hsdump.store.dump.plan import Plan, building, commit_part, part_folder
+from hsdump.store.dump.plan import Plan, building, commit_part, ledger_lines, part_folder
 from hsdump.store.dump.plan_part import Part, PlannedInput
-from hsdump.store.dump.plan_sources import ledger_lines
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.states.conversation import assign_rows
-from hsdump.training.export.sources import Source
+from hsdump.store.dump.view import Member, tokenizer_of
+from hsdump.store.states.conversation import Conversation, assign_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The export numbers these conversations, and their units, in order from its two firsts.
+
+    All of a plain dump therefore keeps its numbers.
+    """
+
+    member: Member
+    survey: Survey
+    record: EngineRecord | None  # None only if the dump has no states
+    indexes: np.ndarray  # in the dump, ascending
+    units: np.ndarray  # the dump's units that hold them, ascending
+    first_index: int
+    first_unit: int
+
+    def new_index(self, index: int) -> int | None:
+        """None for a conversation that is not exported."""
+        at = int(self.indexes.searchsorted(index))
+        is_chosen = at < len(self.indexes) and self.indexes[at] == index
+        return self.first_index + at if is_chosen else None
+
+    def new_units(self) -> np.ndarray:
+        """The export's unit of each of `indexes`."""
+        return self.first_unit + self.units.searchsorted(self.survey.units[self.indexes])
+
+    def renamed(self, conversations: Sequence[Conversation]) -> dict[int, Conversation]:
+        """Those that are exported, as the export has them, by their index in the dump."""
+        return {
+            each.index: replace(each, index=index, id=self.member.id_prefix + each.id)
+            for each in conversations
+            if (index := self.new_index(each.index)) is not None
+        }
+
+
+def survey_sources(members: Sequence[Member]) -> list[Source]:
+    sources, first_index, first_unit = [], 0, 0
+    for member in members:
+        survey = member.dump.survey()
+        require_engine_record(member.dump.root)
+        indexes = member.indexes_in(survey.plan)
+        units, record = np.unique(survey.units[indexes]), EngineRecord.load(member.dump.root)
+        sources.append(Source(member, survey, record, indexes, units, first_index, first_unit))
+        first_index, first_unit = first_index + len(indexes), first_unit + len(units)
+    return sources
 
 
 def write_view_plan(root: Path, sources: Sequence[Source], settings: DumpSettings) -> None:

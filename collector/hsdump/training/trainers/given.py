@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from hsdump.common.errors import UsageError, first_line
-from hsdump.common.yaml_errors import yaml_problem
+from hsdump.common.text import yaml_problem
 
 
 def take_flags(
