@@ -76,7 +76,7 @@ def build(folder, count):
             dump.record_failure(int(indexes[0]), Failure(unit, "refused", "synthetic"))
             indexes = indexes[1:]
         held = [SimpleNamespace(id=id_of(index), token_hash=hashes[index]) for index in indexes]
-        facts = {"stamp": str(Stamp(dump.settings.recipe(engine), contents_hash(held)))}
+        facts = {"stamp": str(Stamp(dump.settings.hash_for_stamps(engine), contents_hash(held)))}
         metadata = {"hsdump": json.dumps(facts)}
         save_file({"conversation_index": indexes}, dump.format.commit_path(unit), metadata)
 

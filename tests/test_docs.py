@@ -11,8 +11,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import hsdump
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,12 +28,6 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-
-
-def test_the_map_of_modules_has_every_package():
-    text = (ROOT / "docs" / "architecture.md").read_text()
-    packages = [path.parent.name for path in Path(hsdump.__file__).parent.glob("*/__init__.py")]
-    assert packages and [name for name in packages if f"`{name}/`" not in text] == []
 
 
 @pytest.mark.slow

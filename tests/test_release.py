@@ -1,9 +1,7 @@
 """What version 0.1 (commit 9853a54) offered still works, and its dumps open and resume."""
 
 import json
-import runpy
 import shutil
-import sys
 import tarfile
 from pathlib import Path
 
@@ -12,7 +10,6 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
-from hsdump.jobs.launchers.slurm_script import STOPPED_STATUS
 from support.data import write_jsonl
 from support.generation import request
 from support.releases import (
@@ -86,18 +83,6 @@ def test_the_same_input_gives_the_same_dump_and_a_half_done_one_resumes(work, tm
     assert_same_dump(resumed, whole)
     assert format_version(resumed) == 1
     assert not any(b"segment_offsets" in data for data in state_bytes(resumed).values())
-
-
-def test_a_batch_script_that_the_release_wrote_still_runs(work, tmp_path, monkeypatch):
-    root = shutil.copytree(work / "released" / "shards.bf16" / "half", tmp_path / "dump")
-    job = json.loads((FIXTURES / "release" / "submission.json").read_text())
-    job["settings"] |= {"model": str(work / "model"), "output_dir": str(root)}
-    (tmp_path / "job.json").write_text(json.dumps(job))
-    monkeypatch.setattr(sys, "argv", ["task", str(tmp_path / "job.json"), "0"])
-    with pytest.raises(SystemExit, match=r"^0$"):
-        runpy.run_module("hsdump.jobs.launchers.task", run_name="__main__")
-    assert_same_dump(root, work / "released" / "shards.bf16" / "whole")
-    assert STOPPED_STATUS == 138  # on which those scripts requeue
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class DumpSource:
         if feed is not None:
             match = FeedMatch([member.dump for member in members], self.layers)
             self.feed = FeedClient(feed, feed_timeout, match)
-        self._parts = [_Part(member, self.feed) for member in members]
+        self._parts = [_MemberRows(member, self.feed) for member in members]
         for part, indexes in zip(self._parts, only or (), strict=False):
             part.indexes = indexes
         self._starts = np.cumsum([0, *map(len, self.indexes)])
@@ -107,13 +107,13 @@ class DumpSource:
             stored = dataclasses.replace(stored, aux=aux)
         return dataclasses.replace(stored, id=f"{part.id_prefix}{stored.id}")
 
-    def _find(self, position: int) -> tuple["_Part", int]:
+    def _find(self, position: int) -> tuple["_MemberRows", int]:
         number = int(self._starts.searchsorted(position, "right")) - 1
         part = self._parts[number]
         return part, int(part.indexes[position - self._starts[number]])
 
 
-class _Part:
+class _MemberRows:
     """One dump's share. It has arrays, not lists: forked workers would each copy a list's pages."""
 
     def __init__(self, member: Member, feed: FeedClient | None) -> None:

@@ -32,7 +32,7 @@ from hsdump.dataset.feed_protocol import (
 )
 from hsdump.store.containers.mapping import fresh_tensor
 from hsdump.store.dump.folder import Dump
-from hsdump.store.dump.view import LAYERS, Maker
+from hsdump.store.dump.view import LAYERS, Provenance
 from hsdump.store.states.conversation import Conversation, GatherImages
 from hsdump.store.states.stored import Stored
 
@@ -43,9 +43,9 @@ class FeedMatch:
     layers: tuple[int, ...]  # that are read, which may be fewer than the dumps have
 
     def __call__(self, info: FeedInfo, name: str) -> None:
-        theirs = Maker(name, info.settings, info.engine, info.tokenizer, info.images)
+        theirs = Provenance(name, info.settings, info.engine, info.tokenizer, info.images)
         for dump in self.dumps:
-            ours = Maker.of(dump)
+            ours = Provenance.of(dump)
             if ours.images and not theirs.images:
                 raise UsageError(f"{dump.root} has images: start {name} with --images")
             if info.settings.layers == self.layers:

@@ -56,7 +56,7 @@ class DumpUnit(Work):
     def next_order(self, engine: EngineRecord) -> Order | None:
         dump, format, unit = self._backlog.dump, self._backlog.dump.format, self._number
         share = bool(self._backlog.plan.units.shared_prefixes[unit])
-        recipe = dump.settings.recipe(engine)
+        settings_hash = dump.settings.hash_for_stamps(engine)
         while True:
             passes = format.passes(unit)  # another worker may have committed one since we looked
             present = format.dumped(unit, passes, self._wanted)
@@ -69,7 +69,7 @@ class DumpUnit(Work):
             # Earlier failures get a pass of their own, so they cannot hold up the others again.
             batch = [c for c in missing if c.index not in self.failed_before] or missing
             if order := Order.for_pass(
-                format, unit, len(passes), batch, engine.norm, share, recipe
+                format, unit, len(passes), batch, engine.norm, share, settings_hash
             ):
                 gather = partial(PlannedImages, self._backlog.plan)
                 return order.model_copy(update={"gather_images": gather})

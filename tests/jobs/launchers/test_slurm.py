@@ -125,7 +125,7 @@ def test_users_text_stays_text(submit, tmp_path, monkeypatch, name):
     assert slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%k") == comment
     await_state(f"{job}_0", "COMPLETED", restarts=0)
     (job_file,) = (tmp_path / name / "submissions").iterdir()
-    arguments = f"<python3><-P><-m><hsdump.jobs.launchers.task><{job_file}><0>"
+    arguments = f"<python3><-P><-m><hsdump.jobs.launchers.slurm_task><{job_file}><0>"
     assert log_of(tmp_path / name, f"{job}_0") == "one\ntwo\n" + arguments
 
 

@@ -28,7 +28,7 @@ def no_sbatch(monkeypatch, tmp_path):
 
 
 def job_file(script):
-    return re.search(r"hsdump.jobs.launchers.task (\S+)", script)[1]
+    return re.search(r"hsdump.jobs.launchers.slurm_task (\S+)", script)[1]
 
 
 def test_one_config_file_serves_submit_plan_and_run(tmp_path, capsys):

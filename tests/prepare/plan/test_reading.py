@@ -151,6 +151,6 @@ def test_an_older_plan_that_reads_the_same_is_resumed_in_silence(job, monkeypatc
 def test_an_older_plan_of_no_usable_row_is_made_anew(job, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(plan_part, "READING", 1)
-        patch.setattr(rows, "ranked_forms", list)
+        patch.setattr(rows, "ROW_FORMS", ())
         assert job.plan([chat("a")]).num_conversations == 0
     assert job.plan().num_conversations == 1

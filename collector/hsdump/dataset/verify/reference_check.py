@@ -26,7 +26,7 @@ from hsdump.prepare.images.planned import PlannedImages
 from hsdump.prepare.images.processor import ImageProcessor
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.codecs import CODECS
-from hsdump.store.dump.settings import Origin
+from hsdump.store.dump.settings import ExportRecord
 from hsdump.store.states.layout import POST, PRE
 from hsdump.store.states.stored import Stored
 
@@ -83,7 +83,7 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
     if not len(source):
         result.faults.append(f"{source.root} holds no conversation to compare with the model")
         return
-    origin = Origin.load(source.root) if isinstance(source, DumpSource) else None
+    origin = ExportRecord.load(source.root) if isinstance(source, DumpSource) else None
     compared = _compare(source, options, result)
     dtypes = compared.dtypes.union(origin.earlier_dtypes if origin else [])
     loss = sum(CODECS[name].cosine_loss for name in dtypes if name in CODECS)

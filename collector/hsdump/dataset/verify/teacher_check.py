@@ -30,7 +30,7 @@ _FIT_EVERY, _FIT_STEPS = 4, 8
 
 
 @dataclass
-class _Sample:
+class _TeacherInput:
     last: torch.Tensor  # [N, H], as it is stored
     aux: torch.Tensor  # [N, A, H]
     tokens: torch.Tensor  # [N, 3]: this row's, the next and the one after
@@ -49,7 +49,9 @@ def check_teacher(source: Source, options: VerifyOptions, result: VerifyResult) 
         result.faults.append(fault)
 
 
-def _take_sample(source: Source, options: VerifyOptions, result: VerifyResult) -> _Sample | None:
+def _take_sample(
+    source: Source, options: VerifyOptions, result: VerifyResult
+) -> _TeacherInput | None:
     positions, parts = sample_positions(source, options.sample) if len(source) else [], []
     for position in positions:
         try:
@@ -68,7 +70,7 @@ def _take_sample(source: Source, options: VerifyOptions, result: VerifyResult) -
     last, aux, tokens = map(torch.cat, zip(*parts, strict=True))
     depth = read_model_facts(options.part(ModelOptions)).num_layers
     layers = resolve_layers(options.layers, depth) if options.layers else source.layers or ()
-    return _Sample(
+    return _TeacherInput(
         last, aux, tokens, is_normed, norm, [n for n, k in enumerate(layers) if k == depth]
     )
 
@@ -81,7 +83,7 @@ def _rows(stored: Stored, count: int) -> torch.Tensor:
     return rows[torch.linspace(0, len(rows) - 1, min(count, len(rows))).long()]
 
 
-def _judge(teacher: Teacher, sample: _Sample, result: VerifyResult) -> str | None:
+def _judge(teacher: Teacher, sample: _TeacherInput, result: VerifyResult) -> str | None:
     def losses(states: torch.Tensor) -> torch.Tensor:
         return _losses(teacher.logits(states), sample.tokens[:, 1])
 

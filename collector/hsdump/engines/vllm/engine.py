@@ -12,6 +12,7 @@ from hsdump.common.errors import EngineDownError, HsdumpError, UsageError
 from hsdump.common.tasks import cancel_all, run_all
 from hsdump.common.terminal import log
 from hsdump.engines.base import PROBE_TOKENS, Advance, CrashedOnError
+from hsdump.engines.in_flight import InFlightLimit
 from hsdump.engines.proofs import TOP_TOKENS, Prover, trial_prompts
 from hsdump.engines.trial import TRIAL_ARG, Trial
 from hsdump.engines.vllm.base import Server
@@ -28,7 +29,6 @@ from hsdump.engines.vllm.channel import (
     new_key,
 )
 from hsdump.engines.vllm.client import Client, RefusedError
-from hsdump.engines.window import Window
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.dump.engine_record import EngineRecord, Proofs
 from hsdump.store.states.conversation import Conversation, ImagePrompt, ReadImage, common_prefix
@@ -73,8 +73,8 @@ class VllmRank:
 
     def __init__(self, server: Server, client: Client, channel: Channel) -> None:
         self._server, self._client, self._channel = server, client, channel
-        self._window = Window(server.options.max_inflight or MAX_INFLIGHT)
-        self._image_window = Window(MAX_INFLIGHT)  # of bytes
+        self._window = InFlightLimit(server.options.max_inflight or MAX_INFLIGHT)
+        self._image_window = InFlightLimit(MAX_INFLIGHT)  # of bytes
         self._loads: dict[str, _Load] = {}
         self._answered: set[str] = set()
         self._listed_at = 0.0

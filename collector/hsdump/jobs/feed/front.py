@@ -22,7 +22,7 @@ from hsdump.dataset.feed_protocol import (
     TOKEN_TYPE,
     ImageRequest,
 )
-from hsdump.engines.window import Window
+from hsdump.engines.in_flight import InFlightLimit
 from hsdump.jobs.feed.handover import Handover
 from hsdump.jobs.feed.request import Request, with_images
 from hsdump.jobs.feed.supply import NoStatesError, Supply
@@ -41,7 +41,9 @@ class Front:
         self._supply, self._handover, self._model_name = supply, handover, model_name
         self._authorization = key and f"Bearer {key}".encode(errors="surrogateescape")
         self._served: Counter[str] = Counter()
-        self._image_window = Window(MOST_WAITING)  # of bytes. A caller's body waits in its socket.
+        self._image_window = InFlightLimit(
+            MOST_WAITING
+        )  # of bytes. A caller's body waits in its socket.
 
     def application(self) -> web.Application:
         largest = _JSON_OTHER_BYTES + _JSON_TOKEN_BYTES * self._supply.settings.max_seq_len

@@ -23,7 +23,7 @@ from hsdump.prepare.chat.options import TemplateOptions
 from hsdump.prepare.chat.renderer import Renderer
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings, state_settings
-from hsdump.store.dump.view import Maker, members_of
+from hsdump.store.dump.view import Provenance, members_of
 from hsdump.store.formats.shards import Shards
 from hsdump.store.formats.torch_files import ModelOpt
 from hsdump.store.states.layout import PRE, StateSpec
@@ -74,7 +74,7 @@ class DumpOrigin(Origin):
     def __init__(self, config: FeedConfig) -> None:
         assert config.dump
         dumps = [member.dump for member in members_of(config.dump)]
-        own, makers = dumps[0].settings, [Maker.of(dump) for dump in dumps]
+        own, makers = dumps[0].settings, [Provenance.of(dump) for dump in dumps]
         layers = own.layers
         if "layers" in config.model_fields_set:
             layers = resolve_layers(config.layers, own.num_layers)

@@ -8,7 +8,7 @@ from typing import Any
 from hsdump.common.errors import UsageError
 from hsdump.common.text import decode_chunks
 from hsdump.jobs.generate.config import BatchConfig
-from hsdump.jobs.generate.job import Job
+from hsdump.jobs.generate.job import GenerationJob
 from hsdump.jobs.generate.rows import Row, read_rows
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.fields import check_unicode
@@ -20,7 +20,7 @@ _ENVELOPE = {"custom_id": str, "method": str, "url": str, "body": dict}
 _BAR = "{desc}: {percentage:3.0f}% Completed | {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]\n"  # noqa: E501
 
 
-class BatchJob(Job):
+class BatchJob(GenerationJob):
     default_inflight = 1024
     bar_style = {"desc": "Running batch", "unit": "req", "mininterval": 5, "bar_format": _BAR}
     keeps_progress_log = False

@@ -19,7 +19,7 @@ from hsdump.jobs.generate.endpoint import (
     served_model,
 )
 from hsdump.jobs.generate.forced import FORCING_COLUMNS, Complete, read_forcing
-from hsdump.jobs.generate.job import ERRORS_SHOWN, Job, is_written
+from hsdump.jobs.generate.job import ERRORS_SHOWN, GenerationJob, is_written
 from hsdump.jobs.generate.progress import GenerationSummary
 from hsdump.jobs.generate.prompts import Prompter, prompt_settings
 from hsdump.jobs.generate.rewrite import Rewriter, Stretch
@@ -70,7 +70,7 @@ def generate_settings(config: GenerateConfig) -> dict[str, Any]:
     return {"command": "generate"} | prompt_settings(config) | config.sampling_settings() | own
 
 
-class _GenerateJob(Job):
+class _GenerateJob(GenerationJob):
     line_keys = ("id", "source_id", "index", "sample")
 
     def __init__(self, config: GenerateConfig, sources: Sequence[Source], model: str) -> None:

@@ -42,7 +42,7 @@ def is_written(source: Source, output: Path) -> bool:
     )
 
 
-class Job(ABC):
+class GenerationJob(ABC):
     """A command says how one row is answered, and `run` does the rest."""
 
     default_inflight: int  # rows per server

@@ -19,7 +19,7 @@ from hsdump.jobs.generate.endpoint import (
     model_options,
     served_model,
 )
-from hsdump.jobs.generate.job import Job
+from hsdump.jobs.generate.job import GenerationJob
 from hsdump.jobs.generate.options import NO_PENALTIES, PLAIN_SAMPLING
 from hsdump.jobs.generate.progress import GenerationSummary
 from hsdump.jobs.generate.prompts import END_THINK, THINK, Prompter, prompt_settings
@@ -133,7 +133,7 @@ def parse_answer(text: str, count: int) -> str | None:
     return match[0] if match else None
 
 
-class _ReadoutJob(Job):
+class _ReadoutJob(GenerationJob):
     line_keys = ("id", "order", "prompt_tokens")
 
     def __init__(self, config: ReadoutConfig, sources: Sequence[Source], model: str) -> None:

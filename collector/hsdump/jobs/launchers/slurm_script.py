@@ -81,7 +81,7 @@ def batch_script(
         name = '"/slurm-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log"'
         lines.append(f"exec >>{shlex.quote(str(log_folder))}{name} 2>&1")
     python = slurm.python or ("python3" if slurm.container else sys.executable)
-    command = shlex.join([python, "-P", "-m", "hsdump.jobs.launchers.task", str(job_file)])
+    command = shlex.join([python, "-P", "-m", "hsdump.jobs.launchers.slurm_task", str(job_file)])
     setup = [line for block in slurm.setup for line in block.replace("\r\n", "\n").split("\n")]
     command = f"{slurm.container.strip()} {command}" if slurm.container else command
     count, per_task = slurm.nodes_per_task - 1, f"--cpus-per-task={cpus} " if cpus else ""

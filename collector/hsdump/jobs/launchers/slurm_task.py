@@ -1,7 +1,8 @@
-"""One task of a Slurm array: `python -m hsdump.jobs.launchers.task JOB_FILE TASK`."""
+"""One task of a Slurm array: `python -m hsdump.jobs.launchers.slurm_task JOB_FILE TASK`."""
 
 import json
 import os
+import sys
 from pathlib import Path
 
 from hsdump.common.errors import DamagedError, HsdumpError
@@ -25,16 +26,17 @@ async def run_task(job_file: Path, task: int, *, follows: bool = False) -> int:
     try:
         document = json.loads(job_file.read_bytes())
         values, share = document["settings"], document["units"][task]
+        only, plan, num_nodes = document["only"], document["plan"], document["nodes"]
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         raise DamagedError(f"{job_file} is missing or damaged: submit again") from None
     if follows:
         return await _follow(split(WorkerSettings, values))
-    settings, backlog = receive_settings(values, document.get("only"))
-    require_same_plan(backlog.dump.root, document.get("plan", backlog.identity))
+    settings, backlog = receive_settings(values, only)
+    require_same_plan(backlog.dump.root, plan)
     audit(backlog.dump, share, units_only=True)  # again: the task may have waited for days
     units = backlog.pending(share)
     progress = DumpProgress(backlog.num_tokens(units))
-    node = _node(settings, 0) if document.get("nodes", 1) > 1 else None
+    node = _node(settings, 0) if num_nodes > 1 else None
     async with Worker(settings, node) as worker:
         with finishing_on_error(backlog.dump):
             stopped = await worker.dump(backlog, units, progress)
@@ -67,3 +69,7 @@ def main(job_file: str, task: str, role: str = "") -> int:
     except (HsdumpError, OSError) as error:
         log(f"error: {error}")
         return getattr(error, "exit_status", 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -53,7 +53,7 @@ class _SendRecord(DumpRecord, extra="allow"):
         return json.dumps(self.model_dump()).encode() + b"\n"
 
 
-def recipe_of(info: ServerInfo) -> str:
+def settings_hash_of(info: ServerInfo) -> str:
     record = _SendRecord.of(info).model_dump()
     return xxhash.xxh3_64_hexdigest(json.dumps(record, sort_keys=True).encode())
 
@@ -72,7 +72,7 @@ def claim_folder(root: Path, info: ServerInfo) -> None:
         )
     if not _SendRecord.load(root):
         files = (path for folder in _shard_folders(root) for path in folder.glob("*.pt"))
-        if (found := ownership.recipes_of(files)) and recipe_of(info) not in found:
+        if (found := ownership.settings_hashes_of(files)) and settings_hash_of(info) not in found:
             raise UsageError(
                 f"{root} has lost its {_SendRecord.file_name}, and holds states of another model "
                 "or other layers: use a server like the one that made them, or another --output-dir"
@@ -87,7 +87,7 @@ def check_existing(path: Path, name: str, tokens: Conversation | None, info: Ser
     if not path.is_file():
         raise DamagedError(f"{path} is not a file")
     if stamp := Stamp.read(path):
-        if stamp.recipe != recipe_of(info):
+        if stamp.settings_hash != settings_hash_of(info):
             raise MismatchError(f"{path} was made with other layers or another model")
         if tokens:
             if stamp.contents != contents_hash([tokens]):

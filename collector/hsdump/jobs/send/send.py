@@ -20,7 +20,13 @@ from hsdump.engines.vllm.engine import VllmEngine
 from hsdump.engines.vllm.options import ServerOptions
 from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.driver import Driver
-from hsdump.jobs.send.folder import Names, check_existing, check_folder, claim_folder, recipe_of
+from hsdump.jobs.send.folder import (
+    Names,
+    check_existing,
+    check_folder,
+    claim_folder,
+    settings_hash_of,
+)
 from hsdump.jobs.send.options import SendConfig
 from hsdump.jobs.work import Work
 from hsdump.prepare.chat.encoder import Encoder
@@ -110,7 +116,7 @@ class _Files(Work):
             files=list(left),
             format=ModelOpt.name,
             conversations=list(left.values()),
-            recipe=recipe_of(self._info),
+            settings_hash=settings_hash_of(self._info),
             **asdict(StateSpec.of(self._info)),
         )
 

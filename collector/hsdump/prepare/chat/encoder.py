@@ -24,7 +24,7 @@ MIN_TOKENS = 11
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedChat:
     input_ids: np.ndarray  # int32 [T]
     loss_mask: np.ndarray  # uint8 [T], unshifted: entry i is about token i
     notes: tuple[str, ...] = ()  # see dump/notes.py
@@ -49,9 +49,9 @@ class Encoder(Renderer):
         """None unless the model takes images."""
         return None
 
-    def encode(self, conversations: Sequence[Parsed]) -> list[Encoded | RowError]:
+    def encode(self, conversations: Sequence[Parsed]) -> list[EncodedChat | RowError]:
         """A result for each conversation, in order. A fault of the settings is a UsageError."""
-        results: dict[int, Encoded | RowError] = {}
+        results: dict[int, EncodedChat | RowError] = {}
         rendered: dict[int, Rendered] = {}
         for index, each in enumerate(conversations):
             try:
@@ -83,7 +83,7 @@ class Encoder(Renderer):
     def _make_masker(self, template: Template) -> Masker:
         return Masker(template, added_tokens(self.tokenizer), self.options)
 
-    def _given(self, tokens: Tokens) -> Encoded:
+    def _given(self, tokens: Tokens) -> EncodedChat:
         mask = tokens.loss_mask
         if self.options.train_on == "all":
             mask = np.ones(len(tokens.input_ids), np.uint8)
@@ -101,7 +101,7 @@ class Encoder(Renderer):
         self._check_length(len(tokens.input_ids))
         return self._fitted(tokens.input_ids, mask, list(map(unused_note, tokens.unused)))
 
-    def _masked(self, rendered: Rendered, tokens: Tokenized) -> Encoded:
+    def _masked(self, rendered: Rendered, tokens: Tokenized) -> EncodedChat:
         ids = self._ids(tokens)
         self._check_length(len(ids), is_exact=tokens.is_whole)
         chat, spans, notes = rendered.chat, list[Span](), list[str]()
@@ -137,15 +137,15 @@ class Encoder(Renderer):
                 "raise --max-seq-len, or use --on-too-long truncate",
             )
 
-    def _fitted(self, ids: np.ndarray, mask: np.ndarray, notes: list[str]) -> Encoded:
+    def _fitted(self, ids: np.ndarray, mask: np.ndarray, notes: list[str]) -> EncodedChat:
         limit = self.options.max_seq_len
         if len(ids) <= limit:
-            return Encoded(ids, mask, tuple(notes))
+            return EncodedChat(ids, mask, tuple(notes))
         if not mask[:limit].any():
             raise RowError(
                 "too_long", f"nothing to train in the first {limit} tokens; raise --max-seq-len"
             )
-        return Encoded(ids[:limit].copy(), mask[:limit].copy(), (*notes, TRUNCATED))
+        return EncodedChat(ids[:limit].copy(), mask[:limit].copy(), (*notes, TRUNCATED))
 
 
 def token_range(tokens: Tokenized, ids: np.ndarray, span: Span) -> slice:

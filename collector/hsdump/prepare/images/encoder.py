@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hsdump.common.options import ModelOptions
-from hsdump.prepare.chat.encoder import Encoded, Encoder, Rendered, token_range
+from hsdump.prepare.chat.encoder import EncodedChat, Encoder, Rendered, token_range
 from hsdump.prepare.chat.loading import is_mistral_common
 from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.chat.spans import Span
@@ -180,7 +180,7 @@ class ImageEncoder(Encoder):
             return Template(self.tokenizer, self._image_source, kwargs, self._date)
         return super()._new_template(name, kwargs)
 
-    def _masked(self, rendered: Rendered, tokens: Tokenized) -> Encoded:
+    def _masked(self, rendered: Rendered, tokens: Tokenized) -> EncodedChat:
         if not (chat := rendered.chat) or not chat.images:
             return super()._masked(rendered, tokens)
         if not tokens.is_whole:  # so far over the limit that only its start was tokenized
@@ -204,9 +204,9 @@ class ImageEncoder(Encoder):
         )
         fitted = self._fitted(ids, mask, rendered.notes + notes)
         if TRUNCATED not in fitted.notes:
-            return Encoded(ids, mask, fitted.notes, prompt)
+            return EncodedChat(ids, mask, fitted.notes, prompt)
         end = np.flatnonzero(fitted.loss_mask)[-1] + 1
         prompt_mask = self._mask(tokens, prompt_ids, spans, framed)
-        return Encoded(
+        return EncodedChat(
             ids[:end], mask[:end], fitted.notes, cut_prompt(prompt, prompt_mask, mask[:end])
         )

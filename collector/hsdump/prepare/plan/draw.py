@@ -19,7 +19,7 @@ import xxhash
 from hsdump.prepare.plan.ledger import duplicate, duplicate_id
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.plan.processes import Batch, RowReader, scanning
-from hsdump.prepare.plan.scanner import Outcome, Scanned, Scanner
+from hsdump.prepare.plan.scanner import Scanned, Scanner, ScanResult
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.ids import Ids
 from hsdump.store.dump.plan_part import Share
@@ -48,7 +48,7 @@ def _key(data: bytes, seed: int) -> int:
 
 
 @dataclass
-class _Pool:
+class _Candidates:
     """The rows from which one share is drawn."""
 
     share: Share
@@ -92,7 +92,7 @@ class Draw:
             Share(input=name, unit=unit, wanted=amount)
             for name, amount in zip(names, amounts, strict=True)
         ]
-        self._pools = [_Pool(share) for share in self.shares]
+        self._pools = [_Candidates(share) for share in self.shares]
 
     def scans(self, limit: int | None) -> Generator[Scan, None, None]:
         """The rows that were drawn, in input order, and the unusable ones met on the way."""
@@ -174,7 +174,7 @@ class Draw:
                     db.execute(insert, (pickle.dumps((record, list(scanned))), source, row))
         db.execute("DROP TABLE wanted")
 
-    def _take(self, pool: _Pool, places: range) -> None:
+    def _take(self, pool: _Candidates, places: range) -> None:
         select = "SELECT place, source, row, data FROM tried JOIN keys USING (place) "
         select += "WHERE place >= ? AND place < ? ORDER BY place"
         pool.tried += len(places)
@@ -186,7 +186,9 @@ class Draw:
                     values = source, row, place, pickle.dumps(errors)
                     self._db.execute("INSERT INTO drawn VALUES (?, ?, ?, ?)", values)
 
-    def _fill(self, pool: _Pool, source: int, row: list[Scanned]) -> Iterator[RowError | None]:
+    def _fill(
+        self, pool: _Candidates, source: int, row: list[Scanned]
+    ) -> Iterator[RowError | None]:
         """For each of the row's conversations that is drawn, why it repeats an earlier one."""
         share = pool.share
         for scanned in row:
@@ -217,5 +219,5 @@ def _with_error(scanned: Scanned, error: RowError | None) -> Scanned:
     if error is None:
         return scanned
     return Scanned(
-        scanned.row, scanned.id, outcome=Outcome(reason=error.reason, detail=error.detail)
+        scanned.row, scanned.id, outcome=ScanResult(reason=error.reason, detail=error.detail)
     )

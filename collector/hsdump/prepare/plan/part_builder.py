@@ -23,7 +23,7 @@ from hsdump.prepare.rows.sources import Source
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.image_places import writing_places
 from hsdump.store.dump.plan import Plan, part_folder
-from hsdump.store.dump.plan_part import Part, PlannedInput, Share
+from hsdump.store.dump.plan_part import PlannedInput, PlanPart, Share
 
 
 def id_prefixes(sources: Sequence[Source], plan: Plan) -> dict[str, str]:
@@ -55,7 +55,7 @@ class PartBuilder:
     share_prefixes: bool
     num_parts: int  # that the folder had at the start
 
-    def build(self, folder: Path) -> Part:
+    def build(self, folder: Path) -> PlanPart:
         first_index, first_unit = self.plan.num_conversations, len(self.plan.units)
         columns_seen: set[str] = set()
         prefixes = id_prefixes(self.sources, self.plan) if self.mix.ids_per_source else {}
@@ -87,7 +87,7 @@ class PartBuilder:
             )
             ledger.finish()
         write_catalog(folder, first_index, unit_of + first_unit)
-        part = Part(
+        part = PlanPart(
             input=self.input,
             first_index=first_index,
             num_conversations=len(unit_of),

@@ -30,8 +30,8 @@ from hsdump.store.dump.folder import require_planned
 from hsdump.store.dump.notes import TRUNCATED
 from hsdump.store.dump.options import OutputOptions, StateOptions, StorageOptions
 from hsdump.store.dump.plan import Plan, building, commit_part, part_folder
-from hsdump.store.dump.plan_part import ABSENT, READING, Part, PlannedInput
-from hsdump.store.dump.settings import DumpSettings, Origin, other_settings, state_settings
+from hsdump.store.dump.plan_part import ABSENT, READING, PlannedInput, PlanPart
+from hsdump.store.dump.settings import DumpSettings, ExportRecord, other_settings, state_settings
 from hsdump.store.dump.status import describe_notes
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec
@@ -94,7 +94,7 @@ def make_plan(asked: PlanSettings) -> Plan:
     return plan
 
 
-def _require_all_used(part: Part) -> None:
+def _require_all_used(part: PlanPart) -> None:
     """What an earlier release planned was no error then, and stays none."""
     notes = {note: tally for note, tally in part.notes.items() if note != TRUNCATED}
     if notes and part.reading == READING:
@@ -173,7 +173,7 @@ def _extend(
     return plan
 
 
-def _require_no_smaller_mix(plan: Plan, new: Part) -> None:
+def _require_no_smaller_mix(plan: Plan, new: PlanPart) -> None:
     """A dump keeps all that it has planned, so it would end up as neither mix."""
     old = plan.parts[-1] if plan.parts else new
     lost = new.counts.get(ABSENT, 0) - old.counts.get(ABSENT, 0)
@@ -196,7 +196,7 @@ def _date_of(plan: Plan) -> datetime.date | None:
 
 def _is_bound(root: Path) -> bool:
     """Whether the settings must stay as they are."""
-    return ownership.is_in_use(root) or (root / Origin.file_name).exists()
+    return ownership.is_in_use(root) or (root / ExportRecord.file_name).exists()
 
 
 def _require_records(root: Path, stored: DumpSettings | None, settings: DumpSettings) -> None:

@@ -14,7 +14,7 @@ import xxhash
 
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
-from hsdump.prepare.chat.encoder import Encoded, Encoder
+from hsdump.prepare.chat.encoder import EncodedChat, Encoder
 from hsdump.prepare.images.bytes import ImageLoader
 from hsdump.prepare.plan.processes import BATCH_ROWS, Batch
 from hsdump.prepare.rows.conversation import (
@@ -38,7 +38,7 @@ from hsdump.store.dump.plan_part import READING
 from hsdump.store.states.conversation import ImagePrompt, token_hash
 
 
-class Outcome(NamedTuple):
+class ScanResult(NamedTuple):
     """What became of a row's content, whatever its id and position. Ledger columns."""
 
     token_hash: bytes | None = None  # of ids and mask; None where there is a reason
@@ -56,7 +56,7 @@ class KnownRows:
         self._uri = f"{path.as_uri()}?immutable=1"
         self._connections = {os.getpid(): connection}
         self.is_current = plan.parts[-1].reading == READING  # or else rows may read otherwise now
-        columns = ["row_hash", *Outcome._fields]
+        columns = ["row_hash", *ScanResult._fields]
         connection.execute(
             f"CREATE TABLE known ({', '.join(columns)}, PRIMARY KEY (row_hash)) WITHOUT ROWID"
         )
@@ -65,17 +65,17 @@ class KnownRows:
             connection.executemany(insert, self._outcomes(table.to_pydict()))
         connection.commit()
 
-    def get(self, row_hash: bytes | None) -> Outcome | None:
+    def get(self, row_hash: bytes | None) -> ScanResult | None:
         if (pid := os.getpid()) not in self._connections:  # a connection must not cross a fork
             self._connections[pid] = sqlite3.connect(self._uri, uri=True)
         cursor = self._connections[pid].execute("SELECT * FROM known WHERE row_hash=?", [row_hash])
         found = cursor.fetchone()
-        return Outcome(*found[1:]) if found else None
+        return ScanResult(*found[1:]) if found else None
 
     @staticmethod
     def _outcomes(columns: dict[str, list]) -> Iterator[tuple]:
         for row_hash, *values in zip(*columns.values(), strict=True):
-            outcome = Outcome(*values)
+            outcome = ScanResult(*values)
             if outcome.token_hash:  # it was tokenized, so a reason can only be an id's conflict
                 yield row_hash, *outcome._replace(reason=None, detail=None)
             elif row_hash and outcome.reason not in ("duplicate_id", "changed"):
@@ -98,7 +98,7 @@ class Scanned:
     name: str | None = None  # the conversation id that follows from it
     row_hash: bytes | None = None  # of the id and the parsed conversation; None if it has none
     content_id: str | None = None  # for a conversation that has no id of its own
-    outcome: Outcome = field(default_factory=Outcome)
+    outcome: ScanResult = field(default_factory=ScanResult)
     tokens: Tokenized | None = None  # None if it was known
     images: Sequence[tuple[str, ImagePlace]] = ()  # their hashes and places
     columns: Sequence[str] = ()  # the column flags that it has a value for
@@ -225,14 +225,14 @@ class Scanner:
                 continue
             ids, mask = checked.input_ids.astype(">i4").tobytes(), checked.loss_mask.tobytes()
             result.tokens = ids, mask, (prompt := checked.image_prompt)
-            result.outcome = Outcome(
+            result.outcome = ScanResult(
                 token_hash=token_hash(ids, mask, prompt.images if prompt else ()),
                 num_tokens=len(mask),
                 num_trained=len(mask) - mask.count(0),
                 notes=",".join(dict.fromkeys(checked.notes)) or None,
             )
 
-    def _recheck(self, row: int, chat: Parsed, then: Outcome) -> None:
+    def _recheck(self, row: int, chat: Parsed, then: ScanResult) -> None:
         self._encode([(scanned := Scanned(row), chat)])
         now = scanned.outcome
         # An earlier release ended some templates' answers elsewhere.
@@ -243,7 +243,7 @@ class Scanner:
                 "other tokens: restore it, or use another --output-dir"
             )
 
-    def _for_the_model(self, encoded: Encoded) -> Encoded | RowError:
+    def _for_the_model(self, encoded: EncodedChat) -> EncodedChat | RowError:
         """An engine would crash on these rows, or give states that mean nothing."""
         ids, facts = encoded.input_ids, self.facts
         if (highest := ids.max()) >= facts.vocab_size:
@@ -265,9 +265,9 @@ class Scanner:
         return encoded
 
 
-def _refused(error: RowError) -> Outcome:
+def _refused(error: RowError) -> ScanResult:
     detail = error.detail.encode(errors="backslashreplace").decode()
-    return Outcome(reason=error.reason, detail=detail)
+    return ScanResult(reason=error.reason, detail=detail)
 
 
 def _content_id(conversation: Parsed, row_hash: bytes) -> str:

@@ -18,7 +18,7 @@ _STRUCTURE = re.compile(r'\\.?|"|[\[{]+|[\]}]+|,', re.DOTALL)
 _LOOKAHEAD = 1 << 20
 
 
-class _Window:
+class _TextBuffer:
     """The unread text is `text[at:]` and whatever `grow` can still add."""
 
     def __init__(self, chunks: Iterator[str]) -> None:
@@ -58,7 +58,7 @@ class _Window:
 
 
 def split_rows(chunks: Iterator[str]) -> Iterator[Payload]:
-    window = _Window(chunks)
+    window = _TextBuffer(chunks)
     # A remark above an array is a bad row, but must not make the rest read as lines.
     while window.seek(_NOT_BLANK) and (remark := _REMARK.match(window.text, window.at)):
         window.at = remark.end()
@@ -78,7 +78,7 @@ def split_rows(chunks: Iterator[str]) -> Iterator[Payload]:
         )
 
 
-def _reader(window: _Window) -> Iterator[Payload | None]:
+def _reader(window: _TextBuffer) -> Iterator[Payload | None]:
     """Tell the layout from the first line and the start of the second."""
     while not (head := _TWO_LINES.match(window.text, window.at)):
         if len(window.text) > _LOOKAHEAD or not window.grow():
@@ -94,7 +94,7 @@ def _reader(window: _Window) -> Iterator[Payload | None]:
     return _lines(window, "\r" if head and "\n" not in window.text else "\n")
 
 
-def _lines(window: _Window, newline: str) -> Iterator[Payload | None]:
+def _lines(window: _TextBuffer, newline: str) -> Iterator[Payload | None]:
     while window.seek(_NOT_BLANK):
         while (end := window.text.find(newline, window.at)) < 0:
             if window.overfull or not window.grow():
@@ -118,7 +118,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _values(window: _Window, *, in_array: bool) -> Iterator[Payload | None]:
+def _values(window: _TextBuffer, *, in_array: bool) -> Iterator[Payload | None]:
     """Yield each value's text, and None if the file ends before the last one does."""
     margin = re.compile(r"[ \t\r\n]*\n([ \t]*)\{").match(window.text, window.at)
     indent = margin[1] if margin else None if in_array else ""
@@ -140,7 +140,7 @@ def _values(window: _Window, *, in_array: bool) -> Iterator[Payload | None]:
         yield None
 
 
-def _next_value(window: _Window) -> Payload:
+def _next_value(window: _TextBuffer) -> Payload:
     """Read one value, or stay at its start and say why not."""
     while True:
         try:
@@ -163,12 +163,12 @@ def _next_value(window: _Window) -> Payload:
             return row
 
 
-def _skip_lines(window: _Window, indent: str) -> bool:
+def _skip_lines(window: _TextBuffer, indent: str) -> bool:
     """Pass a broken value by its layout, which holds even if a quote or bracket is missing."""
     return window.seek(re.compile(rf"\n(?:{indent}\{{|\])"), keep=len(indent) + 1)
 
 
-def _skip_brackets(window: _Window) -> bool:
+def _skip_brackets(window: _TextBuffer) -> bool:
     """Pass a broken item of a one-line array, up to the comma or bracket after it."""
     depth, quoted = 0, False
     while window.seek(_STRUCTURE):

@@ -12,7 +12,7 @@ from hsdump.common.lazy import torch
 
 
 @dataclass(frozen=True)
-class Part:
+class CodecPart:
     """One of the tensors that encoded states take. It has a row per token."""
 
     suffix: str  # added to the name that the format gives the states
@@ -34,7 +34,7 @@ class Codec(ABC):
     cosine_loss = 0.0  # how far a round trip may take the mean cosine from 1
 
     @abstractmethod
-    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[Part]:
+    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[CodecPart]:
         """The first is the large one, with no suffix. A writer keeps the others in memory.
 
         The last `num_last` slots hold the last state, from which a drafter's teacher is computed.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hsdump.common.lazy import torch
-from hsdump.store.codecs.base import Codec, Part, peak
+from hsdump.store.codecs.base import Codec, CodecPart, peak
 from hsdump.store.codecs.kernels import compiled_kernels
 from hsdump.store.containers.mapping import block_rows, fresh_tensor
 
@@ -17,8 +17,11 @@ class Fp8(Codec):
     name = "fp8"
     cosine_loss = 0.0005
 
-    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[Part]:
-        return [Part("", "fp8", (num_slots, hidden_size)), Part("_scales", "fp32", (num_slots, 1))]
+    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[CodecPart]:
+        return [
+            CodecPart("", "fp8", (num_slots, hidden_size)),
+            CodecPart("_scales", "fp32", (num_slots, 1)),
+        ]
 
     def encode(
         self, states: Sequence[torch.Tensor], parts: Sequence[torch.Tensor], peaks: torch.Tensor

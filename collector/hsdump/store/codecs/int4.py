@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hsdump.common.lazy import torch
-from hsdump.store.codecs.base import Codec, Part, peak
+from hsdump.store.codecs.base import Codec, CodecPart, peak
 from hsdump.store.codecs.kernels import compiled_kernels, gpu_kernels
 from hsdump.store.containers.mapping import block_rows, fresh_tensor
 
@@ -29,12 +29,12 @@ class Int4(Codec):
     name = "int4"
     cosine_loss = 0.006
 
-    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[Part]:
+    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[CodecPart]:
         num_groups = -(-hidden_size // GROUP)
         bits = LAYER_BITS * (num_slots - num_last) + LAST_BITS * num_last
         return [
-            Part("", "uint8", (num_groups * GROUP * bits // 8,)),
-            Part("_scales", "bf16", (num_slots, num_groups)),
+            CodecPart("", "uint8", (num_groups * GROUP * bits // 8,)),
+            CodecPart("_scales", "bf16", (num_slots, num_groups)),
         ]
 
     def encode(

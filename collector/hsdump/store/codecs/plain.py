@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hsdump.common.lazy import torch
-from hsdump.store.codecs.base import Codec, Part, peak
+from hsdump.store.codecs.base import Codec, CodecPart, peak
 
 
 class Plain(Codec):
@@ -14,8 +14,8 @@ class Plain(Codec):
     def __init__(self, element: str, *, overflows: bool = False) -> None:
         self.name, self.decoded, self.overflows = element, element, overflows
 
-    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[Part]:
-        return [Part("", self.name, (num_slots, hidden_size))]
+    def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[CodecPart]:
+        return [CodecPart("", self.name, (num_slots, hidden_size))]
 
     def encode(
         self, states: Sequence[torch.Tensor], parts: Sequence[torch.Tensor], peaks: torch.Tensor

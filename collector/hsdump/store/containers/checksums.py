@@ -26,11 +26,11 @@ _STAMP = re.compile(r"hsdump:([0-9a-f]{16})-([0-9a-f]{16})")
 
 
 class Stamp(NamedTuple):
-    recipe: str  # a hash of the settings and the engine that decide the states
+    settings_hash: str  # a hash of the settings and the engine that decide the states
     contents: str  # a hash of the file's conversations
 
     def __str__(self) -> str:
-        return f"hsdump:{self.recipe}-{self.contents}"
+        return f"hsdump:{self.settings_hash}-{self.contents}"
 
     @classmethod
     def read(cls, path: Path) -> Self | None:

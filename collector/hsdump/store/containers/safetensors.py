@@ -59,7 +59,7 @@ _ELEMENTS = {element.safetensors_code: element for element in ELEMENTS.values()}
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     dtype: torch.dtype
     shape: tuple[int, ...]
     start: int  # in the file
@@ -85,7 +85,7 @@ class TensorFile:
             raise DamagedError(f"{path} has a damaged header") from None
         self._check_size(size)
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> TensorEntry:
         if name not in self.entries:
             raise DamagedError(f"{self.path} has no tensor {name!r}")
         return self.entries[name]
@@ -134,7 +134,7 @@ class TensorFile:
             raise DamagedError(f"{self.path} {flaw}: it has {size:,} bytes, not {self._size:,}")
 
 
-def _parse(header: bytes) -> tuple[dict[str, Entry], dict[str, Any], int]:
+def _parse(header: bytes) -> tuple[dict[str, TensorEntry], dict[str, Any], int]:
     """The tensors, hsdump's metadata if there is any, and the size that the file must have."""
     document = json.loads(header.decode())
     metadata = document.pop("__metadata__", None) or {}
@@ -152,5 +152,5 @@ def _parse(header: bytes) -> tuple[dict[str, Entry], dict[str, Any], int]:
         start, stop = (base + offset for offset in spec["data_offsets"])
         if start != end or stop - start != math.prod(shape) * dtype.itemsize:
             raise ValueError("the tensors do not tile the file")
-        entries[name], end = Entry(dtype, shape, start, stop), stop
+        entries[name], end = TensorEntry(dtype, shape, start, stop), stop
     return entries, facts, end

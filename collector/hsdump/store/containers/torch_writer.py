@@ -27,7 +27,7 @@ _LOCAL_EXTRA_BYTES, _CENTRAL_EXTRA_BYTES, _END_BYTES = 24, 28, 98
 
 
 @dataclass(frozen=True)
-class _Record:
+class _ZipRecord:
     name: bytes
     header_at: int
     data_at: int
@@ -37,7 +37,7 @@ class _Record:
 
 class TorchFile:
     def __init__(self, tensors: Mapping[str, TensorSpec], texts: Mapping[str, str]) -> None:
-        self._records: list[_Record] = []
+        self._records: list[_ZipRecord] = []
         self._end = 0
         small = {"data.pkl": _pickle(tensors, texts), "byteorder": b"little", "version": b"3\n"}
         for name, content in small.items():
@@ -54,7 +54,7 @@ class TorchFile:
     def _add(self, name: str, size: int, content: bytes | str, alignment: int) -> int:
         path = f"archive/{name}".encode()
         data_at = round_up(self._end + _LOCAL.size + len(path) + _LOCAL_EXTRA_BYTES, alignment)
-        self._records.append(_Record(path, self._end, data_at, size, content))
+        self._records.append(_ZipRecord(path, self._end, data_at, size, content))
         self._end = data_at + size
         return data_at
 

@@ -167,13 +167,13 @@ def audit(dump: Dump, units: Sequence[int], *, units_only: bool = False) -> None
 def audit_unit(
     dump: Dump, unit: int, commits: Sequence[Path], planned: Planned, record: EngineRecord | None
 ) -> Findings:
-    findings, recipe = Findings(), dump.settings.recipe(record) if record else None
+    findings, settings_hash = Findings(), dump.settings.hash_for_stamps(record) if record else None
     for path, conversations in dump.format.found_files(unit, commits, planned, findings):
         with findings.checking(path):
             try:
                 if not (stamp := Stamp.read(path)):
                     dump.format.check_tables(path, conversations, record.norm if record else None)
-                elif recipe and stamp.recipe != recipe:
+                elif settings_hash and stamp.settings_hash != settings_hash:
                     raise MismatchError(f"{path} was made with other settings or another model")
                 elif stamp.contents != contents_hash(conversations):
                     raise MismatchError(f"{path} holds other tokens than the plan has for it")

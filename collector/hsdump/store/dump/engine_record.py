@@ -56,7 +56,7 @@ class EngineRecord(DumpRecord):
     conditions: dict[str, str] = {}
     proofs: Proofs | None = None
 
-    def recipe(self, settings: Any) -> str:
+    def hash_for_stamps(self, settings: Any) -> str:
         """A hash of these settings, and of what this engine adds to them."""
         own = self.model_dump(mode="json", include={"revision", "overrides", "norm"})
         return xxhash.xxh3_64_hexdigest(json.dumps([settings, own], sort_keys=True).encode())

@@ -102,21 +102,21 @@ def require_vouched(
     """A lost record is written again only if the stamps of the states show that it is right."""
     format = FORMATS[settings.format]
     files = (p for p in _files_in(root, format.folders) if p.suffix != ".json")
-    if not engine or settings.recipe(engine) not in recipes_of(files):
+    if not engine or settings.hash_for_stamps(engine) not in settings_hashes_of(files):
         raise UsageError(
             f"{root} holds states but has lost its {lost}, and they do not show that these "
             f"settings made them. Use the settings that did; else {RESTORE}"
         )
 
 
-def recipes_of(files: Iterable[Path]) -> set[str]:
+def settings_hashes_of(files: Iterable[Path]) -> set[str]:
     """Those in the stamps of the first few files."""
-    recipes = set()
+    settings_hashes = set()
     for path in itertools.islice(files, WITNESSES):
         with contextlib.suppress(DamagedError, OSError):
             if stamp := Stamp.read(path):
-                recipes.add(stamp.recipe)
-    return recipes
+                settings_hashes.add(stamp.settings_hash)
+    return settings_hashes
 
 
 def require_own_file(path: Path, is_own: Callable[[bytes], bool]) -> None:

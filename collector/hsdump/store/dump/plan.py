@@ -25,7 +25,7 @@ from hsdump.common.errors import RESTORE, DamagedError, UsageError, first_line
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.names import PLAN
-from hsdump.store.dump.plan_part import LEDGER_SCHEMA, Part
+from hsdump.store.dump.plan_part import LEDGER_SCHEMA, PlanPart
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.conversation import Conversation, Image, ImagePrompt
 
@@ -215,9 +215,9 @@ def _num_parts(root: Path) -> int:
     return max((int(name) + 1 for name in names if _PART_NAME.fullmatch(name)), default=0)
 
 
-def _read_part(folder: Path) -> Part:
+def _read_part(folder: Path) -> PlanPart:
     with _reading(folder / layout.PART):
-        return Part.model_validate_json((folder / layout.PART).read_bytes())
+        return PlanPart.model_validate_json((folder / layout.PART).read_bytes())
 
 
 def _conversation(

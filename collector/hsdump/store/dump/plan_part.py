@@ -106,7 +106,7 @@ class PlannedInput(BaseModel):
     images: dict[str, Any] = {}  # where they are looked for
 
 
-class Part(BaseModel):
+class PlanPart(BaseModel):
     input: PlannedInput
     first_index: int
     num_conversations: int

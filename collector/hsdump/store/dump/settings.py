@@ -21,7 +21,7 @@ from hsdump.store.formats.contents import FORMAT_VERSION
 from hsdump.store.states.layout import POST, StateSpec
 
 
-class Origin(DumpRecord):
+class ExportRecord(DumpRecord):
     file_name = "export.json"
     if_damaged = "move it away and export again"
 
@@ -88,11 +88,11 @@ class DumpSettings(DumpRecord):
         """Whether the format has the last state only before the norm, even if no formula fits."""
         return self.final_state and POST not in FORMATS[self.format].layout(self.spec, False).slots
 
-    def recipe(self, engine: EngineRecord) -> str:
+    def hash_for_stamps(self, engine: EngineRecord) -> str:
         """For the stamps: a hash of what decides the states of given tokens."""
         own = self.model_dump(include={"format", "lora", "layers", "final_state", "dtype"})
         own |= self.model_dump(include={"mm_processor_kwargs"}, exclude_defaults=True)
-        return engine.recipe([own, self.hidden_size, self.revision or engine.revision])
+        return engine.hash_for_stamps([own, self.hidden_size, self.revision or engine.revision])
 
     @classmethod
     def exist_in(cls, root: Path) -> bool:

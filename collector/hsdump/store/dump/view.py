@@ -34,7 +34,7 @@ def require_alike(dumps: Sequence[Dump]) -> None:
     """Every pair is compared, since a dump may not know a fact on which two others differ."""
     if len(dumps) < 2:
         return
-    for one, other in itertools.combinations(map(Maker.of, dumps), 2):
+    for one, other in itertools.combinations(map(Provenance.of, dumps), 2):
         if lines := list(one.differences(other)):
             lead = (
                 f"{one.name} and {other.name} cannot share a view. Dump one of them again with the "
@@ -43,7 +43,7 @@ def require_alike(dumps: Sequence[Dump]) -> None:
             raise UsageError("\n".join([lead, *lines]))
 
 
-class Maker:
+class Provenance:
     """What is recorded about the model and the engine behind some states. None is not known."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Maker:
             str(dump.root), dump.settings, _all_engines(dump), tokenizer_of(plan), plan.images
         )
 
-    def differences(self, other: "Maker") -> Iterator[str]:
+    def differences(self, other: "Provenance") -> Iterator[str]:
         has_same_weights = self.revision and self.revision == other.revision
         if self.model != other.model and not has_same_weights:
             yield f"  the model: {self.model} in the first, {other.model} in the second"
@@ -167,7 +167,7 @@ def plan_fingerprint(dump: Dump, num_parts: int) -> str:
     return digest.hexdigest()
 
 
-class _Entry(BaseModel):
+class _MemberRecord(BaseModel):
     path: str  # from the view's folder, with links resolved at both ends
     num_parts: int
     plan: str
@@ -217,11 +217,11 @@ class ViewRecord(DumpRecord):
     if_damaged = "move it away, and run the `hsdump select` that made it"
 
     format_version: int
-    members: list[_Entry]
+    members: list[_MemberRecord]
 
     @classmethod
     def of(cls, members: Sequence[tuple[Member, Plan]], root: Path) -> Self:
-        entries = [_Entry.of(member, plan, root) for member, plan in members]
+        entries = [_MemberRecord.of(member, plan, root) for member, plan in members]
         return cls(format_version=VIEW_VERSION, members=entries)
 
     @classmethod

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from hsdump.store.codecs import CODECS
-from hsdump.store.codecs.base import Codec, Part
+from hsdump.store.codecs.base import Codec, CodecPart
 
 PRE, POST = "pre", "post"
 
@@ -56,7 +56,7 @@ class StateTensor:
     """One of a codec's parts, for one plane."""
 
     plane: Plane
-    part: Part
+    part: CodecPart
 
     @property
     def name(self) -> str:

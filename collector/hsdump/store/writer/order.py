@@ -47,7 +47,7 @@ class Order(BaseModel):
     hidden_size: int
     norm: FinalNorm | None = None  # without it, a shard also stores the normed last state
     share_prefixes: bool = False
-    recipe: str | None = Field(None, pattern="^[0-9a-f]{16}$")  # without it, files get no stamp
+    settings_hash: str | None = Field(None, pattern="^[0-9a-f]{16}$")  # None: no stamps
     conversations: list[Conversation] = Field(min_length=1)
     gather_images: GatherImages | None = Field(None, exclude=True)  # for the engine's client
     # For the feed, which keeps rows from one order to the next:
@@ -63,7 +63,7 @@ class Order(BaseModel):
         conversations: Sequence[Conversation],
         norm: FinalNorm | None,
         share_prefixes: bool,
-        recipe: str | None = None,
+        settings_hash: str | None = None,
     ) -> Self | None:
         """What is left to write for a pass. None when an earlier attempt wrote every file."""
         files, left = format.unwritten(unit, number, conversations)
@@ -77,7 +77,7 @@ class Order(BaseModel):
             norm=norm if format.file_per_unit else None,
             share_prefixes=share_prefixes and format.file_per_unit,
             conversations=left,
-            recipe=recipe,
+            settings_hash=settings_hash,
             **asdict(format.spec),
         )
 
@@ -95,8 +95,8 @@ class Order(BaseModel):
     def stamp(self, positions: slice) -> str:
         """That of the file which holds these conversations."""
         return (
-            str(Stamp(self.recipe, contents_hash(self.conversations[positions])))
-            if self.recipe
+            str(Stamp(self.settings_hash, contents_hash(self.conversations[positions])))
+            if self.settings_hash
             else ""
         )
 

@@ -16,7 +16,7 @@ from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.names import CARD, TRAINER_FLAGS
 from hsdump.store.dump.ownership import DerivedFiles
-from hsdump.store.dump.settings import DumpSettings, Origin
+from hsdump.store.dump.settings import DumpSettings, ExportRecord
 from hsdump.store.dump.view import Member
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import POST, PRE, slot_label
@@ -30,7 +30,7 @@ GENERATED = "<!-- Written by hsdump. Delete this line to keep your own edits. --
 class Description:
     settings: DumpSettings
     engine: EngineRecord | None
-    origin: Origin | None
+    origin: ExportRecord | None
     counts: dict[str, int]  # planned and dumped conversations; tokens of the dumped ones
     advice: Advice
     engines: list[EngineRecord]  # each kind that has worked on it
@@ -136,7 +136,7 @@ def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
     advice = advise(dump.root, dump.settings, Sizes(lengths, trained))
     first = EngineRecord.load(dump.root)
     engines = list(logged_engines(dump.root).values()) or ([first] if first else [])
-    return Description(dump.settings, first, Origin.load(dump.root), counts, advice, engines)
+    return Description(dump.settings, first, ExportRecord.load(dump.root), counts, advice, engines)
 
 
 _ATTEMPTS = 3

@@ -23,7 +23,7 @@ from hsdump.store.writer.writer import UnitWriter
 from hsdump.training.export.card import finish_dump
 from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.setup import create_export
-from hsdump.training.export.view_plan import Source, survey_sources
+from hsdump.training.export.view_plan import ExportSource, survey_sources
 
 Slots = dict[str, torch.Tensor]
 
@@ -80,7 +80,7 @@ def export(config: ExportConfig) -> ExportResult:
     )
 
 
-def _committed(source: Source) -> np.ndarray:
+def _committed(source: ExportSource) -> np.ndarray:
     """With the lost ones, which copying reports as damaged."""
     return np.asarray((source.survey.dumped | source.survey.lost)[source.indexes])
 
@@ -105,7 +105,7 @@ def _copy_units(copier: "_Copier", units: list[int], workers: int) -> list[str]:
 
 
 class _Copier:
-    def __init__(self, sources: Sequence[Source], target: Dump, plan: Plan) -> None:
+    def __init__(self, sources: Sequence[ExportSource], target: Dump, plan: Plan) -> None:
         self.plan, self.stop, self._target = plan, threading.Event(), target
         record = EngineRecord.load(target.root)
         assert record
@@ -130,9 +130,9 @@ class _Copier:
         def read(conversation: Conversation) -> Slots:
             return self._readers[source].slots(old_unit, originals[conversation.index])
 
-        norm, recipe = self._record.norm, target.settings.recipe(self._record)
+        norm, settings_hash = self._record.norm, target.settings.hash_for_stamps(self._record)
         shares = bool(self.plan.units.shared_prefixes[unit])
-        while order := Order.for_pass(format, unit, len(passes), todo, norm, shares, recipe):
+        while order := Order.for_pass(format, unit, len(passes), todo, norm, shares, settings_hash):
             failed = self._write(order, read)
             for index, fault in failed.items():
                 target.record_failure(index, Failure(unit, fault.reason, fault.detail))

@@ -14,16 +14,16 @@ from hsdump.store.dump.engine_record import EngineRecord, log_engine, logged_eng
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.ownership import has_states, is_view, require_dump_or_empty, require_vouched
-from hsdump.store.dump.settings import DumpSettings, Origin
+from hsdump.store.dump.settings import DumpSettings, ExportRecord
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec, slot_label
 from hsdump.store.states.norm import FinalNorm
 from hsdump.training.export.card import stored_slots
 from hsdump.training.export.options import ExportConfig
-from hsdump.training.export.view_plan import Source, write_view_plan
+from hsdump.training.export.view_plan import ExportSource, write_view_plan
 
 
-def create_export(config: ExportConfig, sources: Sequence[Source]) -> Dump:
+def create_export(config: ExportConfig, sources: Sequence[ExportSource]) -> Dump:
     """Create the output folder, or check that it is an earlier attempt at the same export."""
     dumps, origin = [source.member.dump for source in sources], config.dump.absolute()
     record = next(source.record for source in sources if source.record)
@@ -49,12 +49,12 @@ def create_export(config: ExportConfig, sources: Sequence[Source]) -> Dump:
         log_engine(root, engine)
     histories = dict.fromkeys(map(_dtypes_so_far, dumps))
     dtypes = [dtype for history in histories for dtype in history]
-    Origin(source=printable(str(origin)), earlier_dtypes=dtypes).claim(root)
+    ExportRecord(source=printable(str(origin)), earlier_dtypes=dtypes).claim(root)
     return Dump(root)
 
 
 def _dtypes_so_far(dump: Dump) -> tuple[str, ...]:
-    earlier = Origin.load(dump.root)
+    earlier = ExportRecord.load(dump.root)
     return *(earlier.earlier_dtypes if earlier else []), dump.settings.dtype
 
 

@@ -24,14 +24,14 @@ from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Survey
 from hsdump.store.dump.image_places import PlaceWriter, find_places, writing_places
 from hsdump.store.dump.plan import Plan, building, commit_part, ledger_lines, part_folder
-from hsdump.store.dump.plan_part import Part, PlannedInput
+from hsdump.store.dump.plan_part import PlannedInput, PlanPart
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.dump.view import Member, tokenizer_of
 from hsdump.store.states.conversation import Conversation, assign_rows
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class ExportSource:
     """The export numbers these conversations, and their units, in order from its two firsts.
 
     All of a plain dump therefore keeps its numbers.
@@ -64,19 +64,21 @@ class Source:
         }
 
 
-def survey_sources(members: Sequence[Member]) -> list[Source]:
+def survey_sources(members: Sequence[Member]) -> list[ExportSource]:
     sources, first_index, first_unit = [], 0, 0
     for member in members:
         survey = member.dump.survey()
         require_engine_record(member.dump.root)
         indexes = member.indexes_in(survey.plan)
         units, record = np.unique(survey.units[indexes]), EngineRecord.load(member.dump.root)
-        sources.append(Source(member, survey, record, indexes, units, first_index, first_unit))
+        sources.append(
+            ExportSource(member, survey, record, indexes, units, first_index, first_unit)
+        )
         first_index, first_unit = first_index + len(indexes), first_unit + len(units)
     return sources
 
 
-def write_view_plan(root: Path, sources: Sequence[Source], settings: DumpSettings) -> None:
+def write_view_plan(root: Path, sources: Sequence[ExportSource], settings: DumpSettings) -> None:
     """Or check that the folder has it from an earlier attempt."""
     part, final = _part(sources, settings), part_folder(root, 0)
     if not final.exists():
@@ -92,7 +94,7 @@ def write_view_plan(root: Path, sources: Sequence[Source], settings: DumpSetting
         raise UsageError(f"{root} holds another plan: use another --output-dir")
 
 
-def _part(sources: Sequence[Source], settings: DumpSettings) -> Part:
+def _part(sources: Sequence[ExportSource], settings: DumpSettings) -> PlanPart:
     token_settings = set(sources[0].survey.plan.parts[-1].input.token_settings)
     count = sum(len(source.indexes) for source in sources)
     planned_input = PlannedInput(
@@ -101,7 +103,7 @@ def _part(sources: Sequence[Source], settings: DumpSettings) -> Part:
         token_settings=settings.model_dump(mode="json", include=token_settings),
         limit=None,
     )
-    return Part(
+    return PlanPart(
         input=planned_input,
         first_index=0,
         num_conversations=count,
@@ -118,7 +120,7 @@ def _part(sources: Sequence[Source], settings: DumpSettings) -> Part:
     )
 
 
-def _fingerprint(source: Source) -> str:
+def _fingerprint(source: ExportSource) -> str:
     """Of the conversations and their units, so that the view and its dumps may move or grow."""
     plan, digest = source.survey.plan, xxhash.xxh3_128(source.member.id_prefix.encode())
     digest.update(source.new_units().astype("<i8").tobytes())
@@ -127,7 +129,7 @@ def _fingerprint(source: Source) -> str:
     return f"view:{digest.hexdigest()}"
 
 
-def _write_ledger(folder: Path, sources: Sequence[Source]) -> None:
+def _write_ledger(folder: Path, sources: Sequence[ExportSource]) -> None:
     schema = layout.LEDGER_SCHEMA
     with parquet_writer(folder / layout.LEDGER, schema) as writer:
         for source in sources:
@@ -142,7 +144,7 @@ def _write_ledger(folder: Path, sources: Sequence[Source]) -> None:
 
 
 def _units(
-    sources: Sequence[Source], share_prefixes: bool, places: PlaceWriter
+    sources: Sequence[ExportSource], share_prefixes: bool, places: PlaceWriter
 ) -> Iterator[PackedUnit]:
     for source in sources:
         for unit in source.units.tolist():

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from hsdump.common.tasks import cancel_all
-from hsdump.engines.window import FEWEST_REQUESTS, Window
+from hsdump.engines.in_flight import FEWEST_REQUESTS, InFlightLimit
 
 
 async def settle():
@@ -19,7 +19,7 @@ async def settle():
 )
 def test_each_reply_or_cancellation_lets_the_next_request_out(most, tokens, at_once):
     async def scenario():
-        window, sent, replies = Window(most), [], [asyncio.Event() for _ in range(20)]
+        window, sent, replies = InFlightLimit(most), [], [asyncio.Event() for _ in range(20)]
 
         async def request(number):
             async with window.admit(tokens, 100):

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 FEWEST_REQUESTS = 4  # even of very long prompts, so that vLLM always has the next one waiting
 
 
-class Window:
+class InFlightLimit:
     """Lets requests out in order, while few requests and few tokens are unanswered.
 
     vLLM's front end and scheduler take in a whole burst before the next step, and the GPU runs dry
