@@ -18,7 +18,7 @@ from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.writer.order import Fault, Order, Receipt
 
-MAX_SETBACKS = 3
+MAX_FAILED_ATTEMPTS = 3
 LOGGED_FAILURES = 5
 
 
@@ -78,11 +78,11 @@ class Driver(Workload[Engine, Work]):
     async def attempt(self, ticket: Ticket[Work], lane: Lane[Engine]) -> bool:
         work = ticket.work
         while order := await self._next_order(work, lane.server):
-            if work.has_crashed(order.conversations) and not ticket.is_isolated:
+            if work.crashed_before(order.conversations) and not ticket.is_isolated:
                 ticket.limit, ticket.deaths = 1, ticket.deaths + 1
                 return False
             receipt = await self._dump(lane.server, order, ticket.is_isolated)
-            if receipt.error and work.gets_around(receipt.error):
+            if receipt.error and work.work_around(receipt.error):
                 continue
             if receipt.error:
                 await self._set_back(work, order, receipt.error)
@@ -97,7 +97,7 @@ class Driver(Workload[Engine, Work]):
         return True
 
     def is_known_killer(self, work: Work, error: EngineDownError) -> bool:
-        return isinstance(error, CrashedOnError) and work.has_crashed([error.conversation])
+        return isinstance(error, CrashedOnError) and work.crashed_before([error.conversation])
 
     async def blame(self, work: Work, error: EngineDownError) -> bool:
         if isinstance(error, CrashedOnError):
@@ -136,9 +136,9 @@ class Driver(Workload[Engine, Work]):
     async def _set_back(self, work: Work, order: Order, fault: Fault) -> None:
         if fault.reason == "storage":
             raise StorageError(fault.detail)
-        work.setbacks += 1
+        work.num_failed_attempts += 1
         log(f"An attempt at a unit failed: {fault.detail}")
-        if work.setbacks >= MAX_SETBACKS:
+        if work.num_failed_attempts >= MAX_FAILED_ATTEMPTS:
             for conversation in order.conversations:
                 await self._give_up(work, conversation, fault)
 

@@ -1,4 +1,4 @@
-"""A unit as the driver sees it: what is left to write, and where its outcome is recorded."""
+"""The driver's work: what each unit has left to write, and where its failures are recorded."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -17,24 +17,27 @@ from hsdump.store.writer.order import Fault, Order
 
 
 class Work(ABC):
-    """The methods block on files. The driver calls them from a thread, one at a time."""
+    """Conversations that go to an engine together, such as one unit of a dump.
+
+    `next_order` and `give_up` may block on files. The driver calls them in a thread, one at a time.
+    """
 
     def __init__(self) -> None:
-        self.setbacks = 0  # attempts that were lost as a whole
-        self.failed_before: dict[int, Failure] = {}  # in an earlier run, by index
+        self.num_failed_attempts = 0  # orders that failed without naming a conversation
+        self.failed_before: dict[int, Failure] = {}  # in earlier runs, by conversation index
 
-    def has_crashed(self, conversations: Sequence[Conversation]) -> bool:
-        """Whether one of these has killed an engine in an earlier run."""
+    def crashed_before(self, conversations: Sequence[Conversation]) -> bool:
+        """Whether any of the conversations crashed an engine in an earlier run."""
         failures = (self.failed_before.get(c.index) for c in conversations)
         return any(failure and failure.reason == "crash" for failure in failures)
 
-    def gets_around(self, fault: Fault) -> bool:
-        """Whether the next order avoids what the last one failed of as a whole."""
+    def work_around(self, fault: Fault) -> bool:
+        """Change the next order so that it avoids this fault. Return False if none can."""
         return False
 
     @abstractmethod
     def next_order(self, engine: EngineRecord) -> Order | None:
-        """What to write next, going by the disk. None once all is committed or given up."""
+        """Return an order for what is not on disk yet, or None if nothing is left to try."""
 
     @abstractmethod
     def give_up(self, conversation: Conversation, fault: Fault) -> None:
@@ -42,6 +45,8 @@ class Work(ABC):
 
 
 class DumpUnit(Work):
+    """One unit of a dump's plan."""
+
     def __init__(self, backlog: "Backlog", number: int, failures: Mapping[int, Failure]) -> None:
         super().__init__()
         self._backlog, self._number = backlog, number
@@ -84,10 +89,10 @@ class DumpUnit(Work):
 
 
 class Backlog:
-    """One survey of a dump: what was left to do at that moment."""
+    """What a dump still lacked when this object was made."""
 
     def __init__(self, dump: Dump, only: Sequence[int] | None = None) -> None:
-        """`only` limits it to these conversations, as in a trial."""
+        """`only` limits the backlog to these conversation indexes, as `--limit` does."""
         self.identity = plan_identity(dump.root)
         self.dump, self.only, self.survey = dump, only, dump.survey()
         self.plan = self.survey.plan
@@ -99,12 +104,12 @@ class Backlog:
             self._failures[failure.unit][index] = failure
 
     def pending(self, units: Iterable[int]) -> list[int]:
-        """Those with something left, untried ones first."""
+        """Return the units that have work left. Units with earlier failures come last."""
         left = (unit for unit in units if self._tokens_left[unit])
-        return sorted(left, key=self._failures.__contains__)
+        return sorted(left, key=lambda unit: unit in self._failures)
 
     def conversations(self, units: Sequence[int]) -> np.ndarray:
-        """A mask of what these units have left."""
+        """Return a mask over the plan's conversations: true for those that the units lack."""
         return np.isin(self.survey.units, units) & self.wanted & ~self.survey.dumped
 
     def num_tokens(self, units: Sequence[int]) -> int:

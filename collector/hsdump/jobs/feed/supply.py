@@ -146,7 +146,7 @@ class _SegmentWork(Work):
         self._fault: str | None = None
         self._was_recomputed = self._has_ended = False
 
-    def gets_around(self, fault: Fault) -> bool:
+    def work_around(self, fault: Fault) -> bool:
         """vLLM has cached tokens whose rows the store no longer has. A fresh salt hides them."""
         if fault.reason != MISSING_ROWS or not self._salt:
             return False
