@@ -1,6 +1,7 @@
 import collections
 import json
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -77,6 +78,18 @@ def test_the_card_follows_the_dump_until_the_user_takes_it_over(rows, tmp_path):
     card.write_text("My own words.")
     dump_rows(card.parent, rows[:6])
     assert card.read_text() == "My own words."
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_moved_dump_gets_new_flags_unless_its_user_edited_them(shards, tmp_path, is_edited):
+    first = export_dump(shards, tmp_path / "first", "speculators")
+    moved = shutil.copytree(first, tmp_path / "moved", ignore=shutil.ignore_patterns(".*"))
+    flags = saved_flags(first)
+    if is_edited:
+        (moved / "trainer_flags.txt").write_text(shlex.join(flags[:-2]) + "\n")
+    export_dump(shards, moved, "speculators")
+    updated = [word.replace(str(first), str(moved)) for word in flags]
+    assert saved_flags(moved) == (flags[:-2] if is_edited else updated)
 
 
 def test_what_the_trainer_cannot_take_is_pointed_out(rows, tmp_path, capsys):

@@ -159,19 +159,20 @@ def finish_dump(root: Path) -> str:
 
 
 def _write_files(root: Path, description: Description) -> None:
-    derived, card, new_card = DerivedFiles(root), _read(root / CARD), description.as_card().encode()
+    """Write the trainer's flags and the card, unless the user has edited them."""
+    card = _read(root / CARD)
     is_generated = GENERATED.encode() in card
     if words := description.advice.words:
-        flags, new_flags = _read(root / TRAINER_FLAGS), os.fsencode(shlex.join(words) + "\n")
-        # Version 0.1 left no receipts, but its card repeats the flags.
-        is_in_card = is_generated and b" ".join(flags.split()) in _on_one_line(card)
-        if derived.is_own(flags, new_flags) or is_in_card:
-            derived.write(root, root / TRAINER_FLAGS, new_flags)
+        derived, path = DerivedFiles(root), root / TRAINER_FLAGS
+        flags, new_flags = _read(path), os.fsencode(shlex.join(words) + "\n")
+        if derived.is_own(flags, new_flags) or (is_generated and _card_shows(card, flags)):
+            derived.write(root, path, new_flags)
         else:
             log(
-                f"warning: {root / TRAINER_FLAGS} is not as hsdump wrote it, so it is left alone. "
+                f"warning: {path} is not as hsdump wrote it, so it is left alone. "
                 "To have it written again, move it away and run the same command"
             )
+    new_card = description.as_card().encode()
     if is_generated or new_card.startswith(card):
         commit_if_changed(root, root / CARD, new_card)
 
@@ -180,8 +181,13 @@ def _read(path: Path) -> bytes:
     return path.read_bytes() if path.exists() else b""
 
 
-def _on_one_line(text: bytes) -> bytes:
-    return b" ".join(text.replace(b"\\\n", b"").split())
+def _card_shows(card: bytes, flags: bytes) -> bool:
+    """Whether the card shows exactly these flags, which proves that hsdump wrote them.
+
+    Unlike the hashes in `.written/`, this proof survives a copy that leaves hidden files out.
+    """
+    lines = card.replace(b"\\\n", b"").splitlines()
+    return any(line.split() == flags.split() for line in lines)
 
 
 @dataclass(frozen=True)
