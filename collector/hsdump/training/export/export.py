@@ -1,9 +1,14 @@
-"""Rewriting a dump or a view for a trainer. The export is a dump, with the source's units."""
+"""`hsdump export`: rewrite a dump or a view in a trainer's format.
+
+The export is itself a dump, with the same units as its source.
+"""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,8 +18,8 @@ from hsdump.common.errors import DamagedError, StorageError, UsageError
 from hsdump.dataset.states import StateReader
 from hsdump.store.dump.audit import audit, audit_unit
 from hsdump.store.dump.engine_record import EngineRecord
-from hsdump.store.dump.folder import Dump, Failure
-from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.folder import Dump, Failure, Survey
+from hsdump.store.dump.passes import next_order
 from hsdump.store.dump.space import check_space
 from hsdump.store.dump.view import members_of
 from hsdump.store.states.conversation import Conversation
@@ -25,12 +30,12 @@ from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.setup import create_export
 from hsdump.training.export.view_plan import ExportSource, survey_sources
 
-Slots = dict[str, torch.Tensor]
+ReadStates = Callable[[Conversation], dict[str, torch.Tensor]]  # by slot
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """Counts are of conversations, in this process's share of the units."""
+    """The outcome of an export. It counts the conversations of this process's share of units."""
 
     planned: int
     exported: int  # by this call or an earlier one
@@ -51,41 +56,44 @@ def export(config: ExportConfig) -> ExportResult:
         empty = sources[0].member.dump.root
         raise UsageError(f"{empty} holds no states yet: fill it with `hsdump run`")
     target = create_export(config, sources)
-    units = np.concatenate([source.new_units() for source in sources])
-    share, count = list(filter(config.takes, range(units.max() + 1))), len(units)
+    units = np.concatenate([source.new_units() for source in sources])  # of each conversation
+    share = list(filter(config.takes, range(units.max() + 1)))
     audit(target, share)
-    in_target, in_share = target.survey(), np.isin(units, share)
-    before, offered = in_target.dumped[:count], np.concatenate(list(map(_committed, sources)))
-    wanted = np.zeros(len(in_target.dumped), bool)  # a run may have added to the export's plan
-    wanted[:count] = in_share & ~before & offered
+    survey, count = target.survey(), len(units)
+    in_share, before = np.isin(units, share), survey.dumped[:count]
+    available = np.concatenate([_committed(source) for source in sources])
+    wanted = np.zeros(len(survey.dumped), bool)  # a run may have added to the export's plan
+    wanted[:count] = in_share & available & ~before
     if not config.ignore_free_space:
-        check_space(target, in_target.plan, wanted)
+        check_space(target, survey.plan, wanted)
     for source in sources:
         for old, failure in source.survey.failures.items():
-            if (new := source.new_index(old)) is not None and in_share[new] and not before[new]:
+            new = source.new_index(old)
+            if new is not None and in_share[new] and not before[new]:
                 target.record_failure(new, replace(failure, unit=int(units[new])))
 
-    copier = _Copier(sources, target, in_target.plan)
-    damaged = _copy_units(copier, np.unique(in_target.units[wanted]).tolist(), config.workers)
+    copier = _Copier(sources, target, survey)
+    damaged = _copy_units(copier, np.unique(survey.units[wanted]).tolist(), config.workers)
 
-    after, ours = target.survey(), set(share)
-    had, has = (int(dumped[in_share].sum()) for dumped in (before, after.dumped[:count]))
+    after, own_units = target.survey(), set(share)
+    exported = int(after.dumped[:count][in_share].sum())
     return ExportResult(
         planned=int(in_share.sum()),
-        exported=has,
-        added=has - had,
-        failures={index: f for index, f in after.failures.items() if f.unit in ours},
+        exported=exported,
+        added=exported - int(before[in_share].sum()),
+        failures={index: f for index, f in after.failures.items() if f.unit in own_units},
         damaged=damaged,
         advice=finish_dump(target.root),
     )
 
 
 def _committed(source: ExportSource) -> np.ndarray:
-    """With the lost ones, which copying reports as damaged."""
+    """A mask of the committed conversations. Lost ones count, so that copying reports them."""
     return np.asarray((source.survey.dumped | source.survey.lost)[source.indexes])
 
 
 def _copy_units(copier: "_Copier", units: list[int], workers: int) -> list[str]:
+    """Copy the units in parallel, and return a message for each damaged one."""
     tokens, damaged = copier.plan.units.num_tokens, []
     total = int(tokens[units].sum())
     pool = ThreadPoolExecutor(workers)  # reading, checksums, packing and writing release the GIL
@@ -105,51 +113,55 @@ def _copy_units(copier: "_Copier", units: list[int], workers: int) -> list[str]:
 
 
 class _Copier:
-    def __init__(self, sources: Sequence[ExportSource], target: Dump, plan: Plan) -> None:
-        self.plan, self.stop, self._target = plan, threading.Event(), target
+    """Copies units from the sources into the export. Several threads may call `copy` at once."""
+
+    def __init__(self, sources: Sequence[ExportSource], target: Dump, survey: Survey) -> None:
+        self.plan, self.stop, self._target = survey.plan, threading.Event(), target
         record = EngineRecord.load(target.root)
         assert record
         self._record = record
         self._readers = {source: StateReader(source.member.dump) for source in sources}
         self._origins = [(source, unit) for source in sources for unit in source.units.tolist()]
+        self._failed_before: dict[int, set[int]] = defaultdict(set)  # by unit
+        for index, failure in survey.failures.items():
+            self._failed_before[failure.unit].add(index)
 
     def copy(self, unit: int) -> None:
-        """Add one pass to a unit, with those conversations that only the source has."""
-        target, format, passes = self._target, self._target.format, self._target.format.passes(unit)
+        """Write the conversations of a unit that the source has and the export lacks."""
         source, old_unit = self._origins[unit]
         dump, commits = source.member.dump, source.survey.committed[old_unit]
-        olds = {c.index: c for c in source.survey.plan.read_unit(old_unit)}
-        if faults := audit_unit(dump, old_unit, commits, olds, source.record).faults:
+        planned = {c.index: c for c in source.survey.plan.read_unit(old_unit)}
+        if faults := audit_unit(dump, old_unit, commits, planned, source.record).faults:
             raise DamagedError(faults[0])
-        news, held = source.renamed(list(olds.values())), dump.format.indexes_in(commits)
-        done = format.dumped(unit, passes, {c.index: c for c in news.values()})
-        originals = {c.index: olds[i] for i, c in news.items() if i in held and c.index not in done}
-        todo = [c for c in news.values() if c.index in originals]
-        _check_bytes(dump, old_unit, list(originals.values()))
+        committed = dump.format.indexes_in(commits)
+        renamed = source.renamed([c for c in planned.values() if c.index in committed])
+        wanted = {new.index: new for new in renamed.values()}
+        originals = {new.index: planned[old_index] for old_index, new in renamed.items()}
+        given_up: set[int] = set()
+        while order := next_order(
+            self._target,
+            self.plan,
+            unit,
+            self._record,
+            wanted,
+            failed_before=self._failed_before[unit],
+            given_up=given_up,
+        ):
+            to_read = [originals[c.index] for c in order.conversations]
+            _check_bytes(dump, old_unit, to_read)
+            read = partial(self._readers[source].slots, old_unit)
+            for position, fault in self._write(order, to_read, read).items():
+                index = order.conversations[position].index
+                self._target.record_failure(index, Failure(unit, fault.reason, fault.detail))
+                given_up.add(index)
 
-        def read(conversation: Conversation) -> Slots:
-            return self._readers[source].slots(old_unit, originals[conversation.index])
-
-        norm, settings_hash = self._record.norm, target.settings.hash_for_stamps(self._record)
-        shares = bool(self.plan.units.shared_prefixes[unit])
-        while order := Order.for_pass(format, unit, len(passes), todo, norm, shares, settings_hash):
-            failed = self._write(order, read)
-            for index, fault in failed.items():
-                target.record_failure(index, Failure(unit, fault.reason, fault.detail))
-            todo = [c for c in todo if c.index not in failed]
-            if not failed:
-                break
-        listed = format.indexes_in(passes)  # a lost file that is written again needs no new pass
-        if unlisted := [c for c in todo if c.index not in listed]:
-            format.finish_pass(unit, len(passes), unlisted)
-        for index in format.indexes_in(format.passes(unit)) - done:  # another pass may have won
-            target.forget_failure(unit, index)
-
-    def _write(self, order: Order, read: Callable[[Conversation], Slots]) -> dict[int, Fault]:
-        """Return the conversations that cannot be stored, by index."""
+    def _write(
+        self, order: Order, originals: Sequence[Conversation], read: ReadStates
+    ) -> dict[int, Fault]:
+        """Write an order. Return the conversations that cannot be stored, by position."""
         writer = UnitWriter(order)
         try:
-            for position, conversation in enumerate(order.conversations):
+            for position, conversation in enumerate(originals):
                 if self.stop.is_set():
                     raise CancelledError
                 if not writer.receipt.done():  # it is done early when the disk has failed
@@ -159,13 +171,11 @@ class _Copier:
         receipt = writer.receipt.result()
         if receipt.error:
             raise StorageError(receipt.error.detail)
-        return {
-            order.conversations[position].index: fault for position, fault in receipt.faults.items()
-        }
+        return receipt.faults
 
 
 def _check_bytes(source: Dump, unit: int, conversations: Sequence[Conversation]) -> None:
-    """First, since a copy of damaged states would get checksums that hold."""
+    """Verify the source's checksums. A copy of damaged states would get new, valid ones."""
     for path in source.format.files_of(unit, conversations):
         try:
             source.format.check_bytes(path)
