@@ -50,9 +50,7 @@ def read(tmp_path):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.replace("  ", "\t").replace(": ", ":\t").replace("512", "512\t"),
         CLEAN.replace("max_seq_len", "--Max-Seq-Len"),
-        CLEAN.replace(" ", "\xa0"),
         "---\n# A job.\n" + CLEAN + "...\n",
     ],
 )
@@ -79,8 +77,7 @@ def test_a_home_folder_in_a_path(read):
     [
         """ >\n  --seed 010 --enforce-eager\n  --hf-overrides '{"a": 1}'""",
         """ [--seed, 010, --enforce-eager, --hf-overrides, '{"a": 1}']""",
-        """\n- --seed 010\n- --enforce-eager\n- '--hf-overrides {"a": 1}'""",
-        "\n- --seed: 010\n- --enforce-eager\n- --hf-overrides\n- {a: 1}",
+        "\n- --seed\n- 010\n- --enforce-eager\n- --hf-overrides\n- {a: 1}",
         "\n  seed: 010\n  enforce_eager: true\n  hf-overrides: {a: 1}",
     ],
 )
@@ -101,6 +98,11 @@ def test_nothing_set(read):
         ("chat_template_kwargs: {a: 1, a: 2}", "'a' is set on lines 1 and 1"),
         ("max_seq_length: 1", "did you mean 'max_seq_len'"),
         ("- model", "name: value"),
+        ("model: m\ninput_file:\n\t- a", r"character '\\t' .* \(line 3,"),
+        ("model: m\nchat_template_kwargs:\n\xa0\xa0revision: 1", "line 3 has a no-break space"),
+        ("model: \xa0m", "line 1 has a no-break space"),
+        ("vllm_args:\n- --seed 1", "line 2 has a flag and its value in one item"),
+        ("vllm_args:\n- --seed: 1", "line 2 has a flag and its value in one item"),
         ("model: [", "line 1"),
         ("model: a\n---\nmodel: b", "single document"),
         ("vllm_args: --name 'open", "closing quotation"),

@@ -109,11 +109,10 @@ def test_a_small_run_shows_its_rate_in_a_unit_that_fits(flags, capsys):
     assert float(re.findall(r"([\d.]+) [kKM]?B/s", run.err)[-1]) >= 1 and "GB/s" not in run.err
 
 
-@pytest.mark.parametrize("indent", ["  ", "\t"])
-def test_a_block_value_keeps_its_tabs(tmp_path, indent):
+def test_a_block_value_keeps_its_tabs(tmp_path):
     lines = ["cat <<-END", "\tkey:\tvalue\t", "", "\t\t- \xa0# text", "END"]
-    block = "".join(f"{indent}{line}\n" for line in lines)
-    (tmp_path / "job.yaml").write_text(f"setup:\t|\n{block}tasks:\t2\n")
+    block = "".join(f"  {line}\n" for line in lines)
+    (tmp_path / "job.yaml").write_text(f"setup: |\n{block}tasks: 2\n")
     values = read_config_file(tmp_path / "job.yaml", {"setup", "tasks"})
     assert values["setup"] == "\n".join(lines) + "\n" and int(values["tasks"]) == 2
 

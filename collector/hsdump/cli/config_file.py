@@ -16,12 +16,11 @@ from typing import Any
 import yaml
 
 from hsdump.common.errors import UsageError
-from hsdump.common.text import decode, yaml_problem
-from hsdump.common.yaml_spacing import with_plain_spaces
+from hsdump.common.text import decode_yaml, yaml_problem
 
 _MAX_BYTES = 2**20
 _PATH_KEY = re.compile(r"model|chat_template|.*_(dir|file)")
-_FLAG_AND_VALUE = re.compile(r"(--?[A-Za-z][\w.-]*)\s+(.+)", re.DOTALL)
+_FLAG_AND_VALUE = re.compile(r"--?[A-Za-z][\w.-]*\s")
 
 
 class _Loader(yaml.SafeLoader):
@@ -51,7 +50,7 @@ def _name(key: str) -> str:
 
 
 def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """The settings by field name. A key with no value is left out."""
+    """Return the settings by field name. A key with no value is left out."""
     try:
         values = _read(path)
     except RecursionError:
@@ -76,8 +75,7 @@ def _read(path: Path) -> dict[str, Any]:
         raw = file.read(_MAX_BYTES + 1)
     if len(raw) > _MAX_BYTES:
         raise ValueError("it is over 1 MiB; is it a settings file?")
-    text = decode(raw).rstrip("\x1a\x00")
-    loader = _Loader(with_plain_spaces(text))
+    loader = _Loader(decode_yaml(raw))
     document = loader.get_single_node()
     if document is None:
         return {}
@@ -106,7 +104,7 @@ def _value(loader: _Loader, node: yaml.Node, *, is_path: bool = False) -> Any:
 
 
 def _vllm_args(loader: _Loader, node: yaml.Node) -> list[str]:
-    """From one line, a list of words or of `--flag value` items, or a mapping of flags."""
+    """Read vLLM's flags from one line, a list of words, or a mapping of flags to values."""
     if isinstance(node, yaml.ScalarNode):
         return shlex.split(_value(loader, node) or "")
     if isinstance(node, yaml.SequenceNode):
@@ -122,13 +120,11 @@ def _vllm_args(loader: _Loader, node: yaml.Node) -> list[str]:
 
 
 def _listed_words(loader: _Loader, node: yaml.Node) -> list[str]:
-    if isinstance(node, yaml.MappingNode) and node.value:
-        first_key = node.value[0][0].value
-        if first_key.startswith("-"):
-            return _vllm_args(loader, node)
     value = _value(loader, node)
-    if isinstance(value, str) and (match := _FLAG_AND_VALUE.fullmatch(value)):
-        return [match[1], match[2]] if match[2].startswith(("{", "[")) else shlex.split(value)
+    is_pair = isinstance(value, dict) and any(key.startswith("-") for key in value)
+    if is_pair or (isinstance(value, str) and _FLAG_AND_VALUE.match(value)):
+        line = node.start_mark.line + 1
+        raise ValueError(f"line {line} has a flag and its value in one item; give each its own")
     return _words(value)
 
 
