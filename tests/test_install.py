@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -40,7 +39,7 @@ def test_run_works_when_installed(tmp_path, source):
     python = environment / "bin" / "python"
     subprocess.run([*PIP, "--python", python, "install", "--no-deps", package], check=True)
     (site,) = environment.glob("lib/*/site-packages")
-    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "libraries.pth").write_text(str(Path(yaml.__file__).parents[1]))
     shutil.rmtree(repo)
 
     flags = "--model", tiny_model(), "--engine", "transformers", "--output-dir", "dump"
