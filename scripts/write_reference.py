@@ -36,7 +36,7 @@ def command_section(name: str, seen: dict[tuple[str, ...], str]) -> str:
     """A group that an earlier command has too is only pointed to."""
     parser = command_parser(name)
     usage = " ".join(parser.format_usage().split()[1:])
-    blocks, shared = [f"## {name}", COMMANDS[name], f"    {usage}"], {}
+    blocks, shared = [f"## {name}", COMMANDS[name].summary, f"    {usage}"], {}
     for group in parser._action_groups:
         if not (rows := flag_rows(group)):
             continue

@@ -18,7 +18,6 @@ from hsdump.engines.vllm.vllm_flags import flag_value, normalise
 T = TypeVar("T", bound=Options)
 FIRST_GROUP = "Main settings"
 PASSED_ON = {"vllm_args": "vLLM's", "trainer_args": "the trainer's"}  # the words after --
-_OPTIONAL: dict[str, Any] = {"nargs": "?"}
 
 
 class _Switch(argparse.Action):
@@ -41,8 +40,14 @@ def add_flags(
     for name in positional.split():
         field = fields.pop(name)
         spec: dict[str, Any] = {"help": field.description, "default": argparse.SUPPRESS}
-        parser.add_argument(name, **spec, **({} if field.is_required() else _OPTIONAL))
-        usage.append(name if field.is_required() else f"[{name}]")
+        if typing.get_origin(_bare(field.annotation)) is list:
+            spec["nargs"], shown = "+", f"{name} [more ...]"
+        elif field.is_required():
+            shown = name
+        else:
+            spec["nargs"], shown = "?", f"[{name}]"
+        parser.add_argument(name, **spec)
+        usage.append(shown)
     required = [name for name, field in fields.items() if field.is_required()]
     usage += [f"{flag(name)} {_describe(fields[name])['metavar']}" for name in required]
     usage.append("[flags]")
@@ -70,7 +75,7 @@ def add_flags(
 
 
 def _help_group(options: type[Options], name: str) -> str:
-    """That of the most basic class that has the field and names a group."""
+    """Return a flag's heading in the help: that of the most basic class that has the field."""
     classes = (kind for kind in reversed(options.__mro__) if "help_group" in vars(kind))
     owners = (kind for kind in classes if issubclass(kind, Options) and name in kind.model_fields)
     return next(owners, Options).help_group
@@ -80,9 +85,8 @@ def read_flags(args: argparse.Namespace, options: type[T]) -> T:
     """Build the settings from the config file, if any, and the flags over it."""
     values = read_config_file(args.config, options.model_fields) if args.config else {}
     given = {name: value for name, value in vars(args).items() if name in options.model_fields}
-    for name in (
-        PASSED_ON.keys() & given
-    ):  # the last of a repeated flag counts, so flags win here too
+    # The last of a repeated flag counts, so the command line wins here too.
+    for name in PASSED_ON.keys() & given:
         given[name] = [*values.get(name, []), *given[name]]
     if flag_value(normalise(given.get("vllm_args", [])), "--trust-remote-code") is not None:
         values["trust_remote_code"] = True  # hsdump loads the same config and tokenizer
@@ -120,7 +124,7 @@ def _choices(field: FieldInfo) -> Sequence[str]:
 
 
 def _bare(kind: Any) -> Any:
-    """The type without its `| None` and its annotations."""
+    """Return the type without its `| None` and its annotations."""
     while typing.get_origin(kind) in (typing.Union, types.UnionType, Annotated):
         kind = typing.get_args(kind)[0]
     return kind

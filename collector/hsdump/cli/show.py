@@ -1,3 +1,5 @@
+"""`hsdump show`."""
+
 import argparse
 import itertools
 import json

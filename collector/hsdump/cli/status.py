@@ -1,3 +1,5 @@
+"""`hsdump status`."""
+
 import argparse
 import contextlib
 import json
