@@ -62,7 +62,7 @@ def prepare(work: Path, commit: str) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("commit", nargs="?", default="9853a54")
+    parser.add_argument("commit", nargs="?", default="9b72844")
     parser.add_argument("--fixtures", type=Path, help="Also pack the release's dumps into this.")
     parser.add_argument("--stage", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()

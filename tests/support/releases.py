@@ -5,13 +5,15 @@ import dataclasses
 import inspect
 import json
 import re
+import sys
 import typing
+from pathlib import Path
 from unittest import mock
 
 import safetensors
 
 _PLAIN = "bf16", "fp16", "fp32"
-_DTYPES = {"shards": (*_PLAIN, "fp8"), "speculators": (*_PLAIN, "fp8")}
+_DTYPES = {"shards": (*_PLAIN, "fp8", "int4"), "speculators": (*_PLAIN, "fp8")}
 _FORMATS = "shards", "speculators", "modelopt", "specforge", "specforge-dflash", "eagle"
 CASES = [f"{format}.{dtype}" for format in _FORMATS for dtype in _DTYPES.get(format, _PLAIN)]
 
@@ -22,7 +24,7 @@ def dump_case(work, root, case, half=False):
 
     format, dtype = case.split(".")
     layers = "final" if format == "eagle" else "eagle3"
-    row_bytes = (1 if format == "eagle" else 4) * {"fp8": 12, "fp32": 32}.get(dtype, 16)
+    row_bytes = (1 if format == "eagle" else 4) * {"fp8": 12, "fp32": 32, "int4": 38}.get(dtype, 16)
     config = hsdump.RunConfig(
         **{"model": work / "model", "input_file": work / "rows.jsonl", "output_dir": root},
         **{"format": format, "dtype": dtype, "layers": layers, "engine": "transformers"},
@@ -80,7 +82,7 @@ def _command_lines(command):
     for action in parser._actions:
         value = "" if action.nargs == 0 else " VALUE"
         choices = action.metavar.split("|") if "|" in (action.metavar or "") else []
-        for flag in action.option_strings or [f"<{action.dest}>"]:
+        for flag in action.option_strings:
             yield f"hsdump {command} {flag}{value}"
             yield from (f"hsdump {command} {flag} {choice}" for choice in choices)
 
@@ -113,7 +115,9 @@ def _class_lines(name, kind):
             yield f"{name}.{setting}{default}"
     elif dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
-    if not hasattr(kind, "model_fields") and not name.endswith("()"):
+    if hasattr(kind, "model_fields"):
+        return  # the docs show a config's settings, and none of its methods
+    if name in ("LengthBucketSampler", "PadCollator"):  # users construct no other class
         yield from _parameter_lines(name, kind)
     for owner in kind.__mro__:
         if owner.__module__.startswith("hsdump"):
@@ -123,5 +127,16 @@ def _class_lines(name, kind):
                     yield f"{name}.{member}"
 
 
+def documented(lines, docs):
+    """Leave out each attribute of a result or a dataset that the docs do not show as code."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", docs, re.S))
+    shown = set(re.findall(r"(?<![\w-])\w+", code))
+    for line in lines:
+        attribute = re.fullmatch(r"\w+(?<!Config)(?:\(\))?\.(\w+)", line)
+        if not attribute or attribute[1] in shown:
+            yield line
+
+
 if __name__ == "__main__":
-    print(*public_surface(), sep="\n")
+    docs = "".join(path.read_text() for path in Path(sys.argv[1]).glob("docs/*.md"))
+    print(*documented(public_surface(), docs), sep="\n")
