@@ -10,6 +10,7 @@ import numpy as np
 from hsdump.prepare.images.planned import PlannedImages
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Dump, Failure
+from hsdump.store.dump.passes import next_order
 from hsdump.store.dump.plan import plan_identity
 from hsdump.store.dump.space import tokens_by_unit
 from hsdump.store.states.conversation import Conversation
@@ -59,28 +60,17 @@ class DumpUnit(Work):
         return {c.index: c for c in conversations if self._backlog.wanted[c.index]}
 
     def next_order(self, engine: EngineRecord) -> Order | None:
-        dump, format, unit = self._backlog.dump, self._backlog.dump.format, self._number
-        share = bool(self._backlog.plan.units.shared_prefixes[unit])
-        settings_hash = dump.settings.hash_for_stamps(engine)
-        while True:
-            passes = format.passes(unit)  # another worker may have committed one since we looked
-            present = format.dumped(unit, passes, self._wanted)
-            for index in self.failed_before.keys() & present:
-                dump.forget_failure(unit, index)
-            settled = present | self._given_up
-            missing = [c for c in self._wanted.values() if c.index not in settled]
-            if not missing:
-                return None
-            # Earlier failures get a pass of their own, so they cannot hold up the others again.
-            batch = [c for c in missing if c.index not in self.failed_before] or missing
-            if order := Order.for_pass(
-                format, unit, len(passes), batch, engine.norm, share, settings_hash
-            ):
-                gather = partial(PlannedImages, self._backlog.plan)
-                return order.model_copy(update={"gather_images": gather})
-            listed = format.indexes_in(passes)  # a lost file that is written again needs no pass
-            if unlisted := [c for c in batch if c.index not in listed]:
-                format.finish_pass(unit, len(passes), unlisted)
+        plan = self._backlog.plan
+        order = next_order(
+            self._backlog.dump,
+            plan,
+            self._number,
+            engine,
+            self._wanted,
+            failed_before=self.failed_before.keys(),
+            given_up=self._given_up,
+        )
+        return order and order.model_copy(update={"gather_images": partial(PlannedImages, plan)})
 
     def give_up(self, conversation: Conversation, fault: Fault) -> None:
         failure = Failure(self._number, fault.reason, fault.detail)
