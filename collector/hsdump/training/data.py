@@ -1,4 +1,4 @@
-"""A dump or a view, as a trainer's adapter sees it."""
+"""The data that `hsdump train` hands to a trainer: a dump or a view, and optionally a feed."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -22,12 +22,12 @@ from hsdump.store.dump.view import members_of
 from hsdump.store.formats.per_conversation import file_stem
 from hsdump.store.states.layout import POST, PRE, slot_label
 from hsdump.training.options import TrainConfig
-from hsdump.training.trainers.base import Data, VocabTrainer
+from hsdump.training.trainers.base import VocabTrainer
 from hsdump.training.vocab import choose_vocabulary, count_trained_tokens
 
 
 class Samples(Dataset[Any]):
-    """Picklable for spawned workers, if `convert` is."""
+    """A dump's items, converted to a trainer's samples. It can be pickled if `convert` can."""
 
     def __init__(
         self, source: DumpSource, last_state: str | None, convert: Callable[[Item], Any]
@@ -53,15 +53,17 @@ class Samples(Dataset[Any]):
     def lengths(self) -> list[int]:
         return list(self._source.lengths[self._positions].tolist())
 
-    def in_order_of_files(self, suffix: str) -> list[int]:
-        """The positions, as a sorted listing of an export would have them."""
+    def in_export_order(self, suffix: str) -> list[int]:
+        """Return the positions in the order in which an export's files would sort."""
         source = self._source
         return sorted(
             range(len(self)), key=lambda at: (source.unit(at), file_stem(source.ids[at]) + suffix)
         )
 
 
-class TrainingData(Data):
+class TrainingData:
+    """What a trainer's adapter may ask of the data. Layers are in hsdump's numbering."""
+
     def __init__(self, config: TrainConfig) -> None:
         self._config, self._members = config, members_of(config.dump)
         self.root, self.feed = config.dump.absolute(), config.feed
@@ -72,23 +74,32 @@ class TrainingData(Data):
         self._slots = set.intersection(*map(readable_slots, dumps))
         self._vocabularies: list[tuple[VocabTrainer, int, Path]] = []
 
-    def at(self, root: Path) -> "TrainingData":
+    def for_dump(self, root: Path) -> "TrainingData":
+        """Open another dump or view with the same feed."""
         return TrainingData(self._config.model_copy(update={"dump": root}))
 
-    def default_layers(self, *names: str) -> tuple[int, ...]:
+    def default_layers(self, *preset_names: str) -> tuple[int, ...]:
+        """Choose the layers to train on when the user names none.
+
+        The first of the presets that the dump holds wins. If the dump's layers match no preset,
+        all of them are used. Otherwise the first preset is returned, for the caller to refuse.
+        """
         held, known = set(self.settings.layers), presets(self.settings.num_layers)
+        # In a very shallow model, a preset may name one layer twice.
         usable = {
             name: layers for name, layers in known.items() if len(set(layers)) == len(layers) > 0
         }
-        for name in names:
+        for name in preset_names:
             if name in usable and held >= set(usable[name]):
                 return tuple(usable[name])
-        is_own_choice = held and all(held != set(layers) for layers in usable.values())
-        if is_own_choice or names[0] not in usable:
-            return self.settings.layers or tuple(known[names[0]])
-        return tuple(usable[names[0]])
+        first = preset_names[0]
+        matches_a_preset = any(held == set(layers) for layers in usable.values())
+        if not held or (matches_a_preset and first in usable):
+            return tuple(known[first])
+        return self.settings.layers
 
-    def require(self, layers: Sequence[int], last_state: str | None, setting: str) -> None:
+    def require_states(self, layers: Sequence[int], last_state: str | None, setting: str) -> None:
+        """Refuse states that the dump lacks. `setting` is the trainer's option for the layers."""
         require_layers(self.root, self.settings.layers, layers, f"Name those with {setting}")
         if list(layers) != sorted(set(layers)):
             raise UsageError(f"{setting} must ascend, as the layers do when the drafter is served")
@@ -100,7 +111,8 @@ class TrainingData(Data):
         if last_state == PRE and POST not in self._slots:
             log("warning: no plain norm fitted the last state, yet the trainer will apply one.")
 
-    def check_model(self, named: str) -> None:
+    def warn_if_other_model(self, named: str) -> None:
+        """Warn if the model that the trainer will load is not the one that made the states."""
         settings = self.settings
         has_same_weights = settings.revision and settings.revision == weights_revision(named)
         is_same = named == settings.model or has_same_weights
@@ -109,7 +121,8 @@ class TrainingData(Data):
         elif not settings.lora and not is_same:
             log(f"warning: the trainer takes its head from {named}, not from {settings.model}.")
 
-    def vocabulary(self, trainer: VocabTrainer, size: int, folder: Path) -> list[str]:
+    def request_vocabulary(self, trainer: VocabTrainer, size: int, folder: Path) -> list[str]:
+        """Return the flags for a draft vocabulary. `write_vocabularies` makes its files."""
         if not 0 < size <= self.settings.vocab_size:
             limit = self.settings.vocab_size
             raise UsageError(f"the draft vocabulary must have 1 to {limit} tokens, not {size}")
@@ -117,7 +130,7 @@ class TrainingData(Data):
         return trainer.vocabulary_advice(folder, size).words
 
     def write_vocabularies(self) -> None:
-        """Once: a checkpoint must go on with its vocabulary, also when the plan has grown."""
+        """Write the requested vocabularies. Existing files stay, since checkpoints rely on them."""
         for trainer, size, folder in self._vocabularies:
             if not all(path.exists() for path in trainer.vocabulary_paths(folder, size)):
                 vocabulary = choose_vocabulary(count_trained_tokens(self._members), size)
@@ -126,7 +139,7 @@ class TrainingData(Data):
                     commit_bytes(folder, path, data)
 
     def require_conversations(self, layers: Sequence[int] | None) -> None:
-        """Before the trainer loads its model, which can take minutes."""
+        """Refuse an empty dump or a wrong feed, before the trainer spends minutes on loading."""
         if self.feed is not None:
             if layers is not None:
                 FeedClient(self.feed, self._timeout, FeedMatch(self._dumps, tuple(layers)))
@@ -138,14 +151,18 @@ class TrainingData(Data):
     def samples(
         self, layers: Sequence[int], last_state: str | None, convert: Callable[[Any], Any]
     ) -> Samples:
-        self.require(layers, last_state, "the drafter's config")
+        """Open the samples. Every rank must call this at the same point."""
+        self.require_states(layers, last_state, "the drafter's config")
         is_first = not distributed.is_initialized() or distributed.get_rank() == 0
-        source = self._open(layers, None) if is_first else None
-        if distributed.is_initialized():  # the dump may be growing, and all ranks must agree
-            shared = [None if source is None else source.indexes]
-            distributed.broadcast_object_list(shared)
-            source = self._open(layers, shared[0]) if source is None else source
-        assert source is not None
+        # The dump may be growing, so rank 0 decides which conversations all ranks use.
+        if is_first:
+            source = self._open(layers, None)
+            if distributed.is_initialized():
+                distributed.broadcast_object_list([source.indexes])
+        else:
+            received: list[Any] = [None]
+            distributed.broadcast_object_list(received)
+            source = self._open(layers, received[0])
         if is_first and len(source) < source.num_planned:
             log(
                 f"warning: only {len(source):,} of the {source.num_planned:,} conversations that "

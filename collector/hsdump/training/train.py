@@ -1,4 +1,4 @@
-"""`hsdump train`: a stock trainer, in this process, on a dump itself."""
+"""`hsdump train`: run an unmodified trainer in this process, directly on a dump."""
 
 import shlex
 from importlib import metadata
@@ -12,10 +12,10 @@ from hsdump.training.trainers.base import RunnableTrainer
 
 
 def train(config: TrainConfig) -> int:
-    """Return the trainer's exit status."""
+    """Run the trainer, and return its exit status."""
     trainer, data = RUNNABLE_TRAINERS[config.trainer], TrainingData(config)
     launch = trainer.prepare(data, config.trainer_args)
-    line = without_keys(shlex.join(launch.words), launch.words)
+    line = without_keys(shlex.join(launch.args), launch.args)
     if config.dry_run:
         print(printable(line))
         return 0

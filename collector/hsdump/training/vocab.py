@@ -1,4 +1,4 @@
-"""A draft vocabulary: the tokens that are trained on most often, in each trainer's files."""
+"""`hsdump vocab`: write a draft vocabulary, made of the tokens that are trained on most often."""
 
 import contextlib
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from hsdump.training.trainers.base import Advice, DraftVocabulary
 @dataclass(frozen=True)
 class Vocabulary:
     token_ids: np.ndarray  # ascending: draft id i is the target's token_ids[i]
-    coverage: float  # the share of the trained tokens that it holds
+    coverage: float  # the fraction of the trained tokens that are in the vocabulary
     files: list[Path]
     advice: Advice
 
@@ -32,7 +32,8 @@ def vocab(config: VocabConfig) -> Vocabulary:
     root, members = config.dump.absolute(), members_of(config.dump)
     formats = {member.dump.settings.format for member in members}
     format = formats.pop() if len(formats) == 1 else ""
-    if not (trainer := VOCAB_TRAINERS.get(config.format or format)):
+    trainer = VOCAB_TRAINERS.get(config.format or format)
+    if not trainer:
         raise UsageError(f"name the trainer with --format: {', '.join(VOCAB_TRAINERS)}")
     own_format = "" if is_view(root) else format  # no trainer reads a view's folder
     folder = _choose_folder(config, own_format, members)
@@ -69,7 +70,7 @@ def count_trained_tokens(members: Sequence[Member]) -> np.ndarray:
 
 
 def choose_vocabulary(counts: np.ndarray, size: int) -> DraftVocabulary:
-    """The most frequent tokens. A tie goes to the lower id."""
+    """Choose the `size` most frequent tokens. A tie goes to the lower id."""
     return DraftVocabulary(np.sort(np.argsort(-counts, kind="stable")[:size]), counts)
 
 
@@ -77,7 +78,9 @@ def _choose_folder(config: VocabConfig, own_format: str, members: Sequence[Membe
     root = config.dump.absolute()
     if config.output_dir is None:
         trainer = VOCAB_TRAINERS.get(own_format)
-        return root if trainer and trainer.keeps_vocabulary_in_dump else root / VOCAB
+        if trainer and trainer.keeps_vocabulary_in_dump:
+            return root
+        return root / VOCAB
     folder = config.output_dir.resolve()
     if any(folder.is_relative_to(member.dump.root.resolve() / "data") for member in members):
         raise UsageError(f"{config.output_dir} is among the samples: use another --output-dir")

@@ -1,4 +1,4 @@
-"""What a dump is, for `hsdump info` and for the dataset card."""
+"""Describes a dump or a view: for `hsdump info`, and in a dump's dataset card and trainer flags."""
 
 import json
 import os
@@ -24,32 +24,34 @@ from hsdump.training.trainers import advise
 from hsdump.training.trainers.base import Advice, Sizes
 
 GENERATED = "<!-- Written by hsdump. Delete this line to keep your own edits. -->"
+_WRITE_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Description:
     settings: DumpSettings
-    engine: EngineRecord | None
+    engine: EngineRecord | None  # the first that wrote to the dump
     origin: ExportRecord | None
     counts: dict[str, int]  # planned and dumped conversations; tokens of the dumped ones
     advice: Advice
-    engines: list[EngineRecord]  # each kind that has worked on it
+    engines: list[EngineRecord]  # every kind of engine that wrote to the dump
 
     def as_json(self) -> dict[str, Any]:
+        proofs = [
+            {
+                "engine": engine.engine,
+                "conditions": engine.conditions,
+                "skipped": engine.proofs.skipped,
+                **engine.proofs.model_dump(),
+            }
+            for engine in self.engines
+            if engine.proofs
+        ]
         return {
             **self.settings.model_dump(mode="json"),
             **self.counts,
             "engine": self.engine and self.engine.engine,
-            "proofs": [
-                {
-                    "engine": each.engine,
-                    "conditions": each.conditions,
-                    "skipped": each.proofs.skipped,
-                }
-                | each.proofs.model_dump()
-                for each in self.engines
-                if each.proofs
-            ],
+            "proofs": proofs,
             "exported_from": self.origin and self.origin.source,
             "trainer_flags": self.advice.words,
         }
@@ -68,9 +70,12 @@ class Description:
         return "\n\n".join([front, GENERATED, "# Hidden states", about, body]) + "\n"
 
     def facts(self) -> dict[str, str]:
+        """Return the lines of `hsdump info`, by label. Empty values are left out."""
         settings, origin = self.settings, self.origin
         kwargs, layers = settings.chat_template_kwargs, ", ".join(map(str, settings.layers))
         conditions = {n: v for each in self.engines for n, v in each.conditions.items()}
+        overrides = self.engine.overrides if self.engine else {}
+        proofs = [f"{each.proofs} ({each.engine})" for each in self.engines if each.proofs]
         facts = {
             "Model": settings.model,
             "Revision": settings.revision or (self.engine and self.engine.revision),
@@ -87,13 +92,9 @@ class Description:
             "Template date": settings.template_date and str(settings.template_date),
             "Template arguments": kwargs and json.dumps(kwargs, ensure_ascii=False),
             "Engine": self.engine and self.engine.engine,
-            "Engine flags": self.engine
-            and ", ".join(f"{name} {value}" for name, value in self.engine.overrides.items()),
+            "Engine flags": ", ".join(f"{name} {value}" for name, value in overrides.items()),
             "Engine conditions": ", ".join(f"{name} {value}" for name, value in conditions.items()),
-            "Proofs": "; ".join(
-                f"{each.proofs} ({each.engine})" for each in self.engines if each.proofs
-            )
-            or (self.engine and "none recorded"),
+            "Proofs": "; ".join(proofs) or (self.engine and "none recorded"),
             "Exported from": origin
             and f"{origin.source} ({', then '.join(origin.earlier_dtypes)})",
         }
@@ -122,8 +123,9 @@ def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, 
 
 
 def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
-    """Of all its conversations, or of these. Reads the plan and the listing, and no state."""
-    survey, chosen = dump.survey(), slice(None) if indexes is None else indexes
+    """Describe a dump, counting only the conversations in `indexes` if given. Reads no states."""
+    survey = dump.survey()
+    chosen = slice(None) if indexes is None else indexes
     catalog = survey.plan.catalog(["num_tokens", "num_trained"])
     lengths, trained = (column.to_numpy()[chosen] for column in catalog.columns)
     dumped = survey.dumped[chosen]
@@ -139,18 +141,15 @@ def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
     return Description(dump.settings, first, ExportRecord.load(dump.root), counts, advice, engines)
 
 
-_ATTEMPTS = 3
-
-
 def finish_dump(root: Path) -> str:
-    """Bring the derived files up to date, and return the text that says how to use the dump.
+    """Update the trainer's index, the card and the flags. Return advice on how to use the dump.
 
-    It may be called after a partial run, again, and by several workers at once.
+    This is safe on an unfinished dump, to repeat, and in several workers at once.
     """
     dump = Dump(root)
     dump.format.publish(dump.plan)
     description = describe(dump)
-    for _ in range(_ATTEMPTS):  # another worker's newer card may just have been replaced
+    for _ in range(_WRITE_ATTEMPTS):  # our card may have replaced another worker's newer one
         _write_files(dump.root, description)
         written, description = description, describe(dump)
         if written.counts == description.counts:
@@ -193,7 +192,7 @@ def _card_shows(card: bytes, flags: bytes) -> bool:
 @dataclass(frozen=True)
 class ViewDescription:
     root: Path
-    dumps: list[tuple[Member, Description]]  # each counts only what the view takes
+    dumps: list[tuple[Member, Description]]  # counting only the view's conversations
 
     @property
     def counts(self) -> dict[str, int]:
@@ -201,8 +200,8 @@ class ViewDescription:
         return {name: sum(counts[name] for counts in every) for name in every[0]}
 
     def as_json(self) -> dict[str, Any]:
-        """A dump's keys, null where the dumps differ, and `dumps`."""
-        no_flags: dict[str, Any] = {"trainer_flags": []}  # they would train on all of a dump
+        """Return the same keys as for a dump, null where the dumps differ, plus `dumps`."""
+        no_flags: dict[str, Any] = {"trainer_flags": []}  # a dump's flags would ignore the view
         every = [description.as_json() | no_flags for _, description in self.dumps]
         shared = {
             k: v if all(each[k] == v for each in every) else None for k, v in every[0].items()
@@ -236,7 +235,7 @@ def describe_view(root: Path, members: Sequence[Member]) -> ViewDescription:
 
 
 def _side_by_side(values: Iterable[str]) -> str:
-    """One value, or each dump's."""
+    """Show one value if the dumps agree, else each dump's value."""
     found = list(values)
     if len(set(found)) == 1:
         return found[0]

@@ -1,4 +1,4 @@
-"""What an export will hold, and making its folder a dump with the source's plan."""
+"""Sets up an export's folder as a dump: its settings, its plan and its engine record."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -54,17 +54,18 @@ def create_export(config: ExportConfig, sources: Sequence[ExportSource]) -> Dump
 
 
 def _dtypes_so_far(dump: Dump) -> tuple[str, ...]:
+    """Return every dtype that the states have been stored in, oldest first."""
     earlier = ExportRecord.load(dump.root)
     return *(earlier.earlier_dtypes if earlier else []), dump.settings.dtype
 
 
 def _joint_settings(every: Sequence[DumpSettings], images: ImageSetup | None) -> DumpSettings:
-    """The first dump's, widened to hold the others' conversations."""
+    """Return the first dump's settings, widened to fit the conversations of all dumps."""
     dtypes = {settings.dtype for settings in every}
     joint = {
         "dtype": dtypes.pop() if len(dtypes) == 1 else "bf16",
         "max_seq_len": max(settings.max_seq_len for settings in every),
-        # Those of the dumps with images agree, and the others' had no effect.
+        # Dumps with images agree on these arguments, and in text-only dumps they had no effect.
         "mm_processor_kwargs": images.kwargs if images else every[0].mm_processor_kwargs,
     }
     return every[0].model_copy(update=joint)
@@ -84,8 +85,8 @@ def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings
     final_state = source.final_state and not config.no_final_state
     if not layers and not final_state:
         raise UsageError("nothing is left to export: keep some --layers or the final state")
-    dtype = config.dtype or (source.dtype if format.takes(source.spec.codec) else "bf16")
-    spec = StateSpec(layers, final_state, dtype, source.hidden_size)
+    default_dtype = source.dtype if format.takes(source.spec.codec) else "bf16"
+    spec = StateSpec(layers, final_state, config.dtype or default_dtype, source.hidden_size)
     resolved = format.resolve(spec)
     own = {"format": resolved.name, "format_version": resolved.newest_version}
     return source.model_copy(update=asdict(spec) | own)
@@ -96,8 +97,9 @@ def _check_states_exist(
 ) -> None:
     if not norm and wanted.trainer_applies_norm:
         log(f"warning: no plain norm fitted the last state, yet {wanted.format} will apply one.")
+    needed = set(stored_slots(wanted, norm is not None))
     for dump in dumps:
-        if lacking := sorted(set(stored_slots(wanted, norm is not None)) - readable_slots(dump)):
+        if lacking := sorted(needed - readable_slots(dump)):
             raise UsageError(
                 f"{wanted.format} needs {slot_label(lacking[0])}, which cannot be derived from the "
                 f"{dump.settings.format} files in {dump.root}. Export from shards, or dump again "
@@ -106,7 +108,7 @@ def _check_states_exist(
 
 
 def _check_folder(root: Path, source_roots: Sequence[Path]) -> None:
-    """Trainers search their folder at any depth, so whatever else is in it gets trained on."""
+    """Refuse a folder that holds other files: trainers load whatever they find, at any depth."""
     for source_root in source_roots:
         ours, theirs = root.resolve(), source_root.resolve()
         if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):

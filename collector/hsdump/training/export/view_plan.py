@@ -1,4 +1,7 @@
-"""The plan of a view's export: the chosen conversations alone, in the units that they had."""
+"""The plan of an export: how it numbers its sources' conversations, and the plan files of a view.
+
+A view's export plans only the chosen conversations, grouped into units as in their dumps.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,9 +35,10 @@ from hsdump.store.states.conversation import Conversation, assign_rows
 
 @dataclass(frozen=True, eq=False)
 class ExportSource:
-    """The export numbers these conversations, and their units, in order from its two firsts.
+    """The conversations that an export takes from one dump.
 
-    All of a plain dump therefore keeps its numbers.
+    In the export they are numbered from `first_index`, and their units from `first_unit`. The
+    export of a whole dump therefore keeps its numbers.
     """
 
     member: Member
@@ -46,17 +50,17 @@ class ExportSource:
     first_unit: int
 
     def new_index(self, index: int) -> int | None:
-        """None for a conversation that is not exported."""
+        """Return a conversation's index in the export, or None if it is not exported."""
         at = int(self.indexes.searchsorted(index))
         is_chosen = at < len(self.indexes) and self.indexes[at] == index
         return self.first_index + at if is_chosen else None
 
     def new_units(self) -> np.ndarray:
-        """The export's unit of each of `indexes`."""
+        """Return the unit in the export for each of `indexes`."""
         return self.first_unit + self.units.searchsorted(self.survey.units[self.indexes])
 
     def renamed(self, conversations: Sequence[Conversation]) -> dict[int, Conversation]:
-        """Those that are exported, as the export has them, by their index in the dump."""
+        """Give the exported conversations their new indexes and ids. Keys are the old indexes."""
         return {
             each.index: replace(each, index=index, id=self.member.id_prefix + each.id)
             for each in conversations
@@ -79,7 +83,7 @@ def survey_sources(members: Sequence[Member]) -> list[ExportSource]:
 
 
 def write_view_plan(root: Path, sources: Sequence[ExportSource], settings: DumpSettings) -> None:
-    """Or check that the folder has it from an earlier attempt."""
+    """Write the plan of a view's export, or check the one that an earlier attempt wrote."""
     part, final = _part(sources, settings), part_folder(root, 0)
     if not final.exists():
         with building(root) as temp:
@@ -121,7 +125,7 @@ def _part(sources: Sequence[ExportSource], settings: DumpSettings) -> PlanPart:
 
 
 def _fingerprint(source: ExportSource) -> str:
-    """Of the conversations and their units, so that the view and its dumps may move or grow."""
+    """Hash only the conversations and their units, so that a view's dumps may move or grow."""
     plan, digest = source.survey.plan, xxhash.xxh3_128(source.member.id_prefix.encode())
     digest.update(source.new_units().astype("<i8").tobytes())
     digest.update(plan.token_hashes()[source.indexes].tobytes())

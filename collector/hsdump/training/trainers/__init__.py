@@ -1,4 +1,4 @@
-"""The trainers that hsdump knows. `--help` imports every adapter, so none imports its trainer."""
+"""An adapter for each trainer. `--help` loads them all, so they import torch and trainers late."""
 
 import shlex
 from pathlib import Path
@@ -22,13 +22,10 @@ VocabTrainerName = Annotated[str, OneOf(VOCAB_TRAINERS)]
 RunnableTrainerName = Annotated[str, OneOf(RUNNABLE_TRAINERS)]
 
 
-def trainer_for(format: str) -> Trainer | None:
-    return next((trainer for trainer in TRAINERS.values() if format in trainer.formats), None)
-
-
 def advise(root: Path, settings: DumpSettings, sizes: Sizes) -> Advice:
-    """How to use a dump."""
-    if not (trainer := trainer_for(settings.format)):
+    """Say how to train on a dump, or how to read it if no trainer takes its format."""
+    trainer = next((t for t in TRAINERS.values() if settings.format in t.formats), None)
+    if not trainer:
         name = shlex.quote(str(root))
         export = f"hsdump export {name} --format FORMAT --output-dir DIR"
         return Advice(

@@ -1,13 +1,13 @@
-"""A trainer knows its own flags, its own numbering of layers and its draft vocabulary's files."""
+"""The interface of an adapter, which knows a trainer's flags, layer ids and vocabulary files."""
 
 import io
 import json
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,16 @@ from hsdump.common.lazy import torch
 from hsdump.common.options import as_list
 from hsdump.store.dump.settings import DumpSettings
 
+if TYPE_CHECKING:
+    from hsdump.training.data import TrainingData
+
+HSDUMP_FOLDER = "from-hsdump"  # holds the files that hsdump adds to a trainer's output folder
+
 
 @dataclass(frozen=True)
 class Advice:
+    """Instructions for the user: an opening sentence, the flags to pass, and notes."""
+
     lead: str
     flags: list[list[str]] = field(default_factory=list)  # shell words, grouped by setting
     notes: list[str] = field(default_factory=list)
@@ -33,7 +40,7 @@ class Advice:
 
 
 class Sizes(NamedTuple):
-    """For each planned conversation."""
+    """The token counts of each planned conversation."""
 
     num_tokens: np.ndarray
     num_trained: np.ndarray
@@ -56,7 +63,7 @@ class DraftVocabulary:
 
 
 class Trainer(ABC):
-    """A trainer gives advice on the dumps that are in one of its `formats`."""
+    """The adapter of a trainer that reads dumps in one of `formats`."""
 
     name: ClassVar[str]
     formats: ClassVar[tuple[str, ...]]
@@ -68,23 +75,23 @@ class Trainer(ABC):
 class VocabTrainer(Trainer):
     """A trainer whose drafter can predict fewer tokens than the target has."""
 
-    keeps_vocabulary_in_dump = False  # at the top of a dump in its format, not under vocab/
+    keeps_vocabulary_in_dump = False  # True: in the dump's own folder, not under vocab/
 
     @abstractmethod
     def vocabulary_paths(self, folder: Path, size: int) -> list[Path]: ...
 
     @abstractmethod
     def vocabulary_advice(self, folder: Path, size: int) -> Advice:
-        """The flags that name those files."""
+        """Return the flags that point the trainer to `vocabulary_paths`."""
 
     @abstractmethod
     def vocabulary_bytes(self, vocabulary: DraftVocabulary) -> list[bytes]:
-        """For each of those files."""
+        """Return the contents of each file in `vocabulary_paths`."""
 
     def vocabulary_files(
         self, vocabulary: DraftVocabulary, folder: Path, *, in_own_dump: bool
     ) -> tuple[dict[Path, bytes], Advice]:
-        """The files to write into the folder, and the flags that name them."""
+        """Return the files to write into the folder, and the flags that name them."""
         size = len(vocabulary.token_ids)
         files = zip(
             self.vocabulary_paths(folder, size), self.vocabulary_bytes(vocabulary), strict=True
@@ -92,53 +99,16 @@ class VocabTrainer(Trainer):
         return dict(files), self.vocabulary_advice(folder, size)
 
 
-class Data(ABC):
-    """The dump or view that `hsdump train` was given. Layers are in hsdump's numbering."""
-
-    root: Path
-    settings: DumpSettings
-    feed: str | None
-
-    @abstractmethod
-    def at(self, root: Path) -> "Data":
-        """Another dump or view, with the same feed."""
-
-    @abstractmethod
-    def default_layers(self, *names: str) -> tuple[int, ...]:
-        """The first of these presets that it holds, or its layers if they are no preset's."""
-
-    @abstractmethod
-    def require(self, layers: Sequence[int], last_state: str | None, setting: str) -> None:
-        """Refuse what it cannot give. `setting` is the trainer's, which names the layers."""
-
-    @abstractmethod
-    def check_model(self, named: str) -> None:
-        """Warn if the model that the trainer will load is not the one that made the states."""
-
-    @abstractmethod
-    def vocabulary(self, trainer: VocabTrainer, size: int, folder: Path) -> list[str]:
-        """The flags of a draft vocabulary, whose files `write_vocabularies` then makes."""
-
-    @abstractmethod
-    def write_vocabularies(self) -> None: ...
-
-    @abstractmethod
-    def samples(
-        self, layers: Sequence[int], last_state: str | None, convert: Callable[[Any], Any]
-    ) -> Any:
-        """`training.samples.Samples`. Every rank must call it at the same point."""
-
-
 class Launch(NamedTuple):
-    words: list[str]  # the trainer's arguments
-    layers: tuple[int, ...] | None  # None where only the loaded drafter can tell
+    args: list[str]  # the trainer's command line
+    layers: tuple[int, ...] | None  # None if they are known only once the drafter is loaded
 
 
 class RunnableTrainer(VocabTrainer):
-    """One that `hsdump train` can run."""
+    """A trainer that `hsdump train` can run."""
 
     distribution: ClassVar[str]
-    version: ClassVar[str]  # the tested one
+    version: ClassVar[str]  # the version that hsdump is tested with
     extras = ""
 
     @property
@@ -146,27 +116,24 @@ class RunnableTrainer(VocabTrainer):
         return shlex.join(["pip", "install", f"{self.distribution}{self.extras}=={self.version}"])
 
     @abstractmethod
-    def prepare(self, data: Data, words: list[str]) -> Launch:
-        """Add to the user's arguments, and refuse what cannot work. It imports no trainer."""
+    def prepare(self, data: "TrainingData", words: list[str]) -> Launch:
+        """Complete the user's arguments, or refuse them. The trainer need not be installed."""
 
     @abstractmethod
-    def run(self, data: Data, launch: Launch, script: Path) -> int | None:
-        """Give the trainer the layers that its drafter, once built, says it reads."""
-
-
-OWN_FOLDER = "from-hsdump"  # in a trainer's output folder
+    def run(self, data: "TrainingData", launch: Launch, script: Path) -> int | None:
+        """Train on the layers that the drafter reads. Return the exit status, or None for 0."""
 
 
 def block_ids(layers: Sequence[int], trainer: str) -> tuple[str, list[str]]:
-    """Ids that count blocks from 0, so that id k is layer k + 1; and a warning if one cannot."""
+    """Return the layers as a JSON list of block ids (layer k + 1 is id k), and any warnings."""
     ids = json.dumps([layer - 1 for layer in layers], separators=(",", ":"))
     if 0 not in layers:
         return ids, []
     return ids, [f"Warning: {trainer} has no id for layer 0, the embeddings; -1 stands in for it."]
 
 
-def layers_of_blocks(ids: Any, setting: str) -> tuple[int, ...]:
-    """The reverse of `block_ids`, for what a user has written."""
+def layers_from_block_ids(ids: Any, setting: str) -> tuple[int, ...]:
+    """Convert the block ids in a trainer's setting to hsdump's layers."""
     return tuple(number + 1 for number in integers(ids, setting))
 
 

@@ -1,4 +1,4 @@
-"""The trainer of EAGLE-1 and EAGLE-2, which learn from the last state alone."""
+"""The adapter for EAGLE-1 and EAGLE-2, which train on the last state alone."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""NVIDIA's ModelOpt. Its layer ids count blocks from 0."""
+"""The adapter for NVIDIA's ModelOpt, whose layer ids count blocks from 0."""
 
 import functools
 import importlib
@@ -9,7 +9,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hsdump.common.errors import UsageError
 from hsdump.common.layers import DFLASH_LAYERS, spread_layers
@@ -17,35 +17,35 @@ from hsdump.common.lazy import mock, torch
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.layout import POST
 from hsdump.training.trainers.base import (
-    OWN_FOLDER,
+    HSDUMP_FOLDER,
     Advice,
-    Data,
     DraftVocabulary,
     Launch,
     RunnableTrainer,
     Sizes,
     block_ids,
     integers,
-    layers_of_blocks,
+    layers_from_block_ids,
     torch_bytes,
 )
-from hsdump.training.trainers.given import (
-    dotted,
-    overrides_among,
+from hsdump.training.trainers.user_config import (
+    data_setting_error,
+    flatten,
+    parse_overrides,
     read_config,
-    refuse_data_setting,
     take_flags,
 )
 
+if TYPE_CHECKING:
+    from hsdump.training.data import TrainingData
+
 _EAGLE, _DFLASH = "eagle.eagle_architecture_config", "dflash.dflash_architecture_config"
-_EAGLE_LAYERS, _USES_LAYERS = (
-    f"{_EAGLE}.eagle_aux_hidden_state_layer_ids",
-    f"{_EAGLE}.use_aux_hidden_state",
-)
+_EAGLE_LAYERS = f"{_EAGLE}.eagle_aux_hidden_state_layer_ids"
+_USES_LAYERS = f"{_EAGLE}.use_aux_hidden_state"
 _DFLASH_LAYERS, _DFLASH_DEPTH = f"{_DFLASH}.target_layer_ids", f"{_DFLASH}.num_hidden_layers"
 _MODEL, _DATA = "model.model_name_or_path", "data.offline_data_path"
 _VOCABULARY, _VOCABULARY_SIZE = "data.draft_vocab_cache", f"{_EAGLE}.draft_vocab_size"
-_DEFAULT_RECIPE = "general/speculative_decoding/eagle3"  # a name in its package
+_DEFAULT_RECIPE = "general/speculative_decoding/eagle3"  # ships inside ModelOpt's package
 _FEED_WORKERS = 8
 _NO_LABEL = -100
 
@@ -84,38 +84,41 @@ class ModelOptTrainer(RunnableTrainer):
     def vocabulary_bytes(self, vocabulary: DraftVocabulary) -> list[bytes]:
         return [torch_bytes(torch.from_numpy(vocabulary.d2t))]
 
-    def prepare(self, data: Data, words: list[str]) -> Launch:
+    def prepare(self, data: "TrainingData", words: list[str]) -> Launch:
         flags, others = take_flags(words, "--config")
-        recipe, overrides = flags.get("config", _DEFAULT_RECIPE), overrides_among(others)
+        recipe, overrides = flags.get("config", _DEFAULT_RECIPE), parse_overrides(others)
         if _DATA in overrides:
-            raise refuse_data_setting(_DATA)
+            raise data_setting_error(_DATA)
         in_file = read_config(recipe) if os.path.isfile(recipe) else {}
-        given = dotted(in_file) | overrides
+        given = flatten(in_file) | overrides
         if "eagle" in in_file or ("dflash" not in in_file and "eagle" in Path(recipe).name):
             layers, setting = _eagle_layers(data, given), _EAGLE_LAYERS
             own = _eagle_overrides(layers)
         else:
             layers, setting = _dflash_layers(data, given), _DFLASH_LAYERS
             own = _dflash_overrides(layers)
-        data.require(layers, POST, f"{setting}, whose ids are one less")
-        data.check_model(model := str(given.get(_MODEL, data.settings.model)))
+        data.require_states(layers, POST, f"{setting}, whose ids are one less")
+        model = str(given.get(_MODEL, data.settings.model))
+        data.warn_if_other_model(model)
         own = [*_overrides(data.root, data.settings, model), *own]
         if _VOCABULARY_SIZE in given and _VOCABULARY not in given:
-            folder = Path(given.get("training.output_dir", "trainer_output"), OWN_FOLDER).absolute()
+            folder = Path(
+                given.get("training.output_dir", "trainer_output"), HSDUMP_FOLDER
+            ).absolute()
             (size,) = integers(given[_VOCABULARY_SIZE], _VOCABULARY_SIZE)
-            own += data.vocabulary(self, size, folder)
-        if data.feed and "training.dataloader_num_workers" not in given:  # else none reads ahead
+            own += data.request_vocabulary(self, size, folder)
+        if data.feed and "training.dataloader_num_workers" not in given:  # to prefetch samples
             own += [f"training.dataloader_num_workers={_FEED_WORKERS}"]
             own += ["training.dataloader_in_order=true"]
         return Launch(["--config", recipe, *own, *others], layers)
 
-    def run(self, data: Data, launch: Launch, script: Path) -> None:
+    def run(self, data: "TrainingData", launch: Launch, script: Path) -> None:
         from modelopt.torch.speculative.eagle.utils import EagleOfflineDataCollator
 
         script, models = _find_script(script), []
         with (
             mock.patch("sys.path", [str(script.parent), *sys.path]),
-            mock.patch("sys.argv", [str(script), *launch.words]),
+            mock.patch("sys.argv", [str(script), *launch.args]),
         ):
             main: Any = importlib.import_module(script.stem)
             # Before Python 3.12 this class cannot be pickled, so no checkpoint could be saved.
@@ -123,7 +126,7 @@ class ModelOptTrainer(RunnableTrainer):
             load = main.load_vlm_or_llm
 
             def load_and_note(*args: Any, **kwargs: Any) -> Any:
-                models.append(load(*args, **kwargs))  # it gets its drafter in place
+                models.append(load(*args, **kwargs))  # ModelOpt adds the drafter to this object
                 return models[-1]
 
             def data_module(
@@ -161,30 +164,33 @@ def _dflash_overrides(layers: Sequence[int]) -> list[str]:
     return [f"{_DFLASH_LAYERS}={ids}", f"{_DFLASH_DEPTH}={len(layers)}"]
 
 
-def _eagle_layers(data: Data, given: dict[str, Any]) -> tuple[int, ...]:
+def _eagle_layers(data: "TrainingData", given: dict[str, Any]) -> tuple[int, ...]:
     if not given.get(_USES_LAYERS, bool(data.settings.layers) or _EAGLE_LAYERS in given):
         return ()
     if _EAGLE_LAYERS in given:
-        return layers_of_blocks(given[_EAGLE_LAYERS], _EAGLE_LAYERS)
+        return layers_from_block_ids(given[_EAGLE_LAYERS], _EAGLE_LAYERS)
     return data.default_layers("eagle3")
 
 
-def _dflash_layers(data: Data, given: dict[str, Any]) -> tuple[int, ...]:
-    """It reads as many layers as its drafter has blocks."""
+def _dflash_layers(data: "TrainingData", given: dict[str, Any]) -> tuple[int, ...]:
+    """Choose DFlash's layers: by default, as many as the drafter has blocks."""
     if _DFLASH_LAYERS in given:
-        return layers_of_blocks(given[_DFLASH_LAYERS], _DFLASH_LAYERS)
+        return layers_from_block_ids(given[_DFLASH_LAYERS], _DFLASH_LAYERS)
     (depth,) = integers(given.get(_DFLASH_DEPTH, DFLASH_LAYERS), _DFLASH_DEPTH)
     held = data.settings.layers
-    return held if len(held) == depth else tuple(spread_layers(depth, data.settings.num_layers))
+    if len(held) == depth:
+        return held
+    return tuple(spread_layers(depth, data.settings.num_layers))
 
 
 def _layers_read_by(model: Any) -> tuple[int, ...]:
     if hasattr(model, "target_layer_ids"):
-        return layers_of_blocks(model.target_layer_ids, _DFLASH_LAYERS)
-    if not (config := getattr(model, "eagle_config", None)):
+        return layers_from_block_ids(model.target_layer_ids, _DFLASH_LAYERS)
+    config = getattr(model, "eagle_config", None)
+    if not config:
         raise UsageError("hsdump feeds ModelOpt's EAGLE and DFlash recipes, and this is neither")
     ids = config.eagle_aux_hidden_state_layer_ids if config.use_aux_hidden_state else []
-    return layers_of_blocks(ids, _EAGLE_LAYERS)
+    return layers_from_block_ids(ids, _EAGLE_LAYERS)
 
 
 def _sample(uses_mask: bool, dtype: Any, item: dict[str, Any]) -> dict[str, Any]:
@@ -211,7 +217,6 @@ def _find_script(named: Path) -> Path:
 
 
 def _yaml_text(text: str) -> str:
-    """ModelOpt reads each override's value as YAML."""
-    return (
-        text if re.fullmatch(r"[\w./-]*/[\w./-]*", text) else json.dumps(text, ensure_ascii=False)
-    )
+    """Quote a value unless it is a plain path, since ModelOpt parses overrides as YAML."""
+    is_plain_path = re.fullmatch(r"[\w./-]*/[\w./-]*", text)
+    return text if is_plain_path else json.dumps(text, ensure_ascii=False)

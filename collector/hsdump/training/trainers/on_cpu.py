@@ -1,4 +1,4 @@
-"""What two of the trainers lack to run without a GPU, as in a trial or the tutorial."""
+"""Settings and patches that let speculators and SpecForge train without a GPU."""
 
 import contextlib
 import inspect
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from hsdump.common.lazy import mock, torch
 
-# Their defaults need GPU kernels, and bf16 is slow on most processors.
+# The trainers' defaults need GPU kernels, and bf16 is slow on most CPUs.
 SPECULATORS_SETTINGS = {
     "hidden_states_dtype": "float32",
     "draft_attn_impl": "sdpa",
@@ -51,7 +51,7 @@ def speculators_on_cpu() -> Iterator[None]:
 
 @contextlib.contextmanager
 def specforge_on_cpu() -> Iterator[None]:
-    """Its EAGLE-3 loss is a Triton kernel, and has a reference beside it."""
+    """Replace the Triton kernel of SpecForge's EAGLE-3 loss by its reference implementation."""
     from specforge.core.loss import _compute_loss
 
     reference = SimpleNamespace(apply=inspect.unwrap(_compute_loss))  # not compiled

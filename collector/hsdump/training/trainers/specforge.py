@@ -1,10 +1,10 @@
-"""SGLang's SpecForge. Its layer ids count blocks from 0."""
+"""The adapter for SGLang's SpecForge, whose layer ids count blocks from 0."""
 
 import contextlib
 import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hsdump.common.commit import commit_if_changed
 from hsdump.common.errors import UsageError
@@ -17,25 +17,27 @@ from hsdump.store.formats.torch_files import SpecForge, SpecForgeDflash, TorchFi
 from hsdump.store.states.layout import POST
 from hsdump.training.trainers import on_cpu
 from hsdump.training.trainers.base import (
-    OWN_FOLDER,
+    HSDUMP_FOLDER,
     Advice,
-    Data,
     DraftVocabulary,
     Launch,
     RunnableTrainer,
     Sizes,
     block_ids,
     integers,
-    layers_of_blocks,
+    layers_from_block_ids,
     torch_bytes,
 )
-from hsdump.training.trainers.given import (
-    dotted,
-    overrides_among,
+from hsdump.training.trainers.user_config import (
+    data_setting_error,
+    flatten,
+    parse_overrides,
     read_config,
-    refuse_data_setting,
     take_flags,
 )
+
+if TYPE_CHECKING:
+    from hsdump.training.data import TrainingData
 
 _MODEL, _DATA = "model.target_model_path", "data.hidden_states_path"
 _DEPTH, _RANKS = "model.draft_num_hidden_layers", "deployment.trainer.nproc_per_node"
@@ -90,17 +92,18 @@ class SpecForgeTrainer(RunnableTrainer):
         mapping = {"d2t": torch.from_numpy(vocabulary.d2t), "t2d": torch.from_numpy(vocabulary.t2d)}
         return [torch_bytes(mapping)]
 
-    def prepare(self, data: Data, words: list[str]) -> Launch:
+    def prepare(self, data: "TrainingData", words: list[str]) -> Launch:
         flags, others = take_flags(words, "--config/-c")
-        file, overrides = flags.get("config", os.devnull), overrides_among(others)
+        file, overrides = flags.get("config", os.devnull), parse_overrides(others)
         if _DATA in overrides:
-            raise refuse_data_setting(_DATA)
-        given, settings = dotted(read_config(file)) | overrides, data.settings
-        if (strategy := given.get("training.strategy", "eagle3")) not in _LAST_STATES:
+            raise data_setting_error(_DATA)
+        given, settings = flatten(read_config(file)) | overrides, data.settings
+        strategy = given.get("training.strategy", "eagle3")
+        if strategy not in _LAST_STATES:
             raise UsageError(f"offline, SpecForge trains {', '.join(_LAST_STATES)}, not {strategy}")
-        layers, setting = _layers(data, given, strategy), _layers_key(strategy)
-        setting = f"{setting} in its draft config, whose ids are one less"
-        data.require(layers, _LAST_STATES[strategy], setting)
+        layers = _layers(data, given, strategy)
+        setting = f"{_layers_key(strategy)} in its draft config, whose ids are one less"
+        data.require_states(layers, _LAST_STATES[strategy], setting)
         if strategy == "eagle3" and len(layers) != 3:
             raise UsageError(f"SpecForge's EAGLE-3 reads three layers: name them with {setting}")
         defaults = {_MODEL: settings.model, "data.max_length": settings.max_seq_len}
@@ -108,14 +111,14 @@ class SpecForgeTrainer(RunnableTrainer):
             defaults[_RANKS] = os.environ["WORLD_SIZE"]
         if not on_cpu.has_accelerator():
             defaults |= on_cpu.SPECFORGE_SETTINGS
-        data.check_model(str((defaults | given)[_MODEL]))
+        data.warn_if_other_model(str((defaults | given)[_MODEL]))
         own = [f"{name}={value}" for name, value in defaults.items() if name not in given]
-        # Its parser takes the overrides only in one stretch.
+        # SpecForge's parser needs all overrides next to each other.
         theirs = [word for word in others if "=" in word and not word.startswith("-")]
         first = ["train", "--config", file, *(word for word in others if word not in theirs)]
         return Launch([*first, f"{_DATA}={data.root}", *own, *theirs], layers)
 
-    def run(self, data: Data, launch: Launch, script: Path) -> int:
+    def run(self, data: "TrainingData", launch: Launch, script: Path) -> int:
         from specforge import cli
         from specforge.runtime.data_plane import feature_store, offline_reader
 
@@ -124,21 +127,21 @@ class SpecForgeTrainer(RunnableTrainer):
         opened, configs = {}, []
 
         def load_config(path: str, overrides: list[str]) -> Any:
-            configs.append(
-                self._with_draft_files(data, _load_config(data, path, overrides), layers)
-            )
+            config = _load_config(data, path, overrides)
+            self._write_draft_files(data, config, layers)
+            configs.append(config)
             return configs[0]
 
         def list_samples(path: str) -> list[str]:
-            """Also for the evaluation data, if that is a dump or a view."""
+            """Name each sample `PATH#POSITION`. Evaluation data may be a dump or a view too."""
             if not (DumpSettings.exist_in(Path(path)) or Path(path, VIEW).exists()):
                 return list(list_files(path))
             strategy, dtype = configs[0].training.strategy, configs[0].model.torch_dtype
             format = SpecForge if strategy == "eagle3" else SpecForgeDflash
             convert = functools.partial(_sample, format, getattr(torch, dtype))
-            source = data if path == str(data.root) else data.at(Path(path))
+            source = data if path == str(data.root) else data.for_dump(Path(path))
             opened[path] = samples = source.samples(layers, _LAST_STATES[strategy], convert)
-            return [f"{path}#{at}" for at in samples.in_order_of_files(SpecForge.suffix)]
+            return [f"{path}#{at}" for at in samples.in_export_order(SpecForge.suffix)]
 
         def load_sample(name: str) -> Any:
             path, _, position = name.rpartition("#")
@@ -153,10 +156,15 @@ class SpecForgeTrainer(RunnableTrainer):
             mock.patch(f"{_STORE}.load_feature_file", load_sample),
             mock.patch("specforge.launch_plan.run_commands", _refuse_own_workers),
         ):
-            return int(cli.main(launch.words))
+            return int(cli.main(launch.args))
 
-    def _with_draft_files(self, data: Data, config: Any, layers: tuple[int, ...]) -> Any:
-        """Its checkpoints do not say which layers they read, so the draft config must."""
+    def _write_draft_files(
+        self, data: "TrainingData", config: Any, layers: tuple[int, ...]
+    ) -> None:
+        """Write a draft config and any vocabulary, and point `config` to them.
+
+        SpecForge's checkpoints do not record which layers they read, so the draft config must.
+        """
         from specforge.application import resolve_run
         from specforge.training.model_loading import resolve_draft_config
 
@@ -165,39 +173,33 @@ class SpecForgeTrainer(RunnableTrainer):
         section, name = _layers_key(config.training.strategy).split(".")
         ids = [layer - 1 for layer in layers]
         setattr(draft, section, {**(getattr(draft, section, None) or {}), name: ids})
-        folder, vocab_size = (
-            Path(config.output_dir, OWN_FOLDER).absolute(),
-            data.settings.vocab_size,
-        )
+        folder = Path(config.output_dir, HSDUMP_FOLDER).absolute()
+        vocab_size = data.settings.vocab_size
         draft.draft_vocab_size = size = min(draft.draft_vocab_size, vocab_size)
-        if (
-            config.training.strategy == "eagle3"
-            and size < vocab_size
-            and not model.vocab_mapping_path
-        ):
-            data.vocabulary(self, size, folder)
+        needs_mapping = config.training.strategy == "eagle3" and size < vocab_size
+        if needs_mapping and not model.vocab_mapping_path:
+            data.request_vocabulary(self, size, folder)
             data.write_vocabularies()
             model.vocab_mapping_path = str(*self.vocabulary_paths(folder, size))
         path = folder / "draft-config.json"
         commit_if_changed(folder, path, draft.to_json_string().encode())
         model.draft_model_config, model.draft_num_hidden_layers = str(path), None
         log(f"Give `specforge export` this --draft-config, which names the layers: {path}")
-        return config
 
 
 def _layers_key(strategy: str) -> str:
     return _EAGLE_LAYERS if strategy == "eagle3" else _DFLASH_LAYERS
 
 
-def _layers(data: Data, given: dict[str, Any], strategy: str) -> tuple[int, ...]:
-    """In SpecForge's own order of precedence."""
+def _layers(data: "TrainingData", given: dict[str, Any], strategy: str) -> tuple[int, ...]:
+    """Choose the layers from the user's settings, with the same precedence as SpecForge."""
     if strategy != "eagle3" and _DEPTH in given:
         (depth,) = integers(given[_DEPTH], _DEPTH)
         return tuple(spread_layers(depth, data.settings.num_layers))
     key = _layers_key(strategy)
     named = given.get("model.aux_hidden_state_layer_ids") if strategy == "eagle3" else None
     if ids := named or _draft_config(given).get(key):
-        return layers_of_blocks(ids, key)
+        return layers_from_block_ids(ids, key)
     return data.default_layers("eagle3" if strategy == "eagle3" else "dflash")
 
 
@@ -209,14 +211,14 @@ def _draft_config(given: dict[str, Any]) -> dict[str, Any]:
         return {}
     source = os.path.expanduser(str(source).removeprefix("file://"))
     if os.path.isfile(source):
-        return dotted(read_config(source)) if source.endswith(".json") else {}
+        return flatten(read_config(source)) if source.endswith(".json") else {}
     with contextlib.suppress(OSError):  # SpecForge says what is wrong, if it needs this config
-        return dotted(PretrainedConfig.get_config_dict(source)[0])
+        return flatten(PretrainedConfig.get_config_dict(source)[0])
     return {}
 
 
-def _load_config(data: Data, path: str, overrides: list[str]) -> Any:
-    """SpecForge checks the file before the overrides, so the file would need a model and data."""
+def _load_config(data: "TrainingData", path: str, overrides: list[str]) -> Any:
+    """Load the config with a model and data filled in: SpecForge validates it before overrides."""
     from specforge.config.schema import Config, apply_overrides, migrate_legacy_config
 
     values = read_config(path)
@@ -230,7 +232,7 @@ def _sample(format: type[TorchFiles], dtype: Any, item: dict[str, Any]) -> dict[
     sample = {key: item[key] for key in ("input_ids", "loss_mask")}
     sample[str(format.layers_key)] = item["aux_hidden_states"].flatten(1)[None].to(dtype)
     if "hidden_states" in item:
-        head_dtype = torch.bfloat16 if format is SpecForge else dtype  # EAGLE-3's is fixed
+        head_dtype = torch.bfloat16 if format is SpecForge else dtype  # always bf16 for EAGLE-3
         sample[format.final_key] = item["hidden_states"][None].to(head_dtype)
     return sample
 

@@ -1,10 +1,10 @@
-"""vLLM's speculators. It numbers layers as hsdump does."""
+"""The adapter for vLLM's speculators, which numbers layers as hsdump does."""
 
 import contextlib
 import functools
 import io
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,9 +15,8 @@ from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.layout import PRE
 from hsdump.training.trainers import on_cpu
 from hsdump.training.trainers.base import (
-    OWN_FOLDER,
+    HSDUMP_FOLDER,
     Advice,
-    Data,
     DraftVocabulary,
     Launch,
     RunnableTrainer,
@@ -25,11 +24,19 @@ from hsdump.training.trainers.base import (
     integers,
     torch_bytes,
 )
-from hsdump.training.trainers.given import dotted, read_config, refuse_data_setting, take_flags
+from hsdump.training.trainers.user_config import (
+    data_setting_error,
+    flatten,
+    read_config,
+    take_flags,
+)
+
+if TYPE_CHECKING:
+    from hsdump.training.data import TrainingData
 
 _EAGLE_FAMILY = "eagle3", "peagle"
 _LAYERS = "--target-layer-ids"
-_READ = (
+_SETTINGS_READ = (  # the trainer's settings that `prepare` looks at
     *("config", "data_path", "verifier_name_or_path", "total_seq_len", "speculator_type"),
     *("from_pretrained", "draft_vocab_size", "d2t_path", "token_freq_path", "save_path"),
     *on_cpu.SPECULATORS_SETTINGS,
@@ -49,7 +56,7 @@ class SpeculatorsTrainer(RunnableTrainer):
             ["--data-path", str(root)],
             layers if settings.layers else ["--speculator-type", "mtp"],
             ["--total-seq-len", str(settings.max_seq_len)],
-            ["--on-missing", "raise"],  # its default asks a server for a missing file
+            ["--on-missing", "raise"],  # by default it asks a server for missing files
         ]
         if not settings.spec.codec.is_plain:  # without it the scales are ignored
             flags.append(["--hidden-states-backend", settings.dtype])
@@ -70,17 +77,19 @@ class SpeculatorsTrainer(RunnableTrainer):
         self, vocabulary: DraftVocabulary, folder: Path, *, in_own_dump: bool
     ) -> tuple[dict[Path, bytes], Advice]:
         files, advice = super().vocabulary_files(vocabulary, folder, in_own_dump=in_own_dump)
-        if in_own_dump:  # lets the trainer choose other sizes; elsewhere ModelOpt might load it
+        # The frequencies let speculators build other sizes. In another format's folder,
+        # ModelOpt would take the .pt file for a sample.
+        if in_own_dump:
             seen = np.flatnonzero(vocabulary.counts)
             frequencies = dict(zip(seen.tolist(), vocabulary.counts[seen].tolist(), strict=True))
             files[folder / "token_freq.pt"] = torch_bytes(frequencies)
         return files, advice
 
-    def prepare(self, data: Data, words: list[str]) -> Launch:
-        flags, _ = take_flags(words, *map(flag, _READ), lists=[_LAYERS])
+    def prepare(self, data: "TrainingData", words: list[str]) -> Launch:
+        flags, _ = take_flags(words, *map(flag, _SETTINGS_READ), lists=[_LAYERS])
         if "data_path" in flags:
-            raise refuse_data_setting("--data-path")
-        in_file = dotted(read_config(flags.get("config")))
+            raise data_setting_error("--data-path")
+        in_file = flatten(read_config(flags.get("config")))
         given = {name.rpartition(".")[2]: value for name, value in in_file.items()} | flags
         algorithm, settings = given.get("speculator_type", "eagle3"), data.settings
         defaults = {"verifier_name_or_path": settings.model, "total_seq_len": settings.max_seq_len}
@@ -93,35 +102,40 @@ class SpeculatorsTrainer(RunnableTrainer):
         elif "target_layer_ids" in given:
             layers = integers(given["target_layer_ids"], _LAYERS)
         elif "from_pretrained" not in given:
-            # Its own default for the DFlash family is EAGLE-3's layers.
+            # speculators itself defaults to EAGLE-3's layers, even for the DFlash family.
             names = ["eagle3"] if algorithm in _EAGLE_FAMILY else ["dflash", "eagle3"]
             layers = data.default_layers(*names)
-        data.require(layers or (), PRE, _LAYERS)
-        data.check_model(str((defaults | given)["verifier_name_or_path"]))
-        own = [_LAYERS, *map(str, layers)] if layers and "target_layer_ids" not in given else []
+        data.require_states(layers or (), PRE, _LAYERS)
+        data.warn_if_other_model(str((defaults | given)["verifier_name_or_path"]))
+        own = []
+        if layers and "target_layer_ids" not in given:
+            own += [_LAYERS, *map(str, layers)]
         own += ["--data-path", str(data.root)]
-        own += [w for n, value in defaults.items() if n not in given for w in (flag(n), str(value))]
+        for name, value in defaults.items():
+            if name not in given:
+                own += [flag(name), str(value)]
         if "draft_vocab_size" in given and not given.keys() & {"d2t_path", "token_freq_path"}:
-            folder = Path(given.get("save_path", "output/checkpoints"), OWN_FOLDER).absolute()
+            folder = Path(given.get("save_path", "output/checkpoints"), HSDUMP_FOLDER).absolute()
             (size,) = integers(given["draft_vocab_size"], "--draft-vocab-size")
-            own += data.vocabulary(self, size, folder)
+            own += data.request_vocabulary(self, size, folder)
         return Launch([*own, *words], layers)
 
-    def run(self, data: Data, launch: Launch, script: Path) -> None:
+    def run(self, data: "TrainingData", launch: Launch, script: Path) -> None:
         from speculators.train import cli
         from speculators.train.config import TrainConfig
 
-        config, build = TrainConfig.resolve(launch.words), cli.build_draft_model
+        config, build = TrainConfig.resolve(launch.args), cli.build_draft_model
         layers: list[int] = []
         opened = functools.cache(lambda: data.samples(layers, PRE, _sample))
 
         def build_and_note_layers(*args: Any) -> Any:
             drafter = build(*args)
-            layers.extend([] if config.speculator_type == "mtp" else drafter.target_layer_ids)
+            if config.speculator_type != "mtp":
+                layers.extend(drafter.target_layer_ids)
             return drafter
 
         def dataset(*, split: str, train_ratio: float, hidden_states_dtype: Any, **_: Any) -> Any:
-            samples = opened()
+            samples: Any = opened()  # gets the attributes that speculators' sampler reads
             cut = int(len(samples) * train_ratio)
             part = samples.part(0, cut) if split == "train" else samples.part(cut, len(samples))
             if not len(part):

@@ -1,7 +1,7 @@
-"""What a user has told a trainer, in its flags and its config file, read without the trainer."""
+"""Reads the flags and the config file that a user gives a trainer, without importing it."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ from hsdump.common.text import yaml_problem
 def take_flags(
     words: Sequence[str], *names: str, lists: Sequence[str] = ()
 ) -> tuple[dict[str, Any], list[str]]:
-    """These flags' values by argparse's names, and the other words. `a/b` is two spellings."""
+    """Split off the named flags. Return their values by argparse's names, and the other words.
+
+    A name such as `--config/-c` gives two spellings. Flags in `lists` take several values.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in (*names, *lists):
         count = "+" if name in lists else None
@@ -26,8 +29,8 @@ def take_flags(
     return vars(values), others
 
 
-def overrides_among(words: Sequence[str]) -> dict[str, Any]:
-    """Those of the form a.b=value, by dotted name."""
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """Return the values of the words of the form `a.b=value`, by dotted name."""
     found: dict[str, Any] = {}
     for name, equals, text in (word.partition("=") for word in words):
         if equals and not name.startswith("-"):
@@ -35,12 +38,14 @@ def overrides_among(words: Sequence[str]) -> dict[str, Any]:
                 value = yaml.safe_load(text)
             except yaml.YAMLError:
                 value = text
-            found |= dict(_dotted({name: value if isinstance(value, list | dict | bool) else text}))
+            if not isinstance(value, list | dict | bool):
+                value = text
+            found |= flatten({name: value})
     return found
 
 
 def read_config(path: str | None) -> dict[str, Any]:
-    """A trainer's file of YAML or JSON."""
+    """Read a trainer's YAML or JSON config. Without a path, the config is empty."""
     try:
         document = yaml.safe_load(Path(path).read_bytes()) if path else None
     except (OSError, yaml.YAMLError) as error:
@@ -51,18 +56,16 @@ def read_config(path: str | None) -> dict[str, Any]:
     return document or {}
 
 
-def dotted(document: dict[str, Any]) -> dict[str, Any]:
-    """Its values that are set, by dotted name."""
-    return dict(_dotted(document))
-
-
-def refuse_data_setting(setting: str) -> UsageError:
-    return UsageError(f"leave out {setting}: the trainer reads the dump that `hsdump train` names")
-
-
-def _dotted(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(document: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return a nested config's values by dotted name, leaving out the empty ones."""
+    flat: dict[str, Any] = {}
     for name, value in document.items():
         if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{name}.")
+            flat |= flatten(value, f"{prefix}{name}.")
         elif value not in (None, "", []):
-            yield f"{prefix}{name}", value
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def data_setting_error(setting: str) -> UsageError:
+    return UsageError(f"leave out {setting}: the trainer reads the dump that `hsdump train` names")
