@@ -83,21 +83,19 @@ def test_the_view_has_the_share_rates_time_left_and_failures(root, flags):
 
 def test_watch_follows_a_run_to_its_end(root, flags, monkeypatch, capsys):
     class Time:
-        monotonic = staticmethod(time.monotonic)
+        monotonic = staticmethod(lambda: 0.0)  # counting takes no time, so no count is reused
         sleep = staticmethod(lambda _: main(["run", *flags]))
 
     monkeypatch.setattr(watching, "time", Time)
-    monkeypatch.setattr(watching, "REST_FACTOR", 0)
     assert main(["status", str(root), "--watch"]) == 0
     headlines = [line for line in capsys.readouterr().out.split("\n") if "% done" in line]
     assert len(headlines) == 2 and headlines[0] != headlines[1] == "100.0% done"
 
 
-def test_a_worker_reports_its_rate_and_leaves_nothing_behind(tmp_path, monkeypatch):
-    monkeypatch.setattr(activity, "WRITE_SECONDS", 0.2)
+def test_a_worker_reports_its_rate_and_leaves_nothing_behind(tmp_path):
     stale = add_worker(tmp_path, "dead:1", 5, age=activity.STALE_SECONDS + 1)
     progress = DumpProgress(None, quiet=True)
-    with reporting(tmp_path, progress):
+    with reporting(tmp_path, progress, interval=0.2):
         (worker,) = wait_until(lambda: live_workers(tmp_path))
         assert worker.starting and worker.name == f"{socket.gethostname()}:{os.getpid()}"
         assert not stale.exists()

@@ -52,13 +52,13 @@ class Feed:
 
 @contextlib.contextmanager
 def feed_in_thread(**settings):
+    from hsdump.jobs.feed.backends import DumpBackend, ModelBackend
     from hsdump.jobs.feed.feed import serve
     from hsdump.jobs.feed.options import FeedConfig
-    from hsdump.jobs.feed.origins import DumpOrigin, ModelOrigin
 
     config = FeedConfig(**{"port": free_port(), "memory": "16MiB"} | settings)
     loop = asyncio.new_event_loop()
-    task = loop.create_task(serve(config, (DumpOrigin if config.dump else ModelOrigin)(config)))
+    task = loop.create_task(serve(config, (DumpBackend if config.dump else ModelBackend)(config)))
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
     thread.start()
     try:

@@ -1,4 +1,7 @@
-"""Who is at work on a dump, and how fast: a small file per worker, only ever used for display."""
+"""A worker's progress: its bar, and the report file from which other nodes read its rate.
+
+The reports are only for display. No decision about the dump depends on them.
+"""
 
 import contextlib
 import os
@@ -18,7 +21,10 @@ from hsdump.store.dump.names import WORKERS
 from hsdump.store.dump.ownership import STALE_SECONDS
 from hsdump.store.writer.order import Order, Receipt
 
-LOG_FILE_INTERVAL_SECONDS = 30
+LOG_FILE_INTERVAL_SECONDS = 30  # between updates of the bar, when stderr is not a terminal
+REPORT_SECONDS = 5.0
+RATE_SAMPLES = 13  # rates are means over the last minute
+_REPORT_NAME = re.compile(r"[0-9a-f]{16}(\.tmp)?")
 
 
 class DumpProgress(Progress):
@@ -50,12 +56,6 @@ class DumpProgress(Progress):
         self.annotate(f"{format_bytes(self.bytes / self.seconds)}/s")
 
 
-WRITE_SECONDS = 5.0
-RATE_SAMPLES = 13  # rates are means over the last minute
-
-_REPORT_NAME = re.compile(r"[0-9a-f]{16}(\.tmp)?")
-
-
 class WorkerReport(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -67,19 +67,22 @@ class WorkerReport(BaseModel):
 
 
 @contextlib.contextmanager
-def reporting(root: Path, progress: DumpProgress) -> Iterator[None]:
-    """Keep this process's file fresh, from a thread, so that a slow disk holds up nothing."""
+def reporting(
+    root: Path, progress: DumpProgress, interval: float = REPORT_SECONDS
+) -> Iterator[None]:
+    """Rewrite this process's report every `interval` s, in a thread, as the disk may be slow."""
     done = threading.Event()
-    thread = threading.Thread(target=_report, args=(root / WORKERS, progress, done), daemon=True)
+    arguments = root / WORKERS, progress, interval, done
+    thread = threading.Thread(target=_report, args=arguments, daemon=True)
     thread.start()
     try:
         yield
     finally:
         done.set()
-        thread.join(WRITE_SECONDS)
+        thread.join(interval)
 
 
-def _report(folder: Path, progress: DumpProgress, done: threading.Event) -> None:
+def _report(folder: Path, progress: DumpProgress, interval: float, done: threading.Event) -> None:
     name = f"{socket.gethostname()}:{os.getpid()}"
     path = folder / os.urandom(8).hex()  # containers can share both a host name and a pid
     draft = path.with_suffix(".tmp")
@@ -95,13 +98,13 @@ def _report(folder: Path, progress: DumpProgress, done: threading.Event) -> None
             tokens_per_second=max(tokens, 0) / (seconds or 1),
             bytes_per_second=size / (seconds or 1),
         )
-        if worker.starting:  # start-up is no part of a rate
+        if worker.starting:  # keep the start-up time out of the rates
             samples = deque([samples[-1]], RATE_SAMPLES)
         with contextlib.suppress(OSError):
             folder.mkdir(exist_ok=True)
             draft.write_text(worker.model_dump_json())
             draft.replace(path)
-        done.wait(WRITE_SECONDS)
+        done.wait(interval)
     for own in (path, draft):
         with contextlib.suppress(OSError):
             own.unlink()
@@ -110,7 +113,7 @@ def _report(folder: Path, progress: DumpProgress, done: threading.Event) -> None
         folder.rmdir()
 
 
-def _files(folder: Path) -> list[Path]:
+def _report_files(folder: Path) -> list[Path]:
     try:
         return [path for path in folder.iterdir() if _REPORT_NAME.fullmatch(path.name)]
     except OSError:
@@ -118,15 +121,16 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _remove_stale(folder: Path) -> None:
-    for path in _files(folder):
+    for path in _report_files(folder):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > STALE_SECONDS:
                 path.unlink()
 
 
 def live_workers(root: Path) -> list[WorkerReport]:
+    """Return the reports that were written recently, sorted by name."""
     workers = []
-    for path in _files(root / WORKERS):
+    for path in _report_files(root / WORKERS):
         with contextlib.suppress(OSError, ValueError):
             worker = WorkerReport.model_validate_json(path.read_bytes())
             if not path.suffix and abs(time.time() - worker.written_at) <= STALE_SECONDS:

@@ -1,4 +1,4 @@
-"""`run`, `plan` and `submit`: the one place that splits a flat config into components' settings."""
+"""`run`, `plan` and `submit`: each splits a flat config into its components' settings."""
 
 from hsdump.common.errors import UsageError
 from hsdump.common.options import given_values, split
@@ -20,13 +20,16 @@ def run(config: RunConfig) -> RunResult:
     """Dump what is missing. Raises HsdumpError if the run cannot go on; nothing is lost by that."""
     job, launcher = split(Job, given_values(config)), config.part(LauncherOptions)
     with serving_job_metrics(Monitor(job.root), config.part(MetricsOptions)):
-        return ray.run(job, launcher.ray_address) if launcher.launcher == "ray" else local.run(job)
+        if launcher.launcher == "ray":
+            return ray.run(job, launcher.ray_address)
+        return local.run(job)
 
 
 def plan(config: RunConfig) -> PlanReport:
     """Tokenize and plan, with no GPU and no weights. A run with these settings uses the plan."""
     settings = split(PlanSettings, given_values(config))
-    flags = without_flag(config.vllm_flags, "--model")  # spelled in full, which shows the keys
+    # `vllm_flags` spells each flag in full, so `remember_command` can find and drop the secrets.
+    flags = without_flag(config.vllm_flags, "--model")
     made = make_plan(settings)
     remember_command(made, given_values(config) | {"vllm_args": flags})
     return report_plan(made.root, settings.model)

@@ -20,14 +20,13 @@ from hsdump.prepare.rows.options import ImageOptions, InputOptions, RowOptions
 from hsdump.store.dump.options import OutputOptions, ShareOptions, StorageOptions
 
 
-def _completed(given: dict[str, Any]) -> dict[str, Any]:
-    """A dump's folder stands in for a missing model or input, and brings its other settings."""
+def _with_dump_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """If the model or the input is missing, fill in the settings from the dump in `output_dir`."""
     folder = given.get("output_dir")
     if given.keys() >= {"model", "input_file"} or not isinstance(folder, str | os.PathLike):
         return given
-    from hsdump.store.dump.command import (
-        own_settings,  # slow to import, and --help does not need it
-    )
+    # These are slow to import, and --help does not need them.
+    from hsdump.store.dump.command import own_settings
     from hsdump.store.dump.ownership import refuse_view
     from hsdump.store.dump.settings import DumpSettings
 
@@ -73,10 +72,10 @@ class RunConfig(
     else:
 
         def __init__(self, /, **values):
-            super().__init__(**_completed(values))
+            super().__init__(**_with_dump_settings(values))
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
+    def _check_combinations(self) -> Self:
         require_one_engine(self, self)
         if self.regenerate and (self.engine == "transformers" or self.num_shards > 1):
             raise ValueError("--regenerate needs vLLM and a single process: run `generate` first")
@@ -114,5 +113,5 @@ class SubmitConfig(SlurmOptions, RunConfig):
 
     @property
     def run_config(self) -> RunConfig:
-        """Without Slurm's settings, so that one file serves `submit`, `run` and `plan`."""
+        """This config without Slurm's settings, so that one file serves `run` and `plan` too."""
         return self.part(RunConfig)

@@ -1,4 +1,4 @@
-"""The driver: turns units into orders for the engines, and decides what each fault costs."""
+"""The driver: it sends each unit's orders to the engines, and retries or records what fails."""
 
 import asyncio
 import math
@@ -11,7 +11,7 @@ from hsdump.common.terminal import log
 from hsdump.engines.base import CrashedOnError, Engine
 from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.options import DriverOptions
-from hsdump.jobs.pool import Lane, ServerPool, Ticket, Workload
+from hsdump.jobs.pool import ServerPool, ServerState, WorkItem, Workload
 from hsdump.jobs.stopping import Stop
 from hsdump.jobs.work import Work
 from hsdump.store.dump.engine_record import EngineRecord
@@ -43,8 +43,8 @@ class Driver(Workload[Engine, Work]):
         self._deadline, self._progress, self._accept = options.deadline, progress, accept
         self._stop = stop or Stop(options.grace)
         self._records: dict[Engine, EngineRecord] = {}
-        self._preparing: Counter[Engine] = Counter()  # orders that it does not know of yet
-        self._streak = 0
+        self._num_preparing: Counter[Engine] = Counter()  # orders not yet sent to each engine
+        self._failure_streak = 0
         self._durations: deque[float] = deque(maxlen=8)  # of the latest attempts
 
     async def drive(self, units: Iterable[Work]) -> bool:
@@ -54,13 +54,13 @@ class Driver(Workload[Engine, Work]):
         return self._stop.requested
 
     def wake(self) -> None:
-        """There is more work."""
+        """Tell the pool that new work has arrived."""
         self._pool.wake()
 
     @property
     def is_open(self) -> bool:
-        finish = time.time() + max(self._durations, default=0)  # of a unit taken now
-        return not self._stop.requested and finish < (self._deadline or math.inf)
+        next_unit_ends_at = time.time() + max(self._durations, default=0)
+        return not self._stop.requested and next_unit_ends_at < (self._deadline or math.inf)
 
     @property
     def is_overdue(self) -> bool:
@@ -73,30 +73,31 @@ class Driver(Workload[Engine, Work]):
         await self._admit(server, await server.restart())
 
     def has_room(self, server: Engine, num_in_flight: int) -> bool:
-        return not num_in_flight or (not self._preparing[server] and server.wants_more())
+        return not num_in_flight or (not self._num_preparing[server] and server.wants_more())
 
-    async def attempt(self, ticket: Ticket[Work], lane: Lane[Engine]) -> bool:
-        work = ticket.work
-        while order := await self._next_order(work, lane.server):
-            if work.crashed_before(order.conversations) and not ticket.is_isolated:
-                ticket.limit, ticket.deaths = 1, ticket.deaths + 1
+    async def attempt(self, item: WorkItem[Work], state: ServerState[Engine]) -> bool:
+        work = item.work
+        while order := await self._next_order(work, state.server):
+            if work.crashed_before(order.conversations) and not item.is_isolated:
+                item.limit = 1  # send it again, alone
+                item.deaths += 1
                 return False
-            receipt = await self._dump(lane.server, order, ticket.is_isolated)
+            receipt = await self._dump(state.server, order, item.is_isolated)
             if receipt.error and work.work_around(receipt.error):
                 continue
             if receipt.error:
-                await self._set_back(work, order, receipt.error)
-                ticket.limit = 1
+                await self._note_failed_attempt(work, order, receipt.error)
+                item.limit = 1
                 return False
             for position, fault in receipt.faults.items():
                 await self._give_up(work, order.conversations[position], fault)
             if not receipt.faults:
                 self._progress.committed(order, receipt)
-                self._streak = 0
-                lane.succeeded()
+                self._failure_streak = 0
+                state.succeeded()
         return True
 
-    def is_known_killer(self, work: Work, error: EngineDownError) -> bool:
+    def is_known_crash(self, work: Work, error: EngineDownError) -> bool:
         return isinstance(error, CrashedOnError) and work.crashed_before([error.conversation])
 
     async def blame(self, work: Work, error: EngineDownError) -> bool:
@@ -109,11 +110,11 @@ class Driver(Workload[Engine, Work]):
         self._progress.start()
 
     async def _next_order(self, work: Work, engine: Engine) -> Order | None:
-        self._preparing[engine] += 1
+        self._num_preparing[engine] += 1
         try:
             return await asyncio.to_thread(work.next_order, self._records[engine])
         finally:
-            self._preparing[engine] -= 1
+            self._num_preparing[engine] -= 1
             self._pool.wake()
 
     async def _dump(self, engine: Engine, order: Order, isolated: bool) -> Receipt:
@@ -131,9 +132,9 @@ class Driver(Workload[Engine, Work]):
             self._durations.append(time.monotonic() - started)
             return receipt
         finally:
-            self._progress.advance(kept - shown)
+            self._progress.advance(kept - shown)  # a failed attempt moves the bar back
 
-    async def _set_back(self, work: Work, order: Order, fault: Fault) -> None:
+    async def _note_failed_attempt(self, work: Work, order: Order, fault: Fault) -> None:
         if fault.reason == "storage":
             raise StorageError(fault.detail)
         work.num_failed_attempts += 1
@@ -148,6 +149,9 @@ class Driver(Workload[Engine, Work]):
         self._progress.advance(len(conversation))
         if self._progress.failed <= LOGGED_FAILURES:
             log(f"Conversation {conversation.id[:80]!r} failed ({fault.reason}): {fault.detail}")
-        self._streak += conversation.index not in work.failed_before
-        if self._streak >= self.max_failure_streak:
-            raise HsdumpError(f"{self._streak} conversations failed in a row: {fault.detail}")
+        if conversation.index not in work.failed_before:
+            self._failure_streak += 1
+        if self._failure_streak >= self.max_failure_streak:
+            raise HsdumpError(
+                f"{self._failure_streak} conversations failed in a row: {fault.detail}"
+            )

@@ -1,4 +1,7 @@
-"""The main job's first and last steps, which are the same under every launcher."""
+"""The steps before and after dumping, which every launcher shares.
+
+A launcher calls `plan_job` and `find_work`, runs a `Worker` on those units, and calls `conclude`.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -31,6 +34,8 @@ from hsdump.training.export.card import finish_dump
 
 @dataclass(frozen=True)
 class Job:
+    """The settings of one `run` or `submit`, split by component."""
+
     planning: PlanSettings
     worker: WorkerSettings
     share: ShareOptions
@@ -48,7 +53,7 @@ class Job:
 class RunResult:
     """What `run` did, and the `status` of the whole dump afterwards."""
 
-    status: Status  # of the whole dump
+    status: Status
     complete: bool  # every conversation of this process's share is dumped
     conversations: int  # these four count what this run committed
     tokens: int
@@ -59,17 +64,16 @@ class RunResult:
 
 
 def plan_job(job: Job) -> Dump:
+    """Make or extend the plan, and show its warnings before any GPU time is spent."""
     flags = job.worker.engines.servers.vllm_flags
     warn_of_unused(flags)
     with interruptible():
         plan = make_plan(job.planning)
     last = plan.parts[-1]
     short = (share for share in last.shares if share.is_short)
-    if lines := [
-        *describe_notes(last.notes),
-        *map(describe_share, short),
-    ]:  # before hours are spent
-        log("\n".join(["warning:", *lines]))
+    warnings = [*describe_notes(last.notes), *map(describe_share, short)]
+    if warnings:
+        log("\n".join(["warning:", *warnings]))
     remember_command(plan, given_values(job) | {"vllm_args": without_flag(flags, "--model")})
     return Dump(job.root)
 
@@ -91,7 +95,7 @@ def require_space(job: Job, backlog: Backlog, units: Sequence[int]) -> None:
 
 @contextlib.contextmanager
 def finishing_on_error(dump: Dump) -> Iterator[None]:
-    """What is committed reaches the trainer also when the run ends in an error."""
+    """If the run fails, still make the committed part of the dump usable by its trainer."""
     try:
         yield
     except HsdumpError:
@@ -102,10 +106,11 @@ def finishing_on_error(dump: Dump) -> Iterator[None]:
 
 
 def conclude(backlog: Backlog, units: Sequence[int], progress: DumpProgress) -> RunResult:
+    """Clean up after the workers, make the dump usable by its trainer, and count the result."""
     dump = backlog.dump
-    remove_dead_temps(dump.root)  # again, for the servers that have just been stopped
+    remove_dead_temps(dump.root)  # left by the servers that have just stopped
     survey = dump.survey()
-    # What was dumped before is looked at again, as files can vanish during a long run.
+    # Check the earlier runs' conversations too: files can vanish during a long run.
     asked = backlog.conversations(units) | backlog.survey.dumped
     advice = finish_dump(dump.root) if survey.committed else ""
     return RunResult(

@@ -1,4 +1,4 @@
-"""How a run stops, and how it is watched."""
+"""The settings for stopping a run, restarting its engines and serving its metrics."""
 
 from typing import Annotated
 

@@ -1,8 +1,8 @@
-"""The one server pool: it deals work to servers, restarts them, and finds work that kills them.
+"""The server pool: it sends work to servers, restarts them, and finds the work that kills them.
 
-When a server dies, its work goes back into the queue. One death is chance, on pre-emptible nodes.
-Work that sees a second is sent with less company each time, until it is alone on its server. If
-that server dies too, the work is to blame.
+When a server dies, its work goes back into the queue, since one death may be a pre-empted node. If
+a server dies twice on the same work, that work is sent in groups 16 times smaller each time, until
+one piece is alone on its server. If that server dies too, the piece is recorded as the cause.
 """
 
 import asyncio
@@ -22,16 +22,18 @@ from hsdump.common.terminal import log
 S = TypeVar("S")  # a server, as a command sees it
 W = TypeVar("W")  # a piece of work: a dump's unit, or a row to answer
 
-TICK_SECONDS = 0.01  # how often deadlines and the servers' loads are looked at
-NARROWING = 16  # a restart takes minutes, so a few large steps beat halving
+TICK_SECONDS = 0.01  # how often the pool checks deadlines and the servers' loads
+ISOLATION_FACTOR = 16  # a restart takes minutes, so a few large steps beat halving
 
 
 @dataclass(order=True)
-class Ticket(Generic[W]):
-    number: int  # work that comes back is sent again in this order
+class WorkItem(Generic[W]):
+    """A piece of work, and what the pool knows about its earlier attempts."""
+
+    number: int  # retries are sent in this order
     work: W = field(compare=False)
-    deaths: int = 0  # of servers that had it
-    limit: int | None = None  # the most work in flight on a server that has this
+    deaths: int = 0  # servers that died with this item in flight
+    limit: int | None = None  # the most items in flight on the server that runs this one
 
     @property
     def is_isolated(self) -> bool:
@@ -39,49 +41,49 @@ class Ticket(Generic[W]):
 
 
 @dataclass(eq=False)
-class Lane(Generic[S]):
+class ServerState(Generic[S]):
     """A server, and what it has in flight."""
 
     server: S
     is_up: bool = False
     has_started: bool = False
     is_given_up: bool = False
-    deaths: int = 0  # in a row, leaving out those that narrowed a search
-    tickets: dict[asyncio.Task[Any], Ticket[Any]] = field(default_factory=dict)
-    limits: dict[asyncio.Task[Any], int] = field(default_factory=dict)  # of those that have one
+    deaths: int = 0  # in a row; a death that narrowed the search for its cause is not counted
+    in_flight: dict[asyncio.Task[Any], WorkItem[Any]] = field(default_factory=dict)
+    limits: dict[asyncio.Task[Any], int] = field(default_factory=dict)  # by attempt, if limited
 
     def succeeded(self) -> None:
         self.deaths = 0
 
 
 class Workload(ABC, Generic[S, W]):
-    """What a command tells the pool. An EngineDownError from any of these means a dead server."""
+    """A command's side of the pool. A method raises EngineDownError to report a dead server."""
 
     max_restarts: int  # of one server, in a row
-    out_of_restarts = ""  # is added to the last death's message
+    out_of_restarts = ""  # appended to the error once `max_restarts` is used up
 
     @property
     @abstractmethod
     def is_open(self) -> bool:
-        """False once nothing more may start. What is in flight is still awaited."""
+        """False once no more work may start. The pool still waits for the work in flight."""
 
     @property
     def is_overdue(self) -> bool:
-        """True once what is in flight is to be cancelled."""
+        """True once the pool must cancel the work in flight."""
         return False
 
     @property
     def expects_more(self) -> bool:
-        """True if the work's iterator may give more after it has run dry."""
+        """True if the iterator of work may yield again after it was exhausted."""
         return False
 
     @property
     def takes_new_work(self) -> bool:
-        """False while only work that has come back may start."""
+        """False while only retries may start."""
         return True
 
-    def is_known_killer(self, work: W, error: EngineDownError) -> bool:
-        """Whether this death is one that an earlier run saw too. It costs no restart."""
+    def is_known_crash(self, work: W, error: EngineDownError) -> bool:
+        """Whether an earlier run saw this crash too, which exempts it from `max_restarts`."""
         return False
 
     def starts_alone(self, work: W) -> bool:
@@ -89,7 +91,7 @@ class Workload(ABC, Generic[S, W]):
         return False
 
     async def start(self, server: S) -> None:
-        """Get the server ready, unless it is. The others go on meanwhile."""
+        """Start the server if it is not running. The other servers keep working meanwhile."""
 
     @abstractmethod
     async def restart(self, server: S) -> None: ...
@@ -98,50 +100,50 @@ class Workload(ABC, Generic[S, W]):
     def has_room(self, server: S, num_in_flight: int) -> bool: ...
 
     @abstractmethod
-    async def attempt(self, ticket: Ticket[W], lane: Lane[S]) -> bool:
+    async def attempt(self, item: WorkItem[W], state: ServerState[S]) -> bool:
         """Do the work, and save its outcome. Return False to have it sent again."""
 
     @abstractmethod
     async def blame(self, work: W, error: EngineDownError) -> bool:
-        """Record that this work killed a server by itself. Return False if some of it is left."""
+        """Record that this work killed a server by itself. Return False to retry the rest."""
 
 
 class ServerPool(Generic[S, W]):
     def __init__(self, servers: Iterable[S], workload: Workload[S, W]) -> None:
         self.num_taken = 0  # pieces of work, each counted once
-        self._lanes = [Lane(server) for server in servers]
+        self._states = [ServerState(server) for server in servers]
         self._workload = workload
-        self._again: list[Ticket[W]] = []  # a heap
-        self._running: dict[asyncio.Task[Any], Lane[S]] = {}  # attempts, starts and restarts
+        self._retries: list[WorkItem[W]] = []  # a heap
+        self._running: dict[asyncio.Task[Any], ServerState[S]] = {}  # attempts, starts and restarts
         self._ended: deque[asyncio.Task[Any]] = deque()
         self._changed = asyncio.Event()
 
     @property
     def num_in_flight(self) -> int:
-        return sum(len(lane.tickets) for lane in self._lanes)
+        return sum(len(state.in_flight) for state in self._states)
 
     async def run(self, works: Iterable[W]) -> None:
         """Return when all is done or the workload has closed. Raise if no server is left.
 
         Servers stay up from one call to the next.
         """
-        self._works, self._next = iter(works), list[W]()
+        self._works, self._upcoming = iter(works), list[W]()
         try:
-            for lane in self._lanes:
-                if not lane.is_up and not lane.is_given_up:
-                    self._spawn(self._bring_up(lane), lane)
-            while not self._workload.is_overdue and self._goes_on():
+            for state in self._states:
+                if not state.is_up and not state.is_given_up:
+                    self._spawn(self._bring_up(state), state)
+            while not self._workload.is_overdue and self._should_continue():
                 if self._ended:
                     await self._collect(self._ended.popleft())
                 elif self._start_one():
-                    await asyncio.sleep(0)  # its request leaves while the next is prepared
+                    await asyncio.sleep(0)  # let its request go out before the next one is prepared
                 else:
                     await self._wait()
         finally:
             await cancel_all(self._running)
-            for lane in self._lanes:
-                lane.tickets, lane.limits = {}, {}
-            self._running, self._again, self._ended = {}, [], deque()
+            for state in self._states:
+                state.in_flight, state.limits = {}, {}
+            self._running, self._retries, self._ended = {}, [], deque()
 
     def wake(self) -> None:
         """Look for a server with room now, and not at the next tick."""
@@ -153,52 +155,54 @@ class ServerPool(Generic[S, W]):
         self._changed.clear()
         tick.cancel()
 
-    def _goes_on(self) -> bool:
+    def _should_continue(self) -> bool:
         return bool(self.num_in_flight) or self._has_work() or self._workload.expects_more
 
     def _has_work(self) -> bool:
         if not self._workload.is_open:
             return False
-        if not self._again and not self._next:
-            self._next = list(itertools.islice(self._works, 1))
-        return bool(self._again or self._next)
+        if not self._retries and not self._upcoming:
+            self._upcoming = list(itertools.islice(self._works, 1))
+        return bool(self._retries or self._upcoming)
 
     def _start_one(self) -> bool:
-        if not self._has_work() or not (self._again or self._workload.takes_new_work):
+        if not self._has_work() or not (self._retries or self._workload.takes_new_work):
             return False
-        if not self._again and self._workload.starts_alone(self._next[0]):
-            self._again.append(Ticket(self.num_taken, self._next.pop(), deaths=1, limit=1))
+        if not self._retries and self._workload.starts_alone(self._upcoming[0]):
+            self._retries.append(WorkItem(self.num_taken, self._upcoming.pop(), deaths=1, limit=1))
             self.num_taken += 1
-        if not (lanes := self._lanes_with_room(self._again[0].limit if self._again else None)):
+        limit = self._retries[0].limit if self._retries else None
+        states = self._servers_with_room(limit)
+        if not states:
             return False
-        if self._again:
-            ticket = heapq.heappop(self._again)
+        if self._retries:
+            item = heapq.heappop(self._retries)
         else:
-            ticket = Ticket(self.num_taken, self._next.pop())
+            item = WorkItem(self.num_taken, self._upcoming.pop())
             self.num_taken += 1
-        lane = min(lanes, key=lambda lane: len(lane.tickets))
-        task = self._spawn(self._workload.attempt(ticket, lane), lane)
-        lane.tickets[task] = ticket
-        if ticket.limit:
-            lane.limits[task] = ticket.limit
+        state = min(states, key=lambda state: len(state.in_flight))
+        task = self._spawn(self._workload.attempt(item, state), state)
+        state.in_flight[task] = item
+        if item.limit:
+            state.limits[task] = item.limit
         return True
 
-    def _lanes_with_room(self, limit: int | None) -> list[Lane[S]]:
-        lanes = [lane for lane in self._lanes if lane.is_up]
-        if limit:  # a server that dies of everything must not get sound work blamed
-            fewest = min((lane.deaths for lane in lanes), default=0)
-            lanes = [lane for lane in lanes if lane.deaths == fewest]
+    def _servers_with_room(self, limit: int | None) -> list[ServerState[S]]:
+        states = [state for state in self._states if state.is_up]
+        if limit:  # use the healthiest servers, or a broken one would get good work blamed
+            fewest = min((state.deaths for state in states), default=0)
+            states = [state for state in states if state.deaths == fewest]
         return [
-            lane
-            for lane in lanes
-            if len(lane.tickets) < min([limit or math.inf, *lane.limits.values()])
-            and self._workload.has_room(lane.server, len(lane.tickets))
+            state
+            for state in states
+            if len(state.in_flight) < min([limit or math.inf, *state.limits.values()])
+            and self._workload.has_room(state.server, len(state.in_flight))
         ]
 
-    def _spawn(self, work: Coroutine[Any, Any, Any], lane: Lane[S]) -> asyncio.Task[Any]:
+    def _spawn(self, work: Coroutine[Any, Any, Any], state: ServerState[S]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         task.add_done_callback(self._note_end)
-        self._running[task] = lane
+        self._running[task] = state
         return task
 
     def _note_end(self, task: asyncio.Task[Any]) -> None:
@@ -206,55 +210,63 @@ class ServerPool(Generic[S, W]):
             self._ended.append(task)
             self.wake()
 
-    async def _bring_up(self, lane: Lane[S]) -> None:
-        await asyncio.gather(*lane.tickets, return_exceptions=True)  # cancelled at its death
-        await (self._workload.restart if lane.has_started else self._workload.start)(lane.server)
-        lane.has_started = True
+    async def _bring_up(self, state: ServerState[S]) -> None:
+        # Wait for the attempts that were cancelled when the server died.
+        await asyncio.gather(*state.in_flight, return_exceptions=True)
+        if state.has_started:
+            await self._workload.restart(state.server)
+        else:
+            await self._workload.start(state.server)
+        state.has_started = True
 
     async def _collect(self, task: asyncio.Task[Any]) -> None:
-        lane = self._running.pop(task)
-        ticket = lane.tickets.pop(task, None)
-        lane.limits.pop(task, None)
+        """Handle a finished task: an attempt at an item, or else a server's start."""
+        state = self._running.pop(task)
+        item = state.in_flight.pop(task, None)
+        state.limits.pop(task, None)
         error = None if task.cancelled() else task.exception()
         if not isinstance(error, EngineDownError | None):
             raise error
-        if ticket is None and error:
-            self._give_up(lane, error)
-        elif ticket is None:
-            lane.is_up = True
-        elif error and lane.is_up:
-            await self._lose(lane, ticket, error)
+        if item is None and error:
+            self._give_up(state, error)
+        elif item is None:
+            state.is_up = True
+        elif error and state.is_up:
+            await self._handle_death(state, item, error)
         elif error or task.cancelled() or not task.result():
-            heapq.heappush(self._again, ticket)
+            heapq.heappush(self._retries, item)
 
-    async def _lose(self, lane: Lane[S], ticket: Ticket[W], error: EngineDownError) -> None:
-        lane.is_up = False
-        for task in lane.tickets:
+    async def _handle_death(
+        self, state: ServerState[S], item: WorkItem[W], error: EngineDownError
+    ) -> None:
+        state.is_up = False
+        for task in state.in_flight:
             task.cancel()
-        is_blamed = ticket.is_isolated and ticket.deaths > 0
-        if not (is_blamed and await self._workload.blame(ticket.work, error)):
-            heapq.heappush(self._again, ticket)
-        was_expected = is_blamed and self._workload.is_known_killer(ticket.work, error)
-        if not _narrow([ticket, *lane.tickets.values()]) and not was_expected:
-            lane.deaths += 1
-        if lane.deaths > self._workload.max_restarts:
-            self._give_up(lane, EngineDownError(f"{error}{self._workload.out_of_restarts}"))
+        is_blamed = item.is_isolated and item.deaths > 0
+        if not (is_blamed and await self._workload.blame(item.work, error)):
+            heapq.heappush(self._retries, item)
+        was_expected = is_blamed and self._workload.is_known_crash(item.work, error)
+        if not _narrow_search([item, *state.in_flight.values()]) and not was_expected:
+            state.deaths += 1
+        if state.deaths > self._workload.max_restarts:
+            self._give_up(state, EngineDownError(f"{error}{self._workload.out_of_restarts}"))
         else:
             log(f"{error}. Its work goes back into the queue.")
-            self._spawn(self._bring_up(lane), lane)
+            self._spawn(self._bring_up(state), state)
 
-    def _give_up(self, lane: Lane[S], error: EngineDownError) -> None:
-        if all(other.is_given_up for other in self._lanes if other is not lane):
+    def _give_up(self, state: ServerState[S], error: EngineDownError) -> None:
+        if all(other.is_given_up for other in self._states if other is not state):
             raise error
         log(f"Going on without one server: {error}")
-        lane.is_given_up = True
+        state.is_given_up = True
 
 
-def _narrow(tickets: Sequence[Ticket[Any]]) -> bool:
-    """Note a death with this work in flight, and say whether that narrowed the search."""
-    limit, narrowed = max(1, len(tickets) // NARROWING), False
-    for ticket in tickets:
-        if ticket.deaths and ticket.limit != limit:
-            ticket.limit, narrowed = limit, True
-        ticket.deaths += 1
+def _narrow_search(items: Sequence[WorkItem[Any]]) -> bool:
+    """Count a death against these items. Return whether any of them got a new `limit`."""
+    limit = max(1, len(items) // ISOLATION_FACTOR)
+    narrowed = False
+    for item in items:
+        if item.deaths and item.limit != limit:
+            item.limit, narrowed = limit, True
+        item.deaths += 1
     return narrowed

@@ -22,7 +22,7 @@ class _Collector(Collector):
 def serving_metrics(
     collect: Callable[[], Iterable[Metric]], host: str, port: int, remedy: str
 ) -> Iterator[None]:
-    """Each scrape calls `collect`, on a thread of its own."""
+    """Serve metrics on a port. Each scrape calls `collect` in a thread of its own."""
     try:
         server, _ = start_http_server(port, host, _registry(collect))
     except (OSError, UnicodeError) as error:
@@ -35,7 +35,7 @@ def serving_metrics(
 
 
 def metrics_text(collect: Callable[[], Iterable[Metric]]) -> bytes:
-    """For a server that has a route of its own."""
+    """Return the body of a /metrics reply, for a program that has its own HTTP server."""
     return generate_latest(_registry(collect))
 
 

@@ -34,7 +34,7 @@ async def regenerate(job: Job, servers: Sequence[Server]) -> Job:
         channels = job.worker.engines.channel
         proves = not job.worker.engines.proofs.skip_proofs
         engines = (
-            VllmEngine(s, channel_of(s, channels), _runs_every_block, proves=proves)
+            VllmEngine(s, channel_of(s, channels), _require_every_block, proves=proves)
             for s in servers
         )
         await run_all(engine.start() for engine in engines)
@@ -45,23 +45,22 @@ async def regenerate(job: Job, servers: Sequence[Server]) -> Job:
                 f"{summary.done:,} of {summary.rows:,} rows are regenerated{why}, and the dump "
                 "waits for the rest. The same command carries on from here"
             )
-        commit_bytes(
-            job.root, job.root / REGENERATED_RECEIPT, _receipt(config, sources), replace=True
-        )
+        marker = _completion_marker(config, sources)
+        commit_bytes(job.root, job.root / REGENERATED_RECEIPT, marker, replace=True)
         log(f"Regenerated {summary.done:,} of {summary.rows:,} rows into {config.output_file}.")
-    # The flags about the input were for this stage.
+    # The user's input flags described the original rows, not the regenerated file.
     inputs = InputOptions(input_file=[str(config.output_file)])
     rows = RowOptions(strict=config.strict)
     return replace(job, planning=replace(job.planning, inputs=inputs, rows=rows))
 
 
-def _runs_every_block(info: ServerInfo) -> None:
+def _require_every_block(info: ServerInfo) -> None:
     if info.skips_blocks:
         raise UsageError("--regenerate needs a server that was started without --no-final-state")
 
 
 def _generate_config(job: Job) -> GenerateConfig:
-    # The dump's server has room for one token more than the dump can take.
+    # Pass the limit on: the server's context is one token longer than the dump accepts.
     longest = read_model_facts(job.planning.model).longest(job.planning.tokens.max_seq_len)
     own = {"max_seq_len": longest, "output_file": job.root / REGENERATED}
     return GenerateConfig.pick(given_values(job) | own)
@@ -70,11 +69,11 @@ def _generate_config(job: Job) -> GenerateConfig:
 def _is_complete(root: Path, config: GenerateConfig, sources: Sequence[Source]) -> bool:
     """Whether this input was regenerated to its end with these settings."""
     with contextlib.suppress(FileNotFoundError):
-        return (root / REGENERATED_RECEIPT).read_bytes() == _receipt(config, sources)
+        return (root / REGENERATED_RECEIPT).read_bytes() == _completion_marker(config, sources)
     return False
 
 
-def _receipt(config: GenerateConfig, sources: Sequence[Source]) -> bytes:
+def _completion_marker(config: GenerateConfig, sources: Sequence[Source]) -> bytes:
     facts = generate_settings(config) | config.model_dump(include={"model", "lora", "limit"})
     facts["sources"] = [source.fingerprint for source in sources]
     facts["bytes"] = config.output_file.stat().st_size

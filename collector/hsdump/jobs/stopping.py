@@ -1,4 +1,4 @@
-"""Ctrl-C and pre-emption signals: the first asks to stop, a second does not wait."""
+"""Stopping on Ctrl-C and on pre-emption signals."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,8 @@ SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
 class Stop:
+    """A request to stop, which is overdue after `grace` seconds or at a second Ctrl-C."""
+
     def __init__(self, grace: float) -> None:
         self._grace = grace
         self._give_up_at: float | None = None
@@ -41,7 +43,7 @@ class Stop:
 
 @contextlib.contextmanager
 def handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
-    """Does nothing outside the main thread, where Python allows no handler."""
+    """Send SIGNALS to `handler`. Outside the main thread Python forbids that, so nothing is set."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in SIGNALS if is_main}
     try:

@@ -1,4 +1,4 @@
-"""`hsdump status --watch`: the whole job, from any node that sees the dump."""
+"""The whole job's progress, for `status --watch` and --metrics-port, read from the dump."""
 
 import contextlib
 import datetime
@@ -22,7 +22,8 @@ from hsdump.jobs.prometheus import gauge, gauges, serving_metrics
 from hsdump.store.dump.status import STATUSES, Status, describe, status
 
 REFRESH_SECONDS = 2.0
-REST_FACTOR = 10  # counting a large dump takes seconds, and must not become a load of its own
+# Counting a large dump takes seconds, so a count is reused for this many times its duration.
+COUNT_REUSE_FACTOR = 10
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
@@ -41,12 +42,14 @@ class Snapshot:
 
     @property
     def seconds_left(self) -> float | None:
-        """At the present rate. None while nothing is being dumped."""
+        """The time left at the present rate, or None while nothing is being dumped."""
         left, rate = self.status.planned_tokens - self.status.tokens, self.tokens_per_second
         return left / rate if rate else None
 
 
 class Monitor:
+    """Takes snapshots of a job, from any thread, and limits how often its dump is counted."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._lock = threading.Lock()
@@ -54,9 +57,10 @@ class Monitor:
 
     def snapshot(self) -> Snapshot:
         with self._lock:
-            if (started := time.monotonic()) >= self._count_again_at:
+            started = time.monotonic()
+            if started >= self._count_again_at:
                 self._status = status(self._root)
-                self._count_again_at = started + REST_FACTOR * (time.monotonic() - started)
+                self._count_again_at = started + COUNT_REUSE_FACTOR * (time.monotonic() - started)
             return Snapshot(self._status, live_workers(self._root))
 
 
@@ -74,12 +78,12 @@ def watch(monitor: Monitor) -> None:
 
 
 def render(snapshot: Snapshot, height: int | None = None) -> str:
-    """The slowest workers come first, since a screen may not hold them all."""
+    """Return the screen's text. The slowest workers come first, since not all may fit."""
     workers = sorted(snapshot.workers, key=lambda worker: worker.tokens_per_second)
     headline = f"{snapshot.share_done * 1000 // 1 / 10:.1f}% done"  # never rounded up to 100
-    if (seconds := snapshot.seconds_left) is not None:
+    if snapshot.seconds_left is not None:
         written = format_bytes(sum(worker.bytes_per_second for worker in workers))
-        left = datetime.timedelta(seconds=round(min(seconds, 1e9)))
+        left = datetime.timedelta(seconds=round(min(snapshot.seconds_left, 1e9)))
         headline += f", {snapshot.tokens_per_second:,.0f} tokens/s, {written}/s, {left} left"
     lines = [headline, *describe(snapshot.status).split("\n"), f"Workers: {len(workers):,}"]
     room = max(height - len(lines) - 2, 1) if height else len(workers)

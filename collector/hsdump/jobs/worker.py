@@ -1,4 +1,4 @@
-"""The one worker: a process's engines and its driver, wherever a launcher has put it."""
+"""The worker: one process's engines and driver. Every launcher runs this same class."""
 
 import contextlib
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from hsdump.store.dump.plan import plan_identity
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """It names no input: a worker reads the dump's plan."""
+    """A worker's settings. They name no input file, because a worker reads the dump's plan."""
 
     output: OutputOptions
     engines: EngineSettings
@@ -38,10 +38,10 @@ class WorkerSettings:
 
 
 class Worker:
-    """Inside `async with`. Engines start when they are first needed, and last until the end."""
+    """Dumps units, inside `async with`. Engines start when first needed and stop on exit."""
 
     def __init__(self, settings: WorkerSettings, node: Node | None = None) -> None:
-        """With `node`, its one engine spans several nodes, of which this is the first."""
+        """With `node`, the worker has one engine over several nodes, and runs on the first."""
         self._settings, self._node = settings, node
         self._stack = contextlib.AsyncExitStack()
         self._servers: list[Server] = []
@@ -57,7 +57,7 @@ class Worker:
     async def open_servers(
         self, *, generates: bool = False, images: ImageSetup | None = None
     ) -> list[Server]:
-        """vLLM servers, not yet started, which `dump` then uses too."""
+        """Return the worker's vLLM servers, not yet started. `dump` uses the same ones later."""
         engines, logs = self._settings.engines, self._settings.output.output_dir / LOGS
         opening = open_servers(
             engines.servers,
@@ -67,7 +67,10 @@ class Worker:
         return self._servers
 
     async def dump(self, backlog: Backlog, units: Sequence[int], progress: DumpProgress) -> bool:
-        """Return whether a signal stopped it. Later calls must give the same dump and progress."""
+        """Dump the units, and return whether a signal stopped that.
+
+        Every call on one worker must pass the same dump and the same `progress`.
+        """
         if not units:
             return False
         self._driver = self._driver or await self._open_driver(backlog, progress)
@@ -88,12 +91,16 @@ class Worker:
         return make_engines(self._settings.engines, dump.settings, images, self._servers)
 
     async def _open_driver(self, backlog: Backlog, progress: DumpProgress) -> Driver:
-        root = backlog.dump.root
+        root, settings = backlog.dump.root, backlog.dump.settings
 
         def accept(record: EngineRecord) -> EngineRecord:
             require_same_plan(root, backlog.identity)
-            if not record.norm and backlog.dump.settings.trainer_applies_norm:
-                _refuse_unknown_norm(backlog.dump.settings.format, self._settings.engines)
+            lacks_norm = settings.trainer_applies_norm and not record.norm
+            if lacks_norm and not self._settings.engines.proofs.skip_proofs:
+                raise UsageError(
+                    f"{settings.format} applies a plain norm to the last state, but none gives "
+                    "what this model's head sees: use another --format"
+                )
             return admit_engine(root, record)
 
         remove_dead_temps(root)
@@ -101,14 +108,6 @@ class Worker:
         self._stack.callback(progress.close)
         self._stack.enter_context(reporting(root, progress))
         return Driver(engines, self._settings.driver, progress, accept, self.stop)
-
-
-def _refuse_unknown_norm(format: str, engines: EngineSettings) -> None:
-    if not engines.proofs.skip_proofs:
-        raise UsageError(
-            f"{format} applies a plain norm to the last state, but none gives what this model's "
-            "head sees: use another --format"
-        )
 
 
 def require_same_plan(root: Path, identity: str) -> None:

@@ -222,7 +222,7 @@ def test_callers_wait_while_a_dead_trainers_files_fill_the_memory(dump, monkeypa
         wait_until(lambda: feed.metric("waiting") == 1, seconds=10)
         held = sum(stat.st_size for stat in file_stats(tmp_path).values())
         assert 2 * size < held <= feed.metric("memory_bytes") <= 3.9 * size
-        monkeypatch.setattr("hsdump.jobs.feed.handover.ABANDONED_SECONDS", 0)
+        monkeypatch.setattr("hsdump.jobs.feed.online_files.ABANDONED_SECONDS", 0)
         third.join()
         wait_until(
             lambda: (feed.metric("swept_files_total"), feed.metric("memory_bytes")) == (3, 0),

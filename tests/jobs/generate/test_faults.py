@@ -81,7 +81,7 @@ def test_a_dead_servers_rows_go_to_the_others(command, stub):
 
 
 @pytest.mark.parametrize("comes_back", [True, False])
-def test_a_server_that_dies_costs_no_row(command, stub, monkeypatch, comes_back):
+def test_a_server_that_dies_costs_no_row(command, stub, comes_back):
     async def before(_):
         if stub.count == 5:
             stub.is_up = False
@@ -89,9 +89,9 @@ def test_a_server_that_dies_costs_no_row(command, stub, monkeypatch, comes_back)
                 asyncio.get_running_loop().call_later(0.3, setattr, stub, "is_up", True)
 
     stub.before = before
-    monkeypatch.setattr(loop, "COMEBACK_SECONDS", 10 if comes_back else 0.1)
     flags = ("--base-url", stub.url, "--max-inflight", 2)
-    assert command.status("batch", requests(10), *flags) == (0 if comes_back else 1)
+    patience = ("--timeout", 10 if comes_back else 0.3)  # also for the server's return
+    assert command.status("batch", requests(10), *flags, *patience) == (0 if comes_back else 1)
     stub.is_up = True
     assert command.status("batch", None, *flags) == 0
     lines = read_lines(command.output)

@@ -11,7 +11,7 @@ from hsdump.common.options import DeadlineOptions, ModelOptions
 from hsdump.jobs.generate.forced import Rule, read_forcing, sample_reply
 from hsdump.jobs.generate.options import SamplingOptions
 from hsdump.jobs.generate.progress import GenerationSummary, ReplyStats
-from hsdump.jobs.generate.prompts import Parts, Prompter, split_chain
+from hsdump.jobs.generate.prompts import Prompter, ReplyParts, split_chain
 from hsdump.jobs.generate.readout import parse_answer
 from hsdump.jobs.generate.rows import Outcome, Sample
 from hsdump.prepare.chat.options import TemplateOptions
@@ -46,15 +46,15 @@ def test_flags_win_over_the_environment_which_only_thinking_reads(monkeypatch):
 @pytest.mark.parametrize(
     ("prompt", "reply", "parts"),
     [
-        ("", "Plain </think> text", Parts("", "Plain </think> text")),
-        ("", "<think>\nHm\n</think>\n\nYes", Parts("Hm", "Yes")),
-        ("<think>\n", "Hm</think>Yes</think>", Parts("Hm", "Yes</think>")),
-        ("<think>\n", "Hm", Parts("Hm", "", closed=False)),
-        ("<think>\n\n</think>\n\n", "Yes", Parts("", "Yes")),
+        ("", "Plain </think> text", ReplyParts("", "Plain </think> text")),
+        ("", "<think>\nHm\n</think>\n\nYes", ReplyParts("Hm", "Yes")),
+        ("<think>\n", "Hm</think>Yes</think>", ReplyParts("Hm", "Yes</think>")),
+        ("<think>\n", "Hm", ReplyParts("Hm", "", closed=False)),
+        ("<think>\n\n</think>\n\n", "Yes", ReplyParts("", "Yes")),
         (
             "",
             "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes",
-            Parts("Hm", "Yes"),
+            ReplyParts("Hm", "Yes"),
         ),
     ],
 )

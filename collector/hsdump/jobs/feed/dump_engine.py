@@ -1,4 +1,4 @@
-"""A dump in an engine's place: it looks conversations up by their tokens and images."""
+"""An engine that computes nothing: it looks conversations up in a dump, by tokens and images."""
 
 import asyncio
 
@@ -13,7 +13,7 @@ from hsdump.store.states.conversation import Conversation
 from hsdump.store.writer.order import Fault, Order, Receipt
 from hsdump.store.writer.writer import UnitWriter
 
-MOST_READS = 8
+MAX_READS = 8
 
 
 class DumpEngine:
@@ -28,7 +28,7 @@ class DumpEngine:
     restart = start
 
     def wants_more(self) -> bool:
-        return self._num_reads < MOST_READS
+        return self._num_reads < MAX_READS
 
     async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
         self._num_reads += 1
@@ -38,7 +38,7 @@ class DumpEngine:
             self._num_reads -= 1
 
     def _index(self) -> None:
-        """The plan's own hashes cover the mask too, which a caller does not send."""
+        """Hash every conversation. The plan's hashes include the mask, which callers don't send."""
         hashes = np.zeros(len(self._source), "S16")
         for position, conversation in self._source.conversations():
             hashes[position] = _hash(conversation)
@@ -48,8 +48,8 @@ class DumpEngine:
     def _copy(self, order: Order) -> Receipt:
         (conversation,) = order.conversations
         wanted = _hash(conversation)
-        first, last = (self._hashes.searchsorted(wanted, side) for side in ("left", "right"))
-        if first == last:
+        first = self._hashes.searchsorted(wanted, "left")
+        if first == self._hashes.searchsorted(wanted, "right"):
             return _refusal("absent", "the dump has no states of these tokens")
         position = int(self._positions[first])
         try:

@@ -1,4 +1,4 @@
-"""`hsdump feed`: engines, a bounded store in memory, and an HTTP front."""
+"""`hsdump feed`: an HTTP server that gives trainers hidden states, from a bounded cache."""
 
 import asyncio
 import contextlib
@@ -14,26 +14,27 @@ from hsdump.common.tasks import cancel_all, run_to_end
 from hsdump.common.terminal import format_bytes, log
 from hsdump.dataset.feed_protocol import KEY_VARIABLE, key_from_environment
 from hsdump.engines.vllm.owned import start_guard
-from hsdump.jobs.feed.front import Front
-from hsdump.jobs.feed.handover import Handover
+from hsdump.jobs.feed.backends import Backend, DumpBackend, ModelBackend
+from hsdump.jobs.feed.online_files import OnlineFiles
 from hsdump.jobs.feed.options import FeedConfig, FeedOptions
-from hsdump.jobs.feed.origins import DumpOrigin, ModelOrigin, Origin
-from hsdump.jobs.feed.supply import Supply
+from hsdump.jobs.feed.producer import Producer
+from hsdump.jobs.feed.routes import Routes
 from hsdump.jobs.options import DriverOptions
 from hsdump.store.writer.disk import FEED_FOLDER_SUFFIX
 
-CLOSING_SECONDS = 1  # for replies under way. Their callers would ask the next feed anyway.
+CLOSING_SECONDS = 1  # for replies under way; a caller that is cut off asks again
 _LOOPBACK = "127.0.0.1", "::1", "localhost"
 
 
 def feed(config: FeedConfig) -> None:
     """Serve until a signal or the deadline."""
-    run_to_end(serve(config, DumpOrigin(config) if config.dump else ModelOrigin(config)))
+    backend = DumpBackend(config) if config.dump else ModelBackend(config)
+    run_to_end(serve(config, backend))
 
 
 @contextlib.contextmanager
-def _memory(options: FeedOptions) -> Iterator[tuple[Path, int]]:
-    """A private folder and its budget. It is removed also when this process is killed."""
+def _cache_folder(options: FeedOptions) -> Iterator[tuple[Path, int]]:
+    """Yield the cache's folder and size. The folder is removed even if this process is killed."""
     if not options.memory_dir.is_dir():
         raise UsageError(f"--memory-dir {options.memory_dir}: there is no such folder")
     size, free = int(options.memory), shutil.disk_usage(options.memory_dir).free
@@ -52,18 +53,18 @@ def _memory(options: FeedOptions) -> Iterator[tuple[Path, int]]:
         guard.communicate()
 
 
-async def serve(config: FeedConfig, origin: Origin) -> None:
+async def serve(config: FeedConfig, backend: Backend) -> None:
     key = config.api_key.get_secret_value().strip() if config.api_key else key_from_environment()
     if not key and config.host not in _LOOPBACK:
         log(f"warning: anyone who reaches this port can use the feed. Set ${KEY_VARIABLE}.")
     async with contextlib.AsyncExitStack() as stack:
-        folder, memory = stack.enter_context(_memory(config))
-        engines = await origin.engines(stack)
-        supply = Supply(origin, memory, folder)
-        handover = Handover(supply)
-        front = Front(supply, handover, config.model or origin.settings.model, key)
+        folder, memory = stack.enter_context(_cache_folder(config))
+        engines = await backend.engines(stack)
+        producer = Producer(backend, memory, folder)
+        online_files = OnlineFiles(producer)
+        routes = Routes(producer, online_files, config.model or backend.settings.model, key)
         runner = web.AppRunner(
-            front.application(),
+            routes.application(),
             access_log=None,
             handler_cancellation=True,  # a caller that has left gives up its place in line
             shutdown_timeout=CLOSING_SECONDS,
@@ -77,5 +78,5 @@ async def serve(config: FeedConfig, origin: Origin) -> None:
                 f"cannot listen on {config.host}:{config.port} ({error}): check --host and --port"
             ) from None
         log(f"Listening on {config.host}:{config.port}. /health answers 200 once it is ready.")
-        stack.push_async_callback(cancel_all, [asyncio.create_task(handover.sweep_for_ever())])
-        await supply.run(engines, config.part(DriverOptions))
+        stack.push_async_callback(cancel_all, [asyncio.create_task(online_files.sweep_forever())])
+        await producer.run(engines, config.part(DriverOptions))

@@ -61,7 +61,7 @@ class FeedConfig(
     """As for `run`. A dump is served with all its layers, unless this names fewer."""
 
     @model_validator(mode="after")
-    def _has_one_origin(self) -> Self:
+    def _has_one_backend(self) -> Self:
         if (self.dump is None) == (self.model is None):
             raise ValueError("give either --model, or the folder of a dump")
         own = {*FeedOptions.model_fields, *DriverOptions.model_fields, "dump", "layers"}

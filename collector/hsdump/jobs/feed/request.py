@@ -1,4 +1,4 @@
-"""What a caller asks for, and the checks of one with images."""
+"""A caller's request for states, and the checks of a request that has images."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -30,9 +30,10 @@ class Request:
 
 
 def with_images(given: ImageRequest, image_token: int | None) -> Request:
-    """Raises ValueError or RowError. Without `image_token`, states are only looked up.
+    """Check a request with images, and raise ValueError or RowError if it is inconsistent.
 
-    Other callers are given these states, so nothing that decides their sharing is taken on trust.
+    Other callers may be served its cached states, so every hash and position is verified.
+    `image_token` is None when the states come from a dump, and then no image files are needed.
     """
     ids, images = given.input_ids, given.prompt.images
     is_covered, end = np.zeros(len(ids), bool), 0

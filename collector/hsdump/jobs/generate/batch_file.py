@@ -1,4 +1,4 @@
-"""What both kinds of batch file share: a check of every row first, and the plain-text bar."""
+"""What OpenAI's and Dynamo's batch files share: a base job, and a check of all rows up front."""
 
 import contextlib
 from itertools import islice
@@ -15,7 +15,7 @@ from hsdump.prepare.rows.fields import check_unicode
 from hsdump.prepare.rows.ids import Ids, database
 from hsdump.prepare.rows.sources import Source
 
-_ENVELOPE = {"custom_id": str, "method": str, "url": str, "body": dict}
+_REQUEST_FIELDS = {"custom_id": str, "method": str, "url": str, "body": dict}
 # Whole lines, which read well in a job's log file.
 _BAR = "{desc}: {percentage:3.0f}% Completed | {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]\n"  # noqa: E501
 
@@ -39,9 +39,12 @@ def inspect_batch(source: Source) -> tuple[bool, int]:
                 data = row.record.load()
                 if is_dynamo is None:
                     is_dynamo = "text" in data and not data.keys() >= {"url", "body"}
-                _check_text(data) if is_dynamo else _check_request(data, ids, row.index)
+                if is_dynamo:
+                    _check_text(data)
+                else:
+                    _check_request(data, ids, row.index)
             except RowError as error:
-                raise UsageError(f"{_line(row)}: {error.detail}. Nothing was sent") from None
+                raise UsageError(f"{_place_of(row)}: {error.detail}. Nothing was sent") from None
             digest ^= row.digest
     if is_dynamo is None:
         raise UsageError(f"{source.name} has no rows")
@@ -55,7 +58,7 @@ def _check_text(data: dict[str, Any]) -> None:
 
 
 def _check_request(data: dict[str, Any], ids: Ids, index: int) -> None:
-    for key, kind in _ENVELOPE.items():
+    for key, kind in _REQUEST_FIELDS.items():
         if not isinstance(data.get(key), kind):
             raise RowError(
                 "bad_row",
@@ -67,8 +70,8 @@ def _check_request(data: dict[str, Any], ids: Ids, index: int) -> None:
         raise RowError("bad_row", f"custom_id {data['custom_id'][:100]!r} is used twice")
 
 
-def _line(row: Row) -> str:
-    """The line as an editor counts it, where the file is plain JSONL."""
+def _place_of(row: Row) -> str:
+    """Return the row's file and line number, or its row number if the file is not plain JSONL."""
     payload = row.record.payload
     with contextlib.suppress(OSError), open(row.file, "rb") as file:
         lines = (decode_chunks([line], strict=False) for line in file)

@@ -119,20 +119,13 @@ class ReadoutConfig(JobOptions, SamplingOptions, PromptOptions):
         ) -> None: ...
 
     @model_validator(mode="after")
-    def _mode_is_clear(self) -> Self:
-        sampling = (
-            self.temperature,
-            self.top_p,
-            self.top_k,
-            self.min_p,
-            self.max_tokens,
-            self.seed,
-        )
-        needs_chains = self.post_readout or self.n > 1 or any(v is not None for v in sampling)
-        if needs_chains and not self.thinking:
+    def _check_combinations(self) -> Self:
+        sampling_flags = "temperature", "top_p", "top_k", "min_p", "max_tokens", "seed"
+        samples = self.n > 1 or any(getattr(self, name) is not None for name in sampling_flags)
+        if (samples or self.post_readout) and not self.thinking:
             raise ValueError("--post-readout and the sampling flags need --thinking")
-        crowded = self.n > 1 or len(self.base_url) > 1 or (self.max_inflight or 1) > 1
-        if self.latency and (crowded or self.post_readout):
+        is_concurrent = self.n > 1 or len(self.base_url) > 1 or (self.max_inflight or 1) > 1
+        if self.latency and (is_concurrent or self.post_readout):
             raise ValueError(
                 "--latency times one request at a time on one server: "
                 "drop --n, --post-readout and --max-inflight"

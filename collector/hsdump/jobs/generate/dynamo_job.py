@@ -17,9 +17,9 @@ from hsdump.prepare.chat.loading import load_tokenizer
 from hsdump.prepare.chat.tokenized import TextTokenizer
 from hsdump.prepare.rows.sources import Source
 
-_LIMIT = "max_completion_tokens"
-_DEFAULTS = {"temperature": 0.7, _LIMIT: 8192}
-_TEMPLATE_TYPES = {"model": (str,), "temperature": (int, float), _LIMIT: (int,)}
+_MAX_TOKENS = "max_completion_tokens"
+_DEFAULTS = {"temperature": 0.7, _MAX_TOKENS: 8192}
+_TEMPLATE_TYPES = {"model": (str,), "temperature": (int, float), _MAX_TOKENS: (int,)}
 
 
 class DynamoJob(BatchJob):
@@ -45,7 +45,8 @@ class DynamoJob(BatchJob):
 
     async def check(self, endpoint: Endpoint) -> None:
         names = [card["id"] for card in await endpoint.client.models()]
-        if (name := self._template.get("model", endpoint.name)) not in names:
+        name = self._template.get("model", endpoint.name)
+        if name not in names:
             raise UsageError(f"--request-template names the model {name!r}; the server has {names}")
 
     async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
@@ -61,11 +62,13 @@ class DynamoJob(BatchJob):
         if finish == "abort":
             raise WrongReplyError("the server gave the reply up (abort)")
         counts = {
-            "tokens_in": self._count(data["text"], data.get("tokens_in")),
-            "tokens_out": self._count(response, data.get("tokens_out")),
+            "tokens_in": self._count_tokens(data["text"], data.get("tokens_in")),
+            "tokens_out": self._count_tokens(response, data.get("tokens_out")),
         }
         line = {"index": row.index, "text": data["text"], "response": response} | counts
-        line |= {"elapsed_ms": elapsed_ms} | ({"finish_reason": finish} if finish else {})
+        line["elapsed_ms"] = elapsed_ms
+        if finish:
+            line["finish_reason"] = finish
         return Outcome([line], [sample], counts)
 
     def saved(self, row: Row, outcome: Outcome) -> None:
@@ -75,16 +78,16 @@ class DynamoJob(BatchJob):
     async def _chat(self, endpoint: Endpoint, text: str) -> Any:
         messages = [{"role": "user", "content": text}]
         body: dict[str, Any] = {"model": endpoint.name, "messages": messages, **self._template}
-        if self._template[_LIMIT] < endpoint.context:
+        if self._template[_MAX_TOKENS] < endpoint.context:
             try:
                 return await endpoint.client.post("/v1/chat/completions", body)
             except RefusedError as refusal:
                 if "context length" not in str(refusal):
                     raise
         # vLLM refuses a limit that does not fit the context. None asks for the room that is left.
-        return await endpoint.client.post("/v1/chat/completions", body | {_LIMIT: None})
+        return await endpoint.client.post("/v1/chat/completions", body | {_MAX_TOKENS: None})
 
-    def _count(self, text: str, given: Any) -> int:
+    def _count_tokens(self, text: str, given: Any) -> int:
         if self._tokenizer is None:
             return given if type(given) is int else 0
         return len(self._tokenizer.whole(text).ids)

@@ -1,4 +1,4 @@
-"""A started server, with what requests need to know about it."""
+"""The vLLM servers of a generation job: opening them, and asking one for a completion."""
 
 import contextlib
 import os
@@ -20,6 +20,8 @@ class WrongReplyError(HsdumpError):
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A started server, with what requests need to know about it."""
+
     server: Server
     client: Client  # the server's, with the job's own time-out
     name: str  # the `model` of requests
@@ -34,7 +36,7 @@ class Endpoint:
         return cls(server, server.client.with_timeout(timeout), await server.served_name(), context)
 
     async def complete(self, prompt: list[int], **fields: Any) -> dict[str, Any]:
-        """The one choice of a completion, with its `token_ids`."""
+        """Return a completion's only choice, with its `token_ids`. None in `fields` is left out."""
         body = {"model": self.name, "prompt": prompt, "return_token_ids": True}
         body |= {name: value for name, value in fields.items() if value is not None}
         reply = await self.client.post("/v1/completions", body)
@@ -52,12 +54,12 @@ class Endpoint:
 
 
 def job_servers(options: JobOptions) -> contextlib.AbstractAsyncContextManager[list[Server]]:
-    """Stock servers: those of --base-url, or else one of --model."""
+    """Open the servers of --base-url, or else one for --model. They need no hsdump plugin."""
     return open_servers(options, lambda: [OwnedServer(model_options(options, ""), options)])
 
 
 async def served_model(options: JobOptions, servers: Sequence[Server]) -> str:
-    """The hub name or the path of the weights that will answer."""
+    """Return the hub name or the path of the weights that will answer."""
     if options.model and not options.base_url:
         return os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
     roots = set()

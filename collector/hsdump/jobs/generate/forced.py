@@ -1,6 +1,6 @@
 """Sampling one reply, with text forced into it where a row's rules say so.
 
-A stock server cannot force tokens, so each stretch of free text is a request of its own.
+A stock server cannot force tokens, so each run of sampled text is a request of its own.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,13 +19,15 @@ Complete = Callable[..., Awaitable[dict[str, Any]]]  # Endpoint.complete, with t
 
 @dataclass(frozen=True)
 class Rule:
+    """Once a token's text contains `trigger`, `ids` are forced into the reply."""
+
     trigger: str
     ids: list[int]
 
 
 @dataclass(frozen=True)
 class Forcing:
-    prefix: str = ""  # joins the prompt
+    prefix: str = ""  # appended to the prompt
     rules: Sequence[Rule] = ()
 
 
@@ -51,7 +53,7 @@ def read_forcing(data: dict[str, Any], prompter: Prompter) -> Forcing:
     rules = [Rule(t, _forced_ids(text, prompter)) for t, text in zip(triggers, texts, strict=True)]
     if not all(rule.ids for rule in rules):
         raise RowError("bad_rules", "fixed_content has an empty text; remove that rule")
-    return Forcing(texts[0] if has_prefix else "", rules[has_prefix:])
+    return Forcing(texts[0], rules[1:]) if has_prefix else Forcing(rules=rules)
 
 
 def _forced_ids(text: str, prompter: Prompter) -> list[int]:
@@ -62,16 +64,16 @@ def _forced_ids(text: str, prompter: Prompter) -> list[int]:
 async def sample_reply(
     complete: Complete, prompter: Prompter, prompt: list[int], budget: int, rules: Sequence[Rule]
 ) -> Reply:
-    """Rules fire in order, once each, so `len(reply.forced)` of them have fired."""
+    """Sample at most `budget` tokens. Rules fire in order, and each adds one span to `forced`."""
     reply = Reply()
 
-    def fires(token: int) -> bool:
+    def triggers_next_rule(token: int) -> bool:
         waiting = rules[len(reply.forced) :]
-        return bool(waiting) and waiting[0].trigger in prompter.text_alone(token)
+        return bool(waiting) and waiting[0].trigger in prompter.token_text(token)
 
     while (room := budget - len(reply.ids)) > 0:
         rule = rules[len(reply.forced)] if len(reply.forced) < len(rules) else None
-        if rule and reply.ids and fires(reply.ids[-1]):
+        if rule and reply.ids and triggers_next_rule(reply.ids[-1]):
             if _force(reply, rule.ids[:room], prompter.end_ids):
                 break
             continue
@@ -83,17 +85,17 @@ async def sample_reply(
         )
         ids, finish = choice["token_ids"], choice["finish_reason"]
         # The server notices a trigger late when its token also holds half a character.
-        early = next((at for at, token in enumerate(ids[:-1]) if fires(token)), -1) if rule else -1
-        reply.ids += ids[: early + 1] or ids
+        missed = [at for at, token in enumerate(ids[:-1]) if rule and triggers_next_rule(token)]
+        reply.ids += ids[: missed[0] + 1] if missed else ids
         paused = finish == "length" if trigger == "" else choice.get("stop_reason") == trigger
-        if not rule or not (paused or early >= 0):
+        if not rule or not (paused or missed):
             reply.finish = finish
             break
     return reply
 
 
 def _force(reply: Reply, ids: list[int], end_ids: frozenset[int]) -> bool:
-    """Return whether the forced tokens end the reply."""
+    """Append forced tokens up to the first end token. Return whether they end the reply."""
     end = next((at + 1 for at, token in enumerate(ids) if token in end_ids), None)
     start = len(reply.ids)
     reply.ids += ids[:end]

@@ -1,4 +1,4 @@
-"""`generate`: conversations in, the model's own replies out, with their exact tokens."""
+"""`hsdump generate`: rewriting conversations with the model's own replies and their tokens."""
 
 import contextlib
 import dataclasses
@@ -19,10 +19,10 @@ from hsdump.jobs.generate.endpoint import (
     served_model,
 )
 from hsdump.jobs.generate.forced import FORCING_COLUMNS, Complete, read_forcing
-from hsdump.jobs.generate.job import ERRORS_SHOWN, GenerationJob, is_written
+from hsdump.jobs.generate.job import ERRORS_SHOWN, GenerationJob, is_own_output
 from hsdump.jobs.generate.progress import GenerationSummary
 from hsdump.jobs.generate.prompts import Prompter, prompt_settings
-from hsdump.jobs.generate.rewrite import Rewriter, Stretch
+from hsdump.jobs.generate.rewrite import Rewriter, TurnGroup
 from hsdump.jobs.generate.rows import Outcome, Row
 from hsdump.prepare.rows.conversation import Chat, RowError, Text, Tokens
 from hsdump.prepare.rows.ids import Ids, content_hash, content_id, database
@@ -47,12 +47,12 @@ def generate(config: GenerateConfig) -> GenerationSummary:
 
 
 def input_sources(config: GenerateConfig) -> list[Source]:
-    """An output inside an input folder must not become input when the job resumes."""
+    """Return the input files, without the job's own output if that lies in an input folder."""
     sources = find_sources(config)
     others = [
         source
         for source in sources
-        if source.name in config.input_file or not is_written(source, config.output_file)
+        if source.name in config.input_file or not is_own_output(source, config.output_file)
     ]
     return others or sources
 
@@ -80,9 +80,8 @@ class _GenerateJob(GenerationJob):
         self._reported: set[str] = set()  # notes
         self.ordered, self.limit, self.requests_per_row = config.keep_order, config.limit, config.n
         # Fewer under a deadline, since every row in flight is still finished after it.
-        self.default_inflight = (
-            256 if config.thinking else max(1, (256 if config.deadline else 1024) // config.n)
-        )
+        num_requests = 256 if config.deadline else 1024
+        self.default_inflight = 256 if config.thinking else max(1, num_requests // config.n)
 
     def settings(self) -> dict[str, Any]:
         return generate_settings(self._config)
@@ -115,7 +114,7 @@ class _GenerateJob(GenerationJob):
                     yield row
                     continue
                 row.id = row_id(data, self._config)
-                if not row.id:  # of the whole row, since its forced content counts too
+                if not row.id:  # hash the whole row, since its forced content counts too
                     stem = content_id(content_hash(data))
                     row.id, _ = ids.take_numbered(stem, 0, row.index, first_number=2)
                 elif ids.take(row.id, 0, row.index):
@@ -129,7 +128,7 @@ class _GenerateJob(GenerationJob):
         self._report_unused(row, conversation.unused)
         context = min(endpoint.context, config.max_seq_len or endpoint.context)
 
-        async def sample(number: int) -> list[Stretch]:
+        async def sample(number: int) -> list[TurnGroup]:
             complete = self._completer(endpoint, config.seed_for(row.index, number))
             rewriter = Rewriter(self._prompter, complete, context, config.max_tokens)
             if isinstance(conversation, Tokens):
@@ -146,7 +145,7 @@ class _GenerateJob(GenerationJob):
         return self._outcome(row, samples, {"tools": tools} if tools else {})
 
     def _conversation(self, data: dict[str, Any]) -> Chat | Tokens:
-        """Messages win over ids here: only they let the template close and open turns."""
+        """Parse a row, preferring messages to ids: only messages let the template delimit turns."""
         parse = partial(parse_row, data, self._config, need_answer=False)
         try:
             use_ids = self._config.input_ids_column is not None
@@ -159,7 +158,7 @@ class _GenerateJob(GenerationJob):
         return parsed
 
     def _report_unused(self, row: Row, paths: Sequence[str]) -> None:
-        """Once for each field. The output has a mask of its own."""
+        """Warn once of each unused field, except mask fields: the output has its own mask."""
         paths = [p for p in paths if p not in FORCING_COLUMNS and not is_about_the_mask(p)]
         for note in set(map(unused_note, paths)) - self._reported:
             if len(self._reported) < ERRORS_SHOWN and not is_dismissed(note, self._config.dismiss):
@@ -172,34 +171,34 @@ class _GenerateJob(GenerationJob):
             prompt, seed=next(seeds), **self._sampling, **fields
         )
 
-    def _outcome(self, row: Row, samples: list[list[Stretch]], tools: dict[str, Any]) -> Outcome:
+    def _outcome(self, row: Row, samples: list[list[TurnGroup]], tools: dict[str, Any]) -> Outcome:
         outcome = Outcome([])
         unfinished = dropped = 0
-        for number, stretches in enumerate(samples):
+        for number, groups in enumerate(samples):
             name = f"{row.id}:s{number}" if len(samples) > 1 else row.id
-            for stretch in stretches:
-                outcome.samples += stretch.samples
-                unfinished += not stretch.finished
-                dropped += stretch.dropped_turns
-                if stretch.finished or not self._config.drop_unfinished:
-                    own = f"{name}:t{stretch.first_turn}" if len(stretches) > 1 else name
-                    origin = {"id": own, "source_id": row.id, "index": row.index, "sample": number}
-                    outcome.lines.append(origin | tools | _fields(stretch))
+            for group in groups:
+                outcome.samples += group.samples
+                unfinished += not group.finished
+                dropped += group.dropped_turns
+                if group.finished or not self._config.drop_unfinished:
+                    line_id = f"{name}:t{group.first_turn}" if len(groups) > 1 else name
+                    origin = {"source_id": row.id, "index": row.index, "sample": number}
+                    outcome.lines.append({"id": line_id} | origin | tools | _output_fields(group))
         written = len(outcome.lines)
         outcome.counts = {"written": written, "unfinished": unfinished, "dropped_turns": dropped}
         return outcome
 
 
-def _fields(stretch: Stretch) -> dict[str, Any]:
+def _output_fields(group: TurnGroup) -> dict[str, Any]:
     return {
-        "messages": stretch.messages,
-        "finished": stretch.finished,
-        "finish_reasons": stretch.finish_reasons,
-        "closed": [sample.closed for sample in stretch.samples],
-        "tokens": [sample.tokens for sample in stretch.samples],
-        "dropped_turns": stretch.dropped_turns,
-        "forced_spans": stretch.forced_spans,
-        "unfired_rules": stretch.unfired_rules,
-        "input_ids": stretch.input_ids,
-        "loss_mask": stretch.loss_mask,
+        "messages": group.messages,
+        "finished": group.finished,
+        "finish_reasons": group.finish_reasons,
+        "closed": [sample.closed for sample in group.samples],
+        "tokens": [sample.tokens for sample in group.samples],
+        "dropped_turns": group.dropped_turns,
+        "forced_spans": group.forced_spans,
+        "unfired_rules": group.unfired_rules,
+        "input_ids": group.input_ids,
+        "loss_mask": group.loss_mask,
     }

@@ -1,4 +1,4 @@
-"""What the three commands share: resume, start the servers, answer each row, account for all."""
+"""The base of `generate`, `batch` and `readout`: resume, then answer or account for each row."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ ERRORS_SHOWN = 10
 SPARE_DESCRIPTORS = 128
 
 
-def is_written(source: Source, output: Path) -> bool:
+def is_own_output(source: Source, output: Path) -> bool:
     """Whether the source is one of the files that a job with this output writes."""
     paths = (output, errors_path(output), progress_path(output))
     return os.path.isfile(source.name) and any(
@@ -59,32 +59,32 @@ class GenerationJob(ABC):
         self.endpoints: list[Endpoint] = []
         self._stats = ReplyStats(self.summary, options.deadline)
         for source in sources:
-            if is_written(source, output):
+            if is_own_output(source, output):
                 raise UsageError(
                     f"{source.name} would be both input and output: choose another --output-file"
                 )
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """`command`, and all else that decides the output. A resume must have the same."""
+        """Return `command` and every setting that decides the output. A resume must match them."""
 
     @abstractmethod
     async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
-        """A RowError, RefusedError or WrongReplyError costs only this row."""
+        """Answer one row. A RowError, RefusedError or WrongReplyError fails only this row."""
 
     def model_hashes(self) -> dict[str, str | None]:
-        """Of the model's parts that decide the prompts. A resume must have the same."""
+        """Return hashes of the model's tokenizer and template. A resume must match them."""
         return {}
 
     def rows(self) -> Generator[Row, None, None]:
         return read_rows(self.sources, self.limit)
 
     def first_pass(self) -> Iterator[Row]:
-        """The rows as they are counted, before anything is written."""
+        """Yield the rows for the pass that counts them, before anything is written."""
         return read_rows(self.sources, self.limit)
 
     def prepare(self) -> None:  # noqa: B027
-        """Load what `answer` needs. It comes before the servers start, so faults show at once."""
+        """Load what `answer` needs. This runs before the servers start, so errors show at once."""
 
     async def check(self, endpoint: Endpoint) -> None:  # noqa: B027
         """Refuse a started server that does not fit."""
@@ -115,20 +115,20 @@ class GenerationJob(ABC):
         return summary
 
     def _resume(self, settings: dict[str, Any]) -> None:
-        self._errors, killers = ErrorsFile(self.output), list[Row]()
+        self._errors, crashing_rows = ErrorsFile(self.output), list[Row]()
         if self.keeps_progress_log:
             require_own_lines(progress_path(self.output), "time", "elapsed_min")
 
-        def noting_killers() -> Iterator[Row]:
+        def noting_crashes() -> Iterator[Row]:
             for row in self.first_pass():
                 if self._errors.is_killer(row) and row.index not in self._journal:
-                    killers.append(row)
+                    crashing_rows.append(row)
                 yield row
 
         self.summary.rows = self._journal.resume(
-            settings, self.model_hashes(), noting_killers(), overwrite=self.options.overwrite
+            settings, self.model_hashes(), noting_crashes(), overwrite=self.options.overwrite
         )
-        self._errors.start_run(killers)
+        self._errors.start_run(crashing_rows)
         if self.keeps_progress_log and not self._journal.num_done:
             with storage_errors(self.output):
                 progress_path(self.output).unlink(missing_ok=True)
@@ -140,7 +140,9 @@ class GenerationJob(ABC):
             self.endpoints,
             self.answer,
             self._save,
-            max_inflight=self._affordable(self.options.max_inflight or self.default_inflight),
+            max_inflight=self._within_file_limit(
+                self.options.max_inflight or self.default_inflight
+            ),
             ordered=self.ordered,
             deadline=self.options,
             is_killer=self._errors.is_killer,
@@ -181,8 +183,8 @@ class GenerationJob(ABC):
         summary.pending -= 1
         self._progress.advance(1)
 
-    def _affordable(self, num_rows: int) -> int:
-        """Each request holds a socket, and a process may have only so many open files."""
+    def _within_file_limit(self, num_rows: int) -> int:
+        """Lower `num_rows` to fit the open-file limit, since each request holds a socket."""
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         room = (limit - SPARE_DESCRIPTORS) // (self.requests_per_row * len(self.endpoints))
         return num_rows if limit == resource.RLIM_INFINITY else max(1, min(num_rows, room))

@@ -1,9 +1,9 @@
-"""A JSONL output that resumes exactly, whenever its writer was killed.
+"""A generation job's files: the JSONL output, its journal and its errors file.
 
-Beside the output lies its journal: the settings, then a line for each finished input row with the
-row's index and digest, and the number and checksum of its output lines. Our own lines that the
-journal does not list are set aside and made again, and anybody else's stop the run. Rows that
-failed are not in the journal, so a rerun tries them again.
+The journal holds the settings, then a line for each finished input row with the row's index and
+digest, and the number and checksum of its output lines. When a killed job resumes, hsdump's own
+lines that the journal does not list are moved to a backup and made again. Any other unlisted line
+stops the run. Rows that failed are not in the journal, so a rerun tries them again.
 """
 
 import contextlib

@@ -9,7 +9,7 @@ from hsdump.engines.vllm.client import RefusedError
 from hsdump.jobs.generate.endpoint import Endpoint, WrongReplyError
 from hsdump.jobs.generate.journal import KILLED_THE_SERVER
 from hsdump.jobs.generate.rows import Outcome, Row
-from hsdump.jobs.pool import Lane, ServerPool, Ticket, Workload
+from hsdump.jobs.pool import ServerPool, ServerState, WorkItem, Workload
 from hsdump.prepare.rows.conversation import RowError
 
 MAX_RESTARTS = 3
@@ -63,7 +63,7 @@ class RowLoop(Workload[Endpoint, Row]):
     def takes_new_work(self) -> bool:
         return len(self._waiting) < self._most_waiting and self._waiting_bytes < WAITING_BYTES
 
-    def is_known_killer(self, work: Row, error: EngineDownError) -> bool:
+    def is_known_crash(self, work: Row, error: EngineDownError) -> bool:
         return self._is_killer(work)
 
     def starts_alone(self, work: Row) -> bool:
@@ -75,14 +75,14 @@ class RowLoop(Workload[Endpoint, Row]):
     def has_room(self, server: Endpoint, num_in_flight: int) -> bool:
         return num_in_flight < self._max_inflight
 
-    async def attempt(self, ticket: Ticket[Row], lane: Lane[Endpoint]) -> bool:
+    async def attempt(self, item: WorkItem[Row], state: ServerState[Endpoint]) -> bool:
         result: Result
         try:
-            result = await self._answer(ticket.work, lane.server)
-            lane.succeeded()
+            result = await self._answer(item.work, state.server)
+            state.succeeded()
         except (RowError, RefusedError, WrongReplyError) as error:
             result = error.with_traceback(None)
-        self._finish(ticket.work, result)
+        self._finish(item.work, result)
         return True
 
     async def blame(self, work: Row, error: EngineDownError) -> bool:

@@ -1,4 +1,4 @@
-"""OpenAI batch rows, answered in the words and the order of `vllm run-batch`."""
+"""OpenAI's batch rows, answered with the fields, messages and order of `vllm run-batch`."""
 
 import os
 from typing import Any
@@ -22,15 +22,19 @@ class OpenAIJob(BatchJob):
     async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
         request = row.record.load()
         status, body, error = await _send(endpoint, request["url"], request["body"])
-        response = {"status_code": status, "request_id": f"vllm-batch-{_random()}", "body": body}
-        line = {"id": f"vllm-{_random()}", "custom_id": request["custom_id"], "response": response}
+        response = {"status_code": status, "request_id": f"vllm-batch-{_random_id()}", "body": body}
+        line = {
+            "id": f"vllm-{_random_id()}",
+            "custom_id": request["custom_id"],
+            "response": response,
+        }
         tokens = ((body or {}).get("usage") or {}).get("completion_tokens") or 0
         counts = {"error_rows": int(error is not None)}
         return Outcome([line | {"error": error}], [Sample(tokens)], counts)
 
 
 async def _send(endpoint: Endpoint, url: str, body: dict[str, Any]) -> tuple[int, Any, Any]:
-    """The status, the reply and the error. A row's URL only picks a route of our server."""
+    """Return the status, the reply and the error. `url` only picks a route, never a host."""
     route = url if url in _EXACT_ROUTES else next(filter(url.endswith, _SUFFIX_ROUTES), None)
     if route is None:
         routes = ", ".join(_EXACT_ROUTES + _SUFFIX_ROUTES)
@@ -40,7 +44,7 @@ async def _send(endpoint: Endpoint, url: str, body: dict[str, Any]) -> tuple[int
     try:
         reply = await endpoint.client.post(route, body)
     except RefusedError as refusal:
-        if refusal.status == 404 and str(refusal).count("Not Found"):  # the route, not the model
+        if refusal.status == 404 and "Not Found" in str(refusal):  # the route, not the model
             return 400, None, f"Model does not support endpoint: {url}"
         return refusal.status, None, refusal.body
     if not isinstance(reply, dict):
@@ -48,5 +52,5 @@ async def _send(endpoint: Endpoint, url: str, body: dict[str, Any]) -> tuple[int
     return 200, reply, None
 
 
-def _random() -> str:
+def _random_id() -> str:
     return os.urandom(8).hex()

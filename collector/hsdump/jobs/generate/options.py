@@ -1,4 +1,4 @@
-"""How replies are sampled. Light to import, since `run` has these flags too."""
+"""The settings for sampling replies. This module imports little, since `run` uses it too."""
 
 import os
 from typing import Annotated, Any, Self
@@ -35,13 +35,15 @@ class SamplingOptions(Options):
     """Turn the template's thinking on, and sample with the defaults for thinking."""
 
     def sampling(self) -> dict[str, Any]:
-        """The request's fields: flags, over $THINK_* under --thinking, over the defaults."""
-        values = THINKING_SAMPLING | _from_environment() if self.thinking else PLAIN_SAMPLING
+        """Return a request's sampling fields. Flags override $THINK_*, which override defaults."""
+        values = PLAIN_SAMPLING
+        if self.thinking:
+            values = THINKING_SAMPLING | _from_environment()
         given = {name: getattr(self, name) for name in values}
         return values | {k: v for k, v in given.items() if v is not None} | NO_PENALTIES
 
     def sampling_settings(self) -> dict[str, Any]:
-        """What a resumed job must keep."""
+        """Return the sampling settings that must not change when a job resumes."""
         own = self.model_dump(include={"max_tokens", "n", "thinking"})
         return self.sampling() | own | {"seed": self.seed_for(0, 0)}
 

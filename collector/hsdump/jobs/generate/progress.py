@@ -1,4 +1,4 @@
-"""A job's counts, and the progress log that reports them every minute."""
+"""A generation job's counts, and the progress log that reports them every minute."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Between text and the token ids that are sent and sampled."""
+"""Turning chats into prompt tokens, and sampled tokens back into text."""
 
 import re
 from bisect import bisect_left
@@ -25,25 +25,25 @@ _PROBE_TEXT = "Is this the server's tokenizer? Yes: 12345, naïve, 你好."
 
 
 @dataclass(frozen=True)
-class Parts:
+class ReplyParts:
     chain: str
     answer: str
-    closed: bool = True  # also where no chain began
+    closed: bool = True  # False only if a chain of thought began and never ended
 
 
-def split_chain(prompt: str, reply: str) -> Parts:
-    """The template may have opened the chain, at the end of the prompt."""
+def split_chain(prompt: str, reply: str) -> ReplyParts:
+    """Split a reply into its chain of thought and its answer. The prompt may open the chain."""
     if reply.startswith((_ANALYSIS, _FINAL)):
         chain, final, answer = reply.removeprefix(_ANALYSIS).partition(_FINAL)
-        return Parts(re.sub(r"<\|end\|>.*", "", chain, flags=re.S), answer, bool(final))
+        return ReplyParts(re.sub(r"<\|end\|>.*", "", chain, flags=re.S), answer, bool(final))
     if not (prompt.rstrip().endswith(THINK) or reply.lstrip().startswith(THINK)):
-        return Parts("", reply)
+        return ReplyParts("", reply)
     chain, end, answer = reply.lstrip().removeprefix(THINK).partition(END_THINK)
-    return Parts(chain.strip("\n"), answer.lstrip("\n"), bool(end))
+    return ReplyParts(chain.strip("\n"), answer.lstrip("\n"), bool(end))
 
 
 def prompt_settings(options: TemplateOptions) -> dict[str, Any]:
-    """What a resumed job must keep."""
+    """Return the template settings that must not change when a job resumes."""
     path = options.chat_template
     return {
         "chat_template": path and xxhash.xxh3_64_hexdigest(read_template_file(path).encode()),
@@ -59,7 +59,7 @@ class Prompter(Renderer):
         switch = given.get("enable_thinking", given.get("thinking", thinking))
         kwargs = {"enable_thinking": switch, "thinking": switch} | given
         super().__init__(model, options.model_copy(update={"chat_template_kwargs": kwargs}))
-        self._alone: dict[int, str] = {}
+        self._token_texts: dict[int, str] = {}
 
     def load(self) -> None:
         """Load the tokenizer and compile the template, where the model has them."""
@@ -72,7 +72,7 @@ class Prompter(Renderer):
         return {"tokenizer": self.tokenizer_hash, "chat template": self.template_hash}
 
     async def check(self, endpoint: Endpoint) -> None:
-        """With another model's ids, the server would answer nonsense and raise no error."""
+        """Refuse a server with another tokenizer, which would silently answer nonsense."""
         if not self.has_tokenizer:
             return
         client = endpoint.client
@@ -89,16 +89,16 @@ class Prompter(Renderer):
     def text_of(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def text_alone(self, token: int) -> str:
-        """Empty for a special token."""
-        if token not in self._alone:
-            self._alone[token] = self.tokenizer.decode(
+    def token_text(self, token: int) -> str:
+        """Return one token's text, which is empty for a special token."""
+        if token not in self._token_texts:
+            self._token_texts[token] = self.tokenizer.decode(
                 [token], skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
-        return self._alone[token]
+        return self._token_texts[token]
 
     def continuation(self, sampled: list[int], prompt: list[int]) -> list[int] | None:
-        """What `prompt` adds to `sampled`, or None if the template has rewritten that text.
+        """Return what `prompt` adds to `sampled`, or None if the template rewrote that text.
 
         The model may have spelled its reply in other tokens than the tokenizer would choose.
         """

@@ -1,4 +1,4 @@
-"""`readout`: how likely the model finds each option, at once or after a chain of thought."""
+"""`hsdump readout`: the probability of each multiple-choice option, before or after thinking."""
 
 import math
 import re
@@ -40,8 +40,8 @@ class Item:
     id: Any
     chat: Chat
     order: list[int]  # position i, and so letter i, shows options[order[i]]
-    chain: str | None
-    shows_options: bool
+    chain: str | None  # a chain of thought that the row supplies
+    shows_options: bool  # whether the messages contain every option's text
 
 
 def read_item(row: Row) -> Item:
@@ -100,8 +100,8 @@ def readout(config: ReadoutConfig) -> GenerationSummary:
 
 
 async def read_letters(endpoint: Endpoint, prompt: list[int], letters: list[int]) -> list[float]:
-    """The log-softmax over these tokens alone. It is the same in each of vLLM's logprob modes."""
-    _room(endpoint, prompt)
+    """Return the log-softmax over `letters` alone, which is the same in every vLLM logprob mode."""
+    _require_room(endpoint, prompt)
     choice = await endpoint.complete(
         prompt,
         max_tokens=1,
@@ -126,7 +126,7 @@ async def read_letters(endpoint: Endpoint, prompt: list[int], letters: list[int]
 
 
 def parse_answer(text: str, count: int) -> str | None:
-    """The first letter of the `count` options that stands alone after the chain."""
+    """Return the first of the `count` option letters that stands alone after the chain."""
     match = re.search(
         rf"\b[{LETTERS[:count]}]\b(?!['\u2019]\w)", text.partition(END_THINK)[2], re.A
     )
@@ -144,7 +144,9 @@ class _ReadoutJob(GenerationJob):
         self._prompter = self._thinking if config.thinking else self._plain
         self._has_warned = False
         self.ordered, self.requests_per_row = not config.thinking, config.n
-        self.default_inflight = 1 if config.latency else 256 if config.thinking else 512
+        self.default_inflight = 256 if config.thinking else 512
+        if config.latency:
+            self.default_inflight = 1
 
     def settings(self) -> dict[str, Any]:
         config = self._config
@@ -174,10 +176,8 @@ class _ReadoutJob(GenerationJob):
         line = {"id": item.id, "order": item.order, "prompt_tokens": len(prompt) - has_bos}
         outcome, started = Outcome([line]), time.perf_counter()
         if self._config.thinking:
-            numbers = range(self._config.n)
-            seeds = [
-                self._config.seed_for(0 if self._config.latency else row.index, j) for j in numbers
-            ]
+            seed_row = 0 if self._config.latency else row.index
+            seeds = [self._config.seed_for(seed_row, number) for number in range(self._config.n)]
             samples = await run_all(self._think(endpoint, prompt, letters, s) for s in seeds)
             line["samples"] = samples
             outcome.samples = [Sample(s["tokens"], s["closed"], bool(s["answer"])) for s in samples]
@@ -208,7 +208,7 @@ class _ReadoutJob(GenerationJob):
     async def _think(
         self, endpoint: Endpoint, prompt: list[int], letters: list[int], seed: int | None
     ) -> dict[str, Any]:
-        room = _room(endpoint, prompt)
+        room = _require_room(endpoint, prompt)
         budget = min(room, self._config.max_tokens or room)
         choice = await endpoint.complete(prompt, max_tokens=budget, seed=seed, **self._sampling)
         ids, finish = choice["token_ids"], choice["finish_reason"]
@@ -228,7 +228,8 @@ class _ReadoutJob(GenerationJob):
             return sample | {"post_lp": None, "post_error": str(error)}
 
 
-def _room(endpoint: Endpoint, prompt: list[int]) -> int:
+def _require_room(endpoint: Endpoint, prompt: list[int]) -> int:
+    """Return how many tokens fit after the prompt, and raise a RowError if none does."""
     if len(prompt) >= endpoint.context:
         raise RowError(
             "too_long",

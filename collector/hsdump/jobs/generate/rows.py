@@ -1,4 +1,4 @@
-"""What passes through the work loop: a row goes in, an outcome comes out."""
+"""A generation job's input rows, and the outcome of answering one."""
 
 import json
 from collections.abc import Generator, Iterable
@@ -26,7 +26,7 @@ class Row:
 
     @cached_property
     def digest(self) -> int:
-        """Of the row's content and position."""
+        """A hash of the row's content and index."""
         text = str(self.record.payload).encode(errors="backslashreplace")
         return xxhash.xxh3_64_intdigest(text, seed=self.index)
 
@@ -36,7 +36,7 @@ class Sample:
     """One reply, as the progress log counts it."""
 
     tokens: int
-    closed: bool = True
+    closed: bool = True  # False if its chain of thought never ended
     answered: bool | None = None  # None where no answer is looked for
 
 
@@ -46,7 +46,7 @@ class Outcome:
 
     lines: list[dict[str, Any]]
     samples: list[Sample] = field(default_factory=list)
-    counts: dict[str, int] = field(default_factory=dict)  # added up in Summary.counts
+    counts: dict[str, int] = field(default_factory=dict)  # added up in GenerationSummary.counts
 
     @cached_property
     def data(self) -> bytes:

@@ -1,4 +1,4 @@
-"""A batch file's way from and to a URL. The vLLM key never goes there."""
+"""Downloading a batch file and uploading its output. The vLLM key is never sent to these URLs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,8 +21,8 @@ def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
-def shown(url: str) -> str:
-    """Without the password and the query, which often holds a signature."""
+def redacted(url: str) -> str:
+    """Return the URL without its password and its query, which often holds a signature."""
     try:
         parts = urlsplit(url)
     except ValueError as error:
@@ -34,14 +34,14 @@ async def download(url: str, path: Path) -> None:
     async def attempt(session: aiohttp.ClientSession) -> int:
         async with session.get(url) as reply:
             if 400 <= reply.status < 500 and reply.status not in PASSING_STATUSES:
-                raise UsageError(f"cannot download {shown(url)}: HTTP {reply.status}")
+                raise UsageError(f"cannot download {redacted(url)}: HTTP {reply.status}")
             with path.open("wb") as file:
                 async for chunk in reply.content.iter_any():
                     with storage_errors(path):
                         file.write(chunk)
             return reply.status
 
-    if fault := await _insist(attempt, f"download {shown(url)}"):
+    if fault := await _with_retries(attempt, f"download {redacted(url)}"):
         raise HsdumpError(f"{fault}. Check the URL and run the same command again")
 
 
@@ -52,19 +52,20 @@ async def upload(path: Path, url: str) -> None:
             async with session.put(url, data=file, allow_redirects=False) as reply:
                 return reply.status
 
-    if fault := await _insist(attempt, f"upload to {shown(url)}"):
+    if fault := await _with_retries(attempt, f"upload to {redacted(url)}"):
         raise HsdumpError(f"{fault}. The output is kept in {path}; the same command uploads it")
 
 
-async def _insist(
+async def _with_retries(
     attempt: Callable[[aiohttp.ClientSession], Awaitable[int]], what: str
 ) -> str | None:
-    """Return the last fault if no attempt succeeds."""
+    """Call `attempt` until it gives a 2xx status. Return None then, or else the last fault."""
     timeout = aiohttp.ClientTimeout(total=ATTEMPT_SECONDS)
     async with aiohttp.ClientSession(timeout=timeout) as session:
         for number in range(1, ATTEMPTS + 1):
             try:
-                if 200 <= (status := await attempt(session)) < 300:
+                status = await attempt(session)
+                if 200 <= status < 300:
                     return None
                 cause = f"HTTP {status}"
             except (aiohttp.ClientError, TimeoutError) as error:

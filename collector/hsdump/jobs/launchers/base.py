@@ -1,8 +1,4 @@
-"""What launchers share: carrying a worker's settings to another node, perhaps days later.
-
-A launcher calls `plan_job` and `find_work`, has a `Worker` dump those units somewhere, and then
-calls `conclude`.
-"""
+"""Carrying a worker's settings to another node, where it may start days later."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,17 +15,18 @@ from hsdump.store.dump.folder import Dump
 
 
 def portable_settings(settings: WorkerSettings, dump: Dump) -> dict[str, Any]:
-    """Flat, in JSON's types, with absolute paths and with no key."""
+    """Return the settings as flat JSON values, with absolute paths and without the API key."""
     model, servers = settings.engines.model, settings.engines.servers
     is_folder = os.path.isdir(model.model)
-    on_hub = not is_folder and not os.path.isabs(dump.settings.model)
+    is_on_hub = not is_folder and not os.path.isabs(dump.settings.model)
+    # Pin the commit that was planned with, since a branch may move while the job waits.
+    planned_commit = dump.settings.revision if is_on_hub else None
     values = given_values(settings) | {
         "api_key": None,
         "vllm_args": without_flag(servers.vllm_flags, "--model"),  # with vLLM's --config read
         "output_dir": dump.root,
         "model": os.path.abspath(model.model) if is_folder else model.model,
-        # A branch may move while the job waits.
-        "revision": (on_hub and dump.settings.revision) or model.revision,
+        "revision": planned_commit or model.revision,
         "lora": servers.lora_path and f"{servers.lora_name}={os.path.abspath(servers.lora_path)}",
     }
     return {
@@ -41,7 +38,7 @@ def portable_settings(settings: WorkerSettings, dump: Dump) -> dict[str, Any]:
 def receive_settings(
     values: Mapping[str, Any], only: Sequence[int] | None
 ) -> tuple[WorkerSettings, Backlog]:
-    """On the worker's node. It does not plan, so it checks here that the weights are the same."""
+    """Undo `portable_settings` on the worker's node, and check that it has the planned weights."""
     settings = split(WorkerSettings, values)
     dump, engines = Dump(settings.output.output_dir), settings.engines
     recorded = [

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveIn
 from hsdump.common.options import Name, Names, Options, as_list
 
 _SBATCH_OPTION = re.compile(r"(?:--)?([a-z][a-z0-9-]+)(?:[= ](.*))?")
-_OUR_OWN = {"array", "nodes", "ntasks", "wrap"}
+_SET_BY_HSDUMP = {"array", "nodes", "ntasks", "wrap"}
 
 
 def _one_line(text: str) -> str:
@@ -18,10 +18,11 @@ def _one_line(text: str) -> str:
 
 
 def _sbatch_option(text: str) -> str:
-    if not (match := _SBATCH_OPTION.fullmatch(text.strip())):
+    match = _SBATCH_OPTION.fullmatch(text.strip())
+    if not match:
         raise ValueError("expected one of sbatch's long options, such as qos=high or exclusive")
     name, value = match.groups()
-    if name in _OUR_OWN:
+    if name in _SET_BY_HSDUMP:
         raise ValueError(
             "hsdump sets that itself: a job is --tasks array tasks of --nodes-per-task each, "
             "and --max-running-tasks throttles it"

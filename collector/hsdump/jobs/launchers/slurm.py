@@ -1,4 +1,4 @@
-"""`hsdump submit`: plan once, deal out the pending units, and hand Slurm a job array."""
+"""`hsdump submit`: plan once, divide the pending units among tasks, and submit a job array."""
 
 import json
 import os
@@ -19,6 +19,7 @@ from hsdump.jobs.job import Job, find_work, plan_job, require_space
 from hsdump.jobs.launchers.base import portable_settings
 from hsdump.jobs.launchers.options import SlurmOptions
 from hsdump.jobs.launchers.slurm_script import batch_script
+from hsdump.jobs.worker import WorkerSettings
 from hsdump.store.dump.names import LOGS, SUBMISSIONS
 from hsdump.store.dump.status import Status, status
 from hsdump.training.export.card import finish_dump
@@ -35,10 +36,11 @@ class Submission:
 
 
 def submit_job(job: Job, options: SlurmOptions, *, dry_run: bool) -> Submission:
-    _refuse_keys(job.worker.engines.servers.vllm_flags)
-    on_one_node, job = job, _across_nodes(job, options.nodes_per_task)
-    backlog, units = find_work(job, plan_job(on_one_node))  # which a later `run` takes up
-    dump, before = backlog.dump, status(job.root)
+    _refuse_secrets(job.worker.engines.servers.vllm_flags)
+    task_settings = _across_nodes(job.worker, options.nodes_per_task)
+    dump = plan_job(job)  # without --nnodes, so that a later `run` can reuse the stored command
+    backlog, units = find_work(job, dump)
+    before = status(job.root)
     if not units and backlog.survey.committed:
         finish_dump(dump.root)  # the last task may have been killed before it could
     if not units or (job.planning.rows.strict and before.invalid):
@@ -52,23 +54,24 @@ def submit_job(job: Job, options: SlurmOptions, *, dry_run: bool) -> Submission:
     shares = [units[task::num_tasks] for task in range(num_tasks)]
     document = json.dumps(
         {
-            "settings": portable_settings(job.worker, dump),
+            "settings": portable_settings(task_settings, dump),
             "units": shares,
             "nodes": options.nodes_per_task,
             "only": backlog.only,
             "plan": backlog.identity,
         }
     ).encode()
-    # Named by its content: an array that is still queued keeps its own file.
+    # The name is a hash of the content, so an array that is still queued keeps its own file.
     job_file = dump.root / SUBMISSIONS / f"{xxhash.xxh3_64_hexdigest(document)}.json"
     commit_bytes(dump.root, job_file, document, replace=True)
-    with storage_errors(log_folder := dump.root / LOGS):
+    log_folder = dump.root / LOGS
+    with storage_errors(log_folder):
         make_folder(log_folder)
-    script = batch_script(options, job.worker, job_file, num_tasks, log_folder)
+    script = batch_script(options, task_settings, job_file, num_tasks, log_folder)
     return Submission(before, num_tasks, script, None if dry_run else _sbatch(script))
 
 
-def _refuse_keys(vllm_args: Sequence[str]) -> None:
+def _refuse_secrets(vllm_args: Sequence[str]) -> None:
     for name in ("--api-key", "--hf-token"):
         if flag_value(vllm_args, name) is not None:
             raise UsageError(
@@ -90,18 +93,19 @@ def _check_nodes(engines: EngineSettings, num_nodes: int) -> None:
             raise UsageError(f"leave out vLLM's {name}: --nodes-per-task places the nodes")
 
 
-def _across_nodes(job: Job, num_nodes: int) -> Job:
-    engines = job.worker.engines
+def _across_nodes(worker: WorkerSettings, num_nodes: int) -> WorkerSettings:
+    """Return the settings of a worker whose one engine spans this many nodes."""
     if num_nodes == 1:
-        return job
+        return worker
+    engines = worker.engines
     _check_nodes(engines, num_nodes)
     flags = ["--nnodes", str(num_nodes), *engines.servers.vllm_flags]
     servers = engines.servers.model_copy(update={"vllm_args": flags})
-    return replace(job, worker=replace(job.worker, engines=replace(engines, servers=servers)))
+    return replace(worker, engines=replace(engines, servers=servers))
 
 
 def _check_array_size(num_tasks: int) -> None:
-    """sbatch would say no more than "Invalid job array specification"."""
+    """Refuse too large an array here, as sbatch says only "Invalid job array specification"."""
     try:
         shown = subprocess.run(
             ["scontrol", "show", "config"], capture_output=True, timeout=SCONTROL_SECONDS
@@ -117,6 +121,7 @@ def _check_array_size(num_tasks: int) -> None:
 
 
 def _sbatch(script: str) -> str:
+    """Submit the script and return the job's id."""
     try:
         reply = subprocess.run(
             ["sbatch", "--parsable"],

@@ -15,7 +15,7 @@ from hsdump.jobs.worker import WorkerSettings
 # signal comes before Python can handle it.
 STOPPED_STATUS = 128 + signal.SIGUSR1
 SHUTDOWN_SECONDS = 40  # after the grace time: to stop the engines and to requeue
-CPUS_PER_GPU = 4  # Slurm's default is one a task, for vLLM's three processes and the writers
+CPUS_PER_GPU = 4  # vLLM runs three processes, plus the writers; Slurm's default is one CPU
 
 _BODY = """\
 # Only hsdump gets the warning, so its engines live to finish the units in flight.
@@ -50,17 +50,19 @@ _OTHER_NODES = """\
 def batch_script(
     slurm: SlurmOptions, worker: WorkerSettings, job_file: Path, num_tasks: int, log_folder: Path
 ) -> str:
-    # Slurm's file patterns cannot spell a backslash, nor can its directives a line break.
-    slurm_can_log = not re.search(r"[\\\r\n]", str(log_folder))
-    log_pattern = str(log_folder).replace("%", "%%") + "/slurm-%A_%a.log"
+    """Return a script that runs one task of `job_file`, and requeues it if it is interrupted."""
     gpus = slurm.gpus_per_task
     if gpus is None:
         gpus = gpus_per_engine(worker.engines.servers.vllm_flags)
     cpus = slurm.cpus_per_task
+    # sbatch refuses --cpus-per-task together with --cpus-per-gpu.
     if not cpus and not any(option.startswith("cpus-per-") for option in slurm.sbatch_option):
-        cpus = CPUS_PER_GPU * gpus or None  # sbatch refuses it together with --cpus-per-gpu
+        cpus = CPUS_PER_GPU * gpus or None
+    # Slurm's file patterns cannot spell a backslash, nor can its directives a line break.
+    slurm_can_log = not re.search(r"[\\\r\n]", str(log_folder))
+    log_pattern = str(log_folder).replace("%", "%%") + "/slurm-%A_%a.log"
     throttle = f"%{slurm.max_running_tasks}" if slurm.max_running_tasks else ""
-    ours = {
+    values = {
         "job-name": "hsdump",
         "array": f"0-{num_tasks - 1}{throttle}",
         "nodes": slurm.nodes_per_task,
@@ -75,31 +77,39 @@ def batch_script(
         "output": log_pattern if slurm_can_log else "/dev/null",
         "open-mode": "append",
     }
-    options = [f"{name}={value}" for name, value in ours.items() if value is not None]
+    options = [f"{name}={value}" for name, value in values.items() if value is not None]
     lines = ["#!/bin/bash", *map(_directive, [*options, "requeue", *slurm.sbatch_option]), ""]
     if not slurm_can_log:
         name = '"/slurm-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log"'
         lines.append(f"exec >>{shlex.quote(str(log_folder))}{name} 2>&1")
+    return "\n".join([*lines, "task= warned=", _body(slurm, job_file, cpus)])
+
+
+def _body(slurm: SlurmOptions, job_file: Path, cpus: int | None) -> str:
     python = slurm.python or ("python3" if slurm.container else sys.executable)
     command = shlex.join([python, "-P", "-m", "hsdump.jobs.launchers.slurm_task", str(job_file)])
-    setup = [line for block in slurm.setup for line in block.replace("\r\n", "\n").split("\n")]
-    command = f"{slurm.container.strip()} {command}" if slurm.container else command
-    count, per_task = slurm.nodes_per_task - 1, f"--cpus-per-task={cpus} " if cpus else ""
-    body = _BODY.format(
-        other_nodes=_OTHER_NODES.format(count=count, cpus=per_task, command=command)
-        if count
-        else "",
-        setup="\n".join(["", "set -e", *setup, "set +eu", ""]) if setup else "",
+    if slurm.container:
+        command = f"{slurm.container.strip()} {command}"
+    setup = other_nodes = ""
+    if slurm.setup:
+        blocks = (block.replace("\r\n", "\n") for block in slurm.setup)
+        setup = "\n".join(["", "set -e", *blocks, "set +eu", ""])
+    if slurm.nodes_per_task > 1:
+        cpu_flag = f"--cpus-per-task={cpus} " if cpus else ""
+        count = slurm.nodes_per_task - 1
+        other_nodes = _OTHER_NODES.format(count=count, cpus=cpu_flag, command=command)
+    return _BODY.format(
+        setup=setup,
         command=command,
+        other_nodes=other_nodes,
         stopped=STOPPED_STATUS,
         terminated=128 + signal.SIGTERM,
         max_requeues=slurm.max_requeues,
     )
-    return "\n".join([*lines, "task= warned=", body])
 
 
 def _directive(option: str) -> str:
-    """sbatch splits these lines itself: it knows quotes and backslashes, and expands nothing."""
+    """Return an #SBATCH line. sbatch reads quotes and backslashes in it, and expands nothing."""
     name, equals, value = option.partition("=")
     if not re.fullmatch(r"[\w%@:,./=+-]*", value, re.ASCII):
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'

@@ -22,18 +22,21 @@ from hsdump.store.dump.plan import Plan
 
 
 async def run_task(job_file: Path, task: int, *, follows: bool = False) -> int:
-    """Dump the task's units, or with `follows` be one of its other nodes. Return the status."""
+    """Dump the task's units and return the exit status.
+
+    With `follows`, this is a further node of the task, which only runs its part of the engine.
+    """
     try:
         document = json.loads(job_file.read_bytes())
         values, share = document["settings"], document["units"][task]
-        only, plan, num_nodes = document["only"], document["plan"], document["nodes"]
+        only, plan_identity, num_nodes = document["only"], document["plan"], document["nodes"]
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         raise DamagedError(f"{job_file} is missing or damaged: submit again") from None
     if follows:
         return await _follow(split(WorkerSettings, values))
     settings, backlog = receive_settings(values, only)
-    require_same_plan(backlog.dump.root, plan)
-    audit(backlog.dump, share, units_only=True)  # again: the task may have waited for days
+    require_same_plan(backlog.dump.root, plan_identity)
+    audit(backlog.dump, share, units_only=True)  # the task may have been queued for days
     units = backlog.pending(share)
     progress = DumpProgress(backlog.num_tokens(units))
     node = _node(settings, 0) if num_nodes > 1 else None
@@ -46,10 +49,8 @@ async def run_task(job_file: Path, task: int, *, follows: bool = False) -> int:
 
 
 async def _follow(settings: WorkerSettings) -> int:
-    node, logs = (
-        _node(settings, int(os.environ["SLURM_PROCID"]) + 1),
-        settings.output.output_dir / LOGS,
-    )
+    node = _node(settings, int(os.environ["SLURM_PROCID"]) + 1)
+    logs = settings.output.output_dir / LOGS
     images = Plan(settings.output.output_dir).images
     (server,) = own_servers(settings.engines, logs, generates=False, images=images, node=node)
     assert isinstance(server, OtherNodeServer)

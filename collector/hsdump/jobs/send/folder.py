@@ -26,7 +26,7 @@ _SHARD_FOLDER = re.compile(r"train-\d{5,}-\d{5,}")
 
 
 class _SendRecord(DumpRecord, extra="allow"):
-    """A .pt file records neither model nor layers, so the folder does. Extras are vLLM's flags."""
+    """The model and layers of a folder's .pt files. Extra fields are vLLM's flags."""
 
     file_name = "hsdump-send.json"
     if_damaged = "restore it from a copy, or move it away and run the same command again"
@@ -48,10 +48,6 @@ class _SendRecord(DumpRecord, extra="allow"):
             f"{wanted.model_dump_json()}: use another --output-dir"
         )
 
-    def as_bytes(self) -> bytes:
-        """On one line: earlier releases compare this file as text."""
-        return json.dumps(self.model_dump()).encode() + b"\n"
-
 
 def settings_hash_of(info: ServerInfo) -> str:
     record = _SendRecord.of(info).model_dump()
@@ -59,6 +55,7 @@ def settings_hash_of(info: ServerInfo) -> str:
 
 
 def check_folder(root: Path, inputs: Iterable[Path]) -> None:
+    """Refuse a folder unless it is empty, or `send` or ModelOpt's script has written to it."""
     if ownership.is_dump(root):
         raise UsageError(f"{root} was made by `hsdump run`: use that, or another --output-dir")
     if not root.is_dir() or not (_shard_folders(root) or (root / _SendRecord.file_name).exists()):
@@ -66,13 +63,15 @@ def check_folder(root: Path, inputs: Iterable[Path]) -> None:
 
 
 def claim_folder(root: Path, info: ServerInfo) -> None:
+    """Record the server's settings in the folder, or check them against the recorded ones."""
     if not info.final_state:
         raise UsageError(
             "ModelOpt needs the final state: start the server without --no-final-state"
         )
     if not _SendRecord.load(root):
         files = (path for folder in _shard_folders(root) for path in folder.glob("*.pt"))
-        if (found := ownership.settings_hashes_of(files)) and settings_hash_of(info) not in found:
+        found = ownership.settings_hashes_of(files)
+        if found and settings_hash_of(info) not in found:
             raise UsageError(
                 f"{root} has lost its {_SendRecord.file_name}, and holds states of another model "
                 "or other layers: use a server like the one that made them, or another --output-dir"
@@ -93,7 +92,7 @@ def check_existing(path: Path, name: str, tokens: Conversation | None, info: Ser
             if stamp.contents != contents_hash([tokens]):
                 raise MismatchError(f"{path} holds other tokens than this row has now")
             return
-    # ModelOpt's script tokenizes in its own way, so its files are not held to our tokens.
+    # ModelOpt's script tokenizes in its own way, so its files' tokens are not compared.
     stored = ModelOpt.parse(path, info.hidden_size)
     if stored.id not in (None, name):
         raise MismatchError(f"{path} holds {stored.id!r}, not {name!r}")
@@ -102,7 +101,7 @@ def check_existing(path: Path, name: str, tokens: Conversation | None, info: Ser
 
 
 class Names:
-    """`<id>.pt` wherever that is a plain name which no other id has, even ignoring case."""
+    """Gives each id a file name: `<id>.pt`, or a hashed name if that is unsafe or would collide."""
 
     def __init__(self, existing: Iterable[str]) -> None:
         self.existing = set(existing)
@@ -116,7 +115,7 @@ class Names:
         name = f"{conversation_id}.pt"
         plain = name.isprintable() and "/" not in name and len(name.encode()) <= 255
         if name not in self.existing and (not plain or _fold(name) in self._folded):
-            name = f"{file_stem(name + '~')}.pt"  # with a tilde it always gets a hash
+            name = f"{file_stem(name + '~')}.pt"  # the tilde makes `file_stem` add a hash
         self._folded.add(_fold(name))
         return name
 

@@ -1,4 +1,4 @@
-"""`hsdump send`: the flags, folders and file names of ModelOpt's script, on hsdump's driver."""
+"""`hsdump send`: dumping with the flags, folders and file names of ModelOpt's own script."""
 
 import contextlib
 import itertools
@@ -71,7 +71,7 @@ async def _send(config: SendConfig) -> SendResult:
         if config.model not in (None, served[0]):
             raise UsageError(f"{engine.name} serves {served[0]!r}, not {config.model!r}")
         await engine.start()
-        reader = _Reader(config, engine.info, result)
+        reader = _UnitReader(config, engine.info, result)
         units = itertools.chain.from_iterable(map(reader.units, files))
         progress = DumpProgress()
         driver = Driver([engine], config, progress)
@@ -85,14 +85,15 @@ async def _send(config: SendConfig) -> SendResult:
 
 
 def _input_files(config: SendConfig, result: SendResult) -> list[tuple[Path, str]]:
-    """Each input file, and its output folder."""
+    """Return each input file of this process, with the name of its output folder."""
     names = [f"train-{shard + 1:05d}-{config.num_shards:05d}" for shard in config.shard_ids]
     if config.num_shards == 1 and not config.input_file.is_dir():
         read_records(config.input_file)  # refuses a missing file before any server is asked
         return [(config.input_file, names[0])]
     files = []
     for name in names:
-        if (path := config.input_file / f"{name}.jsonl").is_file():
+        path = config.input_file / f"{name}.jsonl"
+        if path.is_file():
             files.append((path, name))
         else:
             log(f"{path} does not exist, and is passed over.")
@@ -102,7 +103,9 @@ def _input_files(config: SendConfig, result: SendResult) -> list[tuple[Path, str
     return files
 
 
-class _Files(Work):
+class _FilesWork(Work):
+    """A few conversations, by the paths of their files under `root`."""
+
     def __init__(self, root: Path, info: ServerInfo, files: dict[str, Conversation]) -> None:
         super().__init__()
         self._root, self._info, self._files = root.absolute(), info, files
@@ -124,7 +127,9 @@ class _Files(Work):
         self._files = {name: c for name, c in self._files.items() if c is not conversation}
 
 
-class _Reader:
+class _UnitReader:
+    """Tokenizes input files into work, and counts the rows that it leaves out."""
+
     def __init__(self, config: SendConfig, info: ServerInfo, result: SendResult) -> None:
         self._config, self._info, self._result = config, info, result
         model = ModelOptions(
@@ -148,23 +153,27 @@ class _Reader:
                 data = record.load()
                 # ModelOpt's script ignores an `id` column, and our names must match its files.
                 given = row_id({k: data[k] for k in data if k.lower() != "id"}, self._columns)
-                own_id = f"{record.row:08d}" if given is None else given
-                if (name := names.take(own_id)) in names.existing:
-                    self._check(root / folder / name, own_id, data, place)
+                conversation_id = f"{record.row:08d}" if given is None else given
+                name = names.take(conversation_id)
+                if name in names.existing:
+                    self._check(root / folder / name, conversation_id, data, place)
                     self._result.rows["dumped before"] += 1
                 else:
-                    batch[f"{folder}/{name}"] = self._encode(record.row, own_id, data, place)
+                    conversation = self._encode(record.row, conversation_id, data, place)
+                    batch[f"{folder}/{name}"] = conversation
             except RowError as error:
                 self._report(place, f"{error.status} ({error.reason})", error.detail)
             except DamagedError as error:
                 self._report(place, "failed", f"{error}. Move it away to have it dumped again")
             if len(batch) == UNIT_CONVERSATIONS:
-                yield _Files(root, self._info, batch)
+                yield _FilesWork(root, self._info, batch)
                 batch = {}
         if batch:
-            yield _Files(root, self._info, batch)
+            yield _FilesWork(root, self._info, batch)
 
-    def _encode(self, index: int, own_id: str, data: dict[str, Any], place: str) -> Conversation:
+    def _encode(
+        self, index: int, conversation_id: str, data: dict[str, Any], place: str
+    ) -> Conversation:
         parsed = parse_row(data, self._columns, native=self._encoder.native_names)
         (encoded,) = self._encoder.encode([parsed])
         if isinstance(encoded, RowError):
@@ -172,15 +181,15 @@ class _Reader:
         for note in dict.fromkeys(encoded.notes):
             self._result.notes[note] += 1
             self._result.examples.setdefault(note, place)
-        return Conversation(index, own_id, encoded.input_ids, encoded.loss_mask)
+        return Conversation(index, conversation_id, encoded.input_ids, encoded.loss_mask)
 
-    def _check(self, path: Path, own_id: str, data: dict[str, Any], place: str) -> None:
+    def _check(self, path: Path, conversation_id: str, data: dict[str, Any], place: str) -> None:
         tokens = None
         with contextlib.suppress(RowError):  # as under a lower --max-seq-len than before
-            tokens = self._encode(0, own_id, data, place)
+            tokens = self._encode(0, conversation_id, data, place)
         if self._encoder.uses_date and not self._config.template_date:
-            tokens = None  # they were others on the day of the file
-        check_existing(path, own_id, tokens, self._info)
+            tokens = None  # the template printed another date when the file was written
+        check_existing(path, conversation_id, tokens, self._info)
 
     def _report(self, place: str, outcome: str, detail: str) -> None:
         self._result.rows[outcome] += 1

@@ -23,31 +23,32 @@ from hsdump.dataset.feed_protocol import (
     ImageRequest,
 )
 from hsdump.engines.in_flight import InFlightLimit
-from hsdump.jobs.feed.handover import Handover
+from hsdump.jobs.feed.online_files import OnlineFiles
+from hsdump.jobs.feed.producer import NoStatesError, Producer
 from hsdump.jobs.feed.request import Request, with_images
-from hsdump.jobs.feed.supply import NoStatesError, Supply
 from hsdump.jobs.prometheus import counter, gauge, metrics_text
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.states.layout import PRE
 
-MOST_WAITING = 4096  # callers, each with its tokens; more are told to come again
-SEND_SECONDS = 120  # for a piece of a reply, whose rows a stalled caller would pin for ever
-MOST_IMAGE_BYTES, HELD_IMAGE_BYTES = 64 << 20, 256 << 20  # as base64: in a request, and in all
+MAX_WAITING = 4096  # callers that wait for memory; further ones get a 503
+SEND_SECONDS = 120  # for each piece of a reply, or a stalled caller would pin its rows forever
+MAX_REQUEST_IMAGE_BYTES = 64 << 20  # as base64
+MAX_HELD_IMAGE_BYTES = 256 << 20  # over all requests; further bodies wait unread in their sockets
 _JSON_TOKEN_BYTES, _JSON_OTHER_BYTES = 16, 4096
 
 
-class Front:
-    def __init__(self, supply: Supply, handover: Handover, model_name: str, key: str) -> None:
-        self._supply, self._handover, self._model_name = supply, handover, model_name
+class Routes:
+    def __init__(
+        self, producer: Producer, online_files: OnlineFiles, model_name: str, key: str
+    ) -> None:
+        self._producer, self._online_files, self._model_name = producer, online_files, model_name
         self._authorization = key and f"Bearer {key}".encode(errors="surrogateescape")
         self._served: Counter[str] = Counter()
-        self._image_window = InFlightLimit(
-            MOST_WAITING
-        )  # of bytes. A caller's body waits in its socket.
+        self._image_limit = InFlightLimit(MAX_WAITING)
 
     def application(self) -> web.Application:
-        largest = _JSON_OTHER_BYTES + _JSON_TOKEN_BYTES * self._supply.settings.max_seq_len
-        application = web.Application(middlewares=[self._admit], client_max_size=largest)
+        largest = _JSON_OTHER_BYTES + _JSON_TOKEN_BYTES * self._producer.settings.max_seq_len
+        application = web.Application(middlewares=[self._check_request], client_max_size=largest)
         application.add_routes(
             [
                 web.get("/health", self._health),
@@ -61,18 +62,19 @@ class Front:
         return application
 
     @web.middleware
-    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _check_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self._authorization and request.path.startswith("/v1/"):
             given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
             if not hmac.compare_digest(given, self._authorization):
                 raise web.HTTPUnauthorized(text="this feed wants its key, as a bearer token")
         if request.content_type == IMAGE_REQUEST_TYPE and request.path == STATES_ROUTE:
-            request = request.clone(client_max_size=request.client_max_size + MOST_IMAGE_BYTES)
+            largest = request.client_max_size + MAX_REQUEST_IMAGE_BYTES
+            request = request.clone(client_max_size=largest)
         if (request.content_length or 0) > request.client_max_size:  # before any of it is read
             raise self._too_long()
-        if not self._supply.is_ready:
+        if not self._producer.is_ready:
             raise web.HTTPServiceUnavailable(text="its engines are starting")
-        if request.method == "POST" and self._supply.store.num_waiting >= MOST_WAITING:
+        if request.method == "POST" and self._producer.cache.num_waiting >= MAX_WAITING:
             raise web.HTTPServiceUnavailable(text="too many callers are waiting")
         try:
             return await handler(request)
@@ -87,7 +89,7 @@ class Front:
         return web.Response(body=metrics_text(self._collect), headers=headers)
 
     async def _info(self, request: web.Request) -> web.Response:
-        return web.json_response(text=self._supply.info.model_dump_json())
+        return web.json_response(text=self._producer.info.model_dump_json())
 
     async def _models(self, request: web.Request) -> web.Response:
         card = {"id": self._model_name, "object": "model", "created": 0, "owned_by": "hsdump"}
@@ -96,23 +98,23 @@ class Front:
     async def _states(self, request: web.Request) -> web.StreamResponse:
         if request.content_type == IMAGE_REQUEST_TYPE:
             size = request.content_length or request.client_max_size
-            async with self._image_window.admit(size, HELD_IMAGE_BYTES):
+            async with self._image_limit.admit(size, MAX_HELD_IMAGE_BYTES):
                 return await self._answer(request, self._image_request)
         return await self._answer(request, self._text_request)
 
     def _text_request(self, body: bytes) -> Request:
         if len(body) % TOKEN_TYPE.itemsize:
             raise web.HTTPBadRequest(text="expected token ids as little-endian int32")
-        return Request.of(self._checked_text(np.frombuffer(body, TOKEN_TYPE), extra=0))
+        return Request.of(self._check_text_tokens(np.frombuffer(body, TOKEN_TYPE)))
 
     def _image_request(self, body: bytes) -> Request:
-        if not self._supply.info.images:
+        if not self._producer.info.images:
             raise web.HTTPBadRequest(text="this feed takes no images: start it with --images")
         try:
             given = ImageRequest.model_validate_json(body)
             for tokens in given.input_ids, given.prompt.token_ids:
-                self._checked(tokens, extra=0)
-            return with_images(given, self._supply.origin.image_token)
+                self._check_tokens(tokens)
+            return with_images(given, self._producer.backend.image_token)
         except ValidationError:  # its text would quote the body
             raise web.HTTPBadRequest(
                 text="expected JSON with input_ids, prompt and files"
@@ -123,12 +125,12 @@ class Front:
     async def _answer(
         self, request: web.Request, parse: Callable[[bytes], Request]
     ) -> web.StreamResponse:
-        info, body = self._supply.info, await request.read()
+        info, body = self._producer.info, await request.read()
         if request.headers.get(IDENTITY_HEADER, info.identity) != info.identity:
             raise web.HTTPConflict(text="it was restarted with other settings")
         wanted = parse(body)
         input_ids = wanted.conversation.input_ids
-        async with self._supply.states(wanted) as lease:
+        async with self._producer.states(wanted) as lease:
             response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
             response.content_length = len(input_ids) * info.layout.row_bytes
             response.force_close()  # so that a reply which is cut short never looks whole
@@ -138,12 +140,12 @@ class Front:
                     for segment, count in lease.pieces:
                         extent = segment.offsets[tensor.name], count * tensor.part.row_bytes
                         with segment.path.open("rb") as file:
-                            await _send(request, file, *extent)
+                            await _send_file(request, file, *extent)
                 self._served.update(conversations=1, tokens=len(input_ids))
         return response
 
     async def _completion(self, request: web.Request) -> web.Response:
-        if PRE not in self._supply.info.layout.slots:
+        if PRE not in self._producer.info.layout.slots:
             raise web.HTTPBadRequest(text="this feed lacks the last state before the norm")
         try:
             prompt = json.loads(await request.read())["prompt"]
@@ -152,9 +154,8 @@ class Front:
             tokens = np.array(prompt, np.int64)
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             raise web.HTTPBadRequest(text="expected JSON with token ids as `prompt`") from None
-        path = await self._handover.write(
-            self._checked_text(tokens, self._handover.size_of(len(tokens)))
-        )
+        tokens = self._check_text_tokens(tokens, self._online_files.size_of(len(tokens)))
+        path = await self._online_files.write(tokens)
         self._served.update(conversations=1, tokens=len(tokens))
         choice = {"index": 0, "text": "", "finish_reason": "length", "prompt_token_ids": prompt}
         return web.json_response(
@@ -168,48 +169,50 @@ class Front:
             }
         )
 
-    def _checked_text(self, tokens: np.ndarray, extra: int) -> np.ndarray:
-        if (token := self._supply.origin.image_token) is not None and token in tokens:
+    def _check_text_tokens(self, tokens: np.ndarray, extra_bytes: int = 0) -> np.ndarray:
+        image_token = self._producer.backend.image_token
+        if image_token is not None and image_token in tokens:
             raise web.HTTPBadRequest(text="an image's tokens came without it: use `hsdump train`")
-        return self._checked(tokens, extra)
+        return self._check_tokens(tokens, extra_bytes)
 
-    def _checked(self, tokens: np.ndarray, extra: int) -> np.ndarray:
-        """An engine would crash on other tokens, and a caller too large would wait for ever."""
-        settings, store = self._supply.settings, self._supply.store
+    def _check_tokens(self, tokens: np.ndarray, extra_bytes: int = 0) -> np.ndarray:
+        """Return the tokens as int32, unless they would crash an engine or never fit the cache."""
+        settings, cache = self._producer.settings, self._producer.cache
         if len(tokens) > settings.max_seq_len:
             raise self._too_long()
         if not len(tokens) or tokens.min() < 0 or tokens.max() >= settings.vocab_size:
             raise web.HTTPBadRequest(text=f"expected token ids from 0 to {settings.vocab_size - 1}")
-        if (size := store.size_of(len(tokens)) + extra) > store.capacity:
+        size = cache.size_of(len(tokens)) + extra_bytes
+        if size > cache.capacity:
             text = f"these states take {size:,} bytes: raise the feed's --memory"
-            raise web.HTTPRequestEntityTooLarge(store.capacity, size, text=text)
+            raise web.HTTPRequestEntityTooLarge(cache.capacity, size, text=text)
         return tokens.astype(np.int32)
 
     def _too_long(self) -> web.HTTPException:
-        limit = self._supply.settings.max_seq_len
+        limit = self._producer.settings.max_seq_len
         text = f"this feed takes at most {limit:,} tokens (--max-seq-len)"
-        if self._supply.origin.images:
-            text += f", and {MOST_IMAGE_BYTES:,} bytes of images in base64"
+        if self._producer.backend.images:
+            text += f", and {MAX_REQUEST_IMAGE_BYTES:,} bytes of images in base64"
         return web.HTTPRequestEntityTooLarge(limit, 0, text=text)
 
     def _collect(self) -> Iterator[Metric]:
-        supply, store = self._supply, self._supply.store
+        producer, cache = self._producer, self._producer.cache
         totals = {
             "conversations": ("Conversations served", self._served["conversations"]),
             "tokens": ("Tokens served", self._served["tokens"]),
-            "computed_tokens": ("Tokens computed for them", supply.progress.computed_tokens),
-            "recomputed": ("Conversations cached by vLLM, but not here", supply.num_recomputed),
-            "failures": ("Conversations with no states", supply.progress.failed),
-            "swept_files": ("Files that a trainer left behind", self._handover.num_swept),
+            "computed_tokens": ("Tokens computed for them", producer.progress.computed_tokens),
+            "recomputed": ("Conversations cached by vLLM, but not here", producer.num_recomputed),
+            "failures": ("Conversations with no states", producer.progress.failed),
+            "swept_files": ("Files that a trainer left behind", self._online_files.num_swept),
         }
         yield from (counter(f"feed_{name}", *total) for name, total in totals.items())
-        yield gauge("feed_memory_bytes", "Held, or set aside for states on their way", store.used)
-        yield gauge("feed_memory_limit_bytes", "--memory", store.capacity)
-        yield gauge("feed_waiting", "Callers that wait for memory", store.num_waiting)
+        yield gauge("feed_memory_bytes", "Held, or set aside for states on their way", cache.used)
+        yield gauge("feed_memory_limit_bytes", "--memory", cache.capacity)
+        yield gauge("feed_waiting", "Callers that wait for memory", cache.num_waiting)
 
 
-async def _send(request: web.Request, file: Any, offset: int, count: int) -> None:
-    """The kernel copies from the file to the socket, so no state passes through Python."""
+async def _send_file(request: web.Request, file: Any, offset: int, count: int) -> None:
+    """Send part of a file with sendfile, so that no state passes through Python."""
     if not request.transport or request.transport.is_closing():
         raise ConnectionError
     async with asyncio.timeout(SEND_SECONDS):

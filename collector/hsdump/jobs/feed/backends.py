@@ -29,22 +29,24 @@ from hsdump.store.formats.torch_files import ModelOpt
 from hsdump.store.states.layout import PRE, StateSpec
 
 
-class Origin(ABC):
-    settings: DumpSettings  # of a dump that would hold the same
-    tokenizer: str | None
+class Backend(ABC):
+    """Describes the states that a feed serves, and supplies the engines that produce them."""
+
+    settings: DumpSettings  # those of a dump with the same states
+    tokenizer: str | None  # its hash
     shares_prefixes: bool
     images: ImageSetup | None
     image_token: int | None = None  # only where states are computed from pixels
 
     @abstractmethod
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
-        """Not yet started. They last as long as the stack."""
+        """Return the engines, not yet started. They are closed with `stack`."""
 
 
-class ModelOrigin(Origin):
+class ModelBackend(Backend):
     def __init__(self, config: FeedConfig) -> None:
         values = given_values(config)
-        values.pop("api_key", None)  # the feed's own. vLLM's comes from the environment.
+        values.pop("api_key", None)  # this is the feed's key; vLLM's comes from the environment
         self._engines = engines = split(EngineSettings, values)
         check_vllm_flags(engines)
         warn_of_unused(engines.servers.vllm_flags)
@@ -61,43 +63,44 @@ class ModelOrigin(Origin):
         self.shares_prefixes = not config.no_shared_prefixes
 
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
-        engines = self._engines
-        own = partial(own_servers, engines, None, generates=False, images=self.images)
-        opening = open_servers(engines.servers, own)
-        servers = await stack.enter_async_context(opening) if uses_vllm(engines) else []
+        engines, servers = self._engines, []
+        if uses_vllm(engines):
+            own = partial(own_servers, engines, None, generates=False, images=self.images)
+            servers = await stack.enter_async_context(open_servers(engines.servers, own))
         return make_engines(engines, self.settings, self.images, servers)
 
 
-class DumpOrigin(Origin):
-    shares_prefixes = False  # so that each conversation gets the very bits that are stored for it
+class DumpBackend(Backend):
+    shares_prefixes = False  # so that each conversation gets exactly its stored bits
 
     def __init__(self, config: FeedConfig) -> None:
         assert config.dump
         dumps = [member.dump for member in members_of(config.dump)]
-        own, makers = dumps[0].settings, [Provenance.of(dump) for dump in dumps]
-        layers = own.layers
+        stored = dumps[0].settings
+        provenances = [Provenance.of(dump) for dump in dumps]
+        layers = stored.layers
         if "layers" in config.model_fields_set:
-            layers = resolve_layers(config.layers, own.num_layers)
-            require_layers(config.dump, own.layers, layers, "Name fewer")
+            layers = resolve_layers(config.layers, stored.num_layers)
+            require_layers(config.dump, stored.layers, layers, "Name fewer")
         source = DumpSource(config.dump, layers=layers)
-        record = next((maker.engine for maker in makers if maker.engine), None)
+        record = next((p.engine for p in provenances if p.engine), None)
         if not len(source) or not record:
             raise UsageError(
                 f"{config.dump} holds no states to serve. To have them computed, give the feed "
                 "--model and --layers in its place"
             )
-        dtype = config.dtype or own.spec.codec.decoded
-        spec = StateSpec(layers, own.final_state, dtype, own.hidden_size)
+        dtype = config.dtype or stored.spec.codec.decoded
+        spec = StateSpec(layers, stored.final_state, dtype, stored.hidden_size)
         if not (layers or spec.final_state):
             raise UsageError(f"{config.dump} has no final state: name some --layers")
-        fits_shards = not own.final_state or all(PRE in readable_slots(dump) for dump in dumps)
+        fits_shards = not stored.final_state or all(PRE in readable_slots(dump) for dump in dumps)
         format = (Shards if fits_shards else ModelOpt).resolve(spec).name
         longest = max(dump.settings.max_seq_len for dump in dumps)
-        self.settings = own.model_copy(
+        self.settings = stored.model_copy(
             update=asdict(spec) | {"format": format, "max_seq_len": longest}
         )
-        self.tokenizer = next((maker.tokenizer for maker in makers if maker.tokenizer), None)
-        self.images = next((maker.images for maker in makers if maker.images), None)
+        self.tokenizer = next((p.tokenizer for p in provenances if p.tokenizer), None)
+        self.images = next((p.images for p in provenances if p.images), None)
         self._engine = DumpEngine(source, record)
 
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:

@@ -1,4 +1,4 @@
-"""Filling the store: each new segment is a piece of work for the driver."""
+"""Filling the feed's cache: each new segment becomes a piece of work for the driver."""
 
 import asyncio
 import contextlib
@@ -18,9 +18,9 @@ from hsdump.engines.base import Engine
 from hsdump.engines.vllm.channel import new_key
 from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.driver import Driver
-from hsdump.jobs.feed.origins import Origin
+from hsdump.jobs.feed.backends import Backend
+from hsdump.jobs.feed.cache import Lease, Segment, StateCache
 from hsdump.jobs.feed.request import Request
-from hsdump.jobs.feed.store import Lease, Segment, Store
 from hsdump.jobs.options import DriverOptions
 from hsdump.jobs.work import Work
 from hsdump.store.containers.container import PAGE
@@ -35,92 +35,104 @@ class NoStatesError(HsdumpError):
     """The engines cannot give the states of these tokens."""
 
 
-class Supply:
-    """It has `info` and `store` from when its first engine has passed the proofs."""
+class Producer:
+    """Gives callers their states, and has the engines compute what the cache lacks.
 
-    def __init__(self, origin: Origin, memory: int, folder: Path) -> None:
-        self.settings, self.progress = origin.settings, DumpProgress(quiet=True)
-        self.is_ready, self.num_recomputed = False, 0
-        self.origin, self._memory, self._folder = origin, memory, folder
-        self._queue, self._salt = _Queue(), new_key() if origin.shares_prefixes else None
-        self._loop, self._opening = asyncio.get_running_loop(), threading.Lock()
+    `info` and `cache` exist once `is_ready`, when the first engine has passed its start-up checks.
+    """
+
+    def __init__(self, backend: Backend, memory: int, folder: Path) -> None:
+        self.backend, self.settings = backend, backend.settings
+        self.progress = DumpProgress(quiet=True)
+        self.is_ready = False
+        self.num_recomputed = 0
+        self._memory, self._folder = memory, folder
+        self._queue = _WorkQueue()
+        self._salt = new_key() if backend.shares_prefixes else None  # for vLLM's prefix cache
+        self._loop = asyncio.get_running_loop()
+        self._setup_lock = threading.Lock()
 
     async def run(self, engines: Sequence[Engine], options: DriverOptions) -> None:
-        """Until a signal or the deadline. Raises once no engine is left."""
+        """Drive the engines until a signal or the deadline. Raise once no engine is left."""
         self._driver = _EndlessDriver(engines, options, self.progress, self._accept)
         await self._driver.drive(self._queue)
 
     @contextlib.asynccontextmanager
-    async def states(self, request: Request, extra: int = 0) -> AsyncIterator[Lease]:
-        """`extra` is as for `Store.lease`, but is released here if the states never come."""
+    async def states(self, request: Request, extra_bytes: int = 0) -> AsyncIterator[Lease]:
+        """Yield a lease whose rows are all written. Only then must `extra_bytes` be released."""
         while True:
-            async with self.store.lease(request.conversation.keys, extra) as lease:
+            async with self.cache.lease(request.conversation.keys, extra_bytes) as lease:
                 try:
-                    is_whole = await self._fill(lease, request)
+                    has_rows = await self._wait_for_rows(lease, request)
                 except BaseException:
-                    self.store.release(extra)
+                    self.cache.release(extra_bytes)
                     raise
-                if is_whole:
+                if has_rows:
                     yield lease
                     return
-                self.store.release(extra)
+                self.cache.release(extra_bytes)
 
-    async def _fill(self, lease: Lease, request: Request) -> bool:
-        """False if a conversation with the same start has failed, maybe for its own end."""
-        if new := lease.new:
-            end = partial(self._end_from_thread, new)
-            self._queue.append(_SegmentWork(new, request, self.settings, self._salt, end))
+    async def _wait_for_rows(self, lease: Lease, request: Request) -> bool:
+        """Return False if a shared prefix failed. Retry then: its fault may lie past the prefix."""
+        new = lease.new
+        if new:
+            finish = partial(self._finish_from_thread, new)
+            self._queue.append(_SegmentWork(new, request, self.settings, self._salt, finish))
             self._driver.wake()
         for segment, _ in lease.pieces:
-            await segment.ended.wait()
+            await segment.done.wait()
         if new and new.fault:
             raise NoStatesError(new.fault)
         return not any(segment.fault for segment, _ in lease.pieces)
 
-    def _end_from_thread(self, segment: Segment, fault: str | None, was_recomputed: bool) -> None:
-        self._loop.call_soon_threadsafe(self._end, segment, fault, was_recomputed)
+    def _finish_from_thread(
+        self, segment: Segment, fault: str | None, was_recomputed: bool
+    ) -> None:
+        self._loop.call_soon_threadsafe(self._finish, segment, fault, was_recomputed)
 
-    def _end(self, segment: Segment, fault: str | None, was_recomputed: bool) -> None:
+    def _finish(self, segment: Segment, fault: str | None, was_recomputed: bool) -> None:
         self.num_recomputed += was_recomputed
-        self.store.end(segment, fault)
+        self.cache.finish(segment, fault)
 
     def _accept(self, record: EngineRecord) -> EngineRecord:
-        """On a thread, for each engine's start and restart."""
+        """Check an engine against the first one. Runs in a thread, at each start and restart."""
         remove_dead_temps(self._folder)
-        with self._opening:
+        with self._setup_lock:
             if not self.is_ready:
-                self._open(record)
+                self._set_up(record)
         if conflict := self.info.engine.conflict(record, self._folder):
             lead = "an engine gives other states than the feed's first one did:"
             raise UsageError("\n".join([lead, *conflict.split("\n")[1:]]))
         return self.info.engine
 
-    def _open(self, record: EngineRecord) -> None:
-        settings, shares = self.settings, self.origin.shares_prefixes
+    def _set_up(self, record: EngineRecord) -> None:
+        settings, shares = self.settings, self.backend.shares_prefixes
         self.info = FeedInfo(
             settings=settings,
             engine=record,
-            tokenizer=self.origin.tokenizer,
-            images=self.origin.images,
-            needs_pixels=self.origin.image_token is not None,
+            tokenizer=self.backend.tokenizer,
+            images=self.backend.images,
+            needs_pixels=self.backend.image_token is not None,
         )
         row_bytes = self.info.layout.row_bytes + FORMATS[settings.format].token_bytes
         file_bytes = 4 * PAGE + 8 * settings.hidden_size  # the header, the tables and the norm
-        self.store = Store(self._folder, self._memory, row_bytes, file_bytes, shares=shares)
+        self.cache = StateCache(
+            self._folder, self._memory, row_bytes, file_bytes, shares_prefixes=shares
+        )
         self.is_ready = True
         log(f"The feed is ready, with {format_bytes(self._memory)} for states.")
 
 
 class _EndlessDriver(Driver):
-    max_failure_streak = math.inf  # each caller hears of its own, and none may end the feed
+    max_failure_streak = math.inf  # a failure goes to its caller, and must not end the feed
 
     @property
     def expects_more(self) -> bool:
         return self.is_open
 
 
-class _Queue(deque[Work]):
-    """An iterator that gives more after it has run dry."""
+class _WorkQueue(deque[Work]):
+    """A queue as an iterator, which can yield again after it was exhausted."""
 
     def __iter__(self) -> Iterator[Work]:
         return self
@@ -132,22 +144,24 @@ class _Queue(deque[Work]):
 
 
 class _SegmentWork(Work):
+    """Computes one segment, then calls `finish` with its fault and whether it was recomputed."""
+
     def __init__(
         self,
         segment: Segment,
         request: Request,
         settings: DumpSettings,
         salt: str | None,
-        end: Callable[[str | None, bool], object],
+        finish: Callable[[str | None, bool], object],
     ) -> None:
         super().__init__()
-        self._segment, self._settings, self._salt, self._end = segment, settings, salt, end
-        self._request = request
+        self._segment, self._request, self._settings = segment, request, settings
+        self._salt, self._finish = salt, finish
         self._fault: str | None = None
-        self._was_recomputed = self._has_ended = False
+        self._was_recomputed = self._is_finished = False
 
     def work_around(self, fault: Fault) -> bool:
-        """vLLM has cached tokens whose rows the store no longer has. A fresh salt hides them."""
+        """If vLLM skipped tokens whose rows the feed has evicted, retry with a fresh cache salt."""
         if fault.reason != MISSING_ROWS or not self._salt:
             return False
         self._salt, self._was_recomputed = None, True
@@ -155,11 +169,11 @@ class _SegmentWork(Work):
 
     def next_order(self, engine: EngineRecord) -> Order | None:
         segment = self._segment
-        if self._has_ended:  # the pool sends work again that ended just as its engine died
+        if self._is_finished:  # the pool retries work that finished just as its engine died
             return None
         if self._fault or segment.path.exists():
-            self._has_ended = True
-            self._end(self._fault, self._was_recomputed)
+            self._is_finished = True
+            self._finish(self._fault, self._was_recomputed)
             return None
         order = Order(
             root=segment.path.parent,

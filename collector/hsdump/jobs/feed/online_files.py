@@ -1,4 +1,4 @@
-"""speculators' own online mode: a file for each request, which the trainer loads and deletes."""
+"""speculators' online mode: each request gets a file, which the trainer loads and deletes."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 from hsdump.common.dtypes import ELEMENTS
 from hsdump.engines.vllm.channel import new_key
+from hsdump.jobs.feed.cache import Lease
+from hsdump.jobs.feed.producer import Producer
 from hsdump.jobs.feed.request import Request
-from hsdump.jobs.feed.store import Lease
-from hsdump.jobs.feed.supply import Supply
 from hsdump.store.containers.container import PAGE
 from hsdump.store.containers.mapping import fresh_tensor, read_into
 
@@ -21,31 +21,32 @@ SWEEP_SECONDS = 0.05
 ABANDONED_SECONDS = 60  # a live trainer loads its file at once
 
 
-class Handover:
-    """Its files count against the store's memory until they are gone."""
+class OnlineFiles:
+    """Writes these files. Each counts against the cache's memory until it is deleted."""
 
-    def __init__(self, supply: Supply) -> None:
-        self._supply = supply
+    def __init__(self, producer: Producer) -> None:
+        self._producer = producer
         self._files: dict[Path, tuple[int, float]] = {}  # their bytes, and when they were made
         self.num_swept = 0
 
     def size_of(self, num_tokens: int) -> int:
-        settings = self._supply.settings
+        settings = self._producer.settings
         element = ELEMENTS[settings.spec.codec.decoded]
         row_bytes = (len(settings.layers) + 1) * settings.hidden_size * element.size
         return 2 * PAGE + num_tokens * (row_bytes + 8)
 
     async def write(self, input_ids: np.ndarray) -> Path:
         size = self.size_of(len(input_ids))
-        path = self._supply.store.folder / f"{new_key()}.safetensors"
-        async with self._supply.states(Request.of(input_ids), size) as lease:
+        path = self._producer.cache.folder / f"{new_key()}.safetensors"
+        async with self._producer.states(Request.of(input_ids), size) as lease:
             saving = asyncio.ensure_future(asyncio.to_thread(self._save, lease, input_ids, path))
-            # Also if the caller leaves meanwhile, which does not stop the thread.
+            # Track the file even if the caller leaves, since the thread still writes it.
             saving.add_done_callback(lambda _: self._files.update({path: (size, time.monotonic())}))
             await asyncio.shield(saving)
         return path
 
-    async def sweep_for_ever(self) -> None:
+    async def sweep_forever(self) -> None:
+        """Release the memory of deleted files, and delete those that no trainer has loaded."""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             for path, (size, made_at) in list(self._files.items()):
@@ -55,13 +56,14 @@ class Handover:
                         self.num_swept += 1
                 if not path.exists():
                     del self._files[path]
-                    self._supply.store.release(size)
+                    self._producer.cache.release(size)
 
     def _save(self, lease: Lease, input_ids: np.ndarray, path: Path) -> None:
-        info, tensors = self._supply.info, []
+        info, tensors = self._producer.info, []
         for tensor in info.layout.tensors:
             width = tensor.part.row_bytes
-            tensors.append(data := fresh_tensor([len(input_ids) * width], torch.uint8))
+            data = fresh_tensor([len(input_ids) * width], torch.uint8)
+            tensors.append(data)
             for segment, count in lease.pieces:
                 with segment.path.open("rb", buffering=0) as file:
                     rows = data[segment.start * width :][: count * width]

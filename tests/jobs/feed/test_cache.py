@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from hsdump.jobs.feed.store import Store
+from hsdump.jobs.feed.cache import StateCache
 
 ROW, FILE, LONGEST = 10, 7, 12
 
@@ -15,7 +15,7 @@ ROW, FILE, LONGEST = 10, 7, 12
 def test_every_caller_gets_its_own_rows_within_the_bound(tmp_path, seed):
     rng = random.Random(seed)
     capacity = rng.choice([1, 2, 6]) * (FILE + LONGEST * ROW + 5)
-    store = Store(tmp_path, capacity, ROW, FILE, shares=seed % 5 > 0)
+    cache = StateCache(tmp_path, capacity, ROW, FILE, shares_prefixes=seed % 5 > 0)
     engines, served = [], []
 
     async def pause():
@@ -25,18 +25,18 @@ def test_every_caller_gets_its_own_rows_within_the_bound(tmp_path, seed):
     async def compute(segment):
         await pause()
         segment.path.write_bytes(bytes(segment.size))
-        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= store.used <= capacity
-        store.end(segment, "failed" if rng.random() < 0.1 else None)
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= cache.used <= capacity
+        cache.finish(segment, "failed" if rng.random() < 0.1 else None)
 
-    async def call(ids, extra):
+    async def call(ids, extra_bytes):
         await pause()
-        async with store.lease(ids, extra) as lease:
+        async with cache.lease(ids, extra_bytes) as lease:
             try:
                 if lease.new:
                     engines.append(asyncio.create_task(compute(lease.new)))
                 at = 0
                 for segment, count in lease.pieces:
-                    await segment.ended.wait()
+                    await segment.done.wait()
                     await pause()
                     assert segment.start == at and segment.path.exists()
                     at += count
@@ -44,7 +44,7 @@ def test_every_caller_gets_its_own_rows_within_the_bound(tmp_path, seed):
                 assert at == len(ids)
                 served.append(lease)
             finally:
-                store.release(extra)
+                cache.release(extra_bytes)
 
     async def main():
         prompts = (rng.choices([1, 2], [4, 1], k=rng.randint(1, LONGEST)) for _ in range(80))
@@ -56,10 +56,10 @@ def test_every_caller_gets_its_own_rows_within_the_bound(tmp_path, seed):
         await asyncio.gather(*engines)
         async with (
             asyncio.timeout(1),
-            store.lease(np.full(LONGEST, 3), capacity - FILE - LONGEST * ROW),
+            cache.lease(np.full(LONGEST, 3), capacity - FILE - LONGEST * ROW),
         ):
             assert not list(tmp_path.iterdir())  # so nothing was left pinned
 
     asyncio.run(main())
-    assert len(served) >= 70 and not store.num_waiting
+    assert len(served) >= 70 and not cache.num_waiting
     assert any(len(lease.pieces) > 1 for lease in served) == (seed % 5 > 0)
