@@ -1,4 +1,8 @@
-"""The server's end of the meta channel: from a request's key to a writer, and back to a receipt."""
+"""The server's end of the meta channel.
+
+An attempt is one try at writing an order. It starts with the first request that names its key, and
+ends with a receipt.
+"""
 
 import contextlib
 import logging
@@ -35,8 +39,7 @@ from hsdump.store.writer.writer import UnitWriter
 from hsdump_vllm.runners import NewRequest
 
 COMMIT_THREADS = 8
-SWEEP_SECONDS = 1.0
-ABANDONED_SECONDS = 120  # with no request and no touch of the meta file
+ABANDONED_SECONDS = 120  # without a request or a touch of the meta file, a client counts as gone
 REMEMBERED_KEYS = 4096
 
 
@@ -44,8 +47,8 @@ REMEMBERED_KEYS = 4096
 class Attempt:
     writer: UnitWriter
     lora: str | None = None
-    synchronous: bool = False  # the files must exist before the reply leaves
-    unfinished: set[int] = field(init=False)
+    synchronous: bool = False  # the files must exist before the HTTP reply is sent
+    unfinished: set[int] = field(init=False)  # positions whose prompt has not been computed yet
     active_at: float = field(default_factory=time.monotonic)
     touched_ns: int = 0
 
@@ -61,20 +64,30 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Binding:
+    """Ties a request to the conversation that it computes."""
+
     attempt: Attempt
     position: int  # of the conversation in the order
 
 
 @dataclass(frozen=True)
 class Probe:
+    """A request that asks for the server's info, and dumps nothing."""
+
     key: str
     lora_path: str | None
 
 
 class Attempts:
     def __init__(
-        self, channel: Channel, info: ServerInfo, decoder: torch.nn.Module, logger: logging.Logger
+        self,
+        channel: Channel,
+        info: ServerInfo,
+        decoder: torch.nn.Module,
+        logger: logging.Logger,
+        abandoned_seconds: float = ABANDONED_SECONDS,
     ) -> None:
+        self._abandoned_seconds = abandoned_seconds
         self._channel, self._info, self._decoder, self._logger = channel, info, decoder, logger
         self._live: dict[str, Attempt] = {}
         self._ended: OrderedDict[str, None] = OrderedDict()  # a late request must not reopen one
@@ -83,7 +96,7 @@ class Attempts:
         threading.Thread(target=self._sweep_for_ever, name="hsdump-sweep", daemon=True).start()
 
     def bind(self, request: NewRequest) -> Binding | Probe | None:
-        """Where a request's rows go. A fault is answered through the channel, never raised."""
+        """Find where a request's rows go. A fault is answered through the channel, not raised."""
         key = request.extra_args[KEY_ARG]
         if not isinstance(key, str) or not KEY_PATTERN.fullmatch(key):
             self._logger.warning("hsdump ignores a request whose key is not a plain name")
@@ -102,7 +115,8 @@ class Attempts:
                     return None
                 attempt = self._open(key, meta)
             position = _find_position(request, attempt.writer.order.conversations)
-            if fault := _other_images(request, attempt.writer.order.conversations[position]):
+            fault = _image_mismatch(request, attempt.writer.order.conversations[position])
+            if fault:
                 attempt.refuse(position, fault)
                 return None
             if request.lora != attempt.lora:
@@ -119,7 +133,7 @@ class Attempts:
         return Binding(attempt, position)
 
     def answer_probe(self, probe: Probe, states: Mapping[str, torch.Tensor] | Fault) -> None:
-        """Say what this server captures, checking the final norm against real states."""
+        """Answer with this server's info, and with the final norm fitted to the probe's states."""
         if isinstance(states, Fault):
             return self._end(probe.key, Answer(error=states))
         info = self._info.model_copy(deep=True)
@@ -139,8 +153,9 @@ class Attempts:
     def _open(self, key: str, meta: Meta) -> Attempt:
         order, info = meta.order, self._info
         assert order is not None
-        captured = set(order.layers) <= set(info.layers) and order.final_state <= info.final_state
-        if not captured or order.hidden_size != info.hidden_size:
+        has_layers = set(order.layers) <= set(info.layers)
+        has_final_state = info.final_state or not order.final_state
+        if not (has_layers and has_final_state and order.hidden_size == info.hidden_size):
             raise ChannelError("the meta file asks for states that this server does not capture")
         attempt = self._live[key] = Attempt(UnitWriter(order, self._committer), meta.lora)
         attempt.writer.receipt.add_done_callback(partial(self._deliver, key))
@@ -165,7 +180,7 @@ class Attempts:
 
     def _sweep_for_ever(self) -> None:
         while True:
-            time.sleep(SWEEP_SECONDS)
+            time.sleep(min(1, self._abandoned_seconds / 5))
             for key, attempt in self._live.copy().items():
                 if self._is_abandoned(key, attempt):
                     attempt.writer.close(Fault(reason="abandoned", detail="its client has gone"))
@@ -175,9 +190,10 @@ class Attempts:
     def _remove_orphans(self) -> None:
         """Remove the files of killed clients. A live one touches its meta file."""
         now, before = time.monotonic(), self._unchanged_since
-        self._unchanged_since = {state: before.get(state, now) for state in self._channel.states()}
+        changes = self._channel.last_changes()
+        self._unchanged_since = {change: before.get(change, now) for change in changes}
         for (key, _), since in self._unchanged_since.items():
-            if now - since > ABANDONED_SECONDS and key not in self._live:
+            if now - since > self._abandoned_seconds and key not in self._live:
                 self._channel.withdraw(key)
 
     def _is_abandoned(self, key: str, attempt: Attempt) -> bool:
@@ -187,15 +203,16 @@ class Attempts:
             return True
         if touched_ns != attempt.touched_ns:  # only a change counts: the hosts' clocks may differ
             attempt.touched_ns, attempt.active_at = touched_ns, time.monotonic()
-        return time.monotonic() - attempt.active_at > ABANDONED_SECONDS
+        return time.monotonic() - attempt.active_at > self._abandoned_seconds
 
 
 def _find_position(request: NewRequest, conversations: Sequence[Conversation]) -> int:
+    """Return the position in the order of the conversation that a request computes."""
     first, count = request.extra_args.get(POSITION_ARG, 0), request.extra_args.get(COUNT_ARG, 1)
-    whole = isinstance(first, int) and isinstance(count, int)
-    if not whole or not 0 <= first < first + count <= len(conversations):
+    are_integers = isinstance(first, int) and isinstance(count, int)
+    if not are_integers or not 0 <= first < first + count <= len(conversations):
         raise ChannelError("a request names a position that its meta file lacks")
-    if count == 1 and conversations[first].images:  # vLLM expands these: see `_other_images`
+    if count == 1 and conversations[first].images:  # `_image_mismatch` compares its tokens
         return first
     sent = request.token_ids or []
     for position, conversation in enumerate(conversations[first : first + count], first):
@@ -204,12 +221,13 @@ def _find_position(request: NewRequest, conversations: Sequence[Conversation]) -
     raise ChannelError(f"the tokens sent for position {first} differ from the meta file's")
 
 
-def _other_images(request: NewRequest, planned: Conversation) -> Fault | None:
+def _image_mismatch(request: NewRequest, planned: Conversation) -> Fault | None:
+    """Return a fault if vLLM expanded the images into other tokens than the plan has."""
     sent, count = request.token_ids or [], len(planned.images)
     if request.num_images == count and (not count or planned.input_ids.tolist() == sent):
         return None
     detail = (
-        f"vLLM makes {len(sent)} tokens with {request.num_images} images of it, which are not the "
-        f"plan's {len(planned)} with {count}: use --engine transformers"
+        f"vLLM's prompt ({len(sent)} tokens, {request.num_images} images) differs from the plan's "
+        f"({len(planned)} tokens, {count} images): use --engine transformers"
     )
     return Fault(reason="other_tokens", detail=detail)

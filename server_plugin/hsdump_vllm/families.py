@@ -1,4 +1,4 @@
-"""Making a model return its layers, and mending those of vLLM's models that return other states.
+"""Makes a model return its layers, and corrects the model families that return wrong states.
 
 The models in `vllm.models` call GPU kernels directly and are not compiled, so hooks on them
 run while a CUDA graph is captured. What a hook keeps must leave as an output of the decoder, since
@@ -13,7 +13,7 @@ import torch
 
 from hsdump.store.states.norm import final_norm_modules
 from hsdump_vllm.runners import Step
-from hsdump_vllm.support import EMBEDDED, UnsupportedError
+from hsdump_vllm.support import USE_TRANSFORMERS, UnsupportedError
 
 _UNCOMPILED = "vllm.models."
 _UNREDUCED = "vllm.models.deepseek_v32.nvidia."  # also GLM-5
@@ -24,10 +24,11 @@ _NORM_IN_HEAD = "vllm.models.kimi_k3."  # also Kimi-Linear
 @dataclass
 class CapturedModel:
     decoder: Any  # holds the blocks and the final norm
-    returns_pre: bool = False  # as one more layer, after the others
+    returns_pre: bool = False  # the final norm's input is returned after the layers
     late_norm_owner: Any = None  # a model that may apply the norm only in `compute_logits`
 
     def mend(self, step: Step) -> Step:
+        """Return the step with the final norm's true input and output as `pre` and `post`."""
         if step.post is None:
             return step
         if self.returns_pre and step.aux:
@@ -38,11 +39,12 @@ class CapturedModel:
 
 
 def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> CapturedModel:
+    """Set the model up to return these layers, or raise UnsupportedError."""
     name = type(model).__name__
     if not hasattr(model, "set_aux_hidden_state_layers"):
         raise UnsupportedError(
             f"vLLM's {name} does not expose its layers: add `-- --model-impl transformers`, "
-            f"or {EMBEDDED}"
+            f"or {USE_TRANSFORMERS}"
         )
     model.set_aux_hidden_state_layers(layers)
     holders = [m for m in model.modules() if getattr(m, "aux_hidden_state_layers", None) == layers]
@@ -50,30 +52,35 @@ def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> Ca
     is_recorded = not holders and hasattr(model, "_output_aux_hidden_states_kwargs")
     if is_recorded and model.model.get_decoder() is not model.model:
         raise UnsupportedError(
-            f"this vLLM's Transformers backend returns no layers of a multimodal model: {EMBEDDED}"
+            "this vLLM's Transformers backend returns no layers of a multimodal model: "
+            + USE_TRANSFORMERS
         )
     holder: Any = holders[-1] if holders else model
     captured, family = CapturedModel(_decoder(holder)), type(holder).__module__
     if family.startswith(_UNREDUCED):
         _return_reduced_layers(holder, layers)
     elif 0 in layers:
-        is_lost = name.startswith("Deepseek") or family.startswith((_MIXED_STREAMS, _NORM_IN_HEAD))
-        if is_lost or not hasattr(holder, "_maybe_add_hidden_state"):
-            raise UnsupportedError(f"vLLM's {name} has no layer 0: leave it out, or {EMBEDDED}")
+        lacks_embeddings = name.startswith("Deepseek") or family.startswith(
+            (_MIXED_STREAMS, _NORM_IN_HEAD)
+        )
+        if lacks_embeddings or not hasattr(holder, "_maybe_add_hidden_state"):
+            raise UnsupportedError(
+                f"vLLM's {name} has no layer 0: leave it out, or {USE_TRANSFORMERS}"
+            )
         holder._maybe_add_hidden_state = types.MethodType(_add_copy, holder)
     if family.startswith(_MIXED_STREAMS):
         _return_norm_input(holder)
         captured.returns_pre = True
     if family.startswith(_NORM_IN_HEAD):
         captured.late_norm_owner = next(m for m in model.modules() if holder in m.children())
-    # Uncompiled models also take `end_layer` for the place of their last mix.
+    # In uncompiled models `end_layer` also sets where the streams are last mixed, so it must stay.
     if skip_blocks and hasattr(holder, "end_layer") and not family.startswith(_UNCOMPILED):
         holder.end_layer = max(layers[-1], 1)
     return captured
 
 
 def _decoder(holder: Any) -> torch.nn.Module:
-    """The Transformers backend keeps the layers' ids on a wrapper, around the model itself."""
+    """Return the module with the final norm. In the Transformers backend, `holder` wraps it."""
     if final_norm_modules(holder):
         return holder
     inner = getattr(holder, "model", holder)
@@ -87,7 +94,10 @@ def _add_copy(self: Any, found: Any, layer: int, hidden: torch.Tensor, residual:
 
 
 def _return_reduced_layers(decoder: Any, layers: tuple[int, ...]) -> None:
-    """Its blocks leave their MLP's sum over the ranks to the next norm, and it omits the last."""
+    """Capture DeepSeek V3.2's layers with hooks that do the all-reduce.
+
+    Its blocks leave the MLP's all-reduce to the next norm, and it does not return its last layer.
+    """
     kept: list[torch.Tensor] = []
 
     def keep_input(_: Any, args: Any) -> None:
@@ -113,7 +123,10 @@ def _return_reduced_layers(decoder: Any, layers: tuple[int, ...]) -> None:
 
 
 def _return_norm_input(decoder: Any) -> None:
-    """Its layers are the mean of several streams, but its norm takes a weighted mix of them."""
+    """Make DeepSeek V4 return its final norm's input too.
+
+    That input is a weighted mix of several residual streams, while its layers are their mean.
+    """
     kept: list[torch.Tensor] = []
 
     def return_kept(_: Any, args: Any, output: Any) -> Any:
@@ -127,7 +140,7 @@ def _return_norm_input(decoder: Any) -> None:
 
 
 def _all_rows(states: torch.Tensor, num_rows: int, is_split: bool) -> torch.Tensor:
-    """Sequence parallelism gives each rank some of a step's rows."""
+    """Gather a step's rows, if sequence parallelism has split them over the ranks."""
     return join_ranks(states)[:num_rows] if is_split or len(states) < num_rows else states
 
 

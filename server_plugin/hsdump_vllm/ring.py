@@ -1,4 +1,7 @@
-"""The way from the device to the writers: a staging buffer, a side stream, a bounded ring."""
+"""Moves states from the device to the writers: by a staging buffer and a side stream into a ring.
+
+A load is the rows of one copy. It keeps its part of the ring until every write of it has ended.
+"""
 
 import bisect
 import itertools
@@ -17,7 +20,7 @@ Write = Callable[[PackedRows | None], None]  # gets None if the copy failed; mus
 
 
 class _Space:
-    """Hands out page-aligned stretches of a fixed size, and blocks while none is free."""
+    """Allocates page-aligned ranges of a buffer. `take` blocks until a large enough one is free."""
 
     def __init__(self, size: int) -> None:
         self._taken = [(0, 0), (size, size)]

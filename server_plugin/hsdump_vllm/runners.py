@@ -55,7 +55,7 @@ def _second_runner_order(runner: Any) -> list[str]:
 class RunnerAdapter:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        # Only the first runner keeps one batch for good; the second makes one per step.
+        # The first runner keeps a persistent batch; the second makes one per step.
         first = hasattr(runner, "input_batch")
         self.name = "runner 1" if first else "runner 2"
         self._row_order: Callable[[Any], list[str]] = (
@@ -70,11 +70,11 @@ class RunnerAdapter:
         return self._runner.get_model()
 
     def enable_aux_outputs(self) -> None:
-        """Only after load_model: before it, the second runner demands a speculative config."""
+        """Call this after `load_model`, or the second runner demands a speculative config."""
         self._runner.use_aux_hidden_state_outputs = True
 
     def count_memory(self, size: int) -> None:
-        """Let KV-cache sizing know of a buffer of ours."""
+        """Count a device buffer as model memory, so that the KV cache leaves room for it."""
         if size:
             self._runner.model_memory_usage += size
 
@@ -82,7 +82,7 @@ class RunnerAdapter:
         return map(_extra_args, scheduled.scheduled_new_reqs)
 
     def step(self, scheduled: Any) -> Step:
-        """What the `execute_model` call that just returned has computed."""
+        """Return what the latest `execute_model` call computed."""
         new = [
             NewRequest(
                 request.req_id,

@@ -1,4 +1,4 @@
-"""What the plugin can serve, and what in a server's settings changes the states."""
+"""Checks that the plugin supports a server, and lists its settings that change the states."""
 
 import os
 import re
@@ -10,9 +10,9 @@ from hsdump.common.dtypes import element_name
 from hsdump.engines.vllm.plugin_setup import PluginSetup
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 26), (0, 36)
-EMBEDDED = "use --engine transformers"
+USE_TRANSFORMERS = "use --engine transformers"
 _QUANTIZED_SSM_TYPES = ("int8", "fp8")
-_SWITCHES = ("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM",)
+_STATE_ENV_VARS = ("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM",)
 
 
 class UnsupportedError(RuntimeError):
@@ -26,7 +26,7 @@ def check_version(version: str, missing_names: list[str]) -> None:
         lacks = f" (its model runner has no {', '.join(missing_names)})" if missing_names else ""
         raise UnsupportedError(
             f"hsdump cannot capture on vLLM {version}{lacks}: install vLLM 0.26 to 0.36, "
-            f"or {EMBEDDED}"
+            f"or {USE_TRANSFORMERS}"
         )
 
 
@@ -76,7 +76,7 @@ def _quantized_caches(cache: Any) -> dict[str, str]:
 
 
 def overrides(config: Any) -> dict[str, str]:
-    """vLLM's flags that change the states, beyond what the model's own files say."""
+    """Return vLLM's flags that change the states by overriding the model's own files."""
     model = config.model_config
     found = _quantized_caches(config.cache_config)
     if model.quantization and not getattr(model.hf_config, "quantization_config", None):
@@ -89,11 +89,11 @@ def overrides(config: Any) -> dict[str, str]:
 
 
 def conditions(config: Any) -> dict[str, str]:
-    """What else changes them: the dtype, a quantization's details and the environment."""
+    """Return what else changes the states: the dtype, quantization details and the environment."""
     model, cache = config.model_config, config.cache_config
     found = {"vLLM's --dtype": element_name(model.dtype)}
     found["--quantization-config"] = str(getattr(model, "quantization_config", None) or "not set")
     if cache.cache_dtype != "auto":
         skipped = " ".join(sorted(cache.kv_cache_dtype_skip_layers))
         found["--kv-cache-dtype-skip-layers"] = skipped or "not set"
-    return found | {name: str(int(os.getenv(name) or 0)) for name in _SWITCHES}
+    return found | {name: str(int(os.getenv(name) or 0)) for name in _STATE_ENV_VARS}

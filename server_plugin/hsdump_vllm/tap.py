@@ -1,4 +1,4 @@
-"""After each step, on the engine's thread: decide which rows go where, and start their copy."""
+"""Routes each step's rows to their writers, and starts their copy. Runs on the engine's thread."""
 
 import time
 from collections import defaultdict
@@ -12,12 +12,12 @@ from hsdump.store.writer.order import Fault
 from hsdump.store.writer.packing import PackedRows
 from hsdump.store.writer.writer import Piece, UnitWriter
 from hsdump_vllm.attempts import Attempt, Attempts, Binding, Probe
-from hsdump_vllm.legacy import LegacyChannel
+from hsdump_vllm.modelopt_protocol import ModelOptProtocol
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import Span, Step
 
 PIECE_BYTES = 32 << 20  # small enough that one long conversation keeps every writer busy
-Placed = tuple[int, UnitWriter, Piece]  # a piece, and its first row in the step
+Placed = tuple[int, UnitWriter, Piece]  # a piece's first row in the step, its writer, and the piece
 
 
 class Tap:
@@ -27,10 +27,10 @@ class Tap:
         info: ServerInfo,
         ring: Ring,
         attempts: Attempts,
-        legacy: LegacyChannel | None = None,
+        modelopt: ModelOptProtocol | None = None,
     ) -> None:
         self._layers, self._info = layers, info
-        self._ring, self._attempts, self._legacy = ring, attempts, legacy
+        self._ring, self._attempts, self._modelopt = ring, attempts, modelopt
         self._bound: dict[str, Binding | Probe] = {}
 
     def capture(self, step: Step) -> None:
@@ -62,18 +62,20 @@ class Tap:
     def _follow_requests(self, step: Step) -> None:
         for request_id in step.finished:
             binding = self._bound.pop(request_id, None)
-            # A keyed request may be sent again; the legacy protocol has no second try.
+            # A keyed request may be sent again; ModelOpt's protocol has no second try.
             if isinstance(binding, Binding) and binding.attempt.synchronous:
                 binding.attempt.writer.close(Fault(reason="aborted", detail="it was aborted"))
-        if self._legacy:
-            self._legacy.finish(step.finished)
+        if self._modelopt:
+            self._modelopt.finish(step.finished)
         for request in step.new:
             if request.id in self._bound:
                 continue
             if KEY_ARG in request.extra_args:
                 binding = self._attempts.bind(request)
+            elif self._modelopt:
+                binding = self._modelopt.bind(request)
             else:
-                binding = self._legacy.bind(request) if self._legacy else None
+                continue
             if binding:
                 self._bound[request.id] = binding
 
@@ -85,6 +87,7 @@ class Tap:
         self._attempts.answer_probe(probe, states)
 
     def _claim(self, binding: Binding, span: Span) -> list[Placed]:
+        """Reserve the span's rows in its writer, and return the pieces to write."""
         attempt, writer = binding.attempt, binding.attempt.writer
         attempt.active_at = time.monotonic()
         left = len(writer.order.conversations[binding.position]) - span.first_token
@@ -92,15 +95,15 @@ class Tap:
             attempt.unfinished.discard(binding.position)
             del self._bound[span.request_id]
         layout = writer.order.layout
-        most = min(PIECE_BYTES // layout.row_bytes, self._ring.rows_per_load(layout))
-        if most < 1:
+        max_rows = min(PIECE_BYTES // layout.row_bytes, self._ring.rows_per_load(layout))
+        if max_rows < 1:
             writer.close(Fault(reason="unsupported", detail="raise --host-buffer: no row fits"))
             return []
-        pieces = writer.claim(binding.position, span.first_token, min(left, span.count), most)
+        pieces = writer.claim(binding.position, span.first_token, min(left, span.count), max_rows)
         return [(span.first_row + p.first_token - span.first_token, writer, p) for p in pieces]
 
     def _send(self, layout: Layout, states: dict[str, torch.Tensor], pieces: list[Placed]) -> None:
-        """In one copy, or in several when the ring is small or the stored type is wider."""
+        """Send the pieces in one copy, or several if the ring is small or the dtype is wider."""
         capacity = self._ring.rows_per_load(layout)
         while pieces:
             low = pieces[0][0]
@@ -122,7 +125,7 @@ def _write(writer: UnitWriter, piece: Piece, start: int, rows: PackedRows | None
 def name_states(
     layers: tuple[int, ...], info: ServerInfo, step: Step
 ) -> dict[str, torch.Tensor] | Fault:
-    """A step's states by slot."""
+    """Return a step's states by slot, or a fault if the model returned unexpected shapes."""
     rows, width = sum(span.count for span in step.spans), info.hidden_size
     tensors = [*step.aux, *([] if step.post is None else [step.post])]
     fits = all(t.ndim == 2 and len(t) >= rows and t.shape[1] == width for t in tensors)

@@ -1,11 +1,12 @@
-"""The server's end of the proofs: a test prompt's states, and the head's answer to the last.
+"""The server's end of the proofs: collects each test prompt's states and the LM head's logits.
 
-Every tensor-parallel rank does this, since the head is a collective. Only the first answers.
+Every tensor-parallel rank does this, since the head is a collective. Only rank 0 answers.
 """
 
 import contextlib
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,12 @@ from hsdump_vllm.runners import Span, Step
 States = dict[str, torch.Tensor]
 
 
+class _OpenTrial(NamedTuple):
+    key: str
+    prompt_length: int
+    trial: Trial  # filled in step by step
+
+
 class Trials:
     def __init__(
         self,
@@ -30,7 +37,7 @@ class Trials:
     ) -> None:
         self._name_states, self._head = name_states, head
         self._channel, self._logger = channel, logger
-        self.open: dict[str, tuple[str, int, Trial]] = {}  # by request: key, length, and so far
+        self.open: dict[str, _OpenTrial] = {}  # by request id
 
     def observe(self, step: Step) -> None:
         for request_id in step.finished:
@@ -38,8 +45,10 @@ class Trials:
         for request in step.new:
             key = request.extra_args.get(TRIAL_ARG)
             if isinstance(key, str) and KEY_PATTERN.fullmatch(key) and request.token_ids:
-                self.open.setdefault(request.id, (key, len(request.token_ids), Trial({}, None, 0)))
-        if spans := [span for span in step.spans if span.request_id in self.open]:
+                opened = _OpenTrial(key, len(request.token_ids), Trial({}, None, 0))
+                self.open.setdefault(request.id, opened)
+        spans = [span for span in step.spans if span.request_id in self.open]
+        if spans:
             try:
                 self._keep(step, spans)
             except Exception as error:  # a request must never take the engine down
@@ -48,31 +57,34 @@ class Trials:
                     self._end(span.request_id, Fault(reason="probe", detail=detail))
 
     def _keep(self, step: Step, spans: list[Span]) -> None:
-        if isinstance(states := self._name_states(step), Fault):
+        states = self._name_states(step)
+        if isinstance(states, Fault):
             raise HsdumpError(states.detail)
         ended = []
         for span in spans:
             _, length, trial = self.open[span.request_id]
             if not span.first_token:  # also after a preemption
                 trial.states, trial.step_tokens = {}, sum(each.count for each in step.spans)
-            if (count := min(span.count, KEPT_TOKENS - span.first_token)) > 0:
+            count = min(span.count, KEPT_TOKENS - span.first_token)
+            if count > 0:
                 for slot, tensor in states.items():
                     rows = tensor[span.first_row : span.first_row + count].float().cpu().numpy()
                     earlier = trial.states.get(slot, rows[:0])[: span.first_token]
                     trial.states[slot] = np.concatenate([earlier, rows])
             if span.first_token + span.count >= length:
                 ended.append(span)
-        # A row for each request, as the sampler has it: an adapter's head knows no other shape.
+        # One row per request, as the sampler passes them: a LoRA head accepts no other shape.
         last_rows = [span.first_row + span.count - 1 for span in step.spans]
         logits = self._head(states[POST][last_rows]) if self._head and ended else None
         for span in ended:
             if logits is not None:
                 own = logits[step.spans.index(span)]
-                self.open[span.request_id][2].logits = own.float().cpu().contiguous().numpy()
+                self.open[span.request_id].trial.logits = own.float().cpu().contiguous().numpy()
             self._end(span.request_id, None)
 
     def _end(self, request_id: str, fault: Fault | None) -> None:
-        if not (found := self.open.pop(request_id, None)) or not self._channel:
+        found = self.open.pop(request_id, None)
+        if not found or not self._channel:
             return
         key, _, trial = found
         try:
@@ -87,7 +99,7 @@ class Trials:
 
 
 def head_alone(model: torch.nn.Module, states: torch.Tensor) -> torch.Tensor | None:
-    """The model's logits for these states, less any norm or scale that it puts before its head."""
+    """Return the LM head's logits for the states, skipping any norm or scale before the head."""
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
             if "LogitsProcessor" in type(module).__name__:  # called with the head, then the states

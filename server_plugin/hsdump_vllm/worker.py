@@ -1,4 +1,4 @@
-"""The `--worker-cls` that captures: the platform's own worker, with a tap after each step."""
+"""The plugin's entry point, `--worker-cls`: vLLM's own worker, which also captures each step."""
 
 import os
 from functools import partial
@@ -21,7 +21,7 @@ from hsdump.store.writer.packing import PEAK_BYTES
 from hsdump_vllm import support
 from hsdump_vllm.attempts import Attempts
 from hsdump_vllm.families import capture_layers
-from hsdump_vllm.legacy import LegacyChannel
+from hsdump_vllm.modelopt_protocol import ModelOptProtocol
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import RunnerAdapter
 from hsdump_vllm.tap import Tap, name_states
@@ -33,7 +33,7 @@ elif current_platform.is_cuda_alike():
     from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
 else:
     raise support.UnsupportedError(
-        f"hsdump cannot capture on {current_platform.device_name}: {support.EMBEDDED}"
+        f"hsdump cannot capture on {current_platform.device_name}: {support.USE_TRANSFORMERS}"
     )
 
 logger = init_logger("vllm.hsdump")
@@ -67,15 +67,15 @@ class CaptureWorker(PlatformWorker):
         ring = Ring(self.device, info.step_tokens * row_bytes, setup.host_buffer)
         self._adapter.count_memory(ring.device_bytes)
         attempts = Attempts(channel, info, self._captured.decoder, logger)
-        legacy = None
+        modelopt = None
         if setup.legacy_meta_file:
-            legacy = LegacyChannel(setup.legacy_meta_file, info, logger)
-        self._tap = Tap(layers, info, ring, attempts, legacy)
+            modelopt = ModelOptProtocol(setup.legacy_meta_file, info, logger)
+        self._tap = Tap(layers, info, ring, attempts, modelopt)
         logger.info("hsdump captures layers %s; its channel is %s", layers, setup.channel)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         output = super().execute_model(scheduler_output)
-        if self._trials and (self._tap or self._is_on_trial(self._trials, scheduler_output)):
+        if self._trials and (self._tap or self._has_trials(self._trials, scheduler_output)):
             # vLLM's warm-up comes through here too, so internals that no longer fit stop the start.
             try:
                 step = self._adapter.step(scheduler_output)
@@ -89,7 +89,8 @@ class CaptureWorker(PlatformWorker):
                 self._trials.observe(step)
         return output
 
-    def _is_on_trial(self, trials: Trials, scheduled: Any) -> bool:
+    def _has_trials(self, trials: Trials, scheduled: Any) -> bool:
+        """Whether a test prompt is running. Ranks that write nothing skip all other steps."""
         new = self._adapter.new_extra_args(scheduled)
         return bool(trials.open) or any(TRIAL_ARG in arguments for arguments in new)
 

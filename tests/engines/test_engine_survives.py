@@ -8,7 +8,6 @@ from aiohttp import web
 
 from hsdump.engines.vllm import client
 from hsdump.engines.vllm.channel import new_key
-from hsdump_vllm import attempts
 from support.data import token_rows
 from support.faulty_job import Job
 from support.faulty_server import CRASH_TOKEN
@@ -41,10 +40,8 @@ def test_known_killers_do_not_keep_new_rows_from_the_trainer(job):
     assert len(os.listdir(job.root / "hidden_states")) == 25
 
 
-def test_a_server_removes_the_channel_files_of_a_killed_client(job, monkeypatch):
-    monkeypatch.setattr(attempts, "ABANDONED_SECONDS", 0.1)
-    monkeypatch.setattr(attempts, "SWEEP_SECONDS", 0.02)
-    job.serve()
+def test_a_server_removes_the_channel_files_of_a_killed_client(job):
+    job.serve(abandoned_seconds=0.1)
     assert job.run().status == 0
     folder = job.folder / "channel" / "default"
     lone, both = new_key(), new_key()

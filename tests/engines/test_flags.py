@@ -91,7 +91,7 @@ def test_the_tables_of_flags_are_vllms(parser):
         ("--pipeline_parallel 2", "pipeline parallelism"),
         ("--speculative-config.method mtp", "only prefills"),
         ("--enable-dbo", "micro-batches"),
-        ("-dp 2 -dpe", "deals the work to the ranks itself"),
+        ("-dp 2 -dpe", "balances the ranks itself"),
         ("--runner pooling", "a model that generates"),
         ("--data-par 2", "spell it out"),
         ("-tp two", "not a number"),
@@ -183,6 +183,14 @@ def test_vllm_takes_a_recipes_flags(parser, path):
     assert flag_value(flags, "--tool-call-parser") in (None, *ToolParserManager.list_registered())
 
 
-def test_a_config_file_may_have_tabs_and_empty_values(tmp_path):
-    (tmp_path / "vllm.yaml").write_bytes(b"\xef\xbb\xbfseed:\r\nhf-overrides:\r\n\ta: 1\r\n")
+def test_a_config_file_may_come_from_windows_and_have_empty_values(tmp_path):
+    (tmp_path / "vllm.yaml").write_bytes(b"\xef\xbb\xbfseed:\r\nhf-overrides:\r\n  a: 1\r\n")
     assert normalise(["--config", str(tmp_path / "vllm.yaml")]) == ["--hf-overrides", '{"a": 1}']
+
+
+@pytest.mark.parametrize("indent", ["\t", "\xa0"])
+def test_a_config_file_with_a_wrong_indent_is_refused_by_line(tmp_path, indent):
+    (tmp_path / "vllm.yaml").write_text(f"hf-overrides:\n{indent}a: secret\n", "utf-8")
+    with pytest.raises(UsageError, match="line 2") as refusal:
+        normalise(["--config", str(tmp_path / "vllm.yaml")])
+    assert "secret" not in str(refusal.value)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from hsdump.common.tasks import cancel_all
-from hsdump.engines.in_flight import FEWEST_REQUESTS, InFlightLimit
+from hsdump.engines.in_flight import MIN_REQUESTS, InFlightLimit
 
 
 async def settle():
@@ -15,7 +15,7 @@ async def settle():
 
 @pytest.mark.parametrize(
     ("most", "tokens", "at_once"),
-    [(99, 10, 10), (99, 15, 7), (99, 1000, FEWEST_REQUESTS), (6, 1, 6), (1, 1000, 1)],
+    [(99, 10, 10), (99, 15, 7), (99, 1000, MIN_REQUESTS), (6, 1, 6), (1, 1000, 1)],
 )
 def test_each_reply_or_cancellation_lets_the_next_request_out(most, tokens, at_once):
     async def scenario():

@@ -19,7 +19,7 @@ from hsdump.engines.trial import TRIAL_ARG
 from hsdump.engines.vllm.channel import Channel, ServerInfo, new_key
 from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
 from hsdump.store.dump.engine_record import EngineRecord
-from hsdump_vllm.attempts import Attempts
+from hsdump_vllm.attempts import ABANDONED_SECONDS, Attempts
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import NewRequest, Span, Step
 from hsdump_vllm.tap import Tap, name_states
@@ -48,7 +48,9 @@ class FaultyServer:
         max_model_len=300,
         comes_back=False,
         lora_path=None,
+        abandoned_seconds=ABANDONED_SECONDS,
     ):
+        self.abandoned_seconds = abandoned_seconds
         self.model, self.channel = str(model), Channel(channel)
         self.fault, self.spoil, self.key = fault, spoil, key
         self.max_model_len, self.lora_path = max_model_len, lora_path
@@ -73,10 +75,11 @@ class FaultyServer:
             record=EngineRecord(engine="a stand-in"),
         )
         self.decoder = torch.nn.Sequential(torch.nn.RMSNorm(WIDTH, eps=1e-6)).requires_grad_(False)
-        attempts = Attempts(self.channel, info, self.decoder, logging.getLogger("stand-in"))
+        logger = logging.getLogger("stand-in")
+        attempts = Attempts(self.channel, info, self.decoder, logger, self.abandoned_seconds)
         self.head = torch.linspace(-1, 1, 8 * WIDTH).sin().view(8, WIDTH)
         named = partial(name_states, (*LAYERS, DEPTH), info)
-        self.trials = Trials(named, self.logits, self.channel, logging.getLogger("stand-in"))
+        self.trials = Trials(named, self.logits, self.channel, logger)
         self.tap = Tap(
             (*LAYERS, DEPTH), info, Ring(torch.device("cpu"), 1 << 17, 1 << 20), attempts
         )

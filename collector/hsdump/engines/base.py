@@ -1,4 +1,4 @@
-"""What the driver asks of an engine."""
+"""The interface between the driver and an engine."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -8,12 +8,12 @@ from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.writer.order import Order, Receipt
 
-PROBE_TOKENS = list(range(20, 28))  # a prompt on which an engine shows its final norm
-Advance = Callable[[int], None]  # told the tokens of each conversation that has been computed
+PROBE_TOKENS = list(range(20, 28))  # the prompt whose states are used to fit the final norm
+Advance = Callable[[int], None]  # reports progress: the number of tokens just computed
 
 
 class CrashedOnError(EngineDownError):
-    """The engine went down while it had this one conversation and nothing else."""
+    """The engine crashed while it was running only this conversation."""
 
     def __init__(self, message: str, conversation: Conversation) -> None:
         super().__init__(message)
@@ -31,13 +31,13 @@ class Engine(Protocol):
     async def restart(self) -> EngineRecord: ...
 
     def wants_more(self) -> bool:
-        """Whether another order would help to keep it busy."""
+        """Whether the engine needs another order to stay busy."""
         ...
 
     async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
         """Write an order, or raise EngineDownError. Cancelling is safe at any point.
 
-        The order counts in `wants_more` before the first wait. If `isolated`, its conversations
-        run one at a time and share no cache, to find out what went wrong.
+        `wants_more` reflects the order before the first await. If `isolated`, the conversations
+        run one at a time and share no cache, so that a fault can be traced to one of them.
         """
         ...

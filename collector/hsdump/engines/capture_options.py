@@ -1,4 +1,4 @@
-"""What an engine captures, and how a client reaches its plugin."""
+"""The options for what an engine captures, and for how a client reaches a server's plugin."""
 
 import re
 from pathlib import Path

@@ -18,8 +18,8 @@ from hsdump.store.states.layout import POST, PRE
 from hsdump.store.states.norm import FinalNorm, NormFit, final_norm_modules, fit_norm, try_own_norm
 
 
-class _EnoughError(Exception):
-    """Ends a forward pass once the last wanted layer is known."""
+class _EarlyExitError(Exception):
+    """Ends a forward pass once the last wanted layer is captured."""
 
 
 class HookedModel:
@@ -29,21 +29,19 @@ class HookedModel:
         adapter: str | None,
         settings: DumpSettings,
         device: str,
-        with_tower: bool,
+        with_vision: bool,
     ) -> None:
         self.device, self._settings = device, settings
-        self._whole = _load(source, adapter, device, with_tower)
-        # Without the LM head. For some classes `base_model` is the whole model, head included.
-        whole = self._whole
-        self._model = whole.model if whole.base_model is whole else whole.base_model
-        self.dtype = element_name(whole.dtype)
-        self.is_quantized = hasattr(whole.config, "quantization_config")
-        self.max_tokens = (
-            getattr(whole.config.get_text_config(), "max_position_embeddings", 0) or sys.maxsize
-        )
+        model = self._with_head = _load(source, adapter, device, with_vision)
+        # For some classes `base_model` is the whole model, LM head included.
+        self._backbone = model.model if model.base_model is model else model.base_model
+        self.dtype = element_name(model.dtype)
+        self.is_quantized = hasattr(model.config, "quantization_config")
+        text_config = model.config.get_text_config()
+        self.max_tokens = getattr(text_config, "max_position_embeddings", 0) or sys.maxsize
         self.norm_fit: NormFit | None = None
         self._states: dict[str, torch.Tensor] = {}
-        self._decoder, blocks = _find_blocks(self._model, settings.num_layers)
+        self._decoder, blocks = _find_blocks(self._backbone, settings.num_layers)
         for layer in settings.layers:
             if layer < len(blocks):  # layer k is the input of block k
                 hook = partial(self._keep, str(layer))
@@ -52,9 +50,9 @@ class HookedModel:
             norm.register_forward_pre_hook(partial(self._keep, PRE), with_kwargs=True)
 
     def forward(
-        self, batch: Sequence[np.ndarray], **of_images: torch.Tensor
+        self, batch: Sequence[np.ndarray], **image_inputs: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        """Each slot's states [B, T, H]. Padding goes last, where no causal model looks."""
+        """Return each slot's states [B, T, H]. Right padding needs no mask in a causal model."""
         ids = torch.zeros(len(batch), max(map(len, batch)), dtype=torch.long)
         for row, tokens in zip(ids, batch, strict=True):
             row[: len(tokens)] = torch.from_numpy(tokens)
@@ -62,9 +60,10 @@ class HookedModel:
         states = self._states = {}
         try:
             with torch.inference_mode():
-                inputs = {n: t.to(self.device) for n, t in (of_images | {"input_ids": ids}).items()}
-                states[POST] = self._model(**inputs, use_cache=False)[0]
-        except _EnoughError:
+                inputs = image_inputs | {"input_ids": ids}
+                inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+                states[POST] = self._backbone(**inputs, use_cache=False)[0]
+        except _EarlyExitError:
             return states
         finally:
             self._states = {}
@@ -73,6 +72,7 @@ class HookedModel:
         return states | {str(self._settings.num_layers): states[PRE]}
 
     def fit_norm(self, tokens: Sequence[int]) -> FinalNorm | None:
+        """Run a prompt, and return the formula that reproduces the final norm, if one does."""
         try:
             states = self.forward([np.array(tokens)])
         except UsageError:
@@ -85,11 +85,13 @@ class HookedModel:
         if not self._settings.final_state:
             return None
         seen = self._decoder, states[PRE][0], states[POST][0]
-        if not (norm := fit_norm(*seen)):
+        norm = fit_norm(*seen)
+        if not norm:
             self.norm_fit = try_own_norm(*seen)
         return norm
 
     def trials(self, prompts: Sequence[list[int]]) -> list[Trial]:
+        """Run test prompts as one batch. A single prompt's trial also gets the head's logits."""
         states = self.forward([np.array(prompt) for prompt in prompts])
         trials = []
         for row in range(len(prompts)):
@@ -102,41 +104,42 @@ class HookedModel:
         return trials
 
     def drop_head(self) -> None:
-        self._whole = None
+        """Free the LM head, which only the proofs need."""
+        self._with_head = None
 
     @torch.inference_mode()
     def _add_head(self, trial: Trial, prompt: list[int], last_state: torch.Tensor) -> None:
-        """The model's own logits, and those that it gives when its head is handed our state."""
+        """Record the model's own log-probabilities, and its head's logits for `last_state`."""
 
         def logits(tokens: list[int]) -> torch.Tensor:
             ids = torch.tensor([tokens], device=self.device)
-            return self._whole(input_ids=ids, use_cache=False).logits[0, -1].float().cpu()
+            return self._with_head(input_ids=ids, use_cache=False).logits[0, -1].float().cpu()
 
         top = logits(prompt).nan_to_num(-torch.inf).log_softmax(0).topk(TOP_TOKENS)
         trial.served = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-        head = self._whole.get_output_embeddings()
+        head = self._with_head.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, args: last_state.expand_as(args[0])):
             trial.logits = logits(prompt[:1]).numpy()
 
     def _keep(self, slot: str, _: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._states[slot] = (args[0] if args else kwargs["hidden_states"]).clone()
         if not self._settings.final_state and slot == str(self._settings.layers[-1]):
-            raise _EnoughError
+            raise _EarlyExitError
 
 
-def _load(options: ModelOptions, adapter: str | None, device: str, with_tower: bool) -> Any:
+def _load(options: ModelOptions, adapter: str | None, device: str, with_vision: bool) -> Any:
     import transformers
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     if device != "cpu":
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a new plan for every length
     try:
         source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
         kind = type(transformers.AutoConfig.from_pretrained(options.model, **source))
         loader = transformers.AutoModelForCausalLM
-        is_whole = with_tower or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if is_whole and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        needs_full_model = with_vision or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if needs_full_model and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             loader = transformers.AutoModelForImageTextToText
         model, report = loader.from_pretrained(
             options.model,
@@ -145,7 +148,8 @@ def _load(options: ModelOptions, adapter: str | None, device: str, with_tower: b
             dtype=torch.float32 if device == "cpu" else "auto",
             output_loading_info=True,
         )
-        if missing := sorted(name for name in report["missing_keys"] if "lm_head" not in name):
+        missing = sorted(name for name in report["missing_keys"] if "lm_head" not in name)
+        if missing:
             raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")
         if adapter:
             from peft import PeftModel
@@ -161,6 +165,7 @@ def _load(options: ModelOptions, adapter: str | None, device: str, with_tower: b
 
 
 def _find_blocks(model: torch.nn.Module, depth: int) -> tuple[torch.nn.Module, torch.nn.ModuleList]:
+    """Return the decoder and its list of `depth` blocks."""
     for parent in getattr(model, "language_model", model).modules():
         for child in parent.children():
             if isinstance(child, torch.nn.ModuleList) and len(child) == depth:

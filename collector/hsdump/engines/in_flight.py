@@ -1,21 +1,21 @@
-"""Pacing by tokens: a request leaves when an earlier one has been answered."""
+"""Limits the requests and tokens in flight, so that a server gets a steady stream of work."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-FEWEST_REQUESTS = 4  # even of very long prompts, so that vLLM always has the next one waiting
+MIN_REQUESTS = 4  # even of very long prompts, so that vLLM always has the next one waiting
 
 
 class InFlightLimit:
-    """Lets requests out in order, while few requests and few tokens are unanswered.
+    """Admits requests in order, as long as few enough requests and tokens are in flight.
 
-    vLLM's front end and scheduler take in a whole burst before the next step, and the GPU runs dry
-    meanwhile. A steady trickle is taken in between steps.
+    vLLM parses and queues a whole burst of requests before its next step, while the GPU idles.
+    A steady stream is handled between steps.
     """
 
-    def __init__(self, most_requests: int) -> None:
-        self._most_requests = most_requests
+    def __init__(self, max_requests: int) -> None:
+        self._max_requests = max_requests
         self._requests = self._tokens = 0
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
@@ -23,8 +23,8 @@ class InFlightLimit:
     @contextlib.asynccontextmanager
     async def admit(self, tokens: int, enough_tokens: int) -> AsyncIterator[None]:
         async with self._turn:
-            while self._requests >= self._most_requests or (
-                self._requests >= FEWEST_REQUESTS and self._tokens >= enough_tokens
+            while self._requests >= self._max_requests or (
+                self._requests >= MIN_REQUESTS and self._tokens >= enough_tokens
             ):
                 self._freed.clear()
                 await self._freed.wait()

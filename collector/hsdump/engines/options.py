@@ -1,4 +1,4 @@
-"""Which engines a worker starts, and all that they need to know."""
+"""The options that choose a worker's engines and set them up."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -36,7 +36,7 @@ class ProofOptions(Options):
 
 
 class ServedImageOptions(ProcessorOptions):
-    """For a server or a feed, which has no plan to tell it."""
+    """Image options for `serve` and `feed`, which have no plan to take them from."""
 
     help_group = "Images"
 
@@ -44,9 +44,11 @@ class ServedImageOptions(ProcessorOptions):
     """Also take conversations with images."""
 
     def image_setup(self, model: ModelOptions, facts: ModelFacts) -> ImageSetup | None:
-        if self.images and not facts.takes_images:
+        if not self.images:
+            return None
+        if not facts.takes_images:
             raise UsageError(f"{model.model} takes no images: drop --images")
-        return ImageSetup.of(model, self.mm_processor_kwargs) if self.images else None
+        return ImageSetup.of(model, self.mm_processor_kwargs)
 
 
 @dataclass(frozen=True)

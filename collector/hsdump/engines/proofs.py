@@ -1,8 +1,8 @@
-"""The proofs that an engine's states are right, which hold for any model and need no second copy.
+"""Start-up checks that an engine's states are right. They need no second copy of the model.
 
-The head: the LM head on the captured last state gives the engine's own log-probabilities.
-The step: a token's states are the same alone in a small step, and in company far from the end.
-The row, that no state is all zeros, is checked here and again for all that is written.
+Head: the LM head, applied to the captured last state, gives the engine's own log-probabilities.
+Step: a token has the same states alone in a small step as early in a long prompt in a large batch.
+Row: no state is all zeros or non-finite. The writer checks that again for every row.
 """
 
 import random
@@ -21,12 +21,13 @@ from hsdump.store.states.layout import POST, PRE, slot_label
 from hsdump.store.states.norm import NormFit
 
 TOP_TOKENS = 5
-NUM_SHORT = 3
+NUM_SHORT_PROMPTS = 3
 # The state after the norm is what the model really computed, so its change between steps measures
-# the model's own rounding. A captured layer may change by a floor, or by a few times that.
+# the model's own rounding. A captured layer may change by ROUNDING_FACTOR times as much, kept
+# between a floor and a ceiling.
 STEP_FLOORS = {"fp32": 0.005, "fp16": 0.02, "bf16": 0.02, "quantized": 0.08}
 STEP_CEILINGS = {"fp32": 0.1, "fp16": 0.3, "bf16": 0.3, "quantized": 0.5}
-TIMES_ROUNDING = 3
+ROUNDING_FACTOR = 3
 SAME_DIRECTION = 0.999  # a cosine
 _TINY = np.finfo(np.float32).tiny
 
@@ -41,29 +42,33 @@ class ProofError(HsdumpError):
 
 
 def trial_prompts(long_lengths: Sequence[int], longest: int) -> tuple[list[int], list[list[int]]]:
-    """One to send alone, and others with the same start to send together."""
+    """Return a prompt to send alone, and longer ones with the same start to send together."""
     rng = random.Random(0)
-    lengths = [*long_lengths, *(KEPT_TOKENS + 5 * n for n in range(1, NUM_SHORT + 1))]
+    lengths = [*long_lengths, *(KEPT_TOKENS + 5 * n for n in range(1, NUM_SHORT_PROMPTS + 1))]
     tokens = [rng.randrange(30, 128) for _ in range(min(max(lengths), longest))]
     return tokens[:KEPT_TOKENS], [tokens[:length] for length in lengths]
 
 
 @dataclass(frozen=True)
 class Prover:
+    """Judges the trials of one engine. A failed proof raises ProofError."""
+
     engine: str
-    dtype: str  # that the model computes in
+    dtype: str  # the model's compute dtype
     is_quantized: bool
     norm_fit: NormFit | None  # None if a formula fits, or if the model shows no norm
 
-    @np.errstate(all="ignore")  # what is not finite fails a proof
+    @np.errstate(all="ignore")  # non-finite values fail a proof anyway
     def prove(self, alone: Trial, others: Sequence[Trial]) -> Proofs:
         trials, proofs = [alone, *others], Proofs()
         for trial in trials:
             self._check_rows(trial)
-        if heads := [self._head(trial) for trial in trials if trial.logits is not None]:
-            proofs.head, proofs.head_tolerance = max(heads, key=_share)
+        heads = [self._head(trial) for trial in trials if trial.logits is not None]
+        if heads:
+            proofs.head, proofs.head_tolerance = max(heads, key=_share_of_tolerance)
             self._check_norm_input(alone)
-        proofs.step, proofs.step_tolerance = max((self._step(alone, t) for t in others), key=_share)
+        steps = [self._step(alone, trial) for trial in others]
+        proofs.step, proofs.step_tolerance = max(steps, key=_share_of_tolerance)
         return proofs
 
     def _check_rows(self, trial: Trial) -> None:
@@ -71,12 +76,14 @@ class Prover:
             if not np.isfinite(states).all():
                 found = f"{slot_label(slot)} holds NaN or infinity for a test prompt"
                 raise ProofError(self.engine, "row", found, "broken weights, or too narrow a dtype")
-            if slot != "0" and (empty := (~states.any(-1)).sum()):
+            empty = (~states.any(-1)).sum()
+            if empty and slot != "0":  # an embedding may be zero
                 found = f"{slot_label(slot)} is zero for {empty} of a prompt's first tokens"
                 cause = "the engine computes that layer only for a window at the prompt's end"
                 raise ProofError(self.engine, "row", found, cause)
 
     def _head(self, trial: Trial) -> tuple[float, float]:
+        """Return the head proof's error and tolerance."""
         assert trial.logits is not None
         logits = np.nan_to_num(trial.logits.astype(float), nan=-np.inf, neginf=-np.inf)
         ours, served = logits[list(trial.served)], np.array(list(trial.served.values()))
@@ -100,9 +107,8 @@ class Prover:
             return "the last state lacks the final norm"
         if self.norm_fit and self.norm_fit.twice > max(self.norm_fit.once, SAME_DIRECTION):
             return "the final norm is applied twice"
-        if (self.norm_fit and self.norm_fit.once > SAME_DIRECTION) or _cosine(
-            ours, served
-        ) > SAME_DIRECTION:
+        norm_fits = self.norm_fit and self.norm_fit.once > SAME_DIRECTION
+        if norm_fits or _cosine(ours, served) > SAME_DIRECTION:
             return f"the last state has a scale of about {norm(ours) / norm(served):.2f}"
         return "the rows are shifted, or are another layer's or another token's"
 
@@ -119,12 +125,13 @@ class Prover:
         raise ProofError(self.engine, "head", found, cause)
 
     def _step(self, alone: Trial, other: Trial) -> tuple[float, float]:
+        """Return the step proof's error and tolerance."""
         changes = {
             slot: _change(states, other.states[slot]) for slot, states in alone.states.items()
         }
         kind = "quantized" if self.is_quantized else self.dtype
         ceiling, rounding = STEP_CEILINGS[kind], changes.get(POST, STEP_CEILINGS[kind])
-        tolerance = min(max(STEP_FLOORS[kind], TIMES_ROUNDING * rounding), ceiling)
+        tolerance = min(max(STEP_FLOORS[kind], ROUNDING_FACTOR * rounding), ceiling)
         slot = max(changes, key=changes.__getitem__)
         if changes[slot] > tolerance:
             found = (
@@ -138,7 +145,7 @@ class Prover:
 
 
 def _change(first: np.ndarray, second: np.ndarray) -> float:
-    """The median over tokens, since rounding can make a router give a few other experts."""
+    """The median relative change: rounding alone can route a few tokens to other experts."""
     return _lower_median(norm(first - second, axis=-1) / norm(first, axis=-1).clip(_TINY))
 
 
@@ -151,5 +158,6 @@ def _lower_median(values: np.ndarray) -> float:
     return float(np.quantile(values, 0.5, method="lower"))
 
 
-def _share(result: tuple[float, float]) -> float:
-    return result[0] / result[1]
+def _share_of_tolerance(result: tuple[float, float]) -> float:
+    error, tolerance = result
+    return error / tolerance

@@ -1,4 +1,4 @@
-"""Which engines a run gets: running servers, vLLM on each group of GPUs, or Transformers."""
+"""Builds a run's engines: on running servers, on a new vLLM per group of GPUs, or Transformers."""
 
 import os
 import socket
@@ -31,8 +31,8 @@ from hsdump.engines.vllm.vllm_flags import flag_count
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings
 
-CORES_PER_FRONT_END, MOST_FRONT_ENDS = 3, 8
-_CHANNEL = "channel"  # in the private folder of a server of our own
+CORES_PER_FRONT_END, MAX_FRONT_ENDS = 3, 8
+_CHANNEL = "channel"  # a subfolder of an owned server's private folder
 
 
 def visible_gpus() -> list[str]:
@@ -66,7 +66,7 @@ def check_vllm_flags(settings: EngineSettings) -> None:
 
 
 def gpu_groups(gpus: Sequence[str], size: int, wanted: int | None) -> list[Sequence[str]]:
-    """The GPUs of each engine. An empty group leaves the choice of devices to the engine."""
+    """Return each engine's GPUs. An empty group leaves the choice of devices to the engine."""
     if not gpus or size > len(gpus):  # on the CPU, or across nodes
         return [[]] * (wanted or 1)
     groups = [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
@@ -83,7 +83,10 @@ def own_servers(
     images: ImageSetup | None = None,
     node: Node | None = None,
 ) -> list[OwnedServer]:
-    """A server with the plugin for each group of GPUs. `generates` keeps it fit for that too."""
+    """Set up a server with the plugin for each group of GPUs, without starting it.
+
+    With `generates`, the servers keep their tokenizer and all blocks, so they can generate too.
+    """
     size = gpus_per_engine(settings.servers.vllm_flags)
     wanted = 1 if node else settings.choice.num_engines
     groups = gpu_groups([] if cpu_build() else visible_gpus(), size, wanted)
@@ -106,11 +109,13 @@ def _own_server(
 ) -> OwnedServer:
     folder, capture, flags = OwnedServer.new_folder(), settings.capture, settings.servers.vllm_flags
     num_ranks = flag_count(flags, "--data-parallel-size")
+    # Every data-parallel rank uses the channel, so across nodes it must be in the shared folder.
+    channel_parent = node.folder if node and num_ranks > 1 else folder
     setup = PluginSetup(
         layers=capture.layer_ids(facts.num_layers),
         final_state=not capture.no_final_state,
         skip_blocks=capture.no_final_state and not generates,
-        channel=(node.folder if node and num_ranks > 1 else folder) / _CHANNEL,  # ranks write
+        channel=channel_parent / _CHANNEL,
         num_ranks=num_ranks,
         host_buffer=capture.host_buffer,
         images=images,
@@ -144,10 +149,10 @@ def _own_server(
 
 
 def image_flags(num_gpus: int) -> list[str]:
-    """Each of vLLM's front ends preprocesses on one thread, and has a cache of its own."""
+    """Return vLLM's flags for images. A front end preprocesses on one thread, so use several."""
     flags = ["--limit-mm-per-prompt", '{"video": 0, "audio": 0}', "--mm-processor-cache-gb", "1"]
     cores = num_gpus and num_cores() * num_gpus // len(visible_gpus())
-    count = min(cores // CORES_PER_FRONT_END, MOST_FRONT_ENDS)
+    count = min(cores // CORES_PER_FRONT_END, MAX_FRONT_ENDS)
     return [*flags, "--api-server-count", str(count)] if count > 1 else flags
 
 
@@ -163,37 +168,30 @@ def make_engines(
     images: ImageSetup | None,
     servers: Sequence[Server],
 ) -> list[Engine]:
-    """An engine per server; with no server, an embedded one per GPU."""
+    """Return an engine per server or, without servers, a Transformers engine per GPU."""
     proves = not settings.proofs.skip_proofs
     if servers:
         return [
             VllmEngine(
-                s,
-                channel_of(s, settings.channel),
-                partial(check_server, s.client.name, dump, images),
+                server,
+                channel_of(server, settings.channel),
+                partial(check_server, server.client.name, dump, images),
                 proves=proves,
             )
-            for s in servers
+            for server in servers
         ]
     from hsdump.engines.transformers_engine import TransformersEngine
 
     devices = [f"cuda:{number}" for number in range(len(visible_gpus()))]
-    return [
-        TransformersEngine(
-            settings.model,
-            settings.servers.lora_path,
-            dump,
-            images,
-            group[0] if group else "cpu",
-            proves,
-        )
-        for group in gpu_groups(devices, 1, settings.choice.num_engines)
-    ]
+    groups = gpu_groups(devices, 1, settings.choice.num_engines)
+    make = partial(TransformersEngine, settings.model, settings.servers.lora_path, dump, images)
+    return [make(group[0] if group else "cpu", proves) for group in groups]
 
 
 def check_server(
     name: str, settings: DumpSettings, images: ImageSetup | None, info: ServerInfo
 ) -> None:
+    """Refuse a server that would not produce the states that the dump needs."""
     if info.revision and settings.revision:
         same_model = info.revision == settings.revision
     else:

@@ -1,10 +1,11 @@
-"""The embedded engine: Transformers in this process, batched by length."""
+"""The engine that runs Transformers in this process, in batches of similar length."""
 
 import asyncio
 import contextlib
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 
 import torch
@@ -26,9 +27,9 @@ from hsdump.store.writer.order import Fault, Order, Receipt
 from hsdump.store.writer.writer import UnitWriter
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 16384
-MOST_PADDING = 0.1
-MOST_IMAGE_THREADS = 4
-TRIAL_TOKENS = 64  # nothing is scheduled here, so only a batch's padding is on trial
+MAX_PADDING = 0.1  # as a fraction of a batch's longest conversation
+MAX_IMAGE_THREADS = 4
+TRIAL_TOKENS = 64  # short, since without a scheduler the step proof only tests padding
 
 States = dict[str, torch.Tensor]
 Computed = tuple[list[int], States | Fault]  # positions in an order, and their states [B, T, H]
@@ -45,8 +46,8 @@ class TransformersEngine:
         proves: bool,
     ) -> None:
         self.name = f"Transformers on {device}"
-        self._arguments = model, adapter, settings, device, bool(images)
-        self._images = images
+        self._source, self._images = model, images
+        self._load_model = partial(HookedModel, model, adapter, settings, device, bool(images))
         self._batch_tokens = CPU_BATCH_TOKENS if device == "cpu" else GPU_BATCH_TOKENS
         self._proves = proves
         self._computing = threading.Lock()
@@ -55,14 +56,13 @@ class TransformersEngine:
     async def start(self) -> EngineRecord:
         if self._images:
             self._processor = await asyncio.to_thread(self._load_processor, self._images)
-        self._model = await asyncio.to_thread(HookedModel, *self._arguments)
+        self._model = await asyncio.to_thread(self._load_model)
         norm = await asyncio.to_thread(self._model.fit_norm, PROBE_TOKENS)
         proofs = await asyncio.to_thread(self._prove) if self._proves else Proofs()
         self._model.drop_head()
-        model = self._arguments[0]
         return EngineRecord(
             engine=f"Transformers {metadata.version('transformers')}",
-            revision=weights_revision(model.model, model.revision),
+            revision=weights_revision(self._source.model, self._source.revision),
             norm=norm,
             proofs=proofs,
         )
@@ -70,18 +70,18 @@ class TransformersEngine:
     restart = start
 
     def _load_processor(self, planned: ImageSetup) -> ImageProcessor:
-        model = self._arguments[0]
-        if (own := ImageSetup.of(model, planned.kwargs)) != planned:
+        model = self._source
+        own = ImageSetup.of(model, planned.kwargs)
+        if own != planned:
             raise UsageError(f"{model.model} has {own}, but the dump was planned with {planned}")
         return ImageProcessor(model, planned.kwargs)
 
     def _prove(self) -> Proofs:
         model = self._model
         first, others = trial_prompts([TRIAL_TOKENS], model.max_tokens)
-        (alone,), together = model.trials([first]), model.trials(others)
-        return Prover(self.name, model.dtype, model.is_quantized, model.norm_fit).prove(
-            alone, together
-        )
+        (alone,) = model.trials([first])
+        prover = Prover(self.name, model.dtype, model.is_quantized, model.norm_fit)
+        return prover.prove(alone, model.trials(others))
 
     def wants_more(self) -> bool:
         return self._open_orders < 2  # one computes while the other is committed
@@ -111,7 +111,8 @@ class TransformersEngine:
             computed = self._compute(order.conversations, read_image, isolated)
             with ThreadPoolExecutor(1) as pool, self._computing, contextlib.closing(computed):
                 while not (cancelled.is_set() or writer.receipt.done()):
-                    if not (batch := next(computed, None)):
+                    batch = next(computed, None)
+                    if not batch:
                         break
                     positions, states = batch
                     if isinstance(states, Fault):
@@ -131,7 +132,7 @@ class TransformersEngine:
     def _compute(
         self, conversations: Sequence[Conversation], read_image: ReadImage | None, isolated: bool
     ) -> Generator[Computed, None, None]:
-        """Text goes in batches. A conversation with images goes alone, prepared on other cores."""
+        """Run text in batches, then conversations with images singly, preprocessed in threads."""
         texts = {at: len(each) for at, each in enumerate(conversations) if not each.images}
         for positions in batch_by_length(texts, 0 if isolated else self._batch_tokens):
             yield from self._forward(conversations, positions, {})
@@ -144,7 +145,7 @@ class TransformersEngine:
                 return Fault(reason=error.reason, detail=error.detail)
 
         others = [at for at in range(len(conversations)) if at not in texts]
-        workers = min(num_cores(), MOST_IMAGE_THREADS)
+        workers = min(num_cores(), MAX_IMAGE_THREADS)
         for position, inputs in zip(others, check_all(prepare, others, workers), strict=True):
             if isinstance(inputs, Fault):
                 yield [position], inputs
@@ -152,17 +153,17 @@ class TransformersEngine:
                 yield from self._forward(conversations, [position], inputs)
 
     def _forward(
-        self, conversations: Sequence[Conversation], positions: list[int], of_images: States
+        self, conversations: Sequence[Conversation], positions: list[int], image_inputs: States
     ) -> Iterator[Computed]:
         states: States | Fault
         try:
             batch = [conversations[at].input_ids for at in positions]
-            states = self._model.forward(batch, **of_images)
+            states = self._model.forward(batch, **image_inputs)
         except (RuntimeError, IndexError, ValueError, MemoryError) as error:
             states = Fault(reason="refused", detail=str(error)[:300])
         if isinstance(states, Fault) and len(positions) > 1:  # usually out of memory
             for position in positions:
-                yield from self._forward(conversations, [position], of_images)
+                yield from self._forward(conversations, [position], image_inputs)
         else:
             yield positions, states
 
@@ -173,12 +174,12 @@ def _store(writer: UnitWriter, positions: Sequence[int], states: dict[str, torch
 
 
 def batch_by_length(lengths: Mapping[int, int], budget: int) -> Iterator[list[int]]:
-    """Groups of positions, longest first, each within the budget and with little padding."""
+    """Yield batches of positions, longest first, within `budget` tokens and with little padding."""
     batch: list[int] = []
     for position in sorted(lengths, key=lambda position: -lengths[position]):
         width = lengths[batch[0]] if batch else 0
         full = (len(batch) + 1) * width > budget
-        if batch and (full or lengths[position] < (1 - MOST_PADDING) * width):
+        if batch and (full or lengths[position] < (1 - MAX_PADDING) * width):
             yield batch
             batch = []
         batch.append(position)

@@ -1,4 +1,4 @@
-"""What an engine shows of one test prompt, for the proofs."""
+"""A trial: the states and logits that an engine returns for one test prompt of the proofs."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -7,21 +7,23 @@ import numpy as np
 from safetensors.numpy import load, save
 
 TRIAL_ARG = "hsdump_trial"  # in vllm_xargs, in place of a key: the request is a test prompt
-KEPT_TOKENS = 32  # all test prompts begin with the same so many
+KEPT_TOKENS = 32  # the length of the prefix that all test prompts share
 
 
 @dataclass
 class Trial:
-    """In NumPy: on a busy node, torch's threads take seconds over the proofs' small sums."""
+    """Holds NumPy arrays: on a busy node, torch's threads take seconds for even small sums."""
 
-    states: dict[str, np.ndarray]  # by slot, of the first tokens
-    logits: np.ndarray | None  # the LM head alone, on the captured last state of the last token
-    step_tokens: int  # in the step that computed the first token
+    states: dict[str, np.ndarray]  # of the first KEPT_TOKENS tokens, by slot
+    logits: np.ndarray | None  # from the LM head, applied to the last token's captured last state
+    step_tokens: int  # the size of the step that computed the first token
     served: dict[int, float] = field(default_factory=dict)  # the engine's own top log-probabilities
 
     def as_bytes(self) -> bytes:
         arrays = self.states | {"step_tokens": np.array(self.step_tokens)}
-        return save(arrays | ({} if self.logits is None else {"logits": self.logits}))
+        if self.logits is not None:
+            arrays["logits"] = self.logits
+        return save(arrays)
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

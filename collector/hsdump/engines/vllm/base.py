@@ -1,4 +1,4 @@
-"""A vLLM server, whoever runs it."""
+"""The interface of a vLLM server, and the kind that someone else runs. See also `owned.py`."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from hsdump.engines.vllm.options import ServerOptions
 
 
 class Server(ABC):
-    """Enter it with `async with`, then `start` it."""
+    """A vLLM server. Enter it with `async with`, then call `start`."""
 
     def __init__(self, url: str, options: ServerOptions, socket_path: str | None = None) -> None:
         self.options = options
@@ -37,12 +37,13 @@ class Server(ABC):
 
     @abstractmethod
     async def restart(self, patience: float) -> None:
-        """Return once it answers again. Somebody else's gets `patience` seconds to come back."""
+        """Return once the server answers again. A remote one gets `patience` seconds for that."""
 
     async def served_name(self) -> str:
-        """The `model` of requests: the adapter's name under --lora, else the base model's."""
+        """Return the `model` for requests: the adapter's name with --lora, else the base model."""
         names = [str(card["id"]) for card in await self.client.models()]
-        if (lora := self.options.lora_name) and lora not in names:
+        lora = self.options.lora_name
+        if lora and lora not in names:
             raise UsageError(
                 f"{self.client.name} has no adapter {lora!r}: start it with "
                 f"--enable-lora --lora-modules {self.options.lora}"
@@ -55,6 +56,8 @@ class Server(ABC):
 
 
 class RemoteServer(Server):
+    """A server at --base-url. hsdump can only wait for it."""
+
     async def start(self) -> None:
         try:
             await self.client.models()

@@ -30,7 +30,7 @@ KEY_PATTERN = re.compile(r"[0-9a-zA-Z_-]{1,64}")
 _OWN_FILE = re.compile(r"([0-9a-f]{32})\.(meta|receipt|trial|tmp)")  # named by new_key
 RESTARTED = "restarted"  # the reason given when an order was meant for another server
 MAX_FILE_BYTES = 1 << 30
-TOUCH_SECONDS = 10  # how often a client shows that it still waits
+TOUCH_SECONDS = 10  # a waiting client touches its meta file this often
 
 Message = TypeVar("Message", bound=BaseModel)
 
@@ -40,9 +40,9 @@ class ChannelError(HsdumpError):
 
 
 class ServerInfo(BaseModel):
-    """What a server captures: its answer to a probe."""
+    """A server's answer to a probe: which model it serves, and what it captures."""
 
-    instance: str  # new at every start
+    instance: str  # a random id, new at every start
     model: str
     revision: str | None
     num_layers: int
@@ -51,7 +51,7 @@ class ServerInfo(BaseModel):
     final_state: bool
     dtype: CodecName  # the model's own
     max_model_len: int
-    step_tokens: int
+    step_tokens: int  # vLLM's --max-num-batched-tokens
     skips_blocks: bool = False
     adapter: str | None = None  # the folder of the LoRA adapter that the probe named
     adapter_revision: str | None = None
@@ -61,10 +61,12 @@ class ServerInfo(BaseModel):
     on_gpu: bool = False
     is_quantized: bool = False
     norm_fit: NormFit | None = None  # only if no formula fits the norm
-    images: ImageSetup | None = None  # None unless it was started for them
+    images: ImageSetup | None = None  # None if the server takes no images
 
 
 class Meta(BaseModel):
+    """The contents of KEY.meta."""
+
     model_config = ConfigDict(extra="forbid")
 
     protocol: Literal[1] = 1
@@ -74,7 +76,9 @@ class Meta(BaseModel):
 
 
 class Answer(Receipt):
-    server: ServerInfo | None = None
+    """The contents of KEY.receipt."""
+
+    server: ServerInfo | None = None  # in the answer to a probe
 
 
 def new_key() -> str:
@@ -82,7 +86,7 @@ def new_key() -> str:
 
 
 def _read_own_file(path: Path) -> bytes:
-    """Read a regular file of this user's. It names where we write, so nobody else's will do."""
+    """Read a regular file that this user owns. Another user's must not choose where we write."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
@@ -143,8 +147,8 @@ class Channel:
         names = os.listdir(self.folder)
         return {name.removesuffix(".receipt") for name in names if name.endswith(".receipt")}
 
-    def states(self) -> Iterable[tuple[str, int]]:
-        """Each key that has files here, with the time of their last change."""
+    def last_changes(self) -> Iterable[tuple[str, int]]:
+        """Return each key that has files here, with the latest mtime of those files."""
         changed: dict[str, int] = {}
         for match in filter(None, map(_OWN_FILE.fullmatch, os.listdir(self.folder))):
             with contextlib.suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""The one HTTP client: time-outs, retries for passing faults only, and the API key."""
+"""The HTTP client for vLLM. It handles time-outs and the API key, and retries transient faults."""
 
 import asyncio
 import copy
@@ -52,11 +52,11 @@ class Client:
         key = api_key.get_secret_value() if api_key else None
         key = (key or os.getenv("VLLM_API_KEY") or os.getenv("OPENAI_API_KEY") or "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key and not parts.username else {}
-        self._pin: dict[str, str] = {}
+        self._rank_header: dict[str, str] = {}
         self._last_reply = 0.0
 
     async def __aenter__(self) -> Self:
-        # vLLM closes a connection that idles for 5 s; leaving first avoids a race with it.
+        # vLLM closes a connection that idles for 5 s. Closing ours first avoids a race.
         pool: dict[str, Any] = {"limit": 0, "keepalive_timeout": 3}
         path = self._socket_path
         self._session = aiohttp.ClientSession(
@@ -70,15 +70,15 @@ class Client:
         await self._session.close()
 
     def with_timeout(self, timeout: float) -> Self:
-        """A client on the same connections. It lasts as long as this one, which is entered."""
+        """Return a client that shares this open client's connections, with another time-out."""
         other = copy.copy(self)
         other.timeout = timeout
         return other
 
     def for_rank(self, rank: int) -> Self:
-        """A client on the same connections, whose requests go to one data-parallel rank."""
+        """Return a client that shares the connections, and talks to one data-parallel rank."""
         other = copy.copy(self)
-        other._pin = {"X-data-parallel-rank": str(rank)}
+        other._rank_header = {"X-data-parallel-rank": str(rank)}
         return other
 
     async def get(self, route: str) -> Any:
@@ -96,7 +96,7 @@ class Client:
             return False
 
     async def models(self) -> list[dict[str, Any]]:
-        """The served models, base model first: `id`, `root`, `parent` and `max_model_len`."""
+        """List the served models, base model first: `id`, `root`, `parent`, `max_model_len`."""
         try:
             reply = await self.get("/v1/models")
         except RefusedError:
@@ -133,8 +133,9 @@ class Client:
         sending = asyncio.ensure_future(self._send(method, route, body))
         try:
             while (left := max(started, self._last_reply) + self.timeout - time.monotonic()) > 0:
-                if (await asyncio.wait([sending], timeout=left))[0]:
-                    if method == "POST":  # a reply to GET comes from the front end alone
+                await asyncio.wait([sending], timeout=left)
+                if sending.done():
+                    if method == "POST":  # the front end answers GET even if the engine hangs
                         self._last_reply = time.monotonic()
                     return sending.result()
         finally:
@@ -146,7 +147,7 @@ class Client:
     async def _send(self, method: str, route: str, body: Any) -> tuple[int, Any]:
         url = self._root + route
         async with self._session.request(
-            method, url, json=body, headers=self._pin, allow_redirects=False
+            method, url, json=body, headers=self._rank_header, allow_redirects=False
         ) as reply:
             raw = await reply.read()
         try:

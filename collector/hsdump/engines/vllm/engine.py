@@ -1,4 +1,7 @@
-"""Dumping through a rank of a vLLM server: a meta file per attempt, then one-token completions."""
+"""The engine that dumps through a vLLM server.
+
+For each order it posts a meta file, sends one-token completions, and waits for the receipt.
+"""
 
 import asyncio
 import base64
@@ -35,17 +38,18 @@ from hsdump.store.states.conversation import Conversation, ImagePrompt, ReadImag
 from hsdump.store.writer.order import Fault, Order, Receipt
 
 MAX_INFLIGHT = 512
-SENT_STEPS = 5  # two that run at once, a full batch for the next, and two to cover HTTP's delay
-QUEUED_STEPS = SENT_STEPS + 1  # the next order is ready before the window has room for it
-OPEN_STEPS, OPEN_ORDERS = 32, 4  # a new order needs uncommitted work below either limit
-BUNDLES_PER_STEP = 8
+# Amounts of work are in steps, of --max-num-batched-tokens each.
+SENT_STEPS = 5  # in flight: two running, one waiting, and two to cover HTTP's latency
+QUEUED_STEPS = SENT_STEPS + 1  # one more is ready to be sent
+OPEN_STEPS, OPEN_ORDERS = 32, 4  # take another order while uncommitted work is below either limit
+BUNDLES_PER_STEP = 8  # a request carries short conversations up to this fraction of a step
 SENT_IMAGE_BYTES = 256 << 20
 POLL_SECONDS = 0.01
 PROBE_ANSWER_SECONDS = 3
 QUIET_SECONDS = 5  # with every reply in but no receipt for this long, probe for a restart
-# A long test prompt must outlast a model's window, and on a GPU a few of them fill a step.
+# A long test prompt must exceed a model's sliding window. On a GPU, a few of them fill a step.
 CPU_TRIAL_TOKENS, GPU_TRIAL_TOKENS, GPU_LONG_TRIALS = 256, 4096, 4
-_UNSHAPED = {  # by a model's own sampling defaults
+GREEDY_PARAMS = {  # for the proofs; these override the model's own sampling defaults
     "max_tokens": 1,
     "temperature": 0,
     "repetition_penalty": 1,
@@ -57,24 +61,25 @@ _UNSHAPED = {  # by a model's own sampling defaults
 
 
 class _Load:
-    """An open order's tokens to compute: for each conversation, in all, and without a reply."""
+    """The tokens that an order must compute: `costs` by position, `total`, and still `queued`."""
 
     def __init__(self, order: Order, share: bool) -> None:
         conversations = order.conversations
         self.costs = [len(conversation) - order.first_token for conversation in conversations]
-        for at in range(1, len(conversations) if share else 0):
-            shared = common_prefix(conversations[at - 1].keys, conversations[at].keys)
-            self.costs[at] -= shared - 1  # vLLM computes a prompt's last token even if it is cached
+        if share:
+            for at in range(1, len(conversations)):
+                shared = common_prefix(conversations[at - 1].keys, conversations[at].keys)
+                self.costs[at] -= shared - 1  # vLLM computes the last token even if it is cached
         self.total = self.queued = sum(self.costs)
 
 
 class VllmRank:
-    """Each data-parallel rank has its own scheduler, cache and writer. Most servers have one."""
+    """A server's data-parallel rank, with its own scheduler, cache and writer. Most have one."""
 
     def __init__(self, server: Server, client: Client, channel: Channel) -> None:
         self._server, self._client, self._channel = server, client, channel
         self._window = InFlightLimit(server.options.max_inflight or MAX_INFLIGHT)
-        self._image_window = InFlightLimit(MAX_INFLIGHT)  # of bytes
+        self._image_window = InFlightLimit(MAX_INFLIGHT)  # counts bytes, not tokens
         self._loads: dict[str, _Load] = {}
         self._answered: set[str] = set()
         self._listed_at = 0.0
@@ -123,8 +128,9 @@ class VllmRank:
                 if not waiting.done():
                     if refused := sending.result():
                         return Receipt(faults=refused)
-                    tasks.append(watching := asyncio.create_task(self._watch()))
-                    await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
+                    watching = asyncio.create_task(self._watch())
+                    tasks.append(watching)
+                    await asyncio.wait([waiting, watching], return_when=asyncio.FIRST_COMPLETED)
                     if not waiting.done():
                         watching.result()
                 answer = waiting.result()
@@ -147,23 +153,28 @@ class VllmRank:
     async def _send_all(
         self, key: str, order: Order, advance: Advance, isolated: bool
     ) -> dict[int, Fault]:
-        """Return the conversations that the server refused."""
+        """Send an order's requests. Return the conversations that were refused, by position."""
         conversations, refused = order.conversations, {}
         share, load = order.share_prefixes and not isolated, self._loads[key]
-        costs = load.costs
         has_images = any(conversation.images for conversation in conversations)
         read_image = await asyncio.to_thread(order.image_reader) if has_images else None
 
-        async def send(positions: range) -> None:
+        def salt_for(position: int) -> str:
+            # The feed sets its own salt and keeps the cached tokens' rows. If it turns out to
+            # lack some, the receipt says so.
+            if order.cache_salt and not isolated:
+                return order.cache_salt
             # A cached token yields no states. Under a salt that only this attempt uses, every
-            # cached token has been computed for it, so its row is already on its way.
-            # An order with a salt of its own says which rows it has, and may be wrong about that.
-            salt = key if share else f"{key}-{positions.start}"
-            salt = order.cache_salt if order.cache_salt and not isolated else salt
-            cost = sum(costs[position] for position in positions)
+            # cached token was computed for this attempt, so its row is already being written.
+            return key if share else f"{key}-{position}"
+
+        async def send(positions: range) -> None:
+            salt = salt_for(positions.start)
+            cost = sum(load.costs[position] for position in positions)
             try:
                 async with self._window.admit(cost, SENT_STEPS * self.info.step_tokens):
-                    if read_image and (prompt := conversations[positions.start].image_prompt):
+                    prompt = conversations[positions.start].image_prompt
+                    if read_image and prompt:
                         await self._complete_images(prompt, read_image, key, positions.start, salt)
                     else:
                         prompts = [conversations[at].input_ids.tolist() for at in positions]
@@ -171,13 +182,14 @@ class VllmRank:
             except RowError as error:
                 refused[positions.start] = Fault(reason=error.reason, detail=error.detail)
             except RefusedError as error:
-                if len(positions) > 1:  # find out which
+                if len(positions) > 1:  # send them singly, to find the one at fault
                     await run_all(send(range(position, position + 1)) for position in positions)
                     return
                 refused[positions.start] = Fault(reason="refused", detail=str(error))
             except EngineDownError as error:
-                crashed = CrashedOnError(str(error), conversations[positions.start])
-                raise crashed if isolated else error from None
+                if isolated:
+                    raise CrashedOnError(str(error), conversations[positions.start]) from None
+                raise
             load.queued -= cost
             advance(sum(len(conversations[position]) for position in positions))
 
@@ -220,13 +232,13 @@ class VllmRank:
             if now - touched_at > TOUCH_SECONDS:
                 try:
                     os.utime(self._channel.meta_path(key))
-                except FileNotFoundError:  # this process was suspended, and the server gave it up
+                except FileNotFoundError:  # we were suspended, and the plugin gave up on us
                     return Answer(error=Fault(reason="abandoned", detail="its meta file is gone"))
                 touched_at = now
         return self._channel.read_answer(key)
 
     async def _watch(self) -> None:
-        """Raise once a receipt is overdue, or the server that owes it is gone."""
+        """Raise EngineDownError once the receipt is overdue, or the server has been restarted."""
         seconds = self._server.options.timeout
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
@@ -237,7 +249,7 @@ class VllmRank:
 
     async def _trial(self, prompt: list[int]) -> Trial:
         with self._posted(Meta(order=None)) as key:
-            body = {"model": self._model, "prompt": [prompt], "cache_salt": key, **_UNSHAPED}
+            body = {"model": self._model, "prompt": [prompt], "cache_salt": key, **GREEDY_PARAMS}
             try:
                 reply = await self._client.post(
                     "/v1/completions", body | {"vllm_xargs": {TRIAL_ARG: key}}
@@ -275,10 +287,10 @@ class VllmRank:
 
 
 def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[range]:
-    """Group short neighbours: vLLM's front end cannot keep a GPU busy with a request for each.
+    """Group short neighbours into requests: with one each, vLLM's front end starves the GPU.
 
-    The plugin tells a request's prompts apart by their tokens, so twins never travel together.
-    A request with images has one prompt.
+    The plugin tells a request's prompts apart by their tokens, so identical prompts go in separate
+    requests. A request with images has one prompt.
     """
     start, size, seen = 0, 0, set[bytes]()
     for position, conversation in enumerate(conversations):
@@ -293,6 +305,8 @@ def _bundle(conversations: Sequence[Conversation], budget: int) -> Iterator[rang
 
 
 class VllmEngine:
+    """Checks a server's ranks at start-up, and spreads the orders over them."""
+
     def __init__(
         self, server: Server, channel: Channel, check: Callable[[ServerInfo], None], *, proves: bool
     ) -> None:
@@ -320,14 +334,16 @@ class VllmEngine:
         return any(rank.wants_more() for rank in self._ranks)
 
     async def dump(self, order: Order, advance: Advance, isolated: bool) -> Receipt:
-        """An order stays on one rank, where its writer and its shared prefixes live."""
+        """Send the whole order to one rank, which then holds its writer and its cached prefixes."""
         rank = min(self._ranks, key=lambda rank: (not rank.wants_more(), rank.queued_tokens))
         return await rank.dump(order, advance, isolated)
 
     async def _start_ranks(self) -> list[VllmRank]:
         server, client = self._server, self._server.client
-        await (any_rank := VllmRank(server, client, self._channel)).start()
-        if (count := any_rank.info.num_ranks) == 1:
+        any_rank = VllmRank(server, client, self._channel)
+        await any_rank.start()
+        count = any_rank.info.num_ranks
+        if count == 1:
             return [any_rank]
         ranks = [VllmRank(server, client.for_rank(n), self._channel) for n in range(count)]
         await run_all(rank.start() for rank in ranks)

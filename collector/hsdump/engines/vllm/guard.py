@@ -1,4 +1,4 @@
-"""Leads a server's process group, and kills the group once hsdump is gone, however it went.
+"""Leads a server's process group, and kills the group when hsdump exits, even by SIGKILL.
 
 Run as a script: it imports nothing of the package, so that it starts at once.
 """

@@ -1,7 +1,7 @@
 """One engine across a Slurm job's nodes, which start, fail and restart together.
 
-The first node's server posts each start in a shared folder. The others follow it, and report there
-when their vLLM ends. Files, unlike `srun`, also work from inside a container.
+Each time the first node starts vLLM, it writes `start-N` to a shared folder. The other nodes then
+start theirs, and write `down-N-RANK` if it exits. Files, unlike `srun`, work inside a container.
 """
 
 import asyncio
@@ -52,7 +52,7 @@ class FirstNodeServer(OwnedServer):
         try:
             await super().__aexit__()
         finally:
-            shutil.rmtree(self._shared, ignore_errors=True)  # which ends the others
+            shutil.rmtree(self._shared, ignore_errors=True)  # this tells the other nodes to stop
 
     def _spawn(self, more_flags: Sequence[str] = ()) -> None:
         address = self.env["VLLM_HOST_IP"]
@@ -67,6 +67,7 @@ class FirstNodeServer(OwnedServer):
         threading.Thread(target=self._end_with_any_node, args=watched, daemon=True).start()
 
     def _end_with_any_node(self, process: Any, prefix: str) -> None:
+        """Kill this node's vLLM as soon as another node reports that its own is down."""
         while process.poll() is None:
             time.sleep(POLL_SECONDS)
             with contextlib.suppress(OSError):
@@ -116,7 +117,7 @@ def _own_address() -> str:
 
 
 def _address_towards(address: str) -> str:
-    """This node's own, on the network that leads there. Nothing is sent."""
+    """Return this node's address on the network that reaches `address`. Nothing is sent."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))
         return probe.getsockname()[0]

@@ -1,3 +1,5 @@
+"""The options for reaching or starting vLLM servers."""
+
 import contextlib
 from typing import Annotated, Self
 from urllib.parse import urlsplit

@@ -37,7 +37,7 @@ _NOT_CAUSES = ("WARNING", "See root cause", "See stack trace", "initialization f
 
 
 class OwnedServer(Server):
-    """A server of our own. It listens on a private socket, so no two collide on a port."""
+    """A server that hsdump runs. It listens on a private socket, so ports cannot collide."""
 
     def __init__(
         self,
@@ -59,9 +59,9 @@ class OwnedServer(Server):
         if "SLURM_JOB_ID" in os.environ and "-m" in self._command:
             self._command[self._command.index("-m")] = str(Path(__file__).with_name("shield.py"))
             self._stop_signal = signal.SIGINT
-        # How long the front ends of data parallelism wait for the weights.
-        patience = {"VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(options.startup_timeout))}
-        self.env = patience | serve_environment(args) | dict(env or {})
+        # How long data-parallel front ends wait for the weights to load.
+        timeout = {"VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(options.startup_timeout))}
+        self.env = timeout | serve_environment(args) | dict(env or {})
         self.folder = folder or self.new_folder()
         self._socket = self.folder / "socket"
         self.log_file = log_file or self.folder.with_suffix(".log")
@@ -71,7 +71,7 @@ class OwnedServer(Server):
 
     @staticmethod
     def new_folder() -> Path:
-        """A name for the private folder, which is removed whenever the server stops."""
+        """Return a path for a private folder, which is removed whenever the server stops."""
         temp = tempfile.gettempdir()
         short = temp if len(os.fsencode(temp)) < 70 else "/tmp"  # a socket's path holds 108 bytes
         return Path(short, f"hsdump-{os.urandom(6).hex()}")
@@ -151,7 +151,7 @@ class OwnedServer(Server):
 
 
 def start_guard(folder: Path, output: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
-    """A process that removes the folder, and kills its own group, once its stdin is closed."""
+    """Start a process that removes the folder and kills its own group once its stdin closes."""
     command = [sys.executable, "-IS", str(Path(__file__).with_name("guard.py")), str(folder)]
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
@@ -159,7 +159,7 @@ def start_guard(folder: Path, output: IO[bytes] | None = None) -> subprocess.Pop
 
 
 def _end_group_with(front_end: subprocess.Popen[bytes], group: int) -> None:
-    """A forked engine outlives a killed front end and keeps its socket, so requests would hang."""
+    """Kill the group when the front end exits. Else its engine keeps the socket; requests hang."""
     front_end.wait()
     with contextlib.suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)
@@ -181,7 +181,7 @@ def _last_error(log_file: Path, start: int) -> str:
 async def open_servers(
     options: ServerOptions, make_own: Callable[[], Iterable[OwnedServer]]
 ) -> AsyncIterator[list[Server]]:
-    """They are not started yet, since a finished job needs none. Ours stop on the way out."""
+    """Yield the servers unstarted, since a finished job needs none. Owned ones stop on exit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # every request in flight holds a socket
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

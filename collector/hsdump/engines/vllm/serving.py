@@ -25,14 +25,14 @@ class ServeConfig(ServedImageOptions, ChannelOptions, CaptureOptions, ModelOptio
     """vLLM's own flags."""
 
     @model_validator(mode="after")
-    def _legacy_files_are_whole(self) -> Self:
+    def _modelopt_needs_the_final_state(self) -> Self:
         if self.legacy_meta_file and self.no_final_state:
             raise ValueError("--legacy-meta-file needs the final state: drop --no-final-state")
         return self
 
 
 def server_process(config: ServeConfig) -> tuple[list[str], dict[str, str]]:
-    """The server's command and environment."""
+    """Return the server's command and environment."""
     flags, facts = normalise(config.vllm_args), read_model_facts(config)
     setup = PluginSetup(
         layers=config.layer_ids(facts.num_layers),

@@ -1,4 +1,4 @@
-"""Runs vLLM deaf to SIGTERM: `python shield.py MODULE ARGUMENTS...`.
+"""Runs vLLM so that it ignores SIGTERM: `python shield.py MODULE ARGUMENTS...`.
 
 To cancel or pre-empt a job, Slurm sends SIGTERM to each of its processes, and vLLM would abort
 the requests that --grace is meant to finish. hsdump stops such a server with SIGINT, which vLLM
@@ -21,7 +21,7 @@ def _set_any_other_handler(number: int, handler: Any) -> Any:
 
 
 def _kill_with_sigint(pid: int, number: int) -> None:
-    """vLLM ends its own processes with SIGTERM too."""
+    """Send SIGINT in place of SIGTERM, with which vLLM stops its own processes."""
     _kill(pid, signal.SIGINT if number == signal.SIGTERM else number)
 
 

@@ -1,4 +1,4 @@
-"""The command line and environment of a vLLM server."""
+"""Builds the command line and environment of a vLLM server, and refuses flags that cannot work."""
 
 import json
 import os
@@ -13,10 +13,12 @@ from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import log
 from hsdump.engines.vllm.vllm_flags import flag_count, flag_value, without_flag
 
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
+
 _DRAFTS = "a dump only prefills, and a drafter would take over the layers that it captures"
-_BALANCED = "hsdump deals the work to the ranks itself, so keep to --data-parallel-size"
+_BALANCED = "hsdump balances the ranks itself, so use only --data-parallel-size"
 _MICRO_BATCHES = "micro-batches are not known to return the layers in order"
-_HIDES_STATES = {
+_BLOCKS_CAPTURE = {
     "--worker-cls": "that is how hsdump loads its plugin",
     "--speculative-config": _DRAFTS,
     "--spec-method": _DRAFTS,
@@ -32,21 +34,21 @@ _HIDES_STATES = {
     "--grpc": "hsdump speaks HTTP",
 }
 _PRIVATE = "a server that hsdump starts listens on a private socket"
-_NOT_OURS = {
+_NEEDS_PUBLIC_SERVER = {
     "--api-key": _PRIVATE,  # and vLLM could copy the key into its log
     "--ssl-keyfile": _PRIVATE,
     "--ssl-certfile": _PRIVATE,
     "--headless": "such a node serves nothing; see `submit --nodes-per-task`",
 }
-_TOKENIZED_HERE = {
+_TEMPLATE_FLAGS = {
     "--chat-template": "--chat-template",
     "--default-chat-template-kwargs": "--chat-template-kwargs",
 }
 
 
 def require_capturable(flags: Sequence[str]) -> None:
-    """For any server with the plugin."""
-    _refuse(flags, _HIDES_STATES)
+    """Refuse flags under which the plugin cannot capture every token's states."""
+    _refuse(flags, _BLOCKS_CAPTURE)
     for name, kind in ("pipeline", "pipeline"), ("prefill-context", "prefill context"):
         if flag_count(flags, f"--{name}-parallel-size") > 1:
             raise UsageError(
@@ -58,8 +60,8 @@ def require_capturable(flags: Sequence[str]) -> None:
 
 
 def require_private(flags: Sequence[str]) -> None:
-    """For a server that hsdump starts and talks to."""
-    _refuse(flags, _NOT_OURS)
+    """Refuse flags that do not fit a server on hsdump's private socket."""
+    _refuse(flags, _NEEDS_PUBLIC_SERVER)
 
 
 def require_model(flags: Sequence[str], model: str) -> None:
@@ -69,7 +71,7 @@ def require_model(flags: Sequence[str], model: str) -> None:
 
 
 def warn_of_unused(flags: Sequence[str]) -> None:
-    for theirs, ours in _TOKENIZED_HERE.items():
+    for theirs, ours in _TEMPLATE_FLAGS.items():
         if flag_value(flags, theirs) is not None:
             log(
                 f"warning: hsdump tokenizes, so vLLM's {theirs} does nothing. Give {ours} before --"
@@ -80,9 +82,6 @@ def _refuse(flags: Sequence[str], reasons: dict[str, str]) -> None:
     for name, reason in reasons.items():
         if flag_value(flags, name) is not None:
             raise UsageError(f"leave out vLLM's {name}: {reason}")
-
-
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
 
 def vllm_installed() -> bool:
@@ -97,7 +96,7 @@ def _distribution_version() -> str | None:
 
 
 def vllm_release() -> tuple[int, ...] | None:
-    """None for a renamed build, and for one from source, which calls itself 0.1."""
+    """Return (major, minor), or None for a renamed build or a source build, which reports 0.1."""
     release = tuple(map(int, re.findall(r"\d+", _distribution_version() or "")[:2]))
     return release if release >= (0, 2) else None
 
@@ -108,7 +107,7 @@ def cpu_build() -> bool:
 
 
 def gpus_per_engine(flags: Sequence[str]) -> int:
-    """On each of its nodes."""
+    """Return the number of GPUs that an engine takes on each of its nodes."""
     sizes = "--tensor-parallel-size", "--data-parallel-size", "--nnodes"
     tensor, data, nodes = (flag_count(flags, name) for name in sizes)
     if tensor * data % nodes:
@@ -116,18 +115,19 @@ def gpus_per_engine(flags: Sequence[str]) -> int:
             f"an engine of {tensor * data} GPUs does not divide among {nodes} nodes: set "
             "--tensor-parallel-size or --data-parallel-size after --"
         )
-    if (local := flag_value(flags, "--data-parallel-size-local") or "").isdecimal():
+    local = flag_value(flags, "--data-parallel-size-local") or ""
+    if local.isdecimal():
         return max(min(tensor * int(local), tensor * data // nodes), 1)
     return tensor * data // nodes
 
 
 def needs_tokenizer(flags: Sequence[str]) -> bool:
-    """vLLM builds its parsers at start-up, and fails if it was told to load no tokenizer."""
+    """Whether a flag needs the tokenizer. vLLM builds its parsers at start-up, even if unused."""
     return any(re.match("--.*(parser|reasoning|tool|structured|tokenizer)", word) for word in flags)
 
 
 def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
-    """`vllm serve` on loopback. Later flags win, so `args` can override every default."""
+    """Return a `vllm serve` command on loopback. `args` come last, so they override defaults."""
     if not vllm_installed():
         raise UsageError("vLLM is not installed: install hsdump[vllm], or use --base-url")
     require_model(args, model.model)
@@ -145,7 +145,7 @@ def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
     if model.trust_remote_code:
         command += ["--trust-remote-code"]
     if _runs_eagerly(args):
-        command += ["--enforce-eager"]  # compiling takes minutes there
+        command += ["--enforce-eager"]  # compiling takes minutes on a CPU
     return [*command, *without_flag(args, "--model")]
 
 
@@ -165,7 +165,7 @@ def serve_environment(args: Sequence[str]) -> dict[str, str]:
         defaults["VLLM_HOST_IP"] = "127.0.0.1"
     if cpu_build() and flag_value(args, "--kv-cache-memory-bytes") is None:
         defaults["VLLM_CPU_KVCACHE_SPACE"] = "1"  # GiB; else it claims nearly all memory
-    if _runs_eagerly(args):  # its sampler would still be compiled, in the middle of the proofs
+    if _runs_eagerly(args):  # else vLLM still compiles its sampler, during the proofs
         defaults["TORCH_COMPILE_DISABLE"] = "1"
     return defaults | dict(os.environ)
 

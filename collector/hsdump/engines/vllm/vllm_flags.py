@@ -1,4 +1,4 @@
-"""vLLM's flags in one spelling, so that hsdump reads a launch line as vLLM will."""
+"""Parses vLLM's flags into one spelling, so that hsdump reads a command line as vLLM will."""
 
 import json
 import re
@@ -9,8 +9,7 @@ from typing import Any
 import yaml
 
 from hsdump.common.errors import UsageError
-from hsdump.common.text import decode
-from hsdump.common.yaml_spacing import with_plain_spaces
+from hsdump.common.text import decode_yaml, yaml_problem
 
 SHORT = {
     "-q": "--quantization",
@@ -30,7 +29,7 @@ SHORT = {
     "-sc": "--speculative-config",
     "-cc": "--compilation-config",
 }
-# Those that hsdump looks at, and those whose names begin like one. Only these are spelled out.
+# The flags that hsdump reads, and flags with similar names. Only their abbreviations are expanded.
 KNOWN = {
     *SHORT.values(),
     *[
@@ -80,7 +79,7 @@ _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([^=]+))?(?:=(.*))?", re.DOTALL)
 
 
 def normalise(words: Sequence[str]) -> list[str]:
-    """Long names with dashes and separate values, with --config read and dotted keys joined."""
+    """Return the flags as `--long-name value`, with --config read and dotted keys made JSON."""
     flags = list(_parse(_without_command(words)))
     files = [values for name, _, values in flags if name == "--config"]
     if any(len(values) != 1 for values in files):
@@ -90,7 +89,7 @@ def normalise(words: Sequence[str]) -> list[str]:
     objects: dict[str, dict[str, Any]] = {}
     for name, keys, values in [*from_files, *flags]:
         if keys:
-            _set_key(objects.setdefault(name, _object(result, name)), name, keys, values)
+            _set_key(objects.setdefault(name, flag_object(result, name)), name, keys, values)
         elif name != "--config":
             is_dashed = len(values) == 1 and _FLAG.fullmatch(values[0])  # as in --flag=-x
             result += [f"{name}={values[0]}"] if is_dashed else [name, *values]
@@ -98,7 +97,7 @@ def normalise(words: Sequence[str]) -> list[str]:
 
 
 def flag_value(flags: Sequence[str], name: str) -> str | None:
-    """The last value in normalised flags: "" for a bare flag, None when it is absent."""
+    """Return a flag's last value in normalised flags: "" for a bare flag, None if it is absent."""
     found = None
     for other, _, values in _parse(flags):
         if other == name:
@@ -111,13 +110,23 @@ def flag_value(flags: Sequence[str], name: str) -> str | None:
 def without_flag(flags: Sequence[str], name: str) -> list[str]:
     kept, is_dropped = [], False
     for word in flags:
-        is_dropped = word.partition("=")[0] == name if _FLAG.fullmatch(word) else is_dropped
-        kept += [] if is_dropped else [word]
+        if _FLAG.fullmatch(word):  # a value shares the fate of the flag before it
+            is_dropped = word.partition("=")[0] == name
+        if not is_dropped:
+            kept.append(word)
     return kept
 
 
+def flag_object(flags: Sequence[str], name: str) -> dict[str, Any]:
+    """Return a flag's JSON object, which is empty if the flag is absent."""
+    try:
+        return dict(json.loads(flag_value(flags, name) or "{}"))
+    except (ValueError, TypeError):
+        raise UsageError(f"vLLM's {name} must be one JSON object") from None
+
+
 def flag_count(flags: Sequence[str], name: str) -> int:
-    """A number of GPUs, ranks or nodes. One when the flag is absent."""
+    """Return a flag's number of GPUs, ranks or nodes, which is 1 if the flag is absent."""
     value = flag_value(flags, name)
     if value is not None and not (value.isdecimal() and int(value)):
         raise UsageError(f"vLLM's {name} {value!r} is not a number above 0")
@@ -125,26 +134,27 @@ def flag_count(flags: Sequence[str], name: str) -> int:
 
 
 def _without_command(words: Sequence[str]) -> list[str]:
-    """A whole launch line may be pasted, with its line breaks. Its model becomes --model."""
+    """Turn a pasted `vllm serve MODEL ...`, line breaks included, into `--model MODEL ...`."""
     words = [word.lstrip("\r\n") for word in words if not re.fullmatch(r"\\|[\r\n]+", word)]
     words = words[2:] if words[:2] == ["vllm", "serve"] else words
     return ["--model", *words] if words and not words[0].startswith("-") else words
 
 
 def _parse(words: Sequence[str]) -> Iterator[tuple[str, str | None, list[str]]]:
-    """Each flag's long name, what follows a dot in it, and its values."""
+    """Yield each flag's long name, its dotted keys (`--name.a.b`) if any, and its values."""
     starts = [(at, match) for at, word in enumerate(words) if (match := _FLAG.fullmatch(word))]
     if words and (not starts or starts[0][0]):
         raise UsageError("vLLM's flags must begin with a flag, or with `vllm serve`")
     ends = [at for at, _ in starts[1:]] + [len(words)]
     for (at, match), end in zip(starts, ends, strict=False):
         name, keys, value = match.groups()
-        yield _long_name(name), keys, [*([] if value is None else [value]), *words[at + 1 : end]]
+        inline = [] if value is None else [value]
+        yield _long_name(name), keys, [*inline, *words[at + 1 : end]]
 
 
 def _long_name(name: str) -> str:
     if not name.startswith("--"):
-        if (stuck := re.fullmatch(r"(-[nr])\d+", name)) is not None:
+        if stuck := re.fullmatch(r"(-[nr])\d+", name):  # as in -n2
             raise UsageError(
                 f"vLLM's flag {name} is unclear: write {SHORT[stuck[1]]} and its value"
             )
@@ -159,18 +169,21 @@ def _long_name(name: str) -> str:
 
 def _read_config(path: Path) -> list[str]:
     try:
-        settings = dict(yaml.safe_load(with_plain_spaces(decode(path.read_bytes()))) or {})
+        settings = dict(yaml.safe_load(decode_yaml(path.read_bytes())) or {})
     except OSError as error:
         raise UsageError(f"cannot read vLLM's --config {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, TypeError) as error:  # these quote lines, keys and all
-        mark = getattr(error, "problem_mark", None)
-        place = f": see line {mark.line + 1}" if mark else ""
-        raise UsageError(f"vLLM's --config {path} is not a YAML mapping of flags{place}") from None
+    except yaml.MarkedYAMLError as error:
+        raise UsageError(f"vLLM's --config {path} is not YAML: {yaml_problem(error)}") from None
+    except (yaml.YAMLError, ValueError, TypeError):  # their messages could quote an API key
+        raise UsageError(f"vLLM's --config {path} is not a YAML mapping of flags") from None
     words = []
     for key, value in settings.items():
-        name = "--" + str(key).replace("_", "-") if "." not in str(key) else f"--{key}"
+        name = f"--{key}"
+        if "." not in name:
+            name = name.replace("_", "-")
         if value is False:
-            words += [] if name in ONLY_ON or name.startswith("--no-") else [f"--no-{name[2:]}"]
+            if name not in ONLY_ON and not name.startswith("--no-"):
+                words.append(f"--no-{name[2:]}")
         elif value is True:
             words.append(name)
         elif isinstance(value, list):
@@ -180,19 +193,13 @@ def _read_config(path: Path) -> list[str]:
     return words
 
 
-def _object(flags: Sequence[str], name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(flag_value(flags, name) or "{}"))
-    except (ValueError, TypeError):
-        raise UsageError(f"vLLM's {name} must be one JSON object") from None
-
-
 def _set_key(target: dict[str, Any], name: str, keys: str, values: list[str]) -> None:
     if len(values) != 1:
         raise UsageError(f"vLLM's {name}.{keys} takes one value")
     *outer, last = keys.removesuffix("+").split(".")
     for key in outer:
-        if not isinstance(target := target.setdefault(key, {}), dict):
+        target = target.setdefault(key, {})
+        if not isinstance(target, dict):
             raise UsageError(f"vLLM's {name}.{keys} contradicts another flag")
     if keys.endswith("+"):
         target[last] = [*target.get(last, []), *values[0].split(",")]
@@ -205,6 +212,5 @@ def _set_key(target: dict[str, Any], name: str, keys: str, values: list[str]) ->
 
 
 def _size(number: str, unit: str) -> int:
-    return int(
-        float(number) * (1000 if unit.islower() else 1024) ** ("kmgt".index(unit.lower()) + 1)
-    )
+    base = 1000 if unit.islower() else 1024
+    return int(float(number) * base ** ("kmgt".index(unit.lower()) + 1))

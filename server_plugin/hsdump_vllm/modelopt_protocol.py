@@ -1,4 +1,8 @@
-"""ModelOpt's one-file protocol: a request without a key is dumped to where one meta file says."""
+"""The protocol of ModelOpt's own client, which `--legacy-meta-file` turns on.
+
+Before each request, the client writes the output path into one meta file. Its requests carry no
+key, so overlapping ones cannot be told apart, and are not dumped.
+"""
 
 import logging
 import os
@@ -21,7 +25,7 @@ from hsdump_vllm.runners import NewRequest
 _OVERLAP = "two requests without a key overlap, and the meta file could belong to either"
 
 
-class LegacyMeta(BaseModel):
+class ModelOptMeta(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     conversation_id: str
@@ -30,12 +34,14 @@ class LegacyMeta(BaseModel):
 
 @dataclass(frozen=True)
 class _Claim:
+    """A request, and the meta file's contents that it was dumped for."""
+
     request_id: str
-    meta: LegacyMeta
+    meta: ModelOptMeta
     writer: UnitWriter
 
 
-class LegacyChannel:
+class ModelOptProtocol:
     def __init__(self, meta_file: Path, info: ServerInfo, logger: logging.Logger) -> None:
         self._meta_file, self._info, self._logger = meta_file, info, logger
         self._running: set[str] = set()
@@ -49,13 +55,14 @@ class LegacyChannel:
     def bind(self, request: NewRequest) -> Binding | None:
         if request.id in self._running:
             return None
-        others, self._running = self._running, self._running | {request.id}
+        others = set(self._running)
+        self._running.add(request.id)
         if not os.path.lexists(self._meta_file):
             return None
         try:
-            meta = read_message(self._meta_file, LegacyMeta)
+            meta = read_message(self._meta_file, ModelOptMeta)
             last = self._last
-            # A queued request first appears when the one before it ends, and those overlapped too.
+            # A queued request appears only as the one before it ends, yet the two overlapped.
             if last and last.meta == meta and last.request_id in others | self._just_finished:
                 self._retract(last)
                 raise ChannelError(_OVERLAP)
@@ -72,7 +79,7 @@ class LegacyChannel:
         self._last = _Claim(request.id, meta, writer)
         return Binding(Attempt(writer, synchronous=True), 0)
 
-    def _order(self, meta: LegacyMeta, request: NewRequest) -> Order:
+    def _order(self, meta: ModelOptMeta, request: NewRequest) -> Order:
         ids = np.array(request.token_ids or [], np.int32)
         output = meta.output_file.absolute()
         return Order(
@@ -85,6 +92,7 @@ class LegacyChannel:
         )
 
     def _retract(self, claim: _Claim) -> None:
+        """Abort a dump that may belong to another request, and remove its file."""
         claim.writer.close(Fault(reason="overlap", detail=_OVERLAP))
         if claim.writer.receipt.result().bytes:
             claim.meta.output_file.unlink(missing_ok=True)
