@@ -122,3 +122,10 @@ def test_only_the_files_of_the_head_and_the_norm_are_read(tmp_path, family):
     teacher = load_teacher(ModelOptions(model=tmp_path))
     assert torch.equal(teacher.head.float(), model.get_output_embeddings().weight.float())
     assert teacher.norms[0].weight.shape == teacher.head.shape[1:]
+
+
+def test_the_teacher_knows_its_norm_also_if_the_config_hides_eps():
+    teacher = load_teacher(ModelOptions(model=tiny_model()))
+    norm = StateReader(Dump(shared_dump())).norm()
+    assert teacher.has_norm(norm) and teacher.has_norm(norm.model_copy(update={"eps": 1e-3}))
+    assert not teacher.has_norm(norm.model_copy(update={"bias": norm.weight}))

@@ -10,7 +10,7 @@ from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.dataset.verify.repair import set_aside
 from hsdump.dataset.verify.result import VerifyResult
 from hsdump.store.dump.audit import CheckedPlan, audit_unit, require_engine_record, suspect_records
-from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump, require_planned
 from hsdump.store.dump.view import Member
 from hsdump.store.formats.base import Planned
@@ -24,10 +24,11 @@ def check_dump(member: Member, options: VerifyOptions, result: VerifyResult) -> 
     plan = CheckedPlan(dump.root)
     require_planned(commits, plan.num_units)
     dump.format.check_records()
-    try:
-        require_engine_record(dump.root)
-    except DamagedError as error:
-        result.faults.append(str(error))
+    for check_record in (require_engine_record, logged_engines):
+        try:
+            check_record(dump.root)
+        except DamagedError as error:
+            result.faults.append(str(error))
     faulty: dict[int, list[Path]] = {}
     if not options.sample_only:
         trusts_records, faulty = _check_units(member, plan, commits, options, result)

@@ -88,7 +88,7 @@ def _judge(teacher: Teacher, sample: _TeacherInput, result: VerifyResult) -> str
         return _losses(teacher.logits(states), sample.tokens[:, 1])
 
     last = sample.last
-    if sample.norm and not any(map(sample.norm.same_as, teacher.norms)):
+    if sample.norm and not teacher.has_norm(sample.norm):
         return "the dump's final norm is not this model's: is --model right?"
     fitting = next((norm for norm in teacher.norms if _is_output(norm, last)), None)
     if fitting and not sample.is_normed:

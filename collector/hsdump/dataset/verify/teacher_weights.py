@@ -30,6 +30,10 @@ class Teacher:
     scale: float
     cap: float | None
 
+    def has_norm(self, norm: FinalNorm) -> bool:
+        """Whether the checkpoint has this norm. Configs give eps many names, so it is left out."""
+        return any(set(norm.differences(own)) <= {"eps"} for own in self.norms)
+
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         blocks = [states.float() @ block.float().T for block in self.head.split(_BLOCK_ROWS)]
         logits = torch.cat(blocks, 1).add_(0 if self.bias is None else self.bias.float())

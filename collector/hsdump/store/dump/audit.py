@@ -12,7 +12,7 @@ import numpy as np
 from hsdump.common.errors import RESTORE, DamagedError, HsdumpError, is_the_machines_fault
 from hsdump.common.tasks import check_all
 from hsdump.store.containers.checksums import Stamp
-from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump, require_planned
 from hsdump.store.dump.image_places import check_places
 from hsdump.store.dump.names import PLAN
@@ -146,6 +146,7 @@ def audit(dump: Dump, units: Sequence[int], *, units_only: bool = False) -> None
     plan = CheckedPlan(dump.root)
     require_planned(commits, plan.num_units)
     dump.format.check_records()
+    logged_engines(dump.root)  # raises for a damaged record, before an engine is started
     plan.check_token_files(units)
 
     def check(unit: int) -> Findings:

@@ -1,10 +1,9 @@
-"""What only a loaded model can tell, such as its final norm and its proofs.
+"""What only a loaded model can tell, such as its final norm and its start-up proofs.
 
 The first engine writes engine.json, and later ones must agree with it. engines/ has a record of
 each kind of engine that has worked on the dump, since the first may have recorded less.
 """
 
-import contextlib
 import json
 import re
 from pathlib import Path
@@ -14,14 +13,16 @@ import xxhash
 from pydantic import BaseModel
 
 from hsdump.common.commit import commit_bytes, list_folder
-from hsdump.common.errors import UsageError
+from hsdump.common.errors import DamagedError, HsdumpError, UsageError
 from hsdump.store.dump.names import ENGINES
 from hsdump.store.dump.record import DumpRecord
 from hsdump.store.states.norm import FinalNorm
 
+_LOG_NAME = re.compile(r"[0-9a-f]{16}\.json")
+
 
 class Proofs(BaseModel):
-    """What an engine showed at its start. All is None if that was skipped."""
+    """The errors that an engine's start-up proofs measured. All are None if it skipped them."""
 
     head: float | None = None  # the largest error of a log-probability; None without a final state
     head_tolerance: float | None = None
@@ -36,11 +37,9 @@ class Proofs(BaseModel):
         if self.skipped:
             return "skipped"
         step = f"step {self.step:.2g} of {self.step_tolerance:.2g} allowed"
-        return (
-            step
-            if self.head is None
-            else f"head {self.head:.2g} of {self.head_tolerance:.2g}, {step}"
-        )
+        if self.head is None:
+            return step
+        return f"head {self.head:.2g} of {self.head_tolerance:.2g}, {step}"
 
 
 class EngineRecord(DumpRecord):
@@ -51,34 +50,18 @@ class EngineRecord(DumpRecord):
     revision: str | None = None  # dump.json lacks it when the plan was made without the weights
     overrides: dict[str, str] = {}  # vLLM's flags that change the states
     norm: FinalNorm | None = None  # None without a final state, or when no formula fits
-    # More that changes the states. Only what two engines both know is compared, so that dumps of
-    # version 0.1 resume, and so that Transformers can go on where vLLM began.
+    # Other things that change the states. Only the keys that both engines have are compared, so
+    # Transformers can continue a dump that vLLM began.
     conditions: dict[str, str] = {}
     proofs: Proofs | None = None
 
     def hash_for_stamps(self, settings: Any) -> str:
-        """A hash of these settings, and of what this engine adds to them."""
+        """Hash a dump's settings together with what this engine adds to them."""
         own = self.model_dump(mode="json", include={"revision", "overrides", "norm"})
         return xxhash.xxh3_64_hexdigest(json.dumps([settings, own], sort_keys=True).encode())
 
     def conflict(self, wanted: Self, root: Path) -> str | None:
-        differences = [
-            f"  {name}: {self.overrides.get(name, 'not set')} in the dump, "
-            f"{wanted.overrides.get(name, 'not set')} now"
-            for name in sorted(self.overrides.keys() | wanted.overrides.keys())
-            if self.overrides.get(name) != wanted.overrides.get(name)
-        ]
-        differences += [
-            f"  {name}: {value} in the dump, {wanted.conditions[name]} now"
-            for name, value in self.conditions.items()
-            if wanted.conditions.get(name, value) != value
-        ]
-        if self.revision and wanted.revision and self.revision != wanted.revision:
-            differences.append(
-                f"  the model's weights: {self.revision} in the dump, {wanted.revision} now"
-            )
-        if self.norm and not (wanted.norm and self.norm.same_as(wanted.norm)):
-            differences.append("  the weights of the model's final norm differ")
+        differences = self.differences(wanted)
         if not differences:
             return None
         lead = (
@@ -86,12 +69,33 @@ class EngineRecord(DumpRecord):
         )
         return "\n".join([lead, *differences])
 
-
-_NAME = re.compile(r"[0-9a-f]{16}\.json")
+    def differences(self, wanted: Self, here: str = "in the dump", there: str = "now") -> list[str]:
+        """Give a line for each reason why `wanted` cannot continue this engine's work."""
+        lines = [
+            f"  {name}: {self.overrides.get(name, 'not set')} {here}, "
+            f"{wanted.overrides.get(name, 'not set')} {there}"
+            for name in sorted(self.overrides.keys() | wanted.overrides.keys())
+            if self.overrides.get(name) != wanted.overrides.get(name)
+        ]
+        lines += [
+            f"  {name}: {value} {here}, {wanted.conditions[name]} {there}"
+            for name, value in self.conditions.items()
+            if wanted.conditions.get(name, value) != value
+        ]
+        if self.revision and wanted.revision and self.revision != wanted.revision:
+            lines.append(
+                f"  the model's weights: {self.revision} {here}, {wanted.revision} {there}"
+            )
+        if self.norm and not wanted.norm:
+            lines.append(f"  the model's final norm: known {here}, unknown {there}")
+        elif self.norm and wanted.norm and not self.norm.same_as(wanted.norm):
+            fields = " and ".join(self.norm.differences(wanted.norm))
+            lines.append(f"  the model's final norm differs in its {fields}")
+        return lines
 
 
 def admit_engine(root: Path, record: EngineRecord) -> EngineRecord:
-    """Check an engine against all before it, note it, and return the dump's own record."""
+    """Check an engine against all earlier ones and log it. Return the dump's engine.json."""
     first = record.claim(root)
     for earlier in logged_engines(root).values():
         if message := earlier.conflict(record, root):
@@ -101,6 +105,7 @@ def admit_engine(root: Path, record: EngineRecord) -> EngineRecord:
 
 
 def log_engine(root: Path, record: EngineRecord) -> None:
+    """Add a record to engines/, unless one of the same kind is there."""
     kind = record.engine, sorted(record.conditions.items()), record.proofs and record.proofs.skipped
     path = root / ENGINES / f"{xxhash.xxh3_64_hexdigest(repr(kind).encode())}.json"
     if not path.exists():
@@ -109,8 +114,19 @@ def log_engine(root: Path, record: EngineRecord) -> None:
 
 
 def logged_engines(root: Path) -> dict[Path, EngineRecord]:
+    """Read the records in engines/. A damaged one is an error, since it could hide a conflict."""
     found = {}
-    for path in (root / ENGINES / n for n in list_folder(root / ENGINES) if _NAME.fullmatch(n)):
-        with contextlib.suppress(ValueError, OSError):
+    for name in filter(_LOG_NAME.fullmatch, list_folder(root / ENGINES)):
+        path = root / ENGINES / name
+        try:
             found[path] = EngineRecord.parse(path.read_bytes(), root)
+        except FileNotFoundError:  # another process is planning the dump anew
+            continue
+        except (ValueError, IsADirectoryError):
+            raise DamagedError(
+                f"{path} is damaged, so no engine can be checked against the one that wrote it: "
+                "restore it from a copy, or move it away if the engine's settings have not changed"
+            ) from None
+        except OSError as error:
+            raise HsdumpError(f"cannot read {path}: {error.strerror}") from None
     return found

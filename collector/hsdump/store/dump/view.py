@@ -84,9 +84,11 @@ class Provenance:
             if None not in (value, theirs := other.facts[name]) and value != theirs:
                 yield f"  {name}: {value} in the first, {theirs} in the second"
         for one, two in (self, other), (other, self):  # a missing norm shows only one way round
-            if one.engine and two.engine and (conflict := one.engine.conflict(two.engine, Path())):
-                yield f"  the engines, had that of {two.name} gone on with the dump of {one.name}:"
-                yield from (f"  {line}" for line in conflict.split("\n")[1:])
+            if not (one.engine and two.engine):
+                return
+            if lines := one.engine.differences(two.engine, f"in {one.name}", f"in {two.name}"):
+                yield "  the engines' settings differ:"
+                yield from (f"  {line}" for line in lines)
                 return
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -16,6 +17,7 @@ from hsdump.store.codecs.kernels import compiled_kernels
 from hsdump.store.containers.mapping import block_rows, fresh_tensor
 
 MAX_ERROR = 0.015  # relative, per token; bf16 rounding alone gives about 0.003
+_TIE = 0.0003  # two formulas whose errors are this close differ only by rounding
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 
 
@@ -26,12 +28,12 @@ class FinalNorm(BaseModel):
     bias: Float32Array | None = None
 
     def apply(self, pre: torch.Tensor) -> torch.Tensor:
-        """[..., H] before the norm to after it, computed in float32 and returned in pre's type."""
+        """Apply the norm to states [..., H]. It is computed in float32, and keeps their type."""
         width = pre.shape[-1]
         rows = pre.reshape(-1, width)
         post = fresh_tensor(rows.shape, pre.dtype, pre.device)
-        is_usual = pre.dtype == torch.bfloat16 and self.kind == "rms" and self.bias is None
-        if is_usual and (kernels := compiled_kernels(rows)):
+        has_kernel = pre.dtype == torch.bfloat16 and self.kind == "rms" and self.bias is None
+        if has_kernel and (kernels := compiled_kernels(rows)):
             kernels.rms_norm(rows, self.weight, self.eps, post)
             return post.view(pre.shape)
         step = block_rows(rows)
@@ -49,11 +51,25 @@ class FinalNorm(BaseModel):
             target.copy_(x)
         return post.view(pre.shape)
 
+    def differences(self, other: FinalNorm) -> list[str]:
+        """Name the fields that differ by more than the rounding of a 16-bit load."""
+        agrees = {
+            "kind": self.kind == other.kind,
+            "eps": math.isclose(self.eps, other.eps, rel_tol=0.01),
+            "weight": _are_close(self.weight, other.weight),
+            "bias": _are_close(self._bias_or_zeros(), other._bias_or_zeros()),
+        }
+        return [name for name, is_same in agrees.items() if not is_same]
+
     def same_as(self, other: FinalNorm) -> bool:
-        """Equal up to the rounding of a 16-bit load."""
-        return self.weight.shape == other.weight.shape and bool(
-            np.allclose(self.weight, other.weight, rtol=0.01, atol=0.01)
-        )
+        return not self.differences(other)
+
+    def _bias_or_zeros(self) -> np.ndarray:
+        return np.zeros_like(self.weight) if self.bias is None else self.bias
+
+
+def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
+    return one.shape == other.shape and bool(np.allclose(one, other, rtol=0.01, atol=0.01))
 
 
 def fit_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) -> FinalNorm | None:
@@ -70,19 +86,27 @@ def fit_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) ->
     def error(norm: FinalNorm) -> float:
         return float(((norm.apply(pre) - post).norm(dim=-1) / post.norm(dim=-1)).max())
 
-    best = min(_candidates(decoder, pre.shape[-1]), key=error, default=None)
-    return best if best and error(best) <= MAX_ERROR else None
+    fits = [(error(norm), norm) for norm in _candidates(decoder, pre.shape[-1])]
+    fits = [(found, norm) for found, norm in fits if found <= MAX_ERROR]
+    if not fits:
+        return None
+    # Both kinds fit states whose mean is zero. The first one wins, so that all engines agree.
+    least = min(found for found, _ in fits)
+    return next(norm for found, norm in fits if found <= least + _TIE)
 
 
 class NormFit(BaseModel):
-    """The cosine with the engine's `post` of its own norm on `pre`, applied once and twice."""
+    """The cosine of the engine's `post` with `pre` under the model's norm, once and twice."""
 
     once: float
     twice: float
 
 
 def try_own_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) -> NormFit | None:
-    """For when no formula fits. None if the model has no norm that takes these states."""
+    """Apply the model's own norm module, to explain why no formula fits.
+
+    Returns None if the model has no norm that takes these states.
+    """
     fits = []
     for module in final_norm_modules(decoder):
         with contextlib.suppress(TypeError, RuntimeError), torch.inference_mode():
@@ -101,13 +125,15 @@ def final_norm_modules(decoder: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _candidates(decoder: torch.nn.Module, width: int) -> Iterator[FinalNorm]:
+    """Yield each formula that a norm module may stand for, first the kind in its class's name."""
     for module in final_norm_modules(decoder):
         eps = next((getattr(module, name) for name in _EPS_NAMES if hasattr(module, name)), None)
         weight, bias = (_parameter(module, name, width) for name in ("weight", "bias"))
         weights = [np.ones(width, np.float32)] if weight is None else [weight, weight + 1]
-        for applied in weights:
-            yield FinalNorm(kind="rms", eps=eps or 1e-5, weight=applied, bias=bias)
-            yield FinalNorm(kind="layer", eps=eps or 1e-5, weight=applied, bias=bias)
+        is_named_rms = "rms" in type(module).__name__.lower()
+        for kind in ("rms", "layer") if is_named_rms else ("layer", "rms"):
+            for applied in weights:
+                yield FinalNorm(kind=kind, eps=eps or 1e-5, weight=applied, bias=bias)
 
 
 def _parameter(module: torch.nn.Module, name: str, width: int) -> np.ndarray | None:
