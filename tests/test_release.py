@@ -11,6 +11,7 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
+from hsdump.store.containers.safetensors import TensorFile
 from support.data import write_jsonl
 from support.generation import request
 from support.releases import (
@@ -87,8 +88,23 @@ def test_the_same_input_gives_the_same_dump_and_a_half_done_one_resumes(work, tm
     assert result.complete and 0 < result.conversations < 4
     assert state_bytes(resumed).items() > state_bytes(half).items()
     assert_same_dump(resumed, whole)
-    assert format_version(resumed) == 1
-    assert not any(b"segment_offsets" in data for data in state_bytes(resumed).values())
+    assert format_version(resumed) == format_version(tmp_path / "fresh")
+
+
+def test_a_dump_of_version_1_gets_new_shards_and_keeps_its_views(work, tmp_path):
+    root = shutil.copytree(work / "released" / "shards.bf16" / "half", tmp_path / "dump")
+    old = state_bytes(root)
+    hsdump.select(hsdump.SelectConfig(dumps=root, output_dir=tmp_path / "view"))
+    assert 0 < len(hsdump.open(tmp_path / "view")) < 4 and hsdump.status(root).pending
+    assert format_version(root) == 1  # reading changes nothing
+
+    assert dump_case(work, root, "shards.bf16").complete and format_version(root) == 2
+    for name in state_bytes(root):
+        assert TensorFile(root / name).facts["format_version"] == (1 if name in old else 2)
+    assert len(list(hsdump.open(tmp_path / "view"))) == 4 and hsdump.verify(tmp_path / "view").ok
+    # The new dump.json must not make the folder look like a copy, which would forget its flags.
+    home = json.loads((root / "command.json").read_text())["home"]
+    assert home.endswith(f":{(root / 'dump.json').stat().st_ino}")
 
 
 @pytest.mark.parametrize(

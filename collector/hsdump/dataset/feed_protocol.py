@@ -10,15 +10,14 @@ import torch
 import xxhash
 from pydantic import BaseModel
 
-from hsdump.common.dtypes import ELEMENTS
 from hsdump.common.wire import Int32Array, Uint8Array
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.conversation import ImagePrompt
-from hsdump.store.states.layout import POST, PRE, Layout
-from hsdump.store.states.stored import Stored
+from hsdump.store.states.layout import Layout
+from hsdump.store.states.stored import Encoded, Stored
 
 INFO_ROUTE, STATES_ROUTE = "/v1/feed", "/v1/states"
 IDENTITY_HEADER = "X-Feed-Identity"  # the `identity` that the client has checked
@@ -61,23 +60,11 @@ class FeedInfo(BaseModel):
         return format.layout(self.settings.spec, self.engine.norm is not None)
 
     def decode(self, input_ids: np.ndarray, tensors: Sequence[torch.Tensor]) -> Stored:
-        """From the bytes of each of the layout's tensors. It has no id and no mask."""
-        layout, num_layers = self.layout, len(self.settings.layers)
-        parts = [
-            data.view(ELEMENTS[tensor.part.element].dtype).view(
-                len(input_ids), *tensor.part.row_shape
-            )
-            for tensor, data in zip(layout.tensors, tensors, strict=True)
-        ]
-        planes = [
-            layout.codec.decode(
-                [part for part, t in zip(parts, layout.tensors, strict=True) if t.plane == plane],
-                layout.hidden_size,
-            )
-            for plane in layout.planes
-        ]
-        states = planes[0] if len(planes) == 1 else torch.cat(planes, dim=1)
-        last = dict(zip(layout.slots[num_layers:], states[:, num_layers:].unbind(1), strict=True))
-        ids, aux = torch.from_numpy(input_ids), states[:, :num_layers]
-        pre, post, norm = last.get(PRE), last.get(POST), self.engine.norm
-        return Stored(Path("feed"), None, ids, None, layout.codec.name, aux, pre, post, norm)
+        """Decode a reply, given the bytes of each of the layout's tensors. It has no id or mask."""
+        layout, ids = self.layout, torch.from_numpy(input_ids)
+        pairs = zip(layout.tensors, tensors, strict=True)
+        parts = [tensor.part.view(data, len(ids)) for tensor, data in pairs]
+        if len(layout.planes) > 1:  # only a plain codec, which has one part, is stored so
+            parts = [torch.cat(parts, dim=1)]
+        encoding = layout.codec.name, parts, layout.hidden_size, layout.slots
+        return Encoded(Path("feed"), None, ids, None, *encoding, self.engine.norm).decoded()

@@ -23,6 +23,10 @@ class CodecPart:
     def row_bytes(self) -> int:
         return math.prod(self.row_shape) * ELEMENTS[self.element].size
 
+    def view(self, data: torch.Tensor, num_rows: int) -> torch.Tensor:
+        """View the bytes of whole rows in this part's type and shape."""
+        return data.view(ELEMENTS[self.element].dtype).view(num_rows, *self.row_shape)
+
 
 class Codec(ABC):
     """Has no state, and encodes each token by itself: rows arrive in any order and grouping."""

@@ -55,8 +55,7 @@ class Dump:
         self.root = Path(root).absolute()
         refuse_view(self.root)
         self.settings = DumpSettings.of(self.root)
-        kind, version = FORMATS[self.settings.format], self.settings.format_version
-        self.format = kind(self.root, self.settings.spec, version)
+        self.format = FORMATS[self.settings.format](self.root, self.settings.spec)
         self._failures = self.root / FAILURES
 
     def plan(self) -> Plan:

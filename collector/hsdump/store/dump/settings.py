@@ -112,8 +112,21 @@ class DumpSettings(DumpRecord):
             raise UsageError(f"{root} has format version {version}: upgrade hsdump to open it")
         return cls.model_validate(document)
 
+    def claim(self, root: Path) -> Self:
+        """Also raise an older dump's version, as its new files will be of the newest.
+
+        A release that cannot read those then refuses the dump. Every command that writes states
+        claims the settings first, so this is the only migration.
+        """
+        stored = super().claim(root)
+        if stored.format_version < self.format_version and os.access(root, os.W_OK):
+            stored = stored.model_copy(update={"format_version": self.format_version})
+            stored.save(root, replace=True)
+        return stored
+
     def conflict(self, wanted: Self, root: Path) -> str | None:
-        return other_settings(root, found) if (found := self.differences(wanted)) else None
+        differences = self.differences(wanted)
+        return other_settings(root, differences) if differences else None
 
     def differences(self, wanted: Self) -> list[str]:
         ours, theirs = self.model_dump(mode="json"), wanted.model_dump(mode="json")

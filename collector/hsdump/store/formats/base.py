@@ -73,15 +73,15 @@ class Format(ABC):
     commit_suffix: ClassVar[str]
     file_per_unit: ClassVar[bool]  # only then can conversations share rows, and files hold the norm
     token_bytes: ClassVar[int]  # what a token's id and mask take
-    newest_version: ClassVar[int] = 1  # of its files. A dump keeps the one that it began with.
+    newest_version: ClassVar[int] = 1  # the one that is written; older ones are only read
     needs_layers = False
     needs_final_state = True
     holds_layers = True
     holds_masks = True  # and ids; if not, a reader takes both from the plan
     guess_rank: ClassVar[int | None] = None  # the lowest is tried first on a foreign folder
 
-    def __init__(self, root: Path, spec: StateSpec, version: int = 1) -> None:
-        self.root, self.spec, self.version = root, spec, version
+    def __init__(self, root: Path, spec: StateSpec) -> None:
+        self.root, self.spec = root, spec
 
     # What it can hold
 
@@ -90,9 +90,8 @@ class Format(ABC):
     def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]: ...
 
     @classmethod
-    def layout(cls, spec: StateSpec, norm_is_derivable: bool = True, version: int = 1) -> Layout:
-        planes = tuple(cls.planes(spec, norm_is_derivable))
-        return Layout(planes, spec.codec, spec.hidden_size, version)
+    def layout(cls, spec: StateSpec, norm_is_derivable: bool = True) -> Layout:
+        return Layout(tuple(cls.planes(spec, norm_is_derivable)), spec.codec, spec.hidden_size)
 
     @classmethod
     def takes(cls, codec: Codec) -> bool:

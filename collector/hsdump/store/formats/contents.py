@@ -46,9 +46,9 @@ class Output:
 
 
 def safetensors_contents(
-    layout: Layout, num_rows: int, tables: Mapping[str, np.ndarray], **more_facts: Any
+    layout: Layout, num_rows: int, tables: Mapping[str, np.ndarray], version: int, **more_facts: Any
 ) -> Contents:
-    facts = {"format_version": layout.version, "slots": layout.slots} | more_facts
+    facts = {"format_version": version, "slots": layout.slots} | more_facts
     if layout.codec.name != layout.tensors[0].part.element:  # else that type names the codec
         facts |= {"codec": layout.codec.name, "hidden_size": layout.hidden_size}
     specs, small = tensor_specs(layout, num_rows, tables)

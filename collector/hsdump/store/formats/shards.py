@@ -62,7 +62,7 @@ class Shard:
         for name in file.facts.get("crc32", {}):  # a norm's bias could go missing unseen
             file.entry(name)
         self._crcs: dict[str, np.ndarray] = {}  # of each part's segments
-        if file.facts.get("format_version") != 1:
+        if file.facts.get("format_version") != 1:  # version 1 has no segment checksums
             self._read_segments()
 
     def tokens(self, index: int) -> tuple[str, torch.Tensor, torch.Tensor]:
@@ -260,11 +260,10 @@ def _contents(
         "ranges": np.array([span for spans in ranges for span in spans], np.int64),
         "input_ids": np.concatenate([c.input_ids for c in conversations], dtype=np.int32),
     }
-    if layout.version > 1:
-        offsets = segments.offsets_of(span for spans in ranges for span in spans)
-        tables[segments.OFFSETS] = offsets
-        for tensor in layout.tensors:  # the writer fills these in
-            tables[segments.table_name(tensor.name)] = np.zeros(len(offsets) - 1, np.int64)
+    offsets = segments.offsets_of(span for spans in ranges for span in spans)
+    tables[segments.OFFSETS] = offsets
+    for tensor in layout.tensors:  # the writer fills these in
+        tables[segments.table_name(tensor.name)] = np.zeros(len(offsets) - 1, np.int64)
     facts = {}
     if norm:
         facts["norm"] = {"kind": norm.kind, "eps": norm.eps}
@@ -273,7 +272,7 @@ def _contents(
             tables["norm_bias"] = norm.bias
     tables["loss_mask"] = np.concatenate([c.loss_mask for c in conversations]).astype(np.uint8)
     tables["id_bytes"] = np.frombuffer(b"".join(ids), np.uint8)
-    return safetensors_contents(layout, num_rows, tables, **facts)
+    return safetensors_contents(layout, num_rows, tables, Shards.newest_version, **facts)
 
 
 def _offsets(items: Sequence[Any]) -> np.ndarray:

@@ -140,8 +140,8 @@ class Speculators(FilePerConversation):
     holds_masks = False
     guess_rank = 0
 
-    def __init__(self, root: Path, spec: StateSpec, version: int = 1) -> None:
-        super().__init__(root, spec, version)
+    def __init__(self, root: Path, spec: StateSpec) -> None:
+        super().__init__(root, spec)
         self.rows = RowNumbers(root)
 
     @classmethod
@@ -155,7 +155,7 @@ class Speculators(FilePerConversation):
     @classmethod
     def contents(cls, layout: Layout, conversation: Conversation) -> Contents:
         ids = conversation.input_ids.astype(np.int64)
-        return safetensors_contents(layout, len(ids), {"token_ids": ids})
+        return safetensors_contents(layout, len(ids), {"token_ids": ids}, cls.newest_version)
 
     def file_name(self, place: Place) -> str:
         return incoming_name(place.conversation_index)

@@ -74,7 +74,6 @@ class Layout:
     planes: tuple[Plane, ...]
     codec: Codec
     hidden_size: int
-    version: int = 1  # of the file's format
 
     @cached_property
     def slots(self) -> tuple[str, ...]:

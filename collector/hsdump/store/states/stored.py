@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,12 +117,14 @@ def _describe(num_layers: int, width: int, dtype: str, has_final: bool) -> str:
     return f"{num_layers} layers of width {width} in {dtype} {final}"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Encoded:
+    """One conversation whose states are not decoded yet, so that a GPU can do it."""
+
     path: Path
-    id: str
+    id: str | None
     input_ids: torch.Tensor
-    loss_mask: torch.Tensor
+    loss_mask: torch.Tensor | None
     dtype: str
     parts: Sequence[torch.Tensor]  # the codec's
     hidden_size: int
@@ -131,7 +132,7 @@ class Encoded:
     norm: FinalNorm | None
 
     def with_states(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        return dataclasses.replace(self, parts=list(map(change, self.parts)))
+        return replace(self, parts=list(map(change, self.parts)))
 
     def decoded(self) -> Stored:
         states = decode(self.path, self.dtype, self.parts, self.hidden_size)

@@ -40,7 +40,6 @@ class Order(BaseModel):
     root: Path
     files: list[str]  # under root: one shard, or a file per conversation
     format: FormatName
-    format_version: int = Field(1, ge=1)
     layers: tuple[int, ...]
     final_state: bool
     dtype: CodecName
@@ -73,7 +72,6 @@ class Order(BaseModel):
             root=format.root,
             files=files,
             format=format.name,
-            format_version=format.version,
             norm=norm if format.file_per_unit else None,
             share_prefixes=share_prefixes and format.file_per_unit,
             conversations=left,
@@ -83,8 +81,7 @@ class Order(BaseModel):
 
     @cached_property
     def layout(self) -> Layout:
-        format = FORMATS[self.format]
-        return format.layout(StateSpec.of(self), self.norm is not None, self.format_version)
+        return FORMATS[self.format].layout(StateSpec.of(self), self.norm is not None)
 
     def outputs(self) -> list[Output]:
         """One for each of `files`."""
@@ -114,8 +111,6 @@ class Order(BaseModel):
         format = FORMATS[self.format]
         if len(self.files) != (1 if format.file_per_unit else len(self.conversations)):
             raise ValueError("the number of files does not fit the format")
-        if self.format_version > format.newest_version:
-            raise ValueError("the format's version is newer than this hsdump")
         paths = map(PurePath, self.files)
         if not self.root.is_absolute() or any(p.is_absolute() or ".." in p.parts for p in paths):
             raise ValueError("files must lie under an absolute root")

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from hsdump.common.dtypes import ELEMENTS
 from hsdump.store.containers.container import PAGE, round_up
 from hsdump.store.states.layout import Layout, Plane, slot_label
 from hsdump.store.writer.order import Fault
@@ -43,11 +42,8 @@ def pack(layout: Layout, states: Mapping[str, torch.Tensor], buffer: torch.Tenso
     starts = _starts(layout, num_rows)
     parts: dict[Plane, list[torch.Tensor]] = defaultdict(list)
     for tensor, start in zip(layout.tensors, starts, strict=False):
-        part = tensor.part
-        data = buffer[start : start + num_rows * part.row_bytes]
-        parts[tensor.plane].append(
-            data.view(ELEMENTS[part.element].dtype).view(num_rows, *part.row_shape)
-        )
+        data = buffer[start : start + num_rows * tensor.part.row_bytes]
+        parts[tensor.plane].append(tensor.part.view(data, num_rows))
     peaks = buffer[starts[-1] : packed_bytes(layout, num_rows)].view(torch.float32)
     by_plane = peaks.view(num_rows, -1).split([len(plane.slots) for plane in layout.planes], 1)
     for plane, plane_peaks in zip(layout.planes, by_plane, strict=True):
