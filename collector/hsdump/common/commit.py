@@ -1,6 +1,6 @@
-"""Giving files their final names: write elsewhere, sync, link, sync the folder.
+"""Atomic commits: write under a temporary name, sync, link to the final name, sync the folder.
 
-A final name therefore means complete. The first writer wins, so no lock is needed.
+A file that has its final name is therefore complete. The first writer wins, so no lock is needed.
 """
 
 import contextlib
@@ -27,12 +27,15 @@ _TEMP_NAME = re.compile(r"[0-9a-f]{8}-\d+-[0-9a-f]{12}\.tmp")
 
 @contextlib.contextmanager
 def storage_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError into a StorageError that names the path and a remedy."""
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = "Free some space" if full else "Make the folder writable"
-        remedy = "Check the disk" if error.errno == errno.EIO else remedy
+        remedy = "Make the folder writable"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space"
+        elif error.errno == errno.EIO:
+            remedy = "Check the disk"
         raise StorageError(
             f"cannot write {path}: {error.strerror or error}. {remedy}, then run the same "
             "command again; what was committed is kept"
@@ -41,7 +44,7 @@ def storage_errors(path: Path) -> Iterator[None]:
 
 @functools.cache
 def _host() -> str:
-    """Names the space in which our pid means something: containers can share a host name."""
+    """Identify this host and its pid namespace, since containers can share a host name."""
     name = socket.gethostname()
     with contextlib.suppress(OSError):
         name += os.readlink("/proc/self/ns/pid")
@@ -49,7 +52,7 @@ def _host() -> str:
 
 
 def temp_path(root: Path) -> Path:
-    """A fresh name inside the folder `root` that says who owns it and matches no trainer's glob."""
+    """Make a new temporary name under `root`. It names this process, and no trainer loads it."""
     (root / TEMP_FOLDER).mkdir(parents=True, exist_ok=True)
     return root / TEMP_FOLDER / f"{_host()}-{os.getpid()}-{os.urandom(6).hex()}.tmp"
 
@@ -112,7 +115,7 @@ def commit_bytes(root: Path, final: Path, data: bytes, *, replace: bool = False)
 
 
 def commit_if_changed(root: Path, final: Path, data: bytes) -> None:
-    """Bring a derived file up to date. One that already is stays untouched."""
+    """Replace a file, unless it already holds these bytes."""
     with contextlib.suppress(FileNotFoundError):
         if final.read_bytes() == data:
             return
@@ -120,16 +123,20 @@ def commit_if_changed(root: Path, final: Path, data: bytes) -> None:
 
 
 def remove_dead_temps(root: Path) -> None:
-    """Remove what killed writers left behind, and nothing of a live one's."""
+    """Remove the temporary files of dead processes."""
     with contextlib.suppress(OSError):
         for path in _temps(root):
             with contextlib.suppress(OSError):
-                if _is_dead(path):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if not _is_dead(path):
+                    continue
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
 
 
 def temp_bytes(root: Path) -> int:
-    """The disk space of unfinished files. It comes free, or becomes part of the dump."""
+    """Sum the disk space of temporary files, which will be freed or become part of the dump."""
     total = 0
     for path in _temps(root):
         with contextlib.suppress(OSError):
@@ -159,7 +166,7 @@ def _is_dead(path: Path) -> bool:
 
 
 def list_folder(folder: Path) -> list[str]:
-    """Sorted names; none if the folder does not exist yet."""
+    """List a folder's names in sorted order. A missing folder has none."""
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):

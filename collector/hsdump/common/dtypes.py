@@ -11,10 +11,10 @@ from hsdump.common.lazy import torch
 class Element:
     name: str
     size: int  # in bytes
-    torch_name: str  # NumPy's too, where it has the type
+    torch_name: str  # also NumPy's name, if NumPy has the type
     safetensors_code: str
     storage_class: str | None = None  # in a file of `torch.save`
-    not_finite_bits: int | None = None  # of a float's smallest magnitude that is NaN or infinite
+    not_finite_bits: int | None = None  # a float is NaN or infinite from this bit pattern up
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,6 +41,6 @@ _NAMES = {element.torch_name: element.name for element in ELEMENTS.values()}
 
 
 def element_name(dtype: object) -> str:
-    """Our name for a torch or NumPy dtype. A type that the table lacks keeps torch's name."""
+    """Give our name for a torch or NumPy dtype, or torch's if the table lacks it."""
     name = str(dtype).removeprefix("torch.")
     return _NAMES.get(name, name)

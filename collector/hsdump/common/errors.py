@@ -1,9 +1,9 @@
-"""The faults that users see: each becomes one message and an exit status, never a traceback."""
+"""The errors that users see: each becomes one message and an exit status, never a traceback."""
 
 import errno
 import os
 
-# The remedy for a record that nothing else in its folder can stand in for.
+# The remedy for a damaged record that cannot be rebuilt.
 RESTORE = "restore it from a copy, or start again in another --output-dir"
 _OUT_OF_RESOURCES = errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENODEV, errno.EIO
 
@@ -33,12 +33,12 @@ class EngineDownError(HsdumpError):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote inside a sentence."""
+    """Shorten another library's error, so that it can be quoted inside a sentence."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
 def is_the_machines_fault(error: Exception) -> bool:
-    """Whether a reader failed for a reason that says nothing about the file."""
+    """Whether a read failed because of the machine, and not because of the file."""
     if isinstance(error, OSError):
         return error.errno not in (None, errno.EINVAL)  # a damaged offset gives EINVAL
     if isinstance(error, MemoryError | ImportError):

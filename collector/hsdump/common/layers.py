@@ -17,14 +17,14 @@ Layers = Annotated[str, BeforeValidator(_join_ids)]
 
 
 def spread_layers(count: int, num_layers: int) -> list[int]:
-    """What a DFlash drafter of so many blocks reads: evenly spaced from layer 2 to layer L - 2."""
+    """Give the `count` layers that DFlash reads: evenly spaced from layer 2 to layer L - 2."""
     if count == 1:
         return [num_layers // 2 + 1]
     return [round(1 + i * (num_layers - 4) / (count - 1)) + 1 for i in range(count)]
 
 
 def presets(num_layers: int) -> dict[str, list[int]]:
-    """Those of a shallow model may repeat a layer, or be out of range."""
+    """Give each preset's layers. In a shallow model they may repeat, or be out of range."""
     return {
         "eagle3": [2, num_layers // 2, num_layers - 3],
         "dflash": spread_layers(DFLASH_LAYERS, num_layers),
@@ -45,7 +45,8 @@ def resolve_layers(spec: str, num_layers: int) -> tuple[int, ...]:
         ) from None
     groups += [known[word] for word in words if word in known]
     for layers in groups:
-        if outside := [layer for layer in layers if not 0 <= layer <= num_layers]:
+        outside = [layer for layer in layers if not 0 <= layer <= num_layers]
+        if outside:
             raise UsageError(
                 f"--layers {spec}: layer {outside[0]} is out of range; this model has 0 to "
                 f"{num_layers}"

@@ -21,30 +21,27 @@ class ModelFacts:
     dtype: str  # bf16, fp16 or fp32
     multimodal: bool = False
     architecture: str = ""
-    image_token: int | None = None  # the id that an image's tokens have
+    image_token: int | None = None  # the id of an image's placeholder tokens
 
     @property
     def takes_images(self) -> bool:
         return self.image_token is not None
 
     def longest(self, max_seq_len: int) -> int:
-        """The most tokens in a conversation, given the user's limit."""
+        """Give the longest conversation that both the user's limit and the model allow."""
         return min(max_seq_len, self.max_positions or max_seq_len)
 
 
 def read_model_facts(options: ModelOptions) -> ModelFacts:
     try:
-        whole = load_config(options)
-        text = whole.get_text_config()
+        config = load_config(options)
+        text = config.get_text_config()
         sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
     except Exception as error:  # the hub client and the config classes raise many kinds
-        cause = first_line(error)
-        custom = "trust_remote_code" in str(error)
-        remedy = "Pass --trust-remote-code if you trust it" if custom else "Check --model"
-        raise UsageError(f"cannot load the model {options.model!r}: {cause}. {remedy}") from None
-    dtype = element_name(text.dtype or whole.dtype)
-    multimodal = text is not whole or hasattr(whole, "vision_config")
-    image_token = getattr(whole, "image_token_id", getattr(whole, "image_token_index", None))
+        raise model_load_error(options.model, error, "Check --model") from None
+    dtype = element_name(text.dtype or config.dtype)
+    multimodal = text is not config or hasattr(config, "vision_config")
+    image_token = getattr(config, "image_token_id", getattr(config, "image_token_index", None))
     return ModelFacts(
         os.path.abspath(options.model) if os.path.isdir(options.model) else options.model,
         weights_revision(options.model, options.revision),
@@ -52,9 +49,15 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         getattr(text, "max_position_embeddings", None),
         dtype if dtype in ("fp16", "fp32") else "bf16",
         multimodal=multimodal,
-        architecture=next(iter(getattr(whole, "architectures", None) or []), ""),
+        architecture=next(iter(getattr(config, "architectures", None) or []), ""),
         image_token=image_token if multimodal else None,
     )
+
+
+def model_load_error(model: str | None, error: Exception, remedy: str) -> UsageError:
+    if "trust_remote_code" in str(error):
+        remedy = "Pass --trust-remote-code if you trust it"
+    return UsageError(f"cannot load the model {model!r}: {first_line(error)}. {remedy}")
 
 
 def load_config(options: ModelOptions) -> Any:
@@ -68,12 +71,12 @@ def load_config(options: ModelOptions) -> Any:
             options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
         )
     # vLLM often knows an architecture before the installed Transformers does.
-    whole = PretrainedConfig(**_plain_values(values), architectures=values.get("architectures"))
+    config = PretrainedConfig(**_plain_values(values), architectures=values.get("architectures"))
     if isinstance(text := values.get("text_config"), dict):
-        whole.text_config = PretrainedConfig(**_plain_values(text))
-    return whole
+        config.text_config = PretrainedConfig(**_plain_values(text))
+    return config
 
 
 def _plain_values(values: dict[str, Any]) -> dict[str, Any]:
-    """The base class would check the others against what it knows."""
+    """Keep only numbers and text, since PretrainedConfig would validate nested values."""
     return {name: value for name, value in values.items() if isinstance(value, int | str)}

@@ -1,7 +1,8 @@
-"""The base of all settings. A field is at once an argument, a flag and a YAML key.
+"""The base class of all settings, and the settings that several packages share.
 
-Each component declares its own Options. A command's config inherits those that it needs, which
-makes one flat set of names, and `split` hands each component its part again.
+A field is at once a Python argument, a flag and a YAML key. Each component declares its own
+Options. A command's config inherits those that it needs, which makes one flat set of names, and
+`split` hands each component its part again.
 """
 
 import datetime
@@ -30,6 +31,11 @@ from hsdump.common.terminal import without_credentials
 _URL_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(/|$)")
 _MAY_HOLD_KEYS = re.compile("key|url|vllm_args")
 
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd])\s*")
+_EARLIEST_TIME = 1e9  # September 2001: a smaller number is a duration that lacks its unit
+_TIME_FORMS = "expected a duration (90m, 1h30m), an ISO time (2030-01-31T18:00) or a Unix time"
+
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
@@ -44,7 +50,7 @@ def as_list(value: Any) -> Any:
 
 
 def local_path(path: Any) -> Any:
-    """A Path would make a folder named `s3:` of s3://bucket."""
+    """Refuse a URL. As a Path, s3://bucket would become a local folder named `s3:`."""
     if match := _URL_SCHEME.match(str(path)):
         raise ValueError(
             f"hsdump writes to a file system, not to {match[1]}://. Write to a disk, and copy the "
@@ -78,7 +84,7 @@ Names = Annotated[list[Name], BeforeValidator(as_list)]  # a repeatable flag
 
 
 class Options(BaseModel):
-    """Frozen and checked on construction. A field's docstring is its help text."""
+    """Settings that are frozen, and checked on construction. A field's docstring is its help."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -99,7 +105,7 @@ class Options(BaseModel):
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
-        """From those of the values that are this class's."""
+        """Build this class from the values that it has fields for, and ignore the others."""
         return cls(**{name: value for name, value in values.items() if name in cls.model_fields})
 
     def part(self, kind: type[Kind]) -> Kind:
@@ -116,10 +122,11 @@ def split(kind: type[Bundle], values: Mapping[str, Any]) -> Bundle:
 
 
 def given_values(settings: Any) -> dict[str, Any]:
-    """The reverse of `split`: the flat values of Options or of a bundle, defaults aside."""
+    """Flatten Options, or a dataclass of them, into the values that were set explicitly."""
     if isinstance(settings, Options):
         return {name: getattr(settings, name) for name in settings.model_fields_set}
-    return {n: v for part in vars(settings).values() for n, v in given_values(part).items()}
+    parts = map(given_values, vars(settings).values())
+    return {name: value for part in parts for name, value in part.items()}
 
 
 def _explain(problem: Any) -> str:
@@ -171,27 +178,22 @@ class LoraOptions(Options):
         return self.lora.partition("=")[2] if self.lora else None
 
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd])\s*")
-_EARLIEST = 1e9  # September 2001: a smaller number is a duration that lacks its unit
-_FORMS = "expected a duration (90m, 1h30m), an ISO time (2030-01-31T18:00) or a Unix time"
-
-
 def _unix_time(value: Any) -> float:
     if isinstance(value, datetime.timedelta):
         return time.time() + value.total_seconds()
     text = str(value).strip()
-    if re.fullmatch(f"(?:{_PART.pattern})+", text):
-        return time.time() + sum(float(n) * _UNIT_SECONDS[unit] for n, unit in _PART.findall(text))
+    if re.fullmatch(f"(?:{_DURATION.pattern})+", text):
+        parts = _DURATION.findall(text)
+        return time.time() + sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
     try:
         seconds = float(text)
     except ValueError:
         try:
             seconds = datetime.datetime.fromisoformat(text).timestamp()
         except (ValueError, OverflowError):
-            raise ValueError(_FORMS) from None
-    if not _EARLIEST <= seconds < math.inf:
-        raise ValueError(_FORMS)
+            raise ValueError(_TIME_FORMS) from None
+    if not _EARLIEST_TIME <= seconds < math.inf:
+        raise ValueError(_TIME_FORMS)
     return seconds
 
 

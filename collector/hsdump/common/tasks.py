@@ -27,15 +27,14 @@ def num_cores() -> int:
 def check_all(
     check: Callable[[T], R], items: Sequence[T], workers: int | None = None, unit: str | None = None
 ) -> Iterator[R]:
-    """Each item's result, in order, with a bar if they have a `unit`. Reading frees the GIL."""
+    """Run `check` on threads, and yield the results in order. A `unit` adds a progress bar."""
     workers = workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
     pool = ThreadPoolExecutor(workers)
     futures = (pool.submit(check, item) for item in items)
     try:
         window = deque(itertools.islice(futures, 4 * workers))
-        for _ in tqdm(
-            items, "Checking", unit=unit or "", disable=None if unit else True, leave=False
-        ):
+        hidden = None if unit else True  # None: shown only on a terminal
+        for _ in tqdm(items, "Checking", unit=unit or "", disable=hidden, leave=False):
             window.extend(itertools.islice(futures, 1))
             yield window.popleft().result()
     finally:
@@ -51,7 +50,7 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
 
 
 async def run_all(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run them at once, and return their results. The first fault ends the others."""
+    """Run coroutines concurrently, and return their results. The first error cancels the rest."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
         return await asyncio.gather(*tasks)
@@ -73,7 +72,7 @@ def interruptible() -> Iterator[None]:
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, also where a loop is already running, as in a notebook."""
+    """Like `asyncio.run`, but also works inside a running loop, as in a notebook."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

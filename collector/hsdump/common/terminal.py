@@ -11,11 +11,13 @@ from tqdm import tqdm
 
 HIDDEN = "***"
 
-_CREDENTIALS = re.compile(r"(?<=:/)(/?)[^\s'\"]*@")  # of a URL, whose // a Path has made one /
+_CREDENTIALS = re.compile(r"(?<=:/)(/?)[^\s'\"]*@")  # in a URL, also if a Path has made // into /
 _SECRET_FLAG = re.compile(r"-[\w-]*(key|token|secret|password)", re.IGNORECASE)
-_SECRET_OVERRIDE = re.compile(
-    r"\b(\w+\.(?:wandb_key|swanlab_key|\w*_token))=[^\s']+"
-)  # of trainers
+# A trainer's setting on the command line, such as tracking.wandb_key=...
+_SECRET_OVERRIDE = re.compile(r"\b(\w+\.(?:wandb_key|swanlab_key|\w*_token))=[^\s']+")
+
+# C0 and C1 controls, line separators, direction overrides and lone surrogates.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def without_credentials(text: str) -> str:
@@ -29,16 +31,17 @@ def is_secret_flag(word: str) -> bool:
 def without_keys(text: str, words: Sequence[str]) -> str:
     """Hide the values that a command line gives to flags like --api-key, mistyped ones too."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
-        if is_secret_flag(word) and (key := word.partition("=")[2] or following):
+        key = word.partition("=")[2] or following
+        if key and is_secret_flag(word):
             text = re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", HIDDEN, text)
     return without_credentials(_SECRET_OVERRIDE.sub(rf"\1={HIDDEN}", text))
 
 
 class Progress:
-    """The bar and the clock wait for `start`, so that neither counts the servers' start-up."""
+    """A progress bar and clock that begin at `start`, so that start-up time is not counted."""
 
     def __init__(self, total: int | None, *, initial: int = 0, **style: Any) -> None:
-        """`style` is for tqdm."""
+        """`style` is passed to tqdm."""
         self.position = initial
         self._total, self._style = total, style
         self._started_at = 0.0
@@ -72,12 +75,8 @@ class Progress:
             self._bar.close()
 
 
-# C0 and C1 controls, line separators, direction overrides and lone surrogates.
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
 def printable(text: str, *, keep: str = "") -> str:
-    """Spell out control characters, except those in `keep`."""
+    """Escape control characters, except those in `keep`."""
     return _CONTROLS.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
 
 
@@ -95,7 +94,7 @@ def format_bytes(count: float) -> str:
 
 
 def open_closed_streams() -> None:
-    """Under `>&-` Python has no stdout, and the next file that is opened would become it."""
+    """Point closed standard streams at /dev/null, or the next file would become one."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w" if number else "r"))  # noqa: SIM115

@@ -1,5 +1,6 @@
 """Telling one set of weights from another, without reading them whole."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ def weights_revision(model: str, revision: str | None = None) -> str | None:
 
 
 def _hash_samples(files: Sequence[Path]) -> xxhash.xxh3_128:
-    digest, count = xxhash.xxh3_128(), -(-_SAMPLES // len(files))
+    digest, count = xxhash.xxh3_128(), math.ceil(_SAMPLES / len(files))
     for path in files:
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:

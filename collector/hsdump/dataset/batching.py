@@ -58,7 +58,7 @@ class LengthBucketSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         random = np.random.default_rng([self._seed, self._epoch])
         order = random.permutation(len(self._lengths))
-        # The rest is cut off before sorting, so that drop_last favours no length.
+        # The incomplete step is split off before sorting, so that drop_last favours no length.
         whole, rest = np.split(order, [len(order) - len(order) % self._step_items])
         buckets = np.arange(len(whole)) // (self._step_items * self._bucket_steps)
         steps = whole[np.lexsort((self._lengths[whole], buckets))].reshape(-1, self._step_items)

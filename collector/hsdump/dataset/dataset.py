@@ -22,20 +22,24 @@ from hsdump.store.dump.ownership import is_view, refuse_holdout
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.stored import Encoded, Stored
 
+Item = dict[str, Any]
+READ_AHEAD = 16  # items that one process asks a feed for at once
+
 
 @dataclasses.dataclass(frozen=True)
 class ItemStates:
-    """What `hsdump.open(..., decode=False)` gives as `states`. Its bytes have been checked."""
+    """An item's `states` under `decode=False`: checked bytes, not yet decoded."""
 
     _found: Stored | Encoded
     _pre_norm: bool
     _post_norm: bool
 
     def decode(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
-        """Copy the stored bytes to the device, and make the item's entries of states there."""
+        """Copy the stored bytes to the device, and decode the item's states there."""
         stored = self._found.with_states(lambda part: part.to(device, non_blocking=True)).decoded()
         entries = {"aux_hidden_states": stored.aux}
-        if self._post_norm and (final := stored.after_norm()) is not None:
+        final = stored.after_norm() if self._post_norm else None
+        if final is not None:
             entries["hidden_states"] = final
         if self._pre_norm and stored.pre is None:
             raise UsageError(
@@ -48,21 +52,17 @@ class ItemStates:
         return entries
 
     def pin_memory(self) -> Self:
-        """A DataLoader calls this."""
+        """Copy the bytes to pinned memory. A DataLoader calls this."""
         return dataclasses.replace(self, _found=self._found.with_states(torch.Tensor.pin_memory))
-
-
-Item = dict[str, Any]
-READ_AHEAD = 16  # items that one process asks a feed for at once
 
 
 class DumpDataset(Dataset[Item]):
     """The conversations that were committed when the dump was opened, in input order.
 
-    With a feed they are all that are planned. An item holds `conversation_id`, `source`,
+    With a feed, it has all planned conversations. An item holds `conversation_id`, `source`,
     `input_ids` [T], `loss_mask` [T], `aux_hidden_states` [T, A, H] and, if the dump has a final
     state, `hidden_states` [T, H], after the final norm.
-    Its tensors are the caller's to change. The dataset keeps no file open and can be pickled.
+    The caller may change an item's tensors. The dataset keeps no file open and can be pickled.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class DumpDataset(Dataset[Item]):
         return self._read_ahead(range(len(self)))
 
     def _read_ahead(self, positions: Iterable[int]) -> Iterator[Item]:
-        """In order. A feed's engines are kept busy only by several requests at once."""
+        """Yield items in order. A feed gets several requests at once, to keep it busy."""
         if not self._source.feed:
             yield from map(self.__getitem__, positions)
             return

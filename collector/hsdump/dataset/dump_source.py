@@ -25,6 +25,8 @@ FEED_TIMEOUT = 1800.0  # a large model takes that long to load
 
 
 class DumpSource:
+    """Reads the conversations of a dump or a view by position, from disk or from a feed."""
+
     def __init__(
         self,
         root: Path,
@@ -34,7 +36,7 @@ class DumpSource:
         feed_timeout: float = FEED_TIMEOUT,
         only: Sequence[np.ndarray] | None = None,
     ) -> None:
-        """`layers` are some of the dump's. `only` is the `indexes` of an earlier opening."""
+        """`layers` picks some of the dump's. `only` repeats an earlier source's `indexes`."""
         members = members_of(root)
         self.root, self.settings = root.absolute(), members[0].dump.settings
         self.layers = self.settings.layers if layers is None else tuple(layers)
@@ -54,7 +56,7 @@ class DumpSource:
 
     @property
     def indexes(self) -> list[np.ndarray]:
-        """The conversations of each dump that are items."""
+        """For each dump, the plan indexes of its items."""
         return [part.indexes for part in self._parts]
 
     @cached_property
@@ -78,7 +80,7 @@ class DumpSource:
         return part.plan, part.planned(index)
 
     def conversations(self) -> Iterator[tuple[int, Conversation]]:
-        """Each item's position and tokens, in the order in which the plans hold them."""
+        """Yield each item's position and tokens, in the order of the plans' files."""
         for part, start in zip(self._parts, self._starts.tolist(), strict=False):
             for unit in np.unique(part.units[part.indexes]).tolist():
                 for conversation in part.plan.read_unit(unit):
@@ -98,7 +100,7 @@ class DumpSource:
         return self.read_encoded(position).decoded()
 
     def read_encoded(self, position: int) -> Stored | Encoded:
-        """Decoded only where it must be."""
+        """Read an item, and decode it only if some layers must be dropped."""
         part, index = self._find(position)
         stored, layers = part.read(index)
         if layers != self.layers:
@@ -114,7 +116,7 @@ class DumpSource:
 
 
 class _MemberRows:
-    """One dump's share. It has arrays, not lists: forked workers would each copy a list's pages."""
+    """One dump's items. It keeps arrays, since each forked worker would copy a list's pages."""
 
     def __init__(self, member: Member, feed: FeedClient | None) -> None:
         survey = member.dump.survey()
@@ -126,11 +128,11 @@ class _MemberRows:
         self.sources = source_names(self.plan)
         self.indexes = member.indexes_in(self.plan)
         self.num_planned = len(self.indexes)
-        if not feed:  # reading a lost one says so
+        if not feed:  # lost ones stay, so that reading them raises
             self.indexes = self.indexes[(survey.dumped | survey.lost)[self.indexes]]
 
     def read(self, index: int) -> tuple[Stored | Encoded, tuple[int, ...]]:
-        """With the layers that it holds."""
+        """Return a conversation's states, and the layers that they hold."""
         if self._feed and not self._dumped[index]:
             return self._fetch(self._feed, index)
         return self._load(index), self._reader.dump.settings.layers
@@ -144,9 +146,8 @@ class _MemberRows:
             return self._reader.read_planned(unit, self.planned(index))
         stored = self._reader.read(Place(unit, index, name))
         images = self.planned(index).images if self.plan.images else ()
-        if not has_tokens(
-            stored.input_ids, stored.loss_mask, images, self._hashes[index].tobytes()
-        ):
+        planned_hash = self._hashes[index].tobytes()
+        if not has_tokens(stored.input_ids, stored.loss_mask, images, planned_hash):
             raise DamagedError(
                 f"{stored.path} differs from the plan in the ids or mask of {name!r}"
             )
@@ -160,7 +161,7 @@ class _MemberRows:
             raise HsdumpError(f"conversation {planned.id!r}: {error.detail}") from None
         except HsdumpError as error:
             raise type(error)(f"conversation {planned.id!r}: {error}") from None
-        # In the type of the items from the disk, which may share its batch.
+        # Match the type of items from the disk, which may be in the same batch.
         dtype = ELEMENTS[self._reader.dump.settings.spec.codec.decoded].dtype
         stored = stored.with_states(lambda states: states.to(dtype))
         mask = torch.from_numpy(planned.loss_mask)

@@ -1,7 +1,7 @@
-"""Asking a feed for states.
+"""The client of `hsdump feed`.
 
-It blocks, as a loader's worker must, and receives straight into the tensors. The asyncio client
-in `servers/` would copy each reply twice.
+It blocks, as a DataLoader's worker must, and receives straight into the tensors. The asyncio client
+of the engines would copy each reply twice.
 """
 
 import contextlib
@@ -36,11 +36,19 @@ from hsdump.store.dump.view import LAYERS, Provenance
 from hsdump.store.states.conversation import Conversation, GatherImages
 from hsdump.store.states.stored import Stored
 
+T = TypeVar("T")
+FIRST_CONTACT_SECONDS = 15  # a feed listens soon after its start, so more means a wrong address
+SILENT_SECONDS = 300  # then the request is sent again, in case the feed's machine is gone
+RETRY_SECONDS = 0.5
+_TRANSIENT = HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT
+
 
 @dataclass(frozen=True)
 class FeedMatch:
+    """A check for FeedClient. It raises UsageError unless the feed's states fit these dumps."""
+
     dumps: Sequence[Dump]
-    layers: tuple[int, ...]  # that are read, which may be fewer than the dumps have
+    layers: tuple[int, ...]  # those that are read; the dumps may have more
 
     def __call__(self, info: FeedInfo, name: str) -> None:
         theirs = Provenance(name, info.settings, info.engine, info.tokenizer, info.images)
@@ -55,22 +63,15 @@ class FeedMatch:
                 raise UsageError("\n".join([lead, *lines]))
 
 
-T = TypeVar("T")
-FIRST_CONTACT_SECONDS = 15  # a feed listens soon after its start, so more means a wrong address
-SILENT_SECONDS = 300  # then the request is sent again, in case the feed's machine is gone
-RETRY_SECONDS = 0.5
-_PASSING = HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT
-
-
-class _NotNowError(Exception):
-    """The feed is there, but is starting, or is no longer the one that was checked."""
+class _RetryError(Exception):
+    """The feed answers, but it is still starting, or has restarted since it was checked."""
 
 
 class FeedClient:
-    """Picklable, and safe to share among threads: it holds no connection and no key."""
+    """Asks a feed for states. It holds no socket and no key, so it can be shared and pickled."""
 
     def __init__(self, url: str, timeout: float, check: Callable[[FeedInfo, str], None]) -> None:
-        """`check` raises for a feed that will not do. It is asked again after a restart."""
+        """`check` raises for an unsuitable feed. It runs again if the feed restarts."""
         self._timeout, self._check = timeout, check
         try:
             parts = urlsplit(url)
@@ -84,11 +85,11 @@ class FeedClient:
             ) from None
         self._is_secure, self._base = parts.scheme == "https", parts.path.rstrip("/")
         self._base, self.name = self._base.removesuffix("/v1"), f"the feed at {parts.netloc}"
-        self._patiently(self._read_info, min(timeout, FIRST_CONTACT_SECONDS))
+        self._retry(self._read_info, min(timeout, FIRST_CONTACT_SECONDS))
 
     def states(self, wanted: Conversation, gather: GatherImages) -> tuple[Stored, tuple[int, ...]]:
-        """With the layers that they hold."""
-        return self._patiently(partial(self._read_states, wanted, gather), self._timeout)
+        """Return a conversation's states, and the layers that they hold."""
+        return self._retry(partial(self._read_states, wanted, gather), self._timeout)
 
     def _read_info(self) -> None:
         with self._request("GET", INFO_ROUTE, None, {}) as reply:
@@ -140,31 +141,34 @@ class FeedClient:
     def _raise_for(self, status: int, text: str, route: str) -> None:
         if status == HTTPStatus.UNAUTHORIZED:
             raise UsageError(f"{self.name} refuses the key: set ${KEY_VARIABLE}")
-        if status in _PASSING:
-            raise _NotNowError(text)
+        if status in _TRANSIENT:
+            raise _RetryError(text)
         if route == INFO_ROUTE:
             raise UsageError(f"{self.name} answers HTTP {status}: start one with `hsdump feed`")
         if status == HTTPStatus.CONFLICT:
             self._read_info()
-            raise _NotNowError(text)
+            raise _RetryError(text)
         raise HsdumpError(f"{self.name} answers HTTP {status}: {text}")
 
-    def _patiently(self, ask: Callable[[], T], if_unreachable: float) -> T:
-        """The clock starts at the first fault, so waiting for a full feed does not count."""
+    def _retry(self, request: Callable[[], T], limit: float) -> T:
+        """Repeat a request until `limit` seconds after its first failure.
+
+        A feed that answers at all gets the full timeout. Waiting for a busy feed is no failure.
+        """
         started = None
         while True:
             try:
-                return ask()
-            except (OSError, http.client.HTTPException, _NotNowError) as error:
-                if isinstance(error, _NotNowError):
-                    if_unreachable = self._timeout
+                return request()
+            except (OSError, http.client.HTTPException, _RetryError) as error:
+                if isinstance(error, _RetryError):
+                    limit = self._timeout
                 cause = first_line(error)
             if started is None:
                 started = time.monotonic()
-                log(f"Waiting up to {if_unreachable:g} s for {self.name} ({cause}).")
-            elif time.monotonic() - started > if_unreachable:
+                log(f"Waiting up to {limit:g} s for {self.name} ({cause}).")
+            elif time.monotonic() - started > limit:
                 raise EngineDownError(
-                    f"{self.name} gave no states for {if_unreachable:g} s ({cause}): check its "
+                    f"{self.name} gave no states for {limit:g} s ({cause}): check its "
                     "address, and that `hsdump feed` is running"
                 )
             time.sleep(RETRY_SECONDS)

@@ -31,7 +31,7 @@ def key_from_environment() -> str:
 
 
 class ImageRequest(BaseModel):
-    """The body for a conversation with images."""
+    """The body of a request for a conversation with images."""
 
     input_ids: Int32Array
     prompt: ImagePrompt
@@ -39,7 +39,7 @@ class ImageRequest(BaseModel):
 
 
 class FeedInfo(BaseModel):
-    """What a feed serves, in the records of a dump that would hold the same."""
+    """What a feed serves, described by the records that a dump of its states would have."""
 
     settings: DumpSettings
     engine: EngineRecord
@@ -49,13 +49,13 @@ class FeedInfo(BaseModel):
 
     @cached_property
     def identity(self) -> str:
-        """The same after a restart, unless that has changed the states or their bytes."""
+        """A hash that changes only if a restart changes the states or their encoding."""
         facts = self.model_dump_json(exclude={"engine": {"engine", "proofs"}})
         return xxhash.xxh3_64_hexdigest(facts.encode())
 
     @cached_property
     def layout(self) -> Layout:
-        """A reply has all the rows of each of its tensors in turn."""
+        """The tensors of a reply, which has all rows of the first, then of the next."""
         format = FORMATS[self.settings.format]
         return format.layout(self.settings.spec, self.engine.norm is not None)
 

@@ -63,7 +63,7 @@ class FolderSource:
 
     @cached_property
     def _listing(self) -> tuple[list[str], np.ndarray]:
-        """Such a folder has no catalog, so this opens every file."""
+        """Each file's id and length. There is no catalog, so this opens every file."""
         files = (self.read(position, checks_bytes=False) for position in range(len(self)))
         pairs = [(str(stored.id), len(stored.input_ids)) for stored in files]
         return [name for name, _ in pairs], np.array([length for _, length in pairs], np.int64)
@@ -72,7 +72,8 @@ class FolderSource:
 def _guess_format(root: Path) -> type[Format]:
     ranked = {f.guess_rank: f for f in FORMATS.values() if f.guess_rank is not None}
     formats = [ranked[rank] for rank in sorted(ranked)]
-    if found := next((format for format in formats if format.has_files_in(root)), None):
-        return found
+    for format in formats:
+        if format.has_files_in(root):
+            return format
     names = ", ".join(format.name for format in formats)
     raise UsageError(f"{root} is not a dump: it has no dump.json, and no files of {names}")

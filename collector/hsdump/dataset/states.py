@@ -1,4 +1,4 @@
-"""A planned conversation's states, from whichever file of a dump holds them."""
+"""Reading a planned conversation's states, from whichever file of a dump holds them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from hsdump.store.states.stored import Encoded, Stored
 
 
 def readable_slots(dump: Dump) -> set[str]:
-    """Those that are stored, and POST where it can be derived, as it nearly always can."""
+    """Name the slots that a dump stores, and POST if it can be derived from them."""
     record = EngineRecord.load(dump.root)
     has_norm = record is None or record.norm is not None
     slots = set(dump.format.layout(dump.settings.spec, has_norm).slots)
@@ -39,7 +39,7 @@ def _listed(layers: Sequence[int]) -> str:
 
 
 class StateReader:
-    """Picklable, and holds no file open. A file that does not fit the dump is a DamagedError."""
+    """Reads one dump, can be pickled, and keeps no file open. A bad file is a DamagedError."""
 
     def __init__(self, dump: Dump) -> None:
         self.dump = dump
@@ -50,7 +50,7 @@ class StateReader:
         return self._record.norm if self._record else None
 
     def slots(self, unit: int, conversation: Conversation) -> dict[str, torch.Tensor]:
-        """Each slot's states [T, H], with PRE where it is stored and POST stored or derived."""
+        """Read each slot's states [T, H]. POST is derived if it is not stored."""
         return self.read_planned(unit, conversation).slots(self.dump.settings.layers)
 
     def read_planned(self, unit: int, conversation: Conversation) -> Stored:

@@ -33,7 +33,7 @@ def right(tmp_path_factory):
 @pytest.fixture
 def small_sample(monkeypatch):
     if MODEL == SMOL:
-        monkeypatch.setattr(teacher_check, "MOST_TOKENS", 128)
+        monkeypatch.setattr(teacher_check, "MAX_TOKENS", 128)
 
 
 def deepest(slots):

@@ -19,10 +19,14 @@ SHOWN_CHARS = 80
 
 
 def from_sources(pool: Pool, globs: Sequence[str], flag: str) -> np.ndarray:
-    """A glob that matches nothing is refused: a typo would keep what was to be left out."""
+    """Mark the conversations whose input matches a glob.
+
+    A glob that matches nothing is refused, since a typo would keep what was to be left out.
+    """
     names, matching = pc.unique(pool.lines["file"]).to_pylist(), []
     for glob in globs:
-        if not (found := [name for name in names if _matches(name, glob)]):
+        found = [name for name in names if _matches(name, glob)]
+        if not found:
             more = f" and {len(names) - SHOWN_NAMES:,} more" if names[SHOWN_NAMES:] else ""
             raise UsageError(
                 f"{flag} {glob!r} matches no input. They are {', '.join(names[:SHOWN_NAMES])}{more}"
@@ -37,17 +41,20 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def listed_in(pool: Pool, path: Path) -> np.ndarray:
-    """The conversations that a file names, with or without their prefix in a merge."""
-    if not (lines := _read_lines(path)):
+    """Mark the conversations whose id is in a file, with or without a merge's prefix."""
+    lines = _read_lines(path)
+    if not lines:
         raise UsageError(f"{path} is empty: write the ids into it, or drop --exclude-ids")
     wanted = [spelling for spellings in lines.values() for spelling in spellings]
     columns = [pool.lines[name] for name in ID_COLUMNS]
-    if any(prefixes := [member.id_prefix for member in pool.members]):
+    prefixes = [member.id_prefix for member in pool.members]
+    if any(prefixes):
         own = pa.array(prefixes).take(pool.lines["member"])
         columns += [pc.binary_join_element_wise(own, ids, "") for ids in columns]
     listed, found = np.zeros(len(pool), bool), set()
     for ids in columns:
-        listed |= (matches := _is_in(ids, wanted))
+        matches = _is_in(ids, wanted)
+        listed |= matches
         found.update(ids.filter(matches).to_pylist())
     if unknown := [number for number, spellings in lines.items() if found.isdisjoint(spellings)]:
         example = f"line {unknown[0]}, {lines[unknown[0]][0][:SHOWN_CHARS]!r}"
@@ -64,7 +71,7 @@ def listed_in(pool: Pool, path: Path) -> np.ndarray:
 
 
 def _read_lines(path: Path) -> dict[int, list[str]]:
-    """By line number: the line as it is, without spaces around it, and as a spreadsheet's cell."""
+    """Map each line's number to its spellings: as it is, and without spaces or CSV quotes."""
     try:
         text = decode(path.read_bytes())
     except OSError as error:

@@ -1,24 +1,71 @@
-"""The groups of conversations that a holdout keeps on one side."""
+"""Finding the groups of related conversations, which a holdout must keep on one side.
+
+Two conversations are related if they are duplicates, come from one input row, or if one begins with
+all the tokens of the other.
+"""
+
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
+from hsdump.dataset.select.chance import scramble
 from hsdump.dataset.select.pool import Pool
-from hsdump.dataset.select.prefixes import Pairs, prefix_pairs
 from hsdump.store.dump.view import Member
+from hsdump.store.states.conversation import Conversation
 
 GROUP_COLUMNS = ("file", "row", "row_hash", "token_hash", "num_tokens")
 PROBED_UNITS = 64  # of each dump
 
+Pairs = tuple[np.ndarray, np.ndarray]  # of positions in a pool
+
 
 def find_groups(pool: Pool) -> np.ndarray:
-    """For each conversation, the position of its group's first.
+    """Give each conversation the position of the first one in its group.
 
-    The ledger shows twins and the conversations of one row. Only the tokens show that one begins
-    with another, and they take gigabytes: all are read only if some units show such a pair.
+    The ledger shows duplicates and shared rows. Only the tokens show prefixes, and they take
+    gigabytes, so all are read only if a sample of units has a pair that the ledger misses.
     """
     groups, probe = _by_ledger(pool), _probe(pool)
-    known, (one, other) = _by_ledger(probe), prefix_pairs(probe)
-    return groups if (known[one] == known[other]).all() else _join(groups, prefix_pairs(pool))
+    probe_groups = _by_ledger(probe)
+    one, other = prefix_pairs(probe)
+    if (probe_groups[one] == probe_groups[other]).all():
+        return groups
+    return _join(groups, prefix_pairs(pool))
+
+
+def prefix_pairs(pool: Pool) -> Pairs:
+    """Pair each conversation with the shortest one that it begins with, which may be itself.
+
+    Masks are ignored. The tokens are read twice, and only their hashes are kept.
+    """
+    longest = int(pool.column("num_tokens").max())
+    weights = scramble(np.arange(1, longest + 1, dtype=np.uint64)) | np.uint64(1)
+
+    def prefix_hashes(tokens: np.ndarray) -> np.ndarray:
+        return np.cumsum((tokens.astype(np.uint64) + np.uint64(1)) * weights[: len(tokens)])
+
+    full_hashes, shortest = np.zeros(len(pool), np.uint64), np.zeros(len(pool), np.int64)
+    is_last_token = np.zeros(pool.members[0].dump.settings.vocab_size, bool)
+    for position, conversation in _conversations(pool):
+        full_hashes[position] = prefix_hashes(conversation.keys)[-1]
+        is_last_token[conversation.input_ids[-1]] = True
+    known, owners = np.unique(full_hashes, return_index=True)
+    for position, conversation in _conversations(pool):
+        prefixes = prefix_hashes(conversation.keys)[is_last_token[conversation.input_ids]]
+        at = np.searchsorted(known, prefixes).clip(max=len(known) - 1)
+        shortest[position] = owners[at[known[at] == prefixes][0]]
+    return np.arange(len(pool)), shortest
+
+
+def _conversations(pool: Pool) -> Iterator[tuple[int, Conversation]]:
+    """Yield each conversation with its position in the pool, in the order of the units."""
+    start = 0
+    for member, plan in pool.chosen():
+        positions = start + member.mask_in(plan).cumsum() - 1
+        for conversations in member.read_units(plan, "Comparing"):
+            yield from ((int(positions[each.index]), each) for each in conversations)
+        start = int(positions[-1]) + 1
 
 
 def _by_ledger(pool: Pool) -> np.ndarray:
@@ -31,11 +78,11 @@ def _by_ledger(pool: Pool) -> np.ndarray:
 
 
 def _probe(pool: Pool) -> Pool:
-    """Evenly spaced units, and all of each: a thin sample seldom has both of a pair."""
+    """Take evenly spaced units whole, since a sample of rows would seldom hold both of a pair."""
     members, plans = [], []
     for member, plan in pool.chosen():
         units = member.units_in(plan)
-        spaced = units[:: -(-len(units) // PROBED_UNITS)]
+        spaced = units[:: math.ceil(len(units) / PROBED_UNITS)]
         is_probed = np.isin(plan.catalog(["unit"])["unit"].to_numpy(), spaced)
         members.append(Member(member.dump, np.flatnonzero(is_probed)))
         plans.append(plan)
@@ -49,10 +96,12 @@ def _equal_pairs(keys: np.ndarray) -> Pairs:
 
 
 def _join(groups: np.ndarray, pairs: Pairs) -> np.ndarray:
-    """Union-find on arrays: hang each group under the lowest that it touches, until none does."""
+    """Merge the groups of each pair, by union-find on arrays. The lowest position is the root."""
     groups = groups.copy()
-    while ((one := groups[pairs[0]]) != (other := groups[pairs[1]])).any():
+    while True:
+        one, other = groups[pairs[0]], groups[pairs[1]]
+        if (one == other).all():
+            return groups
         np.minimum.at(groups, np.maximum(one, other), np.minimum(one, other))
-        while ((above := groups[groups]) != groups).any():
-            groups = above
-    return groups
+        while (groups[groups] != groups).any():
+            groups = groups[groups]

@@ -1,4 +1,4 @@
-"""The conversations that a selection has left, as one sequence over all its dumps."""
+"""The candidates of a selection, as one table over all its dumps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class Pool:
 
     @classmethod
     def of(cls, roots: Sequence[Path], columns: Sequence[str]) -> Self:
-        """The merge of these dumps and views."""
+        """Merge these dumps and views, and read the named columns of their ledgers."""
         members = _each_dump_once([member for root in roots for member in members_of(root)])
         require_alike([member.dump for member in members])
         plans = [member.dump.plan() for member in members]
@@ -51,7 +51,7 @@ class Pool:
         return values
 
     def hashes(self, name: str) -> np.ndarray:
-        """The first 64 bits of each of the column's hashes."""
+        """Return the first 64 bits of each hash in a column."""
         values = self.lines[name].cast(pa.binary(16)).combine_chunks()
         words = np.frombuffer(values.buffers()[1], "<u8", 2 * len(values), 16 * values.offset)
         return words[::2].copy()
@@ -60,18 +60,20 @@ class Pool:
         return replace(self, lines=self.lines.filter(mask))
 
     def chosen(self) -> Iterator[tuple[Member, Plan]]:
-        """What is left of each member, if anything is."""
+        """Yield each member that has conversations left, narrowed to those, with its plan."""
         numbers, indexes = self.column("member"), self.column("index")
         for number, (member, plan) in enumerate(zip(self.members, self.plans, strict=True)):
-            if len(own := indexes[numbers == number]):
+            own = indexes[numbers == number]
+            if len(own):
                 yield replace(member, indexes=own), plan
 
 
 def _each_dump_once(members: Sequence[Member]) -> list[Member]:
-    """Two views of one dump give the union, so no conversation is listed twice."""
+    """Unite the members that are of the same dump, so that nothing is listed twice."""
     found: dict[Path, Member] = {}
     for member in members:
-        first = found.setdefault(root := member.dump.root.resolve(), member)
+        root = member.dump.root.resolve()
+        first = found.setdefault(root, member)
         if first is not member and first.indexes is not None:
             union = None if member.indexes is None else np.union1d(first.indexes, member.indexes)
             found[root] = replace(first, indexes=union)
@@ -88,7 +90,7 @@ def _ids_collide(members: Sequence[Member], plans: Sequence[Plan]) -> bool:
 
 
 def _prefixes(dumps: Sequence[Dump]) -> list[str]:
-    """None begins with another, so the ids differ whatever they are."""
+    """Make an id prefix for each dump. None begins with another, so ids cannot collide."""
     names = [printable(dump.root.resolve().name) for dump in dumps]
     if len(set(names)) < len(names):
         names = [f"{number}-{name}" for number, name in enumerate(names, 1)]

@@ -21,7 +21,7 @@ _SIZES = "num_tokens", "num_trained"
 
 @dataclass(frozen=True)
 class Selected:
-    """A view, and what it lists."""
+    """One view that was written, and its size."""
 
     root: Path
     conversations: int
@@ -31,7 +31,7 @@ class Selected:
 
 @dataclass(frozen=True)
 class SelectResult:
-    """Counts are of planned conversations, dumped or not."""
+    """What `select` did. It counts planned conversations, whether dumped or not."""
 
     planned: int  # in the dumps and views that were given
     left_out: dict[str, int]  # by the first flag that did so
@@ -53,7 +53,7 @@ def select(config: SelectConfig) -> SelectResult:
 
 
 def _columns(config: SelectConfig) -> list[str]:
-    """Only those that the flags need: a large ledger takes most of the time."""
+    """Name only the ledger columns that the flags need, since reading them takes most time."""
     columns = {*_SIZES}
     columns.update(["file"] if config.source or config.exclude_source else [])
     columns.update(filters.ID_COLUMNS if config.exclude_ids else [])
@@ -80,7 +80,8 @@ def _narrow(pool: Pool, config: SelectConfig) -> tuple[Pool, dict[str, int]]:
     if config.max_seq_len:
         leave_out("--max-seq-len", pool.column("num_tokens") > config.max_seq_len)
     if config.sample:
-        if (count := min(config.sample, int(kept.sum()))) < config.sample:
+        count = min(config.sample, int(kept.sum()))
+        if count < config.sample:
             log(f"warning: --sample {config.sample} finds only {count:,} conversations")
         drawn = np.zeros(len(pool), bool)
         drawn[kept] = chance.sample(pool.hashes("token_hash")[kept], count, config.seed)
@@ -89,16 +90,17 @@ def _narrow(pool: Pool, config: SelectConfig) -> tuple[Pool, dict[str, int]]:
 
 
 def _held_out(pool: Pool, share: float, seed: int) -> np.ndarray:
-    if not (groups := find_groups(pool)).any():
+    groups = find_groups(pool)
+    if not groups.any():
         raise UsageError(
             f"--holdout has nothing to split: the {len(pool):,} chosen come from one row, are "
-            "twins, or continue each other. Choose more conversations"
+            "duplicates, or continue each other. Choose more conversations"
         )
     return chance.hold_out(pool.hashes("token_hash"), groups, share, seed)
 
 
 def _check_folder(root: Path, config: SelectConfig) -> None:
-    """The folder rule. Whether a view that is there is the same one shows only later."""
+    """Refuse an output folder that holds anything but a view. `_write` compares that view."""
     own = {PLAN, *(name for format in FORMATS.values() for name in format.folders)}
     for folder in (root.resolve(), *root.resolve().parents):
         if folder.name in own and is_dump(folder.parent):
@@ -113,10 +115,10 @@ def _check_folder(root: Path, config: SelectConfig) -> None:
 
 
 def _write(records: dict[Path, ViewRecord]) -> None:
-    """A half is never written beside the other half of another split."""
+    """Check existing views first, so that no half is written beside a half of another split."""
     for folder in sorted(records, key=lambda folder: not is_view(folder)):
         if records[folder].claim(folder) != records[folder]:
-            members_of(folder)  # the same indexes, but perhaps of a dump that was planned anew
+            members_of(folder)  # the indexes agree; this raises if a dump was planned anew
 
 
 def _summary(root: Path, pool: Pool) -> Selected:

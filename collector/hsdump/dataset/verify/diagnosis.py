@@ -1,4 +1,4 @@
-"""From scores to a sentence that says what a slot really holds."""
+"""Turning the scores of `--reference` into sentences that say what a wrong slot really holds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,17 +8,19 @@ from hsdump.dataset.verify.reference_model import TWICE
 from hsdump.dataset.verify.scores import EARLY, LATE, Fit, Score, pool
 from hsdump.store.states.layout import POST, PRE, slot_label
 
-# As distances from a cosine of 1. docs/verify.md has the measurements behind them.
+# Tolerances, as distances from a cosine of 1. docs/verify.md has the measurements behind them.
 BASE_SLACK, LOW_PRECISION_SLACK = 0.0005, 0.0005
-CONVERSATION_FACTOR, MOST_MULTIPLIED_LOSS = 10, 0.0005
-# A slot may be off by these multiples of the model's own rounding, itself capped at MOST_ROUNDING.
-POOLED_ROUNDING_FACTOR, CONVERSATION_ROUNDING_FACTOR, MOST_ROUNDING = 2, 5, 0.005
-RIVAL_MARGIN = 0.9  # another state must fit clearly better, since two can be nearly equal
+CONVERSATION_FACTOR, MAX_MULTIPLIED_LOSS = 10, 0.0005
+# A slot may be off by these multiples of the model's own rounding, itself capped at MAX_ROUNDING.
+POOLED_ROUNDING_FACTOR, CONVERSATION_ROUNDING_FACTOR, MAX_ROUNDING = 2, 5, 0.005
+MIX_UP_MARGIN = 0.9  # another state must fit clearly better, since two can be nearly equal
 NAMED_CONVERSATIONS = 3
 
 
 @dataclass(frozen=True)
 class Thresholds:
+    """The least cosines over the whole sample and in one conversation, and the scale's error."""
+
     pooled: float
     conversation: float
     scale_error: float
@@ -29,13 +31,13 @@ class Thresholds:
         slack = BASE_SLACK + codec_loss + LOW_PRECISION_SLACK * low_precision
         pooled = options.min_cosine or 1 - slack
         # A codec loses much the same on every token, so a large loss is not multiplied.
-        steady = 0 if options.min_cosine else max(codec_loss - MOST_MULTIPLIED_LOSS, 0)
+        steady = 0 if options.min_cosine else max(codec_loss - MAX_MULTIPLIED_LOSS, 0)
         allowed = CONVERSATION_FACTOR * (1 - pooled - steady) + steady
         return cls(pooled, options.min_conversation_cosine or 1 - allowed, options.max_scale_error)
 
     def allowing(self, rounding: float, codec_loss: float) -> "Thresholds":
-        """For a slot that 16-bit arithmetic alone takes this far from a cosine of 1."""
-        rounding = min(rounding, MOST_ROUNDING)
+        """Loosen these for a slot that 16-bit arithmetic alone moves by `rounding`."""
+        rounding = min(rounding, MAX_ROUNDING)
         return Thresholds(
             min(self.pooled, 1 - codec_loss - POOLED_ROUNDING_FACTOR * rounding),
             min(self.conversation, 1 - codec_loss - CONVERSATION_ROUNDING_FACTOR * rounding),
@@ -55,22 +57,24 @@ class Slot:
 
 
 def diagnose(slot: Slot, scores: Mapping[str, Score], thresholds: Thresholds) -> list[str]:
-    """The faults of one slot, given its score in each conversation, by a description of that."""
+    """Describe one slot's faults. `scores` maps each conversation's description to its score."""
     pooled = pool(list(scores.values()))
-    problems = {
-        place: problem + _onset(one)
-        for place, one in scores.items()
-        if (problem := _problem(slot, one, thresholds))
-    }
-    if len(problems) == len(scores) and (problem := _problem(slot, pooled, thresholds)):
-        return [problem]
+    problems = {}
+    for place, one in scores.items():
+        if problem := _problem(slot, one, thresholds):
+            problems[place] = problem + _onset(one)
+    overall = _problem(slot, pooled, thresholds)
+    if overall and len(problems) == len(scores):
+        return [overall]
     if problems:
         faults = [f"in {place}, {problem}" for place, problem in problems.items()]
-        if (more := len(faults) - NAMED_CONVERSATIONS) > 0:
+        more = len(faults) - NAMED_CONVERSATIONS
+        if more > 0:
             rest = f"{slot.subject} is wrong in {more} more of the {len(scores)} compared"
             faults[NAMED_CONVERSATIONS:] = [rest]
         return faults
-    if (cosine := pooled.fits[slot.expected].cosine) < thresholds.pooled:
+    cosine = pooled.fits[slot.expected].cosine
+    if cosine < thresholds.pooled:
         return [
             f"{slot.subject} is near {_label(slot)}, but its mean cosine {cosine:.5f} is below "
             f"{thresholds.pooled:.5g}: other weights, a quantized engine, or rounding in a small "
@@ -82,7 +86,7 @@ def diagnose(slot: Slot, scores: Mapping[str, Score], thresholds: Thresholds) ->
 def _problem(slot: Slot, score: Score, thresholds: Thresholds) -> str | None:
     own = score.fits[slot.expected]
     name, best = min(score.fits.items(), key=lambda item: item[1].distance)
-    if best.distance < RIVAL_MARGIN * own.distance and thresholds.accept(best):
+    if best.distance < MIX_UP_MARGIN * own.distance and thresholds.accept(best):
         figures = f"cosine {best.cosine:.5f} against {own.cosine:.5f}"
         if abs(own.scale - 1) > thresholds.scale_error:
             figures += f", at {own.scale:.3g} times the magnitude"
@@ -118,4 +122,4 @@ def _label(slot: Slot) -> str:
 
 
 def _onset(score: Score) -> str:
-    return f", first at token {score.first_lost_token}" if score.first_lost_token else ""
+    return f", first at token {score.first_bad_token}" if score.first_bad_token else ""

@@ -9,7 +9,12 @@ from hsdump.common.tasks import check_all
 from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.dataset.verify.repair import set_aside
 from hsdump.dataset.verify.result import VerifyResult
-from hsdump.store.dump.audit import CheckedPlan, audit_unit, require_engine_record, suspect_records
+from hsdump.store.dump.audit import (
+    CheckedPlan,
+    audit_unit,
+    describe_suspect_records,
+    require_engine_record,
+)
 from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump, require_planned
 from hsdump.store.dump.view import Member
@@ -18,7 +23,7 @@ from hsdump.store.states.findings import Findings
 
 
 def check_dump(member: Member, options: VerifyOptions, result: VerifyResult) -> None:
-    """Raises DamagedError for a record without which nothing else can be checked."""
+    """Add a dump's faults to `result`. Raise DamagedError if it cannot be checked at all."""
     dump = member.dump
     commits = dump.format.commits()  # before the plan, which a running job may extend
     plan = CheckedPlan(dump.root)
@@ -63,7 +68,9 @@ def _check_units(
     result.faults += total.faults
     # One wrong digit in dump.json must not make a repair throw a whole dump away.
     if total.contradicts_records:
-        result.faults.append(f"{suspect_records(dump.root)}; --repair leaves the units alone")
+        result.faults.append(
+            f"{describe_suspect_records(dump.root)}; --repair leaves the units alone"
+        )
         return False, faulty
     result.repairable = bool(faulty)
     if options.repair:
@@ -81,16 +88,12 @@ def _check_unit(
     record: EngineRecord | None,
     chosen: np.ndarray,
 ) -> Findings:
-    """All of it, since a repair takes all of it. Only the chosen conversations are counted."""
-    format, norm, findings = dump.format, record.norm if record else None, Findings()
-    present: set[int] = set()
-    for commit in commits:
-        with findings.checking(commit):
-            present |= format.check_commit(commit, planned, norm, findings)
-    format.check_conversations(unit, planned, present, norm, findings)
+    """Check a whole unit, since a repair redoes it all. Count only the chosen conversations."""
+    findings, norm = Findings(), record.norm if record else None
+    present = dump.format.check_unit(unit, commits, planned, norm, findings)
     findings.num_conversations = int(chosen[list(present)].sum())
     audited = audit_unit(dump, unit, commits, planned, record)
-    # Where both have met a file, the full check has said more.
+    # If both checks fault a file, keep the full check's message, which says more.
     known = tuple(f"{path} " for path in findings.damaged + findings.mismatched)
     audited.faults = [fault for fault in audited.faults if not fault.startswith(known)]
     findings.add(audited)
@@ -98,7 +101,8 @@ def _check_unit(
 
 
 def _check_folder(dump: Dump, repair: bool, result: VerifyResult) -> None:
-    dump.format.check_folder(dump.plan, findings := Findings())
+    findings = Findings()
+    dump.format.check_folder(dump.plan, findings)
     result.faults += findings.faults
     result.faults += [
         f"{each}: run the same `hsdump run` line again" for each in findings.unfinished
@@ -110,14 +114,15 @@ def _check_folder(dump: Dump, repair: bool, result: VerifyResult) -> None:
 
 
 def _incompleteness(member: Member, named_units: list[int]) -> list[str]:
-    """What `named_units` lack has been said already."""
+    """Report what is not dumped, except in `named_units`, whose faults are reported."""
     dump = member.dump
     try:
         survey = dump.survey()
     except DamagedError as error:
         return [str(error)]
     chosen = member.mask_in(survey.plan)
-    if not (total := int(chosen.sum())):
+    total = int(chosen.sum())
+    if not total:
         return [f"{dump.root} is incomplete: it has no planned conversation"]
     pending, faults = chosen & ~survey.dumped & ~np.isin(survey.units, named_units), []
     pending[list(survey.failures)] = False

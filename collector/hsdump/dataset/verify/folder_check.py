@@ -46,8 +46,11 @@ def check_folder(source: FolderSource, options: VerifyOptions, result: VerifyRes
 
 
 def _describe(stored: Stored) -> str:
-    """What all files of a folder must share."""
-    final = "a last state after the norm" if stored.post is not None else "no last state"
-    final = "a last state before the norm" if stored.pre is not None else final
+    """Describe a file's states. All files of a folder must have the same description."""
+    final = "no last state"
+    if stored.pre is not None:
+        final = "a last state before the norm"
+    elif stored.post is not None:
+        final = "a last state after the norm"
     _, count, width = stored.aux.shape
     return f"{count} layers of width {width} in {stored.dtype}, {final}"

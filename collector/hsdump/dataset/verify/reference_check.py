@@ -17,7 +17,7 @@ from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
 from hsdump.dataset.dump_source import DumpSource
 from hsdump.dataset.folder_source import FolderSource
-from hsdump.dataset.verify.diagnosis import MOST_ROUNDING, Slot, Thresholds, diagnose
+from hsdump.dataset.verify.diagnosis import MAX_ROUNDING, Slot, Thresholds, diagnose
 from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.dataset.verify.reference_model import ReferenceModel
 from hsdump.dataset.verify.result import VerifyResult
@@ -30,22 +30,29 @@ from hsdump.store.dump.settings import ExportRecord
 from hsdump.store.states.layout import POST, PRE
 from hsdump.store.states.stored import Stored
 
+Source = DumpSource | FolderSource
+_PRESETS = {0: "final", DFLASH_LAYERS: "dflash"}  # by the number of layers that a folder has
+_DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final norm")
+
 
 @dataclass(frozen=True)
 class Recomputed:
     input_ids: torch.Tensor
-    of_images: dict[str, torch.Tensor]
+    image_inputs: dict[str, torch.Tensor]
     states: dict[str, torch.Tensor]  # by slot, as computed in float32
 
 
 def rounding_cosines(options: VerifyOptions, sample: Sequence[Recomputed]) -> dict[str, float]:
-    """Each slot's mean cosine between the two precisions. No stored state has a say in it."""
+    """Measure each slot's mean cosine between the model in 16 bits and in float32.
+
+    The stored states play no part, so a wrong dump cannot widen its own tolerance.
+    """
     model = options.part(ModelOptions)
     dtype = "fp16" if read_model_facts(model).dtype == "fp16" else "bf16"
     rounding_model = ReferenceModel(options.model_copy(update={"reference_dtype": dtype}))
     scores: dict[str, list[Score]] = {}
     for exact in tqdm(sample, "Measuring rounding", disable=None, leave=False):
-        rounded = rounding_model.states(exact.input_ids, **exact.of_images)
+        rounded = rounding_model.states(exact.input_ids, **exact.image_inputs)
         for slot, states in exact.states.items():
             scores.setdefault(slot, []).append(score(rounded[slot], slot, {slot: states}))
     return {slot: pool(every).fits[slot].cosine for slot, every in scores.items()}
@@ -57,7 +64,7 @@ class ReferenceImages:
         self._processor: ImageProcessor | None = None
 
     def model_inputs(self, position: int) -> dict[str, torch.Tensor]:
-        """Nothing for text. Raises RowError if an image is no longer in the input."""
+        """Make an item's image inputs, if any. Raise RowError if an image is gone."""
         if isinstance(self._source, FolderSource):
             return {}
         plan, conversation = self._source.planned(position)
@@ -65,11 +72,6 @@ class ReferenceImages:
             return {}
         self._processor = self._processor or ImageProcessor(self._model, plan.images.kwargs)
         return self._processor.model_inputs(conversation, PlannedImages(plan, conversation.images))
-
-
-Source = DumpSource | FolderSource
-_PRESETS = {0: "final", DFLASH_LAYERS: "dflash"}  # by the number of layers that a folder has
-_DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final norm")
 
 
 @dataclass
@@ -89,7 +91,7 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
     loss = sum(CODECS[name].cosine_loss for name in dtypes if name in CODECS)
     scores, thresholds = compared.scores, Thresholds.choose(options, loss)
     faults = {slot: diagnose(slot, by_place, thresholds) for slot, by_place in scores.items()}
-    widest = thresholds.allowing(MOST_ROUNDING, loss)
+    widest = thresholds.allowing(MAX_ROUNDING, loss)
     doubtful = [
         slot for slot in scores if faults[slot] and not diagnose(slot, scores[slot], widest)
     ]
@@ -113,11 +115,10 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
 def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _Compared:
     model, compared = ReferenceModel(options), _Compared()
     images = ReferenceImages(source, options.part(ModelOptions))
-    for position in tqdm(
-        sample_positions(source, options.sample), "Recomputing", disable=None, leave=False
-    ):
+    positions = sample_positions(source, options.sample)
+    for position in tqdm(positions, "Recomputing", disable=None, leave=False):
         try:
-            stored, of_images = source.read(position), images.model_inputs(position)
+            stored, image_inputs = source.read(position), images.model_inputs(position)
         except DamagedError as error:
             result.faults.append(str(error))
             continue
@@ -127,30 +128,29 @@ def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _C
             )
             continue
         layers = _layers(source, stored, model, options)
-        if misfit := _misfit(stored, layers, model):
-            result.faults.append(f"{stored.path} {misfit}: is {options.model} the right model?")
+        if mismatch := _mismatch(stored, layers, model):
+            result.faults.append(f"{stored.path} {mismatch}: is {options.model} the right model?")
             break
-        candidates, exact = model.states(stored.input_ids, **of_images), {}
+        candidates, exact = model.states(stored.input_ids, **image_inputs), {}
         for slot, states in _slots(stored, layers, model.num_layers):
             by_place = compared.scores.setdefault(slot, {})
             by_place[f"{stored.id!r} ({stored.path})"] = score(states, slot.expected, candidates)
             # Kept in bf16, which halves the memory and moves a cosine by only a millionth.
             exact[slot.expected] = candidates[slot.expected].to("cpu", torch.bfloat16)
-        compared.sample.append(Recomputed(stored.input_ids, of_images, exact))
+        compared.sample.append(Recomputed(stored.input_ids, image_inputs, exact))
         compared.dtypes.add(stored.dtype)
         result.num_compared += 1
     return compared
 
 
 def sample_positions(source: Source, size: int) -> list[int]:
-    """Evenly spaced, and with the longest conversation, which is the likeliest to be chunked."""
+    """Choose evenly spaced items, and the longest, whose prefill is likeliest chunked."""
     size = min(size, len(source))
     positions = [(2 * i + 1) * len(source) // (2 * size) for i in range(size)]
-    if (
-        isinstance(source, DumpSource)
-        and (longest := int(source.lengths.argmax())) not in positions
-    ):
-        positions[longest * size // len(source)] = longest
+    if isinstance(source, DumpSource):
+        longest = int(source.lengths.argmax())
+        if longest not in positions:
+            positions[longest * size // len(source)] = longest
     return positions
 
 
@@ -166,10 +166,11 @@ def _layers(
     return layers
 
 
-def _misfit(stored: Stored, layers: tuple[int, ...], model: ReferenceModel) -> str | None:
-    if (width := stored.aux.shape[2]) != model.hidden_size:
+def _mismatch(stored: Stored, layers: tuple[int, ...], model: ReferenceModel) -> str | None:
+    width, deepest = stored.aux.shape[2], max(layers, default=0)
+    if width != model.hidden_size:
         return f"has states of width {width}, and the model of {model.hidden_size}"
-    if (deepest := max(layers, default=0)) > model.num_layers:
+    if deepest > model.num_layers:
         return f"has layer {deepest}, and the model only {model.num_layers} blocks"
     if not 0 <= stored.input_ids.min() <= stored.input_ids.max() < model.vocab_size:
         return f"has token ids outside the model's vocabulary of {model.vocab_size}"
@@ -184,5 +185,6 @@ def _slots(
         yield Slot(str(layer), expected, f"slot {at}"), stored.aux[:, at]
     if stored.pre is not None:
         yield Slot(PRE, PRE, "the last state"), stored.pre
-    if (post := stored.after_norm()) is not None:
+    post = stored.after_norm()
+    if post is not None:
         yield _DERIVED if stored.post is None else Slot(POST, POST, "the last state"), post

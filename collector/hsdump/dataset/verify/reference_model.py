@@ -10,6 +10,7 @@ import torch
 
 from hsdump.common.dtypes import ELEMENTS
 from hsdump.common.errors import HsdumpError, UsageError, first_line
+from hsdump.common.model_facts import model_load_error
 from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.store.states.layout import POST, PRE
 
@@ -19,7 +20,7 @@ _TOO_BIG = "lower --reference-dtype to bf16, or pass --device cpu"
 
 class ReferenceModel:
     def __init__(self, options: VerifyOptions) -> None:
-        """`options` name the model, revision and adapter: the dump's are already filled in."""
+        """The caller has filled the dump's model, revision and adapter into `options`."""
         model = _load(options)
         text = model.config.get_text_config()
         self.num_layers: int = text.num_hidden_layers
@@ -32,11 +33,13 @@ class ReferenceModel:
             module.register_forward_pre_hook(self._remember)
 
     @torch.inference_mode()
-    def states(self, input_ids: torch.Tensor, **of_images: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Every state [T, H] by slot: layers 0 to L - 1, PRE (which is layer L), POST and TWICE."""
+    def states(
+        self, input_ids: torch.Tensor, **image_inputs: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """Compute each slot [T, H]: layers 0 to L - 1, PRE (layer L), POST and TWICE."""
         ids, self._last_norm = input_ids.long()[None].to(self._device), None
         try:
-            more = {name: tensor.to(self._device) for name, tensor in of_images.items()}
+            more = {name: tensor.to(self._device) for name, tensor in image_inputs.items()}
             with self._block_inputs(has_images=bool(more)) as entering:
                 output = self._body(
                     input_ids=ids, **more, output_hidden_states=True, use_cache=False
@@ -56,7 +59,7 @@ class ReferenceModel:
 
     @contextlib.contextmanager
     def _block_inputs(self, *, has_images: bool) -> Iterator[dict[str, torch.Tensor]]:
-        """Qwen3-VL adds images' features between its first blocks, unseen by `hidden_states`."""
+        """Capture the blocks' inputs. `hidden_states` lacks the images that Qwen3-VL adds."""
         found: dict[str, torch.Tensor] = {}
 
         def keep(layer: int, _: torch.nn.Module, args: Any, kwargs: Any) -> None:
@@ -107,12 +110,7 @@ def _load(options: VerifyOptions) -> Any:
     except HsdumpError:
         raise
     except Exception as error:  # the hub client and the model classes raise many kinds
-        cause = first_line(error)
-        custom = "trust_remote_code" in str(error)
-        remedy = (
-            "Pass --trust-remote-code if you trust it" if custom else "Check --model and --device"
-        )
-        raise UsageError(f"cannot load the model {options.model!r}: {cause}. {remedy}") from None
+        raise model_load_error(options.model, error, "Check --model and --device") from None
 
 
 def _add_adapter(model: Any, path: str) -> None:
@@ -122,6 +120,6 @@ def _add_adapter(model: Any, path: str) -> None:
         raise UsageError("an adapter needs PEFT: pip install 'hsdump[lora]'") from None
     try:
         PeftModel.from_pretrained(model, path)  # puts the adapter into the model's own modules
-    except Exception as error:  # as for the model
+    except Exception as error:  # PEFT raises many kinds
         cause = first_line(error)
         raise UsageError(f"cannot load the adapter {path!r}: {cause}. Pass --lora-path") from None

@@ -12,7 +12,7 @@ SUFFIX = ".damaged"
 
 
 def set_aside(root: Path, paths: Iterable[Path]) -> list[Path]:
-    """Move those that exist, in this order, and return where they are now."""
+    """Move the files that exist into damaged/, in this order, and return their new paths."""
     moved = []
     for path in filter(os.path.lexists, paths):
         # One flat name with a new ending, since a trainer's `*.pt` would match a folder too.

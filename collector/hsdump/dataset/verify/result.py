@@ -27,7 +27,7 @@ class VerifyResult:
         return not self.faults
 
     def add(self, other: "VerifyResult") -> None:
-        """Take in another dump's of the same view. Each cosine is then the lower of the two."""
+        """Merge in the result of another dump of the view. Each cosine is the lower one."""
         self.faults += other.faults
         self.num_conversations += other.num_conversations
         self.num_bytes += other.num_bytes

@@ -1,4 +1,4 @@
-"""How well a stored state fits each state that it could be."""
+"""Measuring how well a stored state matches each of the model's states that it could be."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 EARLY, LATE = "early", "late"  # the expected state, but of the next or of the previous token
-_LOST_COSINE = 0.9
+_BAD_COSINE = 0.9
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Fit:
 
 @dataclass(frozen=True)
 class Score:
-    """One slot of one conversation, or of a pool of them."""
+    """How one slot fits each candidate, in one conversation or pooled over several."""
 
     fits: dict[str, Fit]  # by candidate
     num_tokens: int
-    first_lost_token: int | None = None  # the first that is nothing like the expected state
+    first_bad_token: int | None = None  # the first that is nothing like the expected state
 
 
 def score(stored: torch.Tensor, expected: str, candidates: Mapping[str, torch.Tensor]) -> Score:
@@ -41,12 +41,12 @@ def score(stored: torch.Tensor, expected: str, candidates: Mapping[str, torch.Te
         name: Fit(float(cosine.double().mean()), float(scale.median()), float(distance.mean()))
         for name, (cosine, scale, distance) in measured.items()
     }
-    lost = (measured[expected][0] < _LOST_COSINE).nonzero()
-    return Score(fits, len(stored), int(lost[0]) if len(lost) else None)
+    bad = (measured[expected][0] < _BAD_COSINE).nonzero()
+    return Score(fits, len(stored), int(bad[0]) if len(bad) else None)
 
 
 def pool(scores: Sequence[Score]) -> Score:
-    """Every token counts the same."""
+    """Average scores, weighted by their numbers of tokens."""
     weights = [one.num_tokens for one in scores]
     fits = {}
     for name in scores[0].fits:
@@ -57,7 +57,7 @@ def pool(scores: Sequence[Score]) -> Score:
 
 
 def _measure(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Cosine, scale and distance for each token. A NaN is the worst fit, and two zeros the best."""
+    """Give each token's cosine, scale and distance. A NaN fits worst, and two zeros fit best."""
     a, b, gap = (torch.linalg.vector_norm(x, dim=-1) for x in (ours, theirs, ours - theirs))
     same = gap == 0
     cosine = ((ours * theirs).sum(-1) / (a * b)).nan_to_num(0, 0, 0)

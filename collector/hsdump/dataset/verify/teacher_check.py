@@ -1,7 +1,8 @@
 """`--teacher`: the stored last state, through the LM head alone, must predict the stored text.
 
-Nothing is recomputed, so there is no right answer to compare with. The state as it is stored is
-held against other readings of it, and against what any language model achieves on its own text.
+Nothing is recomputed, so there is no exact answer to compare with. The check fails if undoing a
+known mistake, such as a shift by one token, lowers the loss, or if the loss is too high for any
+language model.
 """
 
 import math
@@ -20,11 +21,11 @@ from hsdump.dataset.verify.teacher_weights import Teacher, load_teacher
 from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Stored
 
-MOST_TOKENS, LEAST_TOKENS = 512, 32
-MARGIN = 0.02  # nats by which another reading must be better, and three standard errors besides
-WORST_LOSS = 0.5  # as a share of what guessing among all tokens loses
+MAX_TOKENS, MIN_TOKENS = 512, 32
+MARGIN = 0.02  # in nats: undoing a mistake must gain this, plus three standard errors
+WORST_LOSS = 0.5  # as a share of the loss of a uniform guess
 NORMED_SPREAD = 0.02  # how far from 1 a normed state's root mean square may be
-MOST_OVERCONFIDENCE, LEAST_SCALE = 3.0, 0.35  # in nats; three small models had 0.2 to 1.7
+MAX_OVERCONFIDENCE, MIN_SCALE = 3.0, 0.35  # in nats; three small models had 0.2 to 1.7
 SAME_STATE = 0.999  # a cosine
 _FIT_EVERY, _FIT_STEPS = 4, 8
 
@@ -41,7 +42,8 @@ class _TeacherInput:
 
 def check_teacher(source: Source, options: VerifyOptions, result: VerifyResult) -> None:
     teacher = load_teacher(options.part(ModelOptions))
-    if not (sample := _take_sample(source, options, result)):
+    sample = _take_sample(source, options, result)
+    if not sample:
         result.faults.append(f"{source.root} has too few tokens for --teacher: raise --sample")
     elif sample.last.shape[1] != teacher.head.shape[1] or sample.tokens.max() >= len(teacher.head):
         result.faults.append(f"the states and tokens do not fit the head of {options.model}")
@@ -52,31 +54,32 @@ def check_teacher(source: Source, options: VerifyOptions, result: VerifyResult) 
 def _take_sample(
     source: Source, options: VerifyOptions, result: VerifyResult
 ) -> _TeacherInput | None:
-    positions, parts = sample_positions(source, options.sample) if len(source) else [], []
+    positions = sample_positions(source, options.sample) if len(source) else []
+    parts = []
     for position in positions:
         try:
             stored = source.read(position)
         except DamagedError as error:
             result.faults.append(str(error))
             continue
-        if (last := stored.pre if stored.post is None else stored.post) is None:
+        last = stored.pre if stored.post is None else stored.post
+        if last is None:
             raise UsageError(f"{source.root} has no final state, so --teacher has nothing to check")
-        rows = _rows(stored, -(-MOST_TOKENS // len(positions)))
+        rows = _rows(stored, -(-MAX_TOKENS // len(positions)))
         tokens = stored.input_ids.long()[rows[:, None] + torch.arange(3)]
         parts.append((last[rows].float(), stored.aux[rows].float(), tokens))
         is_normed, norm = stored.post is not None, stored.norm
-    if sum(len(part[0]) for part in parts) < LEAST_TOKENS:
+    if sum(len(part[0]) for part in parts) < MIN_TOKENS:
         return None
     last, aux, tokens = map(torch.cat, zip(*parts, strict=True))
     depth = read_model_facts(options.part(ModelOptions)).num_layers
     layers = resolve_layers(options.layers, depth) if options.layers else source.layers or ()
-    return _TeacherInput(
-        last, aux, tokens, is_normed, norm, [n for n, k in enumerate(layers) if k == depth]
-    )
+    may_be_last = [slot for slot, layer in enumerate(layers) if layer == depth]
+    return _TeacherInput(last, aux, tokens, is_normed, norm, may_be_last)
 
 
 def _rows(stored: Stored, count: int) -> torch.Tensor:
-    """Evenly spaced rows whose next token is trained, since a model predicts those best."""
+    """Choose evenly spaced rows whose next token is trained, since a model predicts those best."""
     rows = torch.arange(1, max(len(stored.input_ids) - 2, 1))
     if stored.loss_mask is not None:
         rows = rows[stored.loss_mask[rows + 1] != 0]
@@ -84,6 +87,8 @@ def _rows(stored: Stored, count: int) -> torch.Tensor:
 
 
 def _judge(teacher: Teacher, sample: _TeacherInput, result: VerifyResult) -> str | None:
+    """Put the teacher's loss and accuracy into `result`, and describe a fault if there is one."""
+
     def losses(states: torch.Tensor) -> torch.Tensor:
         return _losses(teacher.logits(states), sample.tokens[:, 1])
 
@@ -106,20 +111,16 @@ def _judge(teacher: Teacher, sample: _TeacherInput, result: VerifyResult) -> str
     if sample.is_normed and not fitting:
         return "the last state lacks the final norm, or has a scale: no norm of this model gives it"
 
-    others = {
-        "the rows are shifted: row t holds the state of token t - 1": _losses(
-            logits, sample.tokens[:, 0]
-        ),
-        "the rows are shifted: row t holds the state of token t + 1": _losses(
-            logits, sample.tokens[:, 2]
-        ),
+    shifted = "the rows are shifted: row t holds the state of token"
+    mistakes = {  # each with the losses after undoing it
+        f"{shifted} t - 1": _losses(logits, sample.tokens[:, 0]),
+        f"{shifted} t + 1": _losses(logits, sample.tokens[:, 2]),
         "the final norm is applied twice": losses(norm.apply(_undo(norm, _undo(norm, post)))),
     }
     for slot, states in enumerate(sample.aux.unbind(1)):
-        others[f"the last state is an earlier layer's than slot {slot}"] = losses(
-            norm.apply(states)
-        )
-    cause, best = min(others.items(), key=lambda item: float(item[1].mean()))
+        mistake = f"the last state is an earlier layer's than slot {slot}"
+        mistakes[mistake] = losses(norm.apply(states))
+    cause, best = min(mistakes.items(), key=lambda item: float(item[1].mean()))
     gain, ceiling = own - best, WORST_LOSS * math.log(len(teacher.head))
     if best.mean() < ceiling and gain.mean() > MARGIN + 3 * gain.std() / len(gain) ** 0.5:
         return f"{cause} (a loss of {own.mean():.2f} as stored, and of {best.mean():.2f} if so)"
@@ -127,9 +128,8 @@ def _judge(teacher: Teacher, sample: _TeacherInput, result: VerifyResult) -> str
         is_same = torch.cosine_similarity(norm.apply(states), post).median() > SAME_STATE
         if is_same and slot not in sample.may_be_last:
             return f"the last state is another layer's: the same as slot {slot}"
-    if (
-        excess := _overconfidence(logits, sample.tokens[:, 1])
-    ) > MOST_OVERCONFIDENCE and own.mean() <= ceiling:
+    excess = _overconfidence(logits, sample.tokens[:, 1])
+    if excess > MAX_OVERCONFIDENCE and own.mean() <= ceiling:
         return (
             f"the head loses {excess:.1f} nats more on the last state than it expects to: it is "
             "another layer's, or the text is very unlike the model's own"
@@ -144,13 +144,13 @@ def _judge(teacher: Teacher, sample: _TeacherInput, result: VerifyResult) -> str
 
 
 def _losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Each token's, at the temperature that suits the sample best, so that no scale matters."""
+    """Give each token's loss at the best temperature, so that the logits' scale does not matter."""
     scaled = logits * _best_scale(logits, targets)
     return torch.nn.functional.cross_entropy(scaled, targets, reduction="none")
 
 
 def _best_scale(logits: torch.Tensor, targets: torch.Tensor) -> float:
-    """By Newton's method, on a part of the rows."""
+    """Find the factor on the logits with the least loss, by Newton's method on some rows."""
     logits, targets = logits[::_FIT_EVERY], targets[::_FIT_EVERY]
     wanted, scale = logits.gather(1, targets[:, None]).mean(), 1.0
     for _ in range(_FIT_STEPS):
@@ -163,8 +163,8 @@ def _best_scale(logits: torch.Tensor, targets: torch.Tensor) -> float:
 
 
 def _overconfidence(logits: torch.Tensor, targets: torch.Tensor) -> float:
-    """How much more the head loses than it expects to. Earlier layers are sure, and wrong."""
-    if _best_scale(logits, targets) < LEAST_SCALE:
+    """Give the loss minus the entropy. It is large for an earlier layer's states."""
+    if _best_scale(logits, targets) < MIN_SCALE:
         return 0  # the model may scale its logits in a way that its config does not tell us
     logprobs = logits.log_softmax(1)
     expected = -(logprobs.exp() * logprobs).sum(1).mean()
@@ -172,7 +172,7 @@ def _overconfidence(logits: torch.Tensor, targets: torch.Tensor) -> float:
 
 
 def _undo(norm: FinalNorm, post: torch.Tensor) -> torch.Tensor:
-    """The direction of what went into the norm."""
+    """Remove the norm's weight and bias, which leaves the direction of its input."""
     weight = torch.from_numpy(norm.weight)
     shifted = post if norm.bias is None else post - torch.from_numpy(norm.bias)
     return torch.where(weight.abs() > 1e-6, shifted / weight, 0)

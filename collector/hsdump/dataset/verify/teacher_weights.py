@@ -26,7 +26,7 @@ _BLOCK_ROWS = 8192  # of the head, whose float32 copy would take gigabytes
 class Teacher:
     head: torch.Tensor  # [V, H]
     bias: torch.Tensor | None
-    norms: list[FinalNorm]  # what the checkpoint's norm may mean: it does not say which
+    norms: list[FinalNorm]  # the candidates: a checkpoint gives weights, but no formula
     scale: float
     cap: float | None
 
@@ -42,12 +42,13 @@ class Teacher:
 
 
 def load_teacher(model: ModelOptions) -> Teacher:
-    read_model_facts(model)  # for its messages
+    read_model_facts(model)  # raises a clear error for a model that cannot be loaded
     text = load_config(model).get_text_config()
     try:
         checkpoint = _Checkpoint(model)
         head = checkpoint.find(_HEAD) or checkpoint.find(_EMBEDDINGS)  # the two may be tied
-        if not head or not (norm := checkpoint.find(_NORM)):
+        norm = checkpoint.find(_NORM)
+        if not head or not norm:
             raise ValueError("its checkpoint has no tensors by the usual names")
         (matrix, head_bias), (weight, bias) = checkpoint.read(head), checkpoint.read(norm)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
@@ -78,7 +79,7 @@ class _Checkpoint:
                 self._files = dict.fromkeys(file.keys(), _SINGLE)
 
     def find(self, pattern: str) -> str | None:
-        """The module whose name ends so, outside the blocks."""
+        """Find the module outside the blocks whose name ends with this pattern."""
         matches = (re.fullmatch(rf"((?:.+\.)?(?:{pattern}))\.weight", name) for name in self._files)
         return min(
             (m[1] for m in matches if m and not _ELSEWHERE.search(m[0])), key=len, default=None
@@ -93,7 +94,7 @@ class _Checkpoint:
             return file.get_tensor(name)
 
     def _path(self, name: str) -> Path:
-        """From the hub, only the files that hold the wanted tensors are fetched."""
+        """Locate one file of the checkpoint, and fetch only that file from the hub."""
         from transformers.utils import cached_file
 
         return Path(cached_file(self._model.model, name, revision=self._model.revision) or "")

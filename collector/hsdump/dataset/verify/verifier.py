@@ -66,7 +66,7 @@ def _verify_members(members: list[Member], options: VerifyOptions, result: Verif
 
 
 def _source_of(member: Member) -> DumpSource:
-    """The conversations that it takes, and that its dump holds."""
+    """Open the member's conversations that are dumped."""
     whole = DumpSource(member.dump.root)
     if member.indexes is None:
         return whole

@@ -13,7 +13,7 @@ from hsdump.common.lazy import torch
 
 @dataclass(frozen=True)
 class CodecPart:
-    """One of the tensors that encoded states take. It has a row per token."""
+    """One tensor of the encoded states, such as the values or their scales. A row is a token."""
 
     suffix: str  # added to the name that the format gives the states
     element: str  # a key of ELEMENTS
@@ -29,21 +29,21 @@ class CodecPart:
 
 
 class Codec(ABC):
-    """Has no state, and encodes each token by itself: rows arrive in any order and grouping."""
+    """A codec is stateless, and encodes each token alone, so rows can arrive in any order."""
 
     name: str
     decoded = "bf16"  # the element type that `decode` returns
-    is_plain = False  # its one part is the states themselves, as any trainer can read them
-    overflows = False  # a model's state can be too large for it
+    is_plain = False  # its only part is the states themselves, which any trainer can read
+    overflows = False  # whether a model's values can exceed its range
     cosine_loss = 0.0  # how far a round trip may take the mean cosine from 1
 
     @abstractmethod
     def parts(self, num_slots: int, hidden_size: int, num_last: int) -> Sequence[CodecPart]:
-        """The first is the large one, with no suffix. A writer keeps the others in memory.
+        """List the tensors that the states are stored in, first the large one with no suffix.
 
-        The last `num_last` slots hold the last state, from which a drafter's teacher is computed.
-        A floating-point part starts with the axis of slots. It must be finite, and zero only for a
-        state of zeros: `verify` checks that.
+        The writer keeps the others in memory until it commits the file. The last `num_last` slots
+        hold the last state, from which a drafter's teacher is computed. A floating-point part
+        starts with the axis of slots. `verify` checks that it is finite, and nowhere all zeros.
         """
 
     @abstractmethod
@@ -57,9 +57,9 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, parts: Sequence[torch.Tensor], hidden_size: int) -> torch.Tensor:
-        """The states [T, S, H], on the parts' device. Raises ValueError if those do not fit."""
+        """Return the states [T, S, H] on the parts' device. Raise ValueError for bad parts."""
 
 
 def peak(states: torch.Tensor) -> torch.Tensor:
-    """Each token's largest magnitude. From it the host sees NaN, overflow and empty rows."""
+    """Give each token's largest magnitude, which shows NaN, overflow and rows of zeros."""
     return torch.linalg.vector_norm(states, torch.inf, dim=-1)

@@ -14,15 +14,17 @@ _U32, _F32 = np.uint32, np.float32
 
 
 def rms_norm(pre: torch.Tensor, weight: np.ndarray, eps: float, post: torch.Tensor) -> None:
-    """bf16 [T, H] into `post`, computed in float32."""
-    (count, width), pre = pre.shape, pre if pre.stride(1) == 1 else pre.contiguous()
-    # Rows have the other layers between them, and only a flat array is vectorized.
+    """Write the RMS norm of bf16 states [T, H] into `post`. It is computed in float32."""
+    count, width = pre.shape
+    if pre.stride(1) != 1:
+        pre = pre.contiguous()
+    # Other layers lie between the rows, and Numba vectorizes only a flat array.
     flat = pre.as_strided(((count - 1) * pre.stride(0) + width,), (1,))
     _rms_norm(_bits(flat), pre.stride(0), weight, eps, _bits(post))
 
 
 def dequantize(states: torch.Tensor, scales: torch.Tensor, result: torch.Tensor) -> None:
-    """fp8 [T, S, H] times its scales, into the bf16 `result`."""
+    """Multiply fp8 states [T, S, H] by their scales, into the bf16 `result`."""
     codes = states.contiguous().view(torch.uint8).flatten(0, 1).numpy()
     factors = scales.float().expand(*states.shape[:2], 1).flatten().contiguous().numpy()
     _dequantize(codes, factors, _bits(result.flatten(0, 1)))
@@ -31,7 +33,7 @@ def dequantize(states: torch.Tensor, scales: torch.Tensor, result: torch.Tensor)
 def unrotate(
     codes: torch.Tensor, scales: torch.Tensor, signs: np.ndarray, result: torch.Tensor
 ) -> None:
-    """int4's rows [T, bytes] and scales [T, S, G], into the bf16 `result` [T, S, 64 G]."""
+    """Decode int4 rows [T, bytes] with scales [T, S, G] into the bf16 `result` [T, S, 64 G]."""
     decode = int4_kernel.decoder(scales.shape[2], tuple(map(int, signs)))
     decode(codes.contiguous().numpy(), _bits(scales.contiguous()), _bits(result))
 
@@ -70,7 +72,7 @@ def _from_bf16(bits: np.uint16) -> np.float32:
 
 @_compiled
 def _to_bf16(value: np.float32) -> np.uint16:
-    """To the nearest, and ties to even."""
+    """Round to the nearest bf16, with ties to even."""
     bits = _F32(value).view(_U32)
     rounded = _U32(bits + _U32(0x7FFF) + (bits >> _U32(16) & _U32(1))) >> _U32(16)
     return np.uint16(0x7FC0 if value != value else rounded)

@@ -1,6 +1,6 @@
-"""int4's encoder as one pass on a GPU, where torch's dozen slow an 8B model's step by 2%.
+"""int4's encoder as one GPU kernel. With torch's dozen kernels, an 8B model's step is 2% slower.
 
-Triton is optional: see `kernels.gpu_kernels`. docs/format.md has the bytes.
+Triton is optional: see `kernels.gpu_kernels`. docs/format.md describes the bytes.
 """
 
 import torch
@@ -21,7 +21,7 @@ def rotate_and_round(
     rotation: torch.Tensor,
     top: int,
 ) -> None:
-    """States [T, H] into codes from 0 to `top`. `low` and `high` are parts of the same rows."""
+    """Encode states [T, H] as codes from 0 to `top`, whose bits go into `low` and `high`."""
     source = source if source.stride(1) == 1 else source.contiguous()
     (count, width), groups = source.shape, scales.shape[1]
     tensors = source, low, high if high.shape[1] else None, scales, rotation
@@ -48,7 +48,7 @@ def _rotate_and_round(
     GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Some groups of one row, each as a column."""
+    """Encode COLUMNS groups of one token. Each group is a column of the block."""
     row, number = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP)
     group = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     channel = number[:, None] * groups + group[None, :]

@@ -2,7 +2,7 @@
 
 A state's channels form groups of 64. Each group is rotated by a Hadamard matrix, which spreads a
 huge channel over the whole group, and rounded in even steps up to its largest magnitude. So nothing
-is clipped, and nothing needs calibration. docs/format.md has the bytes.
+is clipped, and nothing needs calibration. docs/format.md describes the bytes.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from hsdump.store.containers.mapping import block_rows, fresh_tensor
 
 GROUP = 64
 LAYER_BITS, LAST_BITS = 4, 6
-# Bit k flips a group's channel k, or a group of equal values would become a single huge one. These
-# are the first binary digits of pi's fraction.
+# Bit k negates a group's channel k. Without that, a group of equal values would rotate into one
+# huge value. The bits are the first binary digits of pi's fraction.
 _FLIPS = 0x243F6A8885A308D3
 SIGNS = np.array([1 - 2 * (_FLIPS >> k & 1) for k in range(GROUP)], np.float32)
 
@@ -68,15 +68,15 @@ class Int4(Codec):
 
 
 def _by_slot(codes: torch.Tensor, scales: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
-    """Each slot's low four bits, its high two (none for a layer), and its scales."""
-    misfit = ValueError(f"scales {list(scales.shape)} for {list(codes.shape)}")
+    """Split rows into each slot's low four bits, high two bits (empty for a layer) and scales."""
+    mismatch = ValueError(f"scales {list(scales.shape)} for {list(codes.shape)}")
     has_types = (codes.dtype, scales.dtype) == (torch.uint8, torch.bfloat16)
     if not has_types or codes.ndim != 2 or scales.ndim != 3 or len(codes) != len(scales):
-        raise misfit
+        raise mismatch
     num_slots, quarter = scales.shape[1], scales.shape[2] * GROUP // 4
     num_last, rest = divmod(codes.shape[1] - 2 * quarter * num_slots, max(quarter, 1))
     if rest or not quarter or not 0 <= num_last <= num_slots:
-        raise misfit
+        raise mismatch
     sizes = [2 * quarter] * num_slots + [0] * (num_slots - num_last) + [quarter] * num_last
     pieces = codes.split(sizes, dim=1)
     return list(zip(pieces[:num_slots], pieces[num_slots:], scales.unbind(1), strict=True))
@@ -116,7 +116,7 @@ def _decode(
 
 
 def _pack(codes: torch.Tensor, packed: torch.Tensor) -> None:
-    """The first of the equal runs of a row's codes goes into the lowest bits of the bytes."""
+    """Cut each row of codes into equal runs, and overlay them. The first takes the lowest bits."""
     first, *others = codes.flatten(1).split(packed.shape[1], dim=1)
     packed.copy_(first)
     for number, run in enumerate(others, 1):
@@ -129,7 +129,7 @@ def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
 
 @functools.cache
 def _rotations(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The matrix that encodes, and its inverse. Cached, as a copy to a GPU waits for it."""
+    """Give the rotation and its inverse. They are cached, as a copy to a GPU synchronizes."""
     hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6)
     inverse = torch.from_numpy(SIGNS[:, None] * hadamard).to(device)
     return (inverse.T / GROUP).contiguous(), inverse

@@ -1,4 +1,4 @@
-"""int4's decoder, compiled for one width. docs/format.md has the bytes.
+"""int4's decoder, compiled for one width. docs/format.md describes the bytes.
 
 Numba's own loops are too short here to be vectorized well, so the transform is written in LLVM's
 vectors, which suit any CPU. Each lane holds one group.
@@ -13,38 +13,41 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-_GROUP, _MOST_LANES = 64, 32
+_GROUP, _MAX_LANES = 64, 32
 
 
 @functools.cache
 def decoder(groups: int, signs: tuple[int, ...]) -> Callable[..., None]:
-    """For contiguous codes [T, bytes], and bf16's bits: scales [T, S, G], result [T, S, 64 G]."""
-    lanes, quarter = min(groups, _MOST_LANES), _GROUP * groups // 4
-    of_layer, of_last = (_block_decoder(groups, lanes, signs, bits) for bits in (4, 6))
+    """Compile `decode(codes [T, bytes], scales [T, S, G], result [T, S, 64 G])`.
+
+    All three are contiguous, and the last two hold bf16 values as uint16.
+    """
+    lanes, quarter = min(groups, _MAX_LANES), _GROUP * groups // 4
+    decode_layer, decode_last = (_block_decoder(groups, lanes, signs, bits) for bits in (4, 6))
 
     @numba.njit(nogil=True)
     def decode(codes: np.ndarray, scales: np.ndarray, result: np.ndarray) -> None:
         count, num_slots, _ = result.shape
-        first_last = 3 * num_slots - codes.shape[1] // quarter
+        num_layers = 3 * num_slots - codes.shape[1] // quarter
         for row in range(count):
             start = np.int64(codes[row].ctypes.data)
             for slot in range(num_slots):
                 low = start + 2 * slot * quarter
-                high = start + (2 * num_slots + slot - first_last) * quarter
+                high = start + (2 * num_slots + slot - num_layers) * quarter
                 for block in range(0, groups, lanes):
                     at = min(block, groups - lanes)  # the last block overlaps the one before
                     scale = scales[row, slot, at:].ctypes.data
                     target = result[row, slot, at:].ctypes.data
-                    if slot < first_last:
-                        of_layer(low + at, 0, scale, target)
+                    if slot < num_layers:
+                        decode_layer(low + at, 0, scale, target)
                     else:
-                        of_last(low + at, high + at, scale, target)
+                        decode_last(low + at, high + at, scale, target)
 
     return decode
 
 
 def _block_decoder(groups: int, lanes: int, signs: Sequence[int], bits: int) -> Any:
-    """It decodes `lanes` neighbouring groups, given the four addresses of the first one."""
+    """Build an intrinsic that decodes `lanes` adjacent groups, from the first's addresses."""
     u8, i16, i32 = (ir.VectorType(ir.IntType(size), lanes) for size in (8, 16, 32))
     f32 = ir.VectorType(ir.FloatType(), lanes)
 
@@ -75,7 +78,7 @@ def _block_decoder(groups: int, lanes: int, signs: Sequence[int], bits: int) -> 
         scale = code.bitcast(code.shl(scale, i32(16)), f32)
         for number, (half, sign) in enumerate(zip(halves, signs, strict=True)):
             value = code.fmul(code.sitofp(code.mul(half, i16(2 * sign)), f32), scale)
-            value = code.bitcast(value, i32)  # and on to the nearest bf16, with ties to even
+            value = code.bitcast(value, i32)  # then round to the nearest bf16, with ties to even
             nudge = code.add(code.and_(code.lshr(value, i32(16)), i32(1)), i32(0x7FFF))
             rounded = code.trunc(code.lshr(code.add(value, nudge), i32(16)), i16)
             code.store(rounded, place(target, 2 * number * groups, i16), align=1)

@@ -1,7 +1,8 @@
-"""What shows that a file is whole and belongs to its dump: its CRC-32s and its stamp.
+"""Checking a file's CRC-32s, and reading its stamp.
 
-Both lie in the header of a safetensors file. A torch file has its zip's own CRC-32s, and the stamp
-in the comment that ends the zip. The stamp makes a stray or swapped file give itself away.
+The stamp is a pair of hashes that ties a file to its dump, so that a stray or swapped file is
+noticed. A safetensors file has both in its header. A torch file has the zip's own CRC-32s, and the
+stamp in the zip's comment.
 """
 
 from __future__ import annotations
@@ -24,6 +25,11 @@ from hsdump.store.containers.safetensors import TensorFile
 
 _STAMP = re.compile(r"hsdump:([0-9a-f]{16})-([0-9a-f]{16})")
 
+BLOCK_BYTES = 4 << 20  # smaller ones make threads wait for the GIL, and larger ones leave the cache
+_NAME_LENGTHS_AT, _LOCAL_HEADER_BYTES = 26, 30
+
+Inspector = Callable[[str, int, "torch.Tensor"], None]  # takes a name, a first row, and the rows
+
 
 class Stamp(NamedTuple):
     settings_hash: str  # a hash of the settings and the engine that decide the states
@@ -34,20 +40,15 @@ class Stamp(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None for a file without one. A safetensors file of the wrong size is a DamagedError."""
+        """Return None if the file has no stamp. Raise DamagedError for a bad safetensors header."""
         with path.open("rb", buffering=0) as file:
             is_safetensors = file.read(9)[8:] == b"{"
             file.seek(max(os.fstat(file.fileno()).st_size - STAMP_LENGTH, 0))
             text = file.read().decode("latin-1")
         if is_safetensors:
             text = str(TensorFile(path).facts.get(STAMP_KEY))
-        return cls(*match.groups()) if (match := _STAMP.fullmatch(text)) else None
-
-
-BLOCK_BYTES = 4 << 20  # smaller ones make threads wait for the GIL, and larger ones leave the cache
-_NAME_LENGTHS_AT, _LOCAL_HEADER_BYTES = 26, 30
-
-Inspector = Callable[[str, int, "torch.Tensor"], None]  # a tensor's name, a first row, those rows
+        match = _STAMP.fullmatch(text)
+        return cls(*match.groups()) if match else None
 
 
 def check_safetensors(path: Path, *, foreign: bool = False) -> None:
@@ -58,7 +59,7 @@ def check_safetensors(path: Path, *, foreign: bool = False) -> None:
 
 
 def check_tensors(file: TensorFile, inspect: Inspector | None = None) -> None:
-    """Read every tensor once, and show each block of its rows to `inspect` on the way."""
+    """Check each tensor's checksum, and pass each block of rows to `inspect` as it is read."""
     # Not through mmap, where a bad sector would kill the process with SIGBUS.
     with file.path.open("rb", buffering=0) as raw:
         for name, entry in file.entries.items():
@@ -73,7 +74,7 @@ def check_tensors(file: TensorFile, inspect: Inspector | None = None) -> None:
 
 
 def check_zip(path: Path, *, foreign: bool = False) -> None:
-    """The same for a file of `torch.save`."""
+    """Like `check_safetensors`, for a file of `torch.save`."""
     with path.open("rb") as raw:
         if foreign and raw.read(2) != b"PK":
             return  # torch's old format has no checksum, and gzip's is checked on loading
@@ -83,10 +84,9 @@ def check_zip(path: Path, *, foreign: bool = False) -> None:
             if is_the_machines_fault(error):
                 raise
             raise DamagedError(f"{path} is cut short, or its zip directory is damaged") from None
-        if foreign and (
-            any(record.compress_type for record in records)
-            or not any(record.CRC for record in records)  # saved with torch's checksums off
-        ):
+        is_compressed = any(record.compress_type for record in records)
+        has_checksums = any(record.CRC for record in records)  # torch can turn them off
+        if foreign and (is_compressed or not has_checksums):
             return
         size = os.fstat(raw.fileno()).st_size
         for record in records:
@@ -102,7 +102,7 @@ def check_zip(path: Path, *, foreign: bool = False) -> None:
 
 
 def _blocks(raw: BinaryIO, start: int, size: int, step: int) -> Iterator[torch.Tensor]:
-    """Each block is valid until the next is asked for."""
+    """Read a range of the file in blocks. They share one buffer, so each overwrites the last."""
     buffer = torch.empty(min(size, step), dtype=torch.uint8)
     for at in range(0, size, step):
         block = buffer[: size - at]

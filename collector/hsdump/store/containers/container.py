@@ -1,4 +1,4 @@
-"""What both file types have in common: tensors whose places are known before their rows arrive."""
+"""What safetensors and torch files have in common: a layout that is known before any row."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Protocol
 from hsdump.common.dtypes import ELEMENTS
 
 PAGE = 4096  # streamed tensors start on a page, which O_DIRECT needs
-STAMP_KEY, STAMP_LENGTH = "stamp", 40  # see stamps.py
+STAMP_KEY, STAMP_LENGTH = "stamp", 40  # see checksums.py
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Container(Protocol):
     size: int
 
     def framing(self, crcs: Mapping[str, int], stamp: str = "") -> list[tuple[int, bytes]]:
-        """All bytes other than the tensors', by offset, given each tensor's CRC-32."""
+        """Give all bytes that are not tensor data, by offset, from each tensor's CRC-32."""
         ...
 
 

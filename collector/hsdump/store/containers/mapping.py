@@ -1,7 +1,7 @@
-"""Parts of a file, joined, as a tensor of bytes that the caller may change freely.
+"""Reading ranges of a file into one tensor of bytes, which the caller may change freely.
 
 Each call makes its own copy-on-write mapping, so a change reaches neither the file nor another
-read. Python's mmap would hold a descriptor for as long as the tensor lives; this holds none.
+read. It calls libc, since Python's mmap would keep a descriptor open for as long as a tensor lives.
 """
 
 from __future__ import annotations
@@ -33,13 +33,18 @@ _live: set[int] = set()  # the address of every mapped extent
 
 
 def private_bytes(descriptor: int, extents: Sequence[Extent]) -> torch.Tensor:
-    """The extents must lie within the file: touching a mapping past its end kills the process."""
+    """Join the extents into one tensor, by mapping them or else by reading them.
+
+    They must lie within the file: touching a mapping past its end kills the process.
+    """
     total = sum(size for _, size in extents)
     # Pages can be mapped side by side, so a shared prefix costs no copy if rows are whole pages.
     joinable = len(extents) == 1 or not any(n % mmap.PAGESIZE for pair in extents for n in pair)
     affordable = total >= MIN_MAPPED_BYTES and len(_live) + len(extents) <= MAX_MAPPINGS
-    if joinable and affordable and (mapped := _map(descriptor, extents, total)) is not None:
-        return mapped
+    if joinable and affordable:
+        mapped = _map(descriptor, extents, total)
+        if mapped is not None:
+            return mapped
     data = fresh_tensor([total], torch.uint8)
     for (offset, _), part in zip(extents, data.split([n for _, n in extents]), strict=True):
         read_into(descriptor, offset, part)
@@ -47,14 +52,16 @@ def private_bytes(descriptor: int, extents: Sequence[Extent]) -> torch.Tensor:
 
 
 def block_rows(states: torch.Tensor) -> int:
-    """How many rows to take at once as float32: few for a CPU's cache, many for a GPU's cores."""
-    return max((1 << 18 if states.is_cpu else 1 << 24) // max(math.prod(states.shape[1:]), 1), 1)
+    """Choose how many rows to convert to float32 at once: few for a CPU's cache, many for a GPU."""
+    block_values = 1 << 18 if states.is_cpu else 1 << 24
+    row_values = max(math.prod(states.shape[1:]), 1)
+    return max(block_values // row_values, 1)
 
 
 def fresh_tensor(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None
 ) -> torch.Tensor:
-    """`torch.empty`, but from NumPy, which asks for huge pages and so takes far fewer faults."""
+    """Like `torch.empty`, but NumPy allocates it: its huge pages take far fewer faults."""
     if device and device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
@@ -62,6 +69,7 @@ def fresh_tensor(
 
 
 def read_into(descriptor: int, offset: int, target: torch.Tensor) -> None:
+    """Fill `target` from the file. Raise EOFError if the file ends first."""
     view = target.numpy().data
     while view:
         count = os.preadv(descriptor, [view], offset)
@@ -71,7 +79,7 @@ def read_into(descriptor: int, offset: int, target: torch.Tensor) -> None:
 
 
 def _map(descriptor: int, extents: Sequence[Extent], total: int) -> torch.Tensor | None:
-    """None if the system refuses, as some object-store mounts do."""
+    """Map the extents side by side. Return None if that fails, as on some object-store mounts."""
     lead = extents[0][0] % mmap.PAGESIZE  # zero when there are several extents
     length, access = lead + total, mmap.PROT_READ | mmap.PROT_WRITE
     # The last extent is usually the longest. Map around it, so that it can use huge pages.

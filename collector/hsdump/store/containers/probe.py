@@ -1,4 +1,4 @@
-"""Trying, before any work, what a dump asks of its file system. Object stores' mounts lack some."""
+"""Testing that a file system can do what a dump needs. Mounts of object stores often cannot."""
 
 import contextlib
 import errno
@@ -15,11 +15,12 @@ from hsdump.common.terminal import log
 from hsdump.store.containers.container import PAGE
 
 _ADVICE = "dump to a disk, and copy the folder when it is done"
-_NOT_OFFERED = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EXDEV}
+_UNSUPPORTED = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EXDEV}
 _UPLOADS_LATER = "fuse.rclone"
 
 
 def probe_file_system(root: Path) -> None:
+    """Raise UsageError if a dump cannot be written in `root`."""
     with storage_errors(root):
         folder, renamed = temp_path(root), temp_path(root)
         try:
@@ -52,7 +53,7 @@ def _needs(root: Path, ability: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NOT_OFFERED:
+        if error.errno not in _UNSUPPORTED:
             raise
         raise UsageError(
             f"the file system of {root} cannot {ability} ({error.strerror}), like most mounts of "

@@ -1,4 +1,7 @@
-"""Safetensors files with a CRC-32 for every tensor: written header last, and read by rows."""
+"""Writing and reading safetensors files that have a CRC-32 for every tensor.
+
+A file's `facts` are hsdump's own metadata: a JSON object under METADATA_KEY in the header.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,17 @@ from hsdump.store.containers.mapping import Extent, private_bytes
 
 METADATA_KEY, METADATA_CRC_KEY = "hsdump", "hsdump_crc32"
 
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_ELEMENTS = {element.safetensors_code: element for element in ELEMENTS.values()}
+
 
 def facts_checksum(facts: str) -> str:
     return f"{zlib_ng.crc32(facts.encode()):08x}"
 
 
 class SafetensorsFile:
+    """The layout of a file to write. Its header, with the checksums, is written last."""
+
     def __init__(self, tensors: Mapping[str, TensorSpec], facts: Mapping[str, Any]) -> None:
         self._facts = facts
         self._entries: dict[str, Any] = {}
@@ -54,10 +62,6 @@ class SafetensorsFile:
         return json.dumps(header, separators=(",", ":")).encode()
 
 
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_ELEMENTS = {element.safetensors_code: element for element in ELEMENTS.values()}
-
-
 @dataclass(frozen=True)
 class TensorEntry:
     dtype: torch.dtype
@@ -67,7 +71,10 @@ class TensorEntry:
 
 
 class TensorFile:
-    """A header that has been checked against its file's size. Any flaw is a DamagedError."""
+    """A file to read, whose header has been checked against its size. It holds no descriptor.
+
+    Any flaw is a DamagedError.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -104,7 +111,7 @@ class TensorFile:
             raise DamagedError(f"{self.path} fails the checksum of {name!r}")
 
     def rows(self, name: str, ranges: Sequence[tuple[int, int]]) -> torch.Tensor:
-        """The rows of a tensor, joined, given pairs of a first row and a number of rows."""
+        """Read and join rows of a tensor, given pairs of a first row and a number of rows."""
         entry = self.entry(name)
         limit = entry.shape[0] if entry.shape else 0
         if not ranges or any(row < 0 or n <= 0 or row + n > limit for row, n in ranges):
@@ -135,10 +142,11 @@ class TensorFile:
 
 
 def _parse(header: bytes) -> tuple[dict[str, TensorEntry], dict[str, Any], int]:
-    """The tensors, hsdump's metadata if there is any, and the size that the file must have."""
+    """Return the tensors, hsdump's facts if there are any, and the size that the file must have."""
     document = json.loads(header.decode())
     metadata = document.pop("__metadata__", None) or {}
-    facts = json.loads(text := metadata.get(METADATA_KEY, "{}"))
+    text = metadata.get(METADATA_KEY, "{}")
+    facts = json.loads(text)
     if metadata.get(METADATA_CRC_KEY) not in (None, facts_checksum(text)):
         raise ValueError("the facts fail their checksum")
     if not isinstance(facts.get("crc32", {}), dict):

@@ -14,7 +14,7 @@ Run = tuple[int, int]  # a first row, and a number of rows
 
 
 def table_name(tensor: str) -> str:
-    """Of the table with the CRC-32 of each of this tensor's segments."""
+    """Name the table that has the CRC-32 of each of a tensor's segments."""
     return f"{tensor}_crc32"
 
 
@@ -25,16 +25,16 @@ def offsets_of(runs: Iterable[Run]) -> np.ndarray:
 def checksums(
     offsets: np.ndarray, first_row: int, rows: np.ndarray
 ) -> Iterator[tuple[int, int, int]]:
-    """For each segment's share of these rows of bytes: its first row, its CRC-32 and its size."""
+    """Cut rows of bytes at the segments' edges. Yield each piece's first row, CRC-32 and size."""
     stop = first_row + len(rows)
     inner = offsets[offsets.searchsorted(first_row, "right") : offsets.searchsorted(stop)]
     for low, high in itertools.pairwise([first_row, *inner.tolist(), stop]):
-        share = rows[low - first_row : high - first_row]
-        yield low, zlib_ng.crc32(share.data), share.size
+        piece = rows[low - first_row : high - first_row]
+        yield low, zlib_ng.crc32(piece.data), piece.size
 
 
 def join(crcs: Iterable[int], sizes: Iterable[int]) -> int:
-    """The CRC-32 of consecutive bytes, from those of their parts."""
+    """Combine the CRC-32s of consecutive pieces into that of the whole."""
     joined = 0
     for crc, size in zip(crcs, sizes, strict=True):
         joined = zlib_ng.crc32_combine(joined, int(crc), int(size))
@@ -44,7 +44,10 @@ def join(crcs: Iterable[int], sizes: Iterable[int]) -> int:
 def first_bad_row(
     offsets: np.ndarray, crcs: np.ndarray, runs: Sequence[Run], rows: np.ndarray
 ) -> int | None:
-    """`rows` are the bytes of these runs, joined. Returns where a segment that fails begins."""
+    """Return the first row of a segment that fails its checksum, or None.
+
+    `rows` holds the bytes of the runs, joined.
+    """
     for first, count in runs:
         for row, crc, _ in checksums(offsets, first, rows[:count]):
             if crc != crcs[offsets.searchsorted(row, "right") - 1]:

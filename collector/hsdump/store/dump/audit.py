@@ -1,4 +1,7 @@
-"""Holding a dump's files against its records, before a run counts on them. No state is read."""
+"""Checking a dump's plan against itself, and its files against its records, before a run.
+
+Only stamps and small tables are read, never states. `verify` adds the check of every byte.
+"""
 
 import contextlib
 import functools
@@ -23,9 +26,11 @@ from hsdump.store.states.conversation import Conversation, ImagePrompt, contents
 from hsdump.store.states.findings import Findings
 from hsdump.store.states.stored import MismatchError
 
+SHOWN_FAULTS = 10
 
-class _Listed(Conversation):
-    """A conversation as the catalog has it. Its unit's tokens are read only if someone asks."""
+
+class _LazyConversation(Conversation):
+    """A conversation from the catalog. Its unit's tokens are read only on demand."""
 
     _hash: bytes
     _read_unit: Callable[[], dict[int, Conversation]]
@@ -57,7 +62,10 @@ class _Listed(Conversation):
 
 
 class CheckedPlan:
-    """Parquet's checksums cover the values. Comparing the files covers footers and part.json."""
+    """A plan whose files agree with each other. Any disagreement is a DamagedError.
+
+    Parquet's checksums cover only the values. Comparing the files covers footers and part.json.
+    """
 
     def __init__(self, root: Path) -> None:
         self._folder = root / PLAN
@@ -85,17 +93,12 @@ class CheckedPlan:
             self._starts = np.concatenate([[0], sizes.cumsum()])
 
     def list_unit(self, unit: int) -> dict[int, Conversation]:
-        """By index, without reading tokens: those of a large dump take gigabytes."""
+        """Give a unit's conversations by index, without reading their tokens yet."""
         indexes = self._members[self._starts[unit] : self._starts[unit + 1]]
         read = functools.cache(lambda: {c.index: c for c in self.read_unit(unit)})
-        columns = (
-            indexes.tolist(),
-            self._ids.take(indexes).to_pylist(),
-            self._hashes[indexes].tolist(),
-        )
-        return {
-            index: _Listed(index, id, hash, read) for index, id, hash in zip(*columns, strict=True)
-        }
+        ids, hashes = self._ids.take(indexes).to_pylist(), self._hashes[indexes].tolist()
+        rows = zip(indexes.tolist(), ids, hashes, strict=True)
+        return {index: _LazyConversation(index, id, hash, read) for index, id, hash in rows}
 
     def check_token_files(self, units: Sequence[int]) -> None:
         """Read the first and the last of these units in each file. Checksums guard the others."""
@@ -120,9 +123,9 @@ class CheckedPlan:
             self._require(whole and found == listed, f"catalog and the tokens of unit {unit}")
         return conversations
 
-    def _require(self, agree: bool, parties: str) -> None:
+    def _require(self, agree: bool, what: str) -> None:
         if not agree:
-            raise DamagedError(f"{self._folder} is damaged (its {parties} disagree): {RESTORE}")
+            raise DamagedError(f"{self._folder} is damaged (its {what} disagree): {RESTORE}")
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -137,11 +140,11 @@ class CheckedPlan:
             raise DamagedError(f"{self._folder} is damaged ({cause}): {RESTORE}") from None
 
 
-SHOWN_FAULTS = 10
-
-
 def audit(dump: Dump, units: Sequence[int], *, units_only: bool = False) -> None:
-    """Raise unless all that belongs to these units, or to none, is explained. Files may be gone."""
+    """Raise DamagedError unless the records explain every file of these units.
+
+    Files that belong to no unit are checked too, unless `units_only`. A missing file is no fault.
+    """
     commits = dump.format.commits()  # before the plan, which a running job may extend
     plan = CheckedPlan(dump.root)
     require_planned(commits, plan.num_units)
@@ -158,7 +161,7 @@ def audit(dump: Dump, units: Sequence[int], *, units_only: bool = False) -> None
     if not units_only:
         dump.format.check_folder(dump.plan, findings)
     if findings.contradicts_records and len(units) < plan.num_units:
-        audit(dump, range(plan.num_units))  # only all the files together can speak against them
+        audit(dump, range(plan.num_units))  # blame the records only if no file at all agrees
     if findings.faults:
         raise _refusal(dump.root, findings)
     if findings.num_agreeing:
@@ -168,11 +171,14 @@ def audit(dump: Dump, units: Sequence[int], *, units_only: bool = False) -> None
 def audit_unit(
     dump: Dump, unit: int, commits: Sequence[Path], planned: Planned, record: EngineRecord | None
 ) -> Findings:
-    findings, settings_hash = Findings(), dump.settings.hash_for_stamps(record) if record else None
+    """Compare each of a unit's files with the plan: by its stamp, or else by its tables."""
+    findings = Findings()
+    settings_hash = dump.settings.hash_for_stamps(record) if record else None
     for path, conversations in dump.format.found_files(unit, commits, planned, findings):
         with findings.checking(path):
             try:
-                if not (stamp := Stamp.read(path)):
+                stamp = Stamp.read(path)
+                if not stamp:
                     dump.format.check_tables(path, conversations, record.norm if record else None)
                 elif settings_hash and stamp.settings_hash != settings_hash:
                     raise MismatchError(f"{path} was made with other settings or another model")
@@ -187,14 +193,15 @@ def audit_unit(
 
 
 def require_engine_record(root: Path) -> None:
-    if has_states(root) and not (path := root / EngineRecord.file_name).exists():
+    path = root / EngineRecord.file_name
+    if has_states(root) and not path.exists():
         raise DamagedError(
             f"{path} is missing: restore it from a copy, or have `hsdump run --output-dir "
             f"{shlex.quote(str(root))}` write it again, on a machine that can start the model"
         )
 
 
-def suspect_records(root: Path) -> str:
+def describe_suspect_records(root: Path) -> str:
     return (
         f"no file agrees with dump.json, engine.json and plan/ in {root}, so one of those may be "
         "what is wrong. Restore them from a copy, or start again in another --output-dir"
@@ -207,7 +214,7 @@ def _refusal(root: Path, findings: Findings) -> DamagedError:
     if more := len(findings.faults[SHOWN_FAULTS:]):
         lines.append(f"  and {more:,} more, which `hsdump verify` lists")
     if findings.contradicts_records:
-        lines.append(f"In fact {suspect_records(root)}")
+        lines.append(f"In fact {describe_suspect_records(root)}")
     elif findings.damaged or findings.mismatched:
         repair = f"hsdump verify --repair {shlex.quote(str(root))}"
         lines.append(f"Run `{repair}` to set them aside, then the same command to redo them")

@@ -1,4 +1,4 @@
-"""command.json: what dump.json does not say of the last command, so that a folder alone resumes."""
+"""command.json: the last command's inputs and flags, so that `--output-dir` alone resumes."""
 
 import contextlib
 import glob
@@ -31,18 +31,20 @@ _FROM_DUMP = (
     "mm_processor_kwargs",
 )
 _PATHS = "chat_template", "channel_dir", "image_root"
-_KEPT = "revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss"
-_DRAW = "sample", "token_budget", "weights", "seed"
-_ENGINE = "engine", "base_url", "vllm_args", "meta_channel_id", "channel_dir"
+_SAMPLE_SIZE = {"sample", "token_budget"}
+_ENGINE_CHOICE = {"engine", "base_url", "vllm_args"}
+_ENGINE = {*_ENGINE_CHOICE, "meta_channel_id", "channel_dir"}
 # These can run code, send a key away or reach a host, so a copied dump must not set them.
-_TRUSTED = *_ENGINE[1:], "trust_remote_code", "fetch_images"
+_TRUSTED = _ENGINE - {"engine"} | {"trust_remote_code", "fetch_images"}
+_KEPT = {"revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss"}
+_KEPT |= {"weights", "seed", "drop_duplicates", *_SAMPLE_SIZE, *_PATHS, *_ENGINE, *_TRUSTED}
 
 
 def remember_command(plan: Plan, given: Mapping[str, Any]) -> None:
-    """It is a convenience: where it cannot be written, the run goes on."""
+    """Write command.json, without secrets. If that fails, the run goes on without it."""
     path = plan.root / FILE_NAME
     values = {name: given[name] for name in sorted(given) if given[name] and _is_kept(name)}
-    if not values.keys() & set(_DRAW[:2]):
+    if not values.keys() & _SAMPLE_SIZE:
         values.pop("seed", None)  # it was for --regenerate
     values |= {name: os.path.abspath(values[name]) for name in _PATHS if name in values}
     values["input_file"] = [_absolute(name) for name in given["input_file"]]
@@ -60,7 +62,7 @@ def remember_command(plan: Plan, given: Mapping[str, Any]) -> None:
 
 
 def own_settings(root: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The dump's settings and inputs, under those that are given."""
+    """Complete the given settings with the dump's own. The given ones win."""
     settings, values = DumpSettings.of(root), _recall(root)
     values |= settings.model_dump(include=set(_FROM_DUMP))
     values |= {
@@ -74,10 +76,11 @@ def own_settings(root: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         values["revision"] = settings.revision
     if "model" in given:
         values.pop("revision", None)
-    if any(given.get(name) for name in _ENGINE[:3]):
+    if any(given.get(name) for name in _ENGINE_CHOICE):
         values = {name: value for name, value in values.items() if name not in _ENGINE}
-    if resized := given.keys() & set(_DRAW[:2]):
-        values = {n: v for n, v in values.items() if n in resized or n not in _DRAW[:2]}
+    if given.keys() & _SAMPLE_SIZE:
+        for name in _SAMPLE_SIZE - given.keys():
+            values.pop(name, None)
     if "input_file" not in given:
         inputs = values.get("input_file", [])
         if not inputs or any(os.path.isabs(n) and not _exists(n) for n in inputs):
@@ -89,12 +92,12 @@ def own_settings(root: Path, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def may_fetch_images(root: Path) -> bool:
-    """Whether the last command on this very folder allowed it. A copy's own word does not count."""
+    """Whether the last command allowed --fetch-images. False for a copied or moved dump."""
     return bool(_recall(root).get("fetch_images"))
 
 
 def _recall(root: Path) -> dict[str, Any]:
-    """Nothing, if the file is lost, damaged or another dump's."""
+    """Read the settings in command.json. None apply if it is lost, damaged or another dump's."""
     try:
         document = json.loads((root / FILE_NAME).read_bytes())
         if document["made_for"] != _made_for(Plan(root)):
@@ -103,7 +106,8 @@ def _recall(root: Path) -> dict[str, Any]:
         is_home = document["home"] == _home(root)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}
-    if not is_home and (untrusted := sorted(values.keys() & set(_TRUSTED))):
+    untrusted = sorted(values.keys() & _TRUSTED)
+    if untrusted and not is_home:
         log(f"{root} has been copied or moved, so give these again: {', '.join(untrusted)}.")
         return {name: value for name, value in values.items() if name not in untrusted}
     return values
@@ -111,14 +115,16 @@ def _recall(root: Path) -> dict[str, Any]:
 
 def _is_kept(name: str) -> bool:
     is_input = name.startswith(("input_", "dataset_")) or name.endswith("_column")
-    return is_input or name in (*_KEPT, *_DRAW, "drop_duplicates", *_PATHS, *_ENGINE, *_TRUSTED)
+    return is_input or name in _KEPT
 
 
 def _made_for(plan: Plan) -> list[str]:
+    """Identify the plan by its first input, so that another dump's command.json is noticed."""
     return plan.parts[-1].input.fingerprints[:1] if plan.parts else []
 
 
 def _home(root: Path) -> str:
+    """Identify this very folder. A copy or a move changes the path or the inode."""
     return f"{root.resolve()}:{(root / DumpSettings.file_name).stat().st_ino}"
 
 
@@ -127,7 +133,7 @@ def _exists(name: str) -> bool:
 
 
 def _absolute(name: str) -> str:
-    """Anything else is a dataset's name on the hub."""
+    """Make a path or a glob absolute. Any other name is a dataset on the hub, and stays."""
     name = os.path.expanduser(name)
     if os.path.exists(name):
         return os.path.abspath(name)

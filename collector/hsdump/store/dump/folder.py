@@ -1,7 +1,7 @@
 """A dump's folder: its settings, its format, and which conversations it holds.
 
-A conversation is dumped when a commit of its unit lists it, and its file is there. The records of
-failures only say why one is not.
+A conversation counts as dumped when a commit of its unit lists it, and its file exists. A record in
+failures/ only says why a conversation is not dumped.
 """
 
 import functools
@@ -25,7 +25,7 @@ from hsdump.store.formats import FORMATS
 from hsdump.store.formats.base import Format
 from hsdump.store.states.layout import StateSpec
 
-CACHED_COMMITS = 2**17  # a job surveys its dump several times, and a monitor without end
+CACHED_COMMITS = 2**17  # a job surveys its dump several times, and a monitor repeatedly
 
 _FAILURE_NAME = re.compile(r"(\d+)-(\d+)\.json")
 _FAILURE_START = b'{"unit": '
@@ -40,7 +40,9 @@ class Failure:
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    plan: Plan  # read after the listing, so it has every unit of a job that is still running
+    """A snapshot of which conversations a dump holds."""
+
+    plan: Plan  # read after the commits, so it has all their units even while a job runs
     committed: dict[int, list[Path]]  # each unit's commits
     bytes: int  # that the commits hold
     failures: dict[int, Failure]  # by conversation index
@@ -59,11 +61,11 @@ class Dump:
         self._failures = self.root / FAILURES
 
     def plan(self) -> Plan:
-        """As it is now."""
+        """Read the plan again, since a running job may have extended it."""
         return Plan(self.root)
 
     def survey(self) -> Survey:
-        """Goes by listings and by each commit's own list. `audit` looks into the files."""
+        """Find what is dumped, from listings and the commits' indexes. `audit` checks more."""
         committed, plan = self.format.commits(), self.plan()
         require_planned(committed, len(plan.units))
         units = plan.catalog(["unit"])["unit"].to_numpy()
@@ -74,17 +76,17 @@ class Dump:
             if reading is None:
                 unreadable.append(unit)
             else:
-                listed[unit], size = reading[0], size + reading[1]
+                listed[unit], unit_bytes = reading
+                size += unit_bytes
                 dumped[listed[unit]] = True
         lost[self.format.lost(listed, plan)] = True
         lost |= np.isin(units, unreadable)
         dumped &= ~lost
-        return Survey(
-            plan, committed, size, self._list_failures(units, dumped), units, dumped, lost
-        )
+        failures = self._list_failures(units, dumped)
+        return Survey(plan, committed, size, failures, units, dumped, lost)
 
     def failure(self, unit: int, index: int) -> Failure | None:
-        """None also for a file that is not such a record."""
+        """Read why a conversation failed. Return None if hsdump has written no such record."""
         try:
             data = self._failure_path(unit, index).read_bytes()
         except (FileNotFoundError, IsADirectoryError):
@@ -111,22 +113,22 @@ class Dump:
         failures = {}
         for match in filter(None, map(_FAILURE_NAME.fullmatch, list_folder(self._failures))):
             unit, index = map(int, match.groups())
-            is_open = index < len(units) and units[index] == unit and not dumped[index]
-            if is_open and (failure := self.failure(unit, index)):
+            is_undumped = index < len(units) and units[index] == unit and not dumped[index]
+            if is_undumped and (failure := self.failure(unit, index)):
                 failures[index] = failure
         return failures
 
     def _read(
         self, unit: int, commits: list[Path], units: np.ndarray
     ) -> tuple[np.ndarray, int] | None:
-        """The indexes and bytes of a unit's passes, up to a lost one. None if one is damaged."""
+        """Read the indexes and bytes of a unit's passes, up to a gap. None means damage."""
         passes = (self.format.commit_path(unit, number) for number in itertools.count())
         found, size = set(), 0
         for path in itertools.takewhile(commits.__contains__, passes):
             try:
                 status = os.stat(path)
-                version = status.st_ino, status.st_size, status.st_ctime_ns
-                indexes, more = _read_commit(type(self.format), self.format.spec, path, version)
+                identity = status.st_ino, status.st_size, status.st_ctime_ns
+                indexes, more = _read_commit(type(self.format), self.format.spec, path, identity)
             except (DamagedError, FileNotFoundError, OverflowError):
                 return None
             in_plan = len(indexes) and indexes.min() >= 0 and indexes.max() < len(units)
@@ -139,14 +141,16 @@ class Dump:
 
 @functools.lru_cache(CACHED_COMMITS)
 def _read_commit(
-    kind: type[Format], spec: StateSpec, path: Path, version: tuple[int, ...]
+    kind: type[Format], spec: StateSpec, path: Path, identity: tuple[int, ...]
 ) -> tuple[np.ndarray, int]:
     format = kind(path.parent.parent, spec)
     return np.array(format.committed_indexes(path), np.int64), format.committed_bytes(path)
 
 
 def require_planned(commits: dict[int, list[Path]], num_units: int) -> None:
-    if (last := max(commits, default=-1)) >= num_units:
+    """Raise DamagedError if there is a commit for a unit that the plan lacks."""
+    last = max(commits, default=-1)
+    if last >= num_units:
         raise DamagedError(
             f"{commits[last][0]} is not in the plan. If it is not this dump's, move it out of the "
             "folder. Else restore plan/ from a copy, or start again in another --output-dir"

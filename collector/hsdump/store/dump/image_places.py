@@ -1,7 +1,7 @@
-"""A plan part's table of where the input has each image, by the image's hash.
+"""images.sqlite in a plan part: where each image lies in the input, by the image's hash.
 
-Each part lists all the images of its input, so the newest knows of a move or an edit.
-A wrong place cannot give a wrong image, since the bytes must have the hash.
+Each part lists all the images of its input, so the newest part knows if one has moved.
+A wrong place cannot give a wrong image, since the bytes are checked against the hash.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class PlaceWriter:
         self.is_used = False
 
     def add(self, image_hash: str, place: ImagePlace) -> int:
-        """Keep an image's first place. Return its rank among the images, in the input's order."""
+        """Record an image's first place. Return its number among the input's distinct images."""
         file, row, number, path, columns = place
         values = os.fsencode(file), row, number, path and os.fsencode(path), json.dumps(columns)
         self._run("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, ?)", (image_hash, *values))
@@ -41,10 +41,11 @@ class PlaceWriter:
 
 @contextlib.contextmanager
 def writing_places(path: Path) -> Iterator[PlaceWriter]:
-    """It leaves no file if no image is added."""
+    """Create the table at `path`. No file is left if no image is added."""
     try:
         with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)) as table:
-            yield (writer := PlaceWriter(table))
+            writer = PlaceWriter(table)
+            yield writer
             table.commit()
     except sqlite3.OperationalError as error:
         raise StorageError(f"cannot write {path}: {error}") from None
@@ -53,7 +54,7 @@ def writing_places(path: Path) -> Iterator[PlaceWriter]:
 
 
 def find_places(tables: Iterable[Path], hashes: Iterable[str]) -> dict[str, ImagePlace]:
-    """For each of these images, its place in the first table that has it."""
+    """Look up each image in the first table that has it. A missing one is a DamagedError."""
     places, missing = {}, set(hashes)
     select = "SELECT file, row, number, path, columns FROM images WHERE hash=?"
     for table in tables:
@@ -64,7 +65,8 @@ def find_places(tables: Iterable[Path], hashes: Iterable[str]) -> dict[str, Imag
                     places[wanted] = ImagePlace(
                         os.fsdecode(file), row, number, own, json.loads(columns)
                     )
-        if not (missing := missing - places.keys()):
+        missing -= places.keys()
+        if not missing:
             return places
     if missing:
         raise DamagedError(f"the plan has no place for the image {min(missing)}: {RESTORE}")

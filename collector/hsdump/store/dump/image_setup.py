@@ -28,7 +28,7 @@ class ImageSetup(BaseModel):
 
 
 def _read(model: ModelOptions, name: str) -> list[str]:
-    """The file's words, so that its layout does not count."""
+    """Read a processor's file as a list of words, so that its spacing does not matter."""
     from transformers.utils import cached_file
 
     path = cached_file(

@@ -1,4 +1,4 @@
-"""What lies in a dump's folder besides its records and its format's files."""
+"""The names of the files and folders in a dump, apart from its records and its format's files."""
 
 PLAN, FAILURES, ENGINES = "plan", "failures", "engines"
 CARD, TRAINER_FLAGS, VOCAB = "README.md", "trainer_flags.txt", "vocab"
@@ -6,4 +6,4 @@ REGENERATED, REGENERATED_RECEIPT = "regenerated.jsonl", ".regenerated.done"
 REGENERATED_FILES, REGENERATED_JOURNAL = "regenerated.*", f".{REGENERATED}.journal"
 LOGS, SUBMISSIONS, WORKERS = "logs", "submissions", ".workers"
 DAMAGED, RECEIPTS = "damaged", ".written"
-VIEW, HALVES = "view.json", ("train", "validation")  # in a view's folder, and in a holdout's
+VIEW, HALVES = "view.json", ("train", "validation")  # a view's file, and a holdout's folders

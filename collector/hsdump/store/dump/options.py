@@ -64,7 +64,7 @@ class ShareOptions(Options):
         return range(self.shard_id_begin, self.num_shards, self.shard_id_step)
 
     def takes(self, unit: int) -> bool:
-        """Shares go by unit number, so workers agree on them whenever they start."""
+        """Whether this process dumps the unit. Only its number decides, so workers agree."""
         return unit % self.num_shards in self.shard_ids
 
     @model_validator(mode="after")

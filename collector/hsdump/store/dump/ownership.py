@@ -1,8 +1,7 @@
-"""The folder rule, for every command that writes.
+"""Deciding whether a folder or a file is hsdump's own, for every command that writes.
 
-hsdump writes only into a folder that is empty, or whose records explain what is in it. What it
-cannot explain, it neither adopts nor removes. This module decides whose a folder or a file is, and
-audit.py holds a dump's files against its records.
+The folder rule: hsdump writes only into a folder that is empty, or whose records explain what is in
+it. It never adopts or removes anything else. audit.py checks a dump's files against its records.
 """
 
 import contextlib
@@ -26,18 +25,18 @@ from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.formats import FORMATS
 
 STALE_SECONDS = 60  # for a worker's report: room for NFS's caches, and for clocks that differ
-WITNESSES = 16  # the files that are asked whether a lost record is the right one
+_SAMPLED_STAMPS = 16  # the files whose stamps are read before a lost record is written again
 
 # hsdump never replaces these, and no trainer loads them.
 _HARMLESS = {"lost+found", names.LOGS}
 
 
 def require_empty(root: Path, expected: Iterable[Path] = ()) -> None:
-    """For a folder without records. `expected` is what the command itself names or makes."""
+    """Raise UsageError unless a folder is empty, apart from the `expected` paths."""
     if os.path.lexists(root) and not root.is_dir():
         raise UsageError(f"{root} is not a folder: use another --output-dir")
     found = [root / name for name in list_folder(root) if name[0] != "." and name not in _HARMLESS]
-    own: list[Path | int] = [*expected, 1, 2]  # the streams, for `> root/run.log`
+    own: list[Path | int] = [*expected, 1, 2]  # stdout and stderr, for `> root/run.log`
     known = set(map(_identity, own)) - {None}
     if strays := [path.name for path in found if _identity(path) not in known]:
         more = f" and {len(strays) - 1:,} more" if strays[1:] else ""
@@ -50,7 +49,7 @@ def require_empty(root: Path, expected: Iterable[Path] = ()) -> None:
 def require_dump_or_empty(root: Path, expected: Iterable[Path] = ()) -> None:
     try:
         require_empty(root, expected)
-    except UsageError:  # asked last, since another worker may be making the dump right now
+    except UsageError:  # checked last, since another worker may be making the dump right now
         if not is_dump(root):
             refuse_view(root)
             raise
@@ -61,7 +60,7 @@ def is_view(root: Path) -> bool:
 
 
 def refuse_view(root: Path) -> None:
-    """For what needs a dump itself."""
+    """Raise UsageError for a view or a holdout, where a command needs a dump."""
     if is_view(root):
         raise UsageError(
             f"{root} is a view, and this needs a dump: `hsdump info {shlex.quote(str(root))}` "
@@ -77,7 +76,7 @@ def refuse_holdout(root: Path) -> None:
 
 
 def is_dump(root: Path) -> bool:
-    """Also one that has lost its dump.json or its plan."""
+    """Whether the folder is a dump, even one that has lost its dump.json or its plan."""
     return DumpSettings.exist_in(root) or (part_folder(root, 0) / PART).exists()
 
 
@@ -99,7 +98,10 @@ def has_states(root: Path) -> bool:
 def require_vouched(
     root: Path, lost: str, settings: DumpSettings, engine: EngineRecord | None
 ) -> None:
-    """A lost record is written again only if the stamps of the states show that it is right."""
+    """Raise UsageError unless the files' stamps show that these settings made them.
+
+    Call it before writing the `lost` record again.
+    """
     format = FORMATS[settings.format]
     files = (p for p in _files_in(root, format.folders) if p.suffix != ".json")
     if not engine or settings.hash_for_stamps(engine) not in settings_hashes_of(files):
@@ -110,9 +112,9 @@ def require_vouched(
 
 
 def settings_hashes_of(files: Iterable[Path]) -> set[str]:
-    """Those in the stamps of the first few files."""
+    """Collect the settings hashes from the stamps of the first few files."""
     settings_hashes = set()
-    for path in itertools.islice(files, WITNESSES):
+    for path in itertools.islice(files, _SAMPLED_STAMPS):
         with contextlib.suppress(DamagedError, OSError):
             if stamp := Stamp.read(path):
                 settings_hashes.add(stamp.settings_hash)
@@ -120,7 +122,7 @@ def settings_hashes_of(files: Iterable[Path]) -> set[str]:
 
 
 def require_own_file(path: Path, is_own: Callable[[bytes], bool]) -> None:
-    """Call it before a file is replaced or removed."""
+    """Raise UsageError if hsdump did not write this file, which it is about to replace."""
     if os.path.lexists(path) and not (path.is_file() and is_own(path.read_bytes())):
         raise UsageError(
             f"{path} is in the way, and is not as hsdump wrote it: move it away, and run the same "
@@ -136,24 +138,25 @@ def starts_like(data: bytes, own: bytes) -> bool:
 class DerivedFiles:
     """Files that are made from a dump, such as flags and vocabularies, and that users may edit.
 
-    The dump keeps an empty receipt, named by a hash, for each version that hsdump has written.
+    For each version that hsdump writes, the dump keeps an empty marker, named by its hash. An
+    edited file has no marker, so it is never replaced.
     """
 
     def __init__(self, root: Path) -> None:
-        self._receipts = root / names.RECEIPTS
+        self._markers = root / names.RECEIPTS
 
     def is_own(self, found: bytes, wanted: bytes) -> bool:
-        return wanted.startswith(found) or self._receipt(found).exists()
+        return wanted.startswith(found) or self._marker(found).exists()
 
     def write(self, folder: Path, path: Path, data: bytes) -> None:
-        if not self._receipt(data).exists():
+        if not self._marker(data).exists():
             with contextlib.suppress(OSError):  # the dump may be read-only
-                make_folder(self._receipts)
-                self._receipt(data).touch()
+                make_folder(self._markers)
+                self._marker(data).touch()
         commit_if_changed(folder, path, data)
 
-    def _receipt(self, data: bytes) -> Path:
-        return self._receipts / xxhash.xxh3_128_hexdigest(data)
+    def _marker(self, data: bytes) -> Path:
+        return self._markers / xxhash.xxh3_128_hexdigest(data)
 
 
 def _files_in(root: Path, folders: Iterable[str]) -> Iterator[Path]:

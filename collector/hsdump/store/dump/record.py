@@ -1,4 +1,4 @@
-"""A small JSON file that its first writer makes, and that everyone after must agree with."""
+"""The base of a dump's records: small JSON files that the first writer makes and others check."""
 
 from abc import abstractmethod
 from pathlib import Path
@@ -16,10 +16,11 @@ class DumpRecord(BaseModel):
 
     @abstractmethod
     def conflict(self, wanted: Self, root: Path) -> str | None:
-        """The error message, if a folder with this record cannot go on as `wanted`."""
+        """Return an error message if `wanted` cannot continue a folder with this record."""
 
     @classmethod
     def load(cls, root: Path) -> Self | None:
+        """Return None if the file is missing. Raise DamagedError if it cannot be parsed."""
         path = root / cls.file_name
         try:
             return cls.parse(path.read_bytes(), root)
@@ -36,7 +37,7 @@ class DumpRecord(BaseModel):
         return self.model_dump_json(indent=2).encode() + b"\n"
 
     def save(self, root: Path, *, replace: bool = False) -> bool:
-        """Return whether the file is now this one, and not an earlier writer's."""
+        """Commit this record. Return False if another writer was first."""
         return commit_bytes(root, root / self.file_name, self.as_bytes(), replace=replace)
 
     def claim(self, root: Path) -> Self:

@@ -1,4 +1,4 @@
-"""dump.json: the format version and everything that decides the tensors."""
+"""dump.json, with all that decides a dump's tensors, and export.json, with an export's origin."""
 
 import datetime
 import json
@@ -20,6 +20,15 @@ from hsdump.store.formats import FORMATS, FormatName
 from hsdump.store.formats.contents import FORMAT_VERSION
 from hsdump.store.states.layout import POST, StateSpec
 
+_LABELS = {
+    "revision": "the model's revision or weights",
+    "num_layers": "the model's depth",
+    "hidden_size": "the model's width",
+    "vocab_size": "the model's vocabulary",
+    "final_state": "the final state (--no-final-state)",
+    "template_hash": "the chat template",
+}
+
 
 class ExportRecord(DumpRecord):
     file_name = "export.json"
@@ -35,16 +44,6 @@ class ExportRecord(DumpRecord):
             f"{root} was exported from {self.source}, which stores its states in another type: "
             "use another --output-dir"
         )
-
-
-_LABELS = {
-    "revision": "the model's revision or weights",
-    "num_layers": "the model's depth",
-    "hidden_size": "the model's width",
-    "vocab_size": "the model's vocabulary",
-    "final_state": "the final state (--no-final-state)",
-    "template_hash": "the chat template",
-}
 
 
 def other_settings(root: Path, differences: list[str]) -> str:
@@ -85,11 +84,11 @@ class DumpSettings(DumpRecord):
 
     @property
     def trainer_applies_norm(self) -> bool:
-        """Whether the format has the last state only before the norm, even if no formula fits."""
+        """Whether the format stores the last state only before the norm."""
         return self.final_state and POST not in FORMATS[self.format].layout(self.spec, False).slots
 
     def hash_for_stamps(self, engine: EngineRecord) -> str:
-        """For the stamps: a hash of what decides the states of given tokens."""
+        """Hash everything that decides the states of given tokens."""
         own = self.model_dump(include={"format", "lora", "layers", "final_state", "dtype"})
         own |= self.model_dump(include={"mm_processor_kwargs"}, exclude_defaults=True)
         return engine.hash_for_stamps([own, self.hidden_size, self.revision or engine.revision])
@@ -129,6 +128,7 @@ class DumpSettings(DumpRecord):
         return other_settings(root, differences) if differences else None
 
     def differences(self, wanted: Self) -> list[str]:
+        """Give a line for each setting that keeps `wanted` out of this dump."""
         ours, theirs = self.model_dump(mode="json"), wanted.model_dump(mode="json")
         ignored = {"format_version", "lora_path"}
         if self.revision is None or wanted.revision is None:  # planned without weights
@@ -144,8 +144,9 @@ class DumpSettings(DumpRecord):
 
 
 def state_settings(
-    facts: ModelFacts, spec: StateSpec, format: str, adapter: str | None, **of_tokens: Any
+    facts: ModelFacts, spec: StateSpec, format: str, adapter: str | None, **token_settings: Any
 ) -> DumpSettings:
+    """Make a new dump's settings. `token_settings` are those that decide tokens and masks."""
     resolved = FORMATS[format].resolve(spec)
     return DumpSettings(
         format_version=resolved.newest_version,
@@ -157,12 +158,13 @@ def state_settings(
         num_layers=facts.num_layers,
         vocab_size=facts.vocab_size,
         **asdict(spec),
-        **of_tokens,
+        **token_settings,
     )
 
 
 def _adapter_revision(folder: str) -> str:
-    """Never None: that would read as no adapter, and let a resume mix the two."""
-    if not os.path.isdir(folder) or not (revision := weights_revision(folder)):
+    """Fingerprint an adapter. Raises rather than give None, which means no adapter."""
+    revision = weights_revision(folder) if os.path.isdir(folder) else None
+    if not revision:
         raise UsageError(f"--lora {folder}: expected a folder with an adapter's weights")
     return revision

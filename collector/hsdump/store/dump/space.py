@@ -1,4 +1,4 @@
-"""What a dump needs on disk, beside what is free."""
+"""Estimating the disk space that a dump needs, and comparing it with what is free."""
 
 import shutil
 from dataclasses import replace
@@ -17,7 +17,7 @@ from hsdump.store.formats import FORMATS
 
 
 def tokens_by_unit(plan: Plan, chosen: np.ndarray) -> np.ndarray:
-    """The tokens that each unit has in the chosen conversations, given as a mask."""
+    """Count each unit's tokens in the conversations that the mask `chosen` selects."""
     units, lengths = (c.to_numpy()[chosen] for c in plan.catalog(["unit", "num_tokens"]).columns)
     return np.bincount(units, lengths, len(plan.units)).astype(np.int64)
 
@@ -25,20 +25,20 @@ def tokens_by_unit(plan: Plan, chosen: np.ndarray) -> np.ndarray:
 def bytes_needed(
     settings: DumpSettings, plan: Plan, chosen: np.ndarray, dtype: str | None = None
 ) -> int:
-    """The states of these conversations, with each token's id and mask."""
+    """Estimate the size of the chosen conversations' states, token ids and masks."""
     format, tokens = FORMATS[settings.format], tokens_by_unit(plan, chosen)
     spec = replace(settings.spec, dtype=dtype or settings.dtype)
     engine = EngineRecord.load(plan.root)
     norm_is_derivable = not engine or engine.norm is not None  # else a shard has one slot more
-    rows = np.minimum(tokens, plan.units.num_stored_rows) if format.file_per_unit else tokens
-    row_bytes = (
-        format.layout(spec, norm_is_derivable).row_bytes if format.file_per_unit else spec.row_bytes
-    )
+    rows, row_bytes = tokens, spec.row_bytes
+    if format.file_per_unit:
+        rows = np.minimum(tokens, plan.units.num_stored_rows)
+        row_bytes = format.layout(spec, norm_is_derivable).row_bytes
     return int(rows.sum()) * row_bytes + int(tokens.sum()) * format.token_bytes
 
 
 def bytes_free(root: Path) -> int | None:
-    """None on a mount that reports no size, as some object stores do."""
+    """Return the free space, or None if the mount reports no size, as object stores may."""
     usage = shutil.disk_usage(root)
     return usage.free if usage.total else None
 

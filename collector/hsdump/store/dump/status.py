@@ -1,4 +1,4 @@
-"""Where every input row stands: the plan's ledger, set against a listing of the dump."""
+"""The status of every input row, from the plan's ledger and a survey of the dump."""
 
 import os
 from collections.abc import Iterator
@@ -81,7 +81,7 @@ def status(root: str | os.PathLike[str]) -> Status:
 
 
 def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
-    """The lines of `hsdump status --rows`."""
+    """Yield the lines of `hsdump status --rows`."""
     survey = Dump(root).survey()
     plan, is_dumped = survey.plan, survey.dumped
     columns = ["file", "row", "id", "status", "reason", "conversation_id", "detail", "index"]
@@ -98,7 +98,7 @@ def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
 
 
 def describe(status: Status) -> str:
-    """The summary for people. It accounts for every row."""
+    """Write the summary that `hsdump status` prints. It accounts for every row."""
     lines = [f"{_rows(status.rows)}: " + ", ".join(f"{getattr(status, s):,} {s}" for s in STATUSES)]
     for name in STATUSES:
         for reason, tally in status.reasons.get(name, {}).items():
@@ -126,11 +126,11 @@ def describe_note(note: str, num_rows: int) -> str:
 
 
 def describe_notes(notes: dict[str, Tally]) -> list[str]:
-    return [
-        f"{describe_note(note, tally.count)} {_example(tally)}"
-        + (f". {advice}" if (advice := remedy(note)) else "")
-        for note, tally in notes.items()
-    ]
+    lines = []
+    for note, tally in notes.items():
+        line, advice = f"{describe_note(note, tally.count)} {_example(tally)}", remedy(note)
+        lines.append(f"{line}. {advice}" if advice else line)
+    return lines
 
 
 def describe_share(share: Share) -> str:

@@ -1,4 +1,8 @@
-"""A view: a folder whose view.json lists planned conversations of dumps, and holds no state."""
+"""Views, and the rule for which dumps can share one.
+
+A view is a folder whose view.json lists planned conversations of one or more dumps. It holds no
+states. Its dumps must come from the same model, tokenizer, layers and engine settings.
+"""
 
 import base64
 import itertools
@@ -27,11 +31,16 @@ from hsdump.store.dump.record import DumpRecord
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.conversation import Conversation
 
-LAYERS = "the layers"
+VIEW_VERSION = 1
+LAYERS = "the layers"  # a key of `Provenance.facts`
+_STATE_SETTINGS = {"format", "dtype", "lora", "layers", "final_state"}
 
 
 def require_alike(dumps: Sequence[Dump]) -> None:
-    """Every pair is compared, since a dump may not know a fact on which two others differ."""
+    """Raise UsageError unless the dumps' states can be trained on together.
+
+    Every pair is compared, since one dump may lack a fact on which two others differ.
+    """
     if len(dumps) < 2:
         return
     for one, other in itertools.combinations(map(Provenance.of, dumps), 2):
@@ -44,7 +53,7 @@ def require_alike(dumps: Sequence[Dump]) -> None:
 
 
 class Provenance:
-    """What is recorded about the model and the engine behind some states. None is not known."""
+    """What is recorded about the model and engine behind some states. None means unknown."""
 
     def __init__(
         self,
@@ -81,7 +90,8 @@ class Provenance:
         if self.model != other.model and not has_same_weights:
             yield f"  the model: {self.model} in the first, {other.model} in the second"
         for name, value in self.facts.items():
-            if None not in (value, theirs := other.facts[name]) and value != theirs:
+            theirs = other.facts[name]
+            if None not in (value, theirs) and value != theirs:
                 yield f"  {name}: {value} in the first, {theirs} in the second"
         for one, two in (self, other), (other, self):  # a missing norm shows only one way round
             if not (one.engine and two.engine):
@@ -93,65 +103,63 @@ class Provenance:
 
 
 def tokenizer_of(plan: Plan) -> str | None:
-    """Its hash. None if the plan needed no tokenizer, or is of version 0.1."""
+    """Return the hash of the plan's tokenizer, or None if it records none."""
     hashes = (part.tokenizer for part in plan.parts if part.num_conversations)
     return next(filter(None, hashes), None)
 
 
 def _all_engines(dump: Dump) -> EngineRecord | None:
-    """The first engine's record, with the conditions that only later ones have noted."""
-    if not (first := EngineRecord.load(dump.root)):
+    """Return engine.json, with the conditions that only later engines have recorded."""
+    first = EngineRecord.load(dump.root)
+    if not first:
         return None
-    later = {
-        n: v for each in logged_engines(dump.root).values() for n, v in each.conditions.items()
-    }
-    return first.model_copy(update={"conditions": later | first.conditions})
-
-
-VIEW_VERSION = 1
-_STATE_SETTINGS = {"format", "dtype", "lora", "layers", "final_state"}
+    conditions: dict[str, str] = {}
+    for engine in [*logged_engines(dump.root).values(), first]:
+        conditions |= engine.conditions
+    return first.model_copy(update={"conditions": conditions})
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """What a view takes of one dump."""
+    """One dump of a view, and the conversations that the view takes from it."""
 
     dump: Dump
     indexes: np.ndarray | None = None  # ascending; None is all of the dump, also as it grows
     id_prefix: str = ""  # keeps the ids of a merge apart
 
     def indexes_in(self, plan: Plan) -> np.ndarray:
-        """`indexes`, spelled out for the dump's plan as the caller has read it."""
+        """Return `indexes`, or all of the plan's if that is None."""
         return np.arange(plan.num_conversations) if self.indexes is None else self.indexes
 
     def mask_in(self, plan: Plan) -> np.ndarray:
-        """Whether it takes each of the plan's conversations."""
+        """Mark the plan's conversations that the view takes."""
         chosen = np.zeros(plan.num_conversations, bool)
         chosen[self.indexes_in(plan)] = True
         return chosen
 
     def units_in(self, plan: Plan) -> list[int]:
-        """The units that hold its conversations, ascending."""
+        """List the units that hold the view's conversations, in ascending order."""
         units = plan.catalog(["unit"])["unit"].to_numpy()
         return list(np.unique(units[self.indexes_in(plan)]).tolist())
 
     def read_units(self, plan: Plan, task: str) -> Iterator[list[Conversation]]:
-        """Its conversations, a unit at a time, under a progress bar that names the task."""
+        """Yield the view's conversations a unit at a time, under a progress bar for `task`."""
         chosen = self.mask_in(plan)
         for unit in tqdm(self.units_in(plan), task, unit="unit", disable=None, leave=False):
             yield [each for each in plan.read_unit(unit) if chosen[each.index]]
 
 
 def members_of(root: Path) -> list[Member]:
-    """A view's members in order, or a dump as its own only member.
+    """List a view's members in order. A dump is its own only member.
 
-    A dump that is missing or was planned anew is a DamagedError.
+    Raises DamagedError if one of the dumps is missing or was planned anew.
     """
     root = Path(root).absolute()
-    if not is_view(root) or not (record := ViewRecord.load(root)):
+    record = ViewRecord.load(root) if is_view(root) else None
+    if not record:
         return [Member(Dump(root))]
     members = [entry.open(root) for entry in record.members]
-    try:  # a dump that had only its plan at the time has since got its engine
+    try:  # a dump may have had no engine yet when the view was made
         require_alike([member.dump for member in members])
     except UsageError as error:
         raise DamagedError(f"the dumps of the view {root} have changed: {error}") from None
@@ -159,7 +167,7 @@ def members_of(root: Path) -> list[Member]:
 
 
 def plan_fingerprint(dump: Dump, num_parts: int) -> str:
-    """Of what the indexes of a plan's first parts stand for. More parts or states leave it."""
+    """Hash what the indexes of a plan's first parts mean. A dump's growth does not change it."""
     settings = dump.settings
     own = [settings.model_dump(include=_STATE_SETTINGS), settings.revision or settings.model]
     digest = xxhash.xxh3_128(json.dumps(own, sort_keys=True).encode())
@@ -229,7 +237,8 @@ class ViewRecord(DumpRecord):
     @classmethod
     def parse(cls, data: bytes, root: Path) -> Self:
         document = json.loads(data)
-        if (version := document["format_version"]) > VIEW_VERSION:
+        version = document["format_version"]
+        if version > VIEW_VERSION:
             raise UsageError(f"{root} is a view of version {version}: upgrade hsdump to open it")
         record = cls.model_validate(document)
         if not record.members or not all(len(entry.indexes()) for entry in record.members):
@@ -245,5 +254,5 @@ class ViewRecord(DumpRecord):
         return f"{root} is a view of other conversations: remove it, or use another --output-dir"
 
     def _contents(self) -> list[tuple[str, str, bytes]]:
-        """What stays the same when a dump grows by rows that are not chosen."""
+        """Return what identifies the view, even if its dumps have grown since."""
         return [(each.path, each.id_prefix, each.indexes().tobytes()) for each in self.members]

@@ -1,4 +1,4 @@
-"""The files of a `datasets` folder, as `save_to_disk` leaves them, written a piece at a time."""
+"""Writing a `datasets` folder, as `save_to_disk` would, one Arrow file (a piece) at a time."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def to_bytes(table: pa.Table) -> bytes:
 
 
 def holds(path: Path, table: pa.Table) -> bool:
+    """Whether an Arrow file is readable, and holds exactly this table."""
     try:
         found = pa.ipc.open_stream(path.read_bytes()).read_all()
         found.validate(full=True)
@@ -41,7 +42,7 @@ def read_state(root: Path) -> dict[str, bytes]:
 
 
 def count_pieces(state: Mapping[str, bytes]) -> int:
-    """How many Arrow files the dataset lists; 0 when that cannot be read."""
+    """Count the Arrow files that state.json lists, or return 0 if it is unreadable."""
     try:
         return len(json.loads(state[STATE_FILE])["_data_files"])
     except (ValueError, KeyError, TypeError):
@@ -51,15 +52,15 @@ def count_pieces(state: Mapping[str, bytes]) -> int:
 def unexpected_state(
     state: Mapping[str, bytes], pieces: Sequence[np.ndarray], columns: Sequence[str]
 ) -> list[str]:
-    """The files that `state_files` has not given for these pieces, or for the first of them."""
+    """Name the state files that `state_files` would not give for the listed pieces."""
     expected = state_files(pieces[: count_pieces(state) or 1], columns) if pieces else {}
     return [name for name, data in state.items() if data != expected.get(name)]
 
 
 def state_files(pieces: Sequence[np.ndarray], columns: Sequence[str]) -> dict[str, bytes]:
-    """The files that make a folder a dataset of these pieces, each given as its rows' keys.
+    """Make the JSON files of a dataset that gives `columns` as torch tensors.
 
-    Loaded, it gives `columns` as torch tensors.
+    Each piece is given as the conversation indexes of its rows.
     """
     state = {
         "_data_files": [{"filename": piece_name(number)} for number in range(len(pieces))],

@@ -1,7 +1,8 @@
 """A format says which files a dump's states go into, and how to find, read and check them.
 
-A unit is committed in passes, each with some of its conversations: usually the first has all.
-A pass ends in one file, its commit, which lists them.
+A unit is committed in one or more passes. The first usually has all its conversations, and later
+ones add those that failed or were not asked for. Each pass ends with one file, its commit, which
+lists its conversations.
 """
 
 import itertools
@@ -37,7 +38,7 @@ class Place(NamedTuple):
 
 
 class PlanTables(Protocol):
-    """What a format may ask of a dump's plan: see `hsdump.store.dump.plan.Plan`."""
+    """The part of `dump.plan.Plan` that a format uses. Formats cannot import that module."""
 
     @property
     def units(self) -> Sized: ...
@@ -57,9 +58,10 @@ class ForeignFolder(ABC):
 
     @abstractmethod
     def read(self, position: int) -> Stored:
-        """With an id and a mask, also where the file has none."""
+        """Read one file. An id and a mask are filled in if the file has none."""
 
     def listing_faults(self) -> list[str]:
+        """Find the faults that the files' names alone show."""
         return []
 
 
@@ -68,26 +70,27 @@ class Format(ABC):
 
     name: ClassVar[str]
     suffix: ClassVar[str]  # of the files that hold states
-    folders: ClassVar[tuple[str, ...]]  # under the root, with its states and its commits
+    folders: ClassVar[tuple[str, ...]]  # under the root; they hold the states and the commits
     commit_folder: ClassVar[str]
     commit_suffix: ClassVar[str]
     file_per_unit: ClassVar[bool]  # only then can conversations share rows, and files hold the norm
-    token_bytes: ClassVar[int]  # what a token's id and mask take
+    token_bytes: ClassVar[int]  # the size of a token's id and mask
     newest_version: ClassVar[int] = 1  # the one that is written; older ones are only read
     needs_layers = False
     needs_final_state = True
     holds_layers = True
-    holds_masks = True  # and ids; if not, a reader takes both from the plan
+    holds_masks = True  # and conversation ids; if not, a reader takes both from the plan
     guess_rank: ClassVar[int | None] = None  # the lowest is tried first on a foreign folder
 
     def __init__(self, root: Path, spec: StateSpec) -> None:
         self.root, self.spec = root, spec
 
-    # What it can hold
+    # What the format can hold
 
     @classmethod
     @abstractmethod
-    def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]: ...
+    def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]:
+        """Say which slots go into which tensors."""
 
     @classmethod
     def layout(cls, spec: StateSpec, norm_is_derivable: bool = True) -> Layout:
@@ -95,12 +98,12 @@ class Format(ABC):
 
     @classmethod
     def takes(cls, codec: Codec) -> bool:
-        """Whether the format's reader can decode this."""
+        """Whether the format's trainer can decode this codec."""
         return True
 
     @classmethod
     def resolve(cls, spec: StateSpec) -> "type[Format]":
-        """The variant that suits these states. Refuses what its reader could not use."""
+        """Return the variant of the format for these states, or raise UsageError."""
         if not cls.takes(spec.codec):
             raise UsageError(
                 f"{cls.name} reads no {spec.dtype}: use another --dtype, or dump shards and export"
@@ -124,18 +127,18 @@ class Format(ABC):
         norm: FinalNorm | None,
         share_prefixes: bool,
     ) -> list[Output]:
-        """The files for these conversations, which follow each other from file to file."""
+        """Describe the files that hold these conversations, in their order."""
 
     @abstractmethod
     def unwritten(
         self, unit: int, number: int, conversations: Sequence[Conversation]
     ) -> tuple[list[str], list[Conversation]]:
-        """What pass `number` still has to write: the files, under root, and their conversations."""
+        """Return the files that pass `number` still lacks, and their conversations."""
 
     def finish_pass(  # noqa: B027
         self, unit: int, number: int, conversations: Sequence[Conversation]
     ) -> None:
-        """Commit a pass whose files are all written, unless its one file is the commit."""
+        """Commit a pass whose files are all written. A shard is its own commit."""
 
     def publish(self, open_plan: Callable[[], PlanTables]) -> None:  # noqa: B027
         """Make what is committed visible to the trainer. Several workers may do so at once."""
@@ -147,7 +150,7 @@ class Format(ABC):
         return self.root / self.commit_folder / (name + self.commit_suffix)
 
     def commits(self) -> dict[int, list[Path]]:
-        """Each unit's, from one listing. No file is opened."""
+        """List each unit's commits, from one listing of the folder. No file is opened."""
         folder, found = self.root / self.commit_folder, defaultdict(list)
         pattern = re.compile(r"unit-(\d{7,})(?:\.[1-9]\d*)?" + re.escape(self.commit_suffix))
         for name in list_folder(folder):
@@ -156,6 +159,7 @@ class Format(ABC):
         return dict(found)
 
     def passes(self, unit: int) -> list[Path]:
+        """List one unit's commits in order, up to the first that is missing."""
         paths = (self.commit_path(unit, number) for number in itertools.count())
         return list(itertools.takewhile(os.path.exists, paths))
 
@@ -163,11 +167,11 @@ class Format(ABC):
         return {index for path in commits for index in self.committed_indexes(path)}
 
     def dumped(self, unit: int, commits: Sequence[Path], planned: Planned) -> set[int]:
-        """The indexes that these commits list, and whose files are there."""
+        """Return the indexes that these commits list, and whose files exist."""
         return self.indexes_in(commits)
 
     def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
-        """Of the indexes that each unit's commits list, those with no file. Goes by listings."""
+        """Find the committed indexes whose files are gone. No file of states is opened."""
         return []
 
     @abstractmethod
@@ -183,13 +187,13 @@ class Format(ABC):
 
     @abstractmethod
     def load(self, place: Place, norm: FinalNorm | None) -> Stored | Encoded:
-        """What the file holds, checked against its checksums and the dump's settings.
+        """Read a conversation, checked against its checksums and the dump's settings.
 
-        `norm` is the dump's, for a format whose files lack it.
+        `norm` is the dump's final norm, for a format whose files lack it.
         """
 
     def read(self, place: Place, norm: FinalNorm | None) -> Stored | Encoded:
-        """`load`, and a DamagedError for a file that is missing or another conversation's."""
+        """Like `load`, but raise DamagedError if the file is missing or holds another id."""
         try:
             found = self.load(place, norm)
         except FileNotFoundError as error:
@@ -205,6 +209,7 @@ class Format(ABC):
 
     @classmethod
     def has_files_in(cls, root: Path) -> bool:
+        """Whether a folder without dump.json seems to hold this format."""
         return False
 
     @classmethod
@@ -220,44 +225,40 @@ class Format(ABC):
 
     @abstractmethod
     def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
-        """The files that hold these committed conversations."""
+        """List the files that hold these committed conversations."""
 
     @abstractmethod
     def found_files(
         self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
     ) -> Iterator[tuple[Path, list[Conversation]]]:
-        """Each file of the unit that a run would count on, and what it ought to hold."""
+        """Yield each file of a unit that a run would reuse, and what it should hold."""
 
     @abstractmethod
     def check_tables(
         self, path: Path, conversations: Sequence[Conversation], norm: FinalNorm | None
     ) -> None:
-        """For a file without a stamp: check its tokens and shapes, and read no state."""
+        """Check a file's tokens and shapes, but no state. It serves where a stamp is missing."""
 
     def check_records(self) -> None:  # noqa: B027
-        """Raise DamagedError for a file of the format's own without which no unit can be found."""
+        """Raise DamagedError for a record without which the format cannot find its files."""
 
     @abstractmethod
-    def check_commit(
-        self, commit: Path, planned: Planned, norm: FinalNorm | None, findings: Findings
-    ) -> set[int]:
-        """Check it in full, and return the indexes that it holds."""
-
-    def check_conversations(  # noqa: B027
+    def check_unit(
         self,
         unit: int,
+        commits: Sequence[Path],
         planned: Planned,
-        present: set[int],
         norm: FinalNorm | None,
         findings: Findings,
-    ) -> None:
-        """Check the files that a unit has besides its commits, which list `present`."""
+    ) -> set[int]:
+        """Check every byte of a unit's files. Return the indexes that its readable commits list."""
 
     def check_folder(self, open_plan: Callable[[], PlanTables], findings: Findings) -> None:  # noqa: B027
-        """Check what belongs to no unit. `publish` must remake whatever this calls damaged."""
+        """Check the files that belong to no unit. `publish` must rebuild the damaged ones."""
 
 
 def check_planned(commit: Path, indexes: set[int], planned: Planned) -> set[int]:
+    """Return the indexes of a commit, or raise DamagedError if they are not its unit's."""
     if not indexes or not indexes <= planned.keys():
         raise DamagedError(f"{commit} lists other conversations than its unit has in the plan")
     return indexes

@@ -1,4 +1,4 @@
-"""What a format tells a writer about one output file, and states in safetensors files."""
+"""Describing a file for the writer, and reading the states of a safetensors file back."""
 
 from __future__ import annotations
 
@@ -20,14 +20,15 @@ from hsdump.store.states.conversation import Ranges
 from hsdump.store.states.layout import Layout, StateSpec, count_last
 from hsdump.store.states.stored import MismatchError, check_spec, decode
 
-FORMAT_VERSION = 2  # the newest that a format has
+FORMAT_VERSION = 2  # the highest version of any format
 
 
 @dataclass(frozen=True)
 class Contents:
+    """The layout of one file, and the small tensors that are kept in memory until its commit."""
+
     container: Container
-    # Written last. That includes a codec's scales, which are filled in as their rows come: a
-    # buffered write among the direct ones would hold those up.
+    # They include a codec's scales, since a buffered write would delay the O_DIRECT ones.
     small_tensors: dict[str, np.ndarray]
 
     @property
@@ -49,7 +50,7 @@ def safetensors_contents(
     layout: Layout, num_rows: int, tables: Mapping[str, np.ndarray], version: int, **more_facts: Any
 ) -> Contents:
     facts = {"format_version": version, "slots": layout.slots} | more_facts
-    if layout.codec.name != layout.tensors[0].part.element:  # else that type names the codec
+    if layout.codec.name != layout.tensors[0].part.element:  # else the tensor's type names it
         facts |= {"codec": layout.codec.name, "hidden_size": layout.hidden_size}
     specs, small = tensor_specs(layout, num_rows, tables)
     return Contents(SafetensorsFile(specs, facts), small)
@@ -58,7 +59,7 @@ def safetensors_contents(
 def tensor_specs(
     layout: Layout, num_rows: int, tables: Mapping[str, np.ndarray]
 ) -> tuple[dict[str, TensorSpec], dict[str, np.ndarray]]:
-    """Every tensor of a file, in order, and the small ones among them."""
+    """Return all tensors of a file in their order, and the arrays of the small ones."""
     small = dict(tables)
     specs = {name: TensorSpec(element_name(a.dtype), a.shape) for name, a in tables.items()}
     for tensor in layout.tensors:
@@ -71,7 +72,7 @@ def tensor_specs(
 
 
 class EncodedStates:
-    """The states that a safetensors file holds under one name, in whichever codec."""
+    """The states that a safetensors file holds under one name, in any codec."""
 
     def __init__(self, file: TensorFile, name: str) -> None:
         self._file, self._entry = file, file.entry(name)
@@ -95,14 +96,15 @@ class EncodedStates:
         check_spec(self._file.path, (num_layers, self.hidden_size, self.dtype, has_final), spec)
 
     def read(self) -> torch.Tensor:
-        """All rows, as [T, S, H]."""
+        """Read and decode all rows, as [T, S, H]."""
         parts = [self._file.read(name) for name in self.names]
         return decode(self._file.path, self.dtype, parts, self.hidden_size)
 
 
 def check_facts(file: TensorFile, slots: Sequence[str]) -> None:
-    """Compare a file's header with what dump.json implies."""
-    if (version := file.facts.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+    """Raise MismatchError unless a file's header has a known version, and these slots."""
+    version, found = file.facts.get("format_version"), file.facts.get("slots")
+    if version not in range(1, FORMAT_VERSION + 1):
         raise MismatchError(f"{file.path} has format_version {version}, which hsdump does not know")
-    if (found := file.facts.get("slots")) != list(slots):
+    if found != list(slots):
         raise MismatchError(f"{file.path} has slots {found}, but dump.json says {list(slots)}")

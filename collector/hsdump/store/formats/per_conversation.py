@@ -1,4 +1,7 @@
-"""What the formats with a file for each conversation share. A pass's commit is a small marker."""
+"""The base of the trainers' formats, which have one file for each conversation.
+
+A pass's commit is a small JSON marker in units/, written after all the files of the pass.
+"""
 
 import json
 import operator
@@ -44,11 +47,11 @@ class FilePerConversation(Format):
     def read_file(self, path: Path, norm: FinalNorm | None) -> Stored: ...
 
     def file_name(self, place: Place) -> str:
-        """Where a writer puts a conversation, under the root."""
+        """Name the file that a writer creates, relative to the root."""
         return f"{_unit_folder(place.unit)}/{file_stem(place.id)}{self.suffix}"
 
     def path(self, place: Place) -> Path:
-        """Where that file is now. `publish` may move it, once."""
+        """Give the file's current path. `publish` may move a file, once."""
         return self.root / self.file_name(place)
 
     @classmethod
@@ -105,34 +108,34 @@ class FilePerConversation(Format):
         return self._read_marker(commit)[1]
 
     def load(self, place: Place, norm: FinalNorm | None) -> Stored:
-        self._with_path(place, partial(self.check_bytes, foreign=True))  # whichever it has
+        self._with_path(
+            place, partial(self.check_bytes, foreign=True)
+        )  # with any checksums that it has
         return self._load_checked(place, norm)
 
     def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
         return [self.path(Place(unit, c.index, c.id)) for c in conversations]
 
-    def check_commit(
-        self, commit: Path, planned: Planned, norm: FinalNorm | None, findings: Findings
-    ) -> set[int]:
-        return check_planned(commit, set(self.committed_indexes(commit)), planned)
-
-    def check_conversations(
+    def check_unit(
         self,
         unit: int,
+        commits: Sequence[Path],
         planned: Planned,
-        present: set[int],
         norm: FinalNorm | None,
         findings: Findings,
-    ) -> None:
+    ) -> set[int]:
+        present = self._check_markers(commits, planned, findings)
         for index, conversation in planned.items():
-            path = self.path(place := Place(unit, index, conversation.id))
-            if index in present or path.exists():  # a run counts on the files that it finds
+            place = Place(unit, index, conversation.id)
+            path = self.path(place)
+            if index in present or path.exists():  # a run also reuses uncommitted files
                 with findings.checking(path):
                     findings.num_bytes += self._with_path(place, self.check_file)
                     stored = self._load_checked(place, norm)
                     self.check_place(stored, place)
                     stored.check_tokens(conversation)
                     check_values(stored, self.spec.layers)
+        return present
 
     def check_file(self, path: Path) -> int:
         """Check one of this dump's files without decoding it, and return its size."""
@@ -142,9 +145,7 @@ class FilePerConversation(Format):
     def found_files(
         self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
     ) -> Iterator[tuple[Path, list[Conversation]]]:
-        for commit in commits:
-            with findings.checking(commit):
-                self.check_commit(commit, planned, None, findings)
+        self._check_markers(commits, planned, findings)
         strays = {self.root / name for name in self._samples_in(_unit_folder(unit))}
         for index, conversation in planned.items():
             for path in self.possible_paths(Place(unit, index, conversation.id)):
@@ -152,7 +153,7 @@ class FilePerConversation(Format):
                 if os.path.lexists(path):
                     yield path, [conversation]
         for path in sorted(strays):
-            findings.disown(path, _NOT_PLANNED)
+            findings.add_foreign(path, _NOT_PLANNED)
 
     def possible_paths(self, place: Place) -> list[Path]:
         return [self.path(place)]
@@ -167,17 +168,26 @@ class FilePerConversation(Format):
         stored.check_spec(self.spec)
 
     def check_folder(self, open_plan: Callable[[], PlanTables], findings: Findings) -> None:
-        """Trainers take every file with their suffix for a conversation."""
-        folders = {
-            os.path.dirname(name) for name in names_under(self.root, (self.suffix, *self.endings))
-        }
-        # Listed first, since a running job may extend the plan. `found_files` sees to the units'.
-        for folder in sorted(folders - set(map(_unit_folder, range(len(open_plan().units))))):
+        """Report files outside the units' folders that a trainer would load."""
+        # The files are listed before the plan is read, since a running job may extend it.
+        names = names_under(self.root, (self.suffix, *self.endings))
+        folders = set(map(os.path.dirname, names))
+        unit_folders = set(map(_unit_folder, range(len(open_plan().units))))
+        for folder in sorted(folders - unit_folders):
             for name in self._samples_in(folder):
-                findings.disown(self.root / name, _NOT_PLANNED)
+                findings.add_foreign(self.root / name, _NOT_PLANNED)
+
+    def _check_markers(
+        self, commits: Sequence[Path], planned: Planned, findings: Findings
+    ) -> set[int]:
+        present: set[int] = set()
+        for commit in commits:
+            with findings.checking(commit):
+                present |= check_planned(commit, set(self.committed_indexes(commit)), planned)
+        return present
 
     def _load_checked(self, place: Place, norm: FinalNorm | None) -> Stored:
-        """A file whose checksums the caller has checked."""
+        """Read a file whose checksums the caller has already checked."""
         stored = self._with_path(place, lambda path: self.read_file(path, norm))
         stored.check_spec(self.spec)
         return stored
@@ -187,7 +197,7 @@ class FilePerConversation(Format):
         return [os.path.join(folder, name) for name in names if name.endswith(endings)]
 
     def _exists(self, place: Place) -> bool:
-        return self.path(place).exists() or self.path(place).exists()  # it may have just moved
+        return self.path(place).exists() or self.path(place).exists()  # twice: it may be moving
 
     def _with_path(self, place: Place, use: Callable[[Path], T]) -> T:
         try:
@@ -208,7 +218,7 @@ def _unit_folder(unit: int) -> str:
 
 
 def names_under(root: Path, endings: str | tuple[str, ...]) -> Iterator[str]:
-    """The files at any depth whose names end so, relative to root."""
+    """Yield the files at any depth that have one of these endings, relative to `root`."""
     for folder, _, names in os.walk(root):
         for name in names:
             if name.endswith(endings):
@@ -216,7 +226,7 @@ def names_under(root: Path, endings: str | tuple[str, ...]) -> Iterator[str]:
 
 
 def file_stem(conversation_id: str) -> str:
-    """A name that stays in its folder and differs from every other id's, even ignoring case."""
+    """Make a safe file name from an id. Different ids give different names, even ignoring case."""
     if _PORTABLE_ID.fullmatch(conversation_id):
         return conversation_id
     readable = re.sub(r"[^A-Za-z0-9_-]", "_", conversation_id[:60])

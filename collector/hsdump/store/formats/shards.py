@@ -31,7 +31,7 @@ from hsdump.store.states.layout import POST, PRE, Layout, Plane, StateSpec, slot
 from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Encoded, MismatchError, check_tokens
 
-CACHED_SHARDS = 256  # their tables, a few kB each; no file stays open
+CACHED_SHARDS = 256  # only their tables are cached, a few kB each; no file stays open
 
 
 class Shard:
@@ -47,47 +47,49 @@ class Shard:
             self.positions: dict[int, int] = {index: at for at, index in enumerate(indexes)}
             self._id_bytes = self._table("id_bytes", "uint8").numpy().tobytes()
             self._ranges = [(row, count) for row, count in self._table("ranges").tolist()]
-            self._spans = [
-                list(itertools.pairwise(self._table(f"{name}_offsets").tolist()))
+            self._spans = {
+                name: list(itertools.pairwise(self._table(f"{name}_offsets").tolist()))
                 for name in ("id", "token", "range")
-            ]
+            }
         except (KeyError, TypeError, ValueError):
             raise DamagedError(f"{path} has a damaged header") from None
         self.states = EncodedStates(file, "states")
         if not self.states.has_slots(self.slots):
             shape = list(file.entry("states").shape)
             raise DamagedError(f"{path} has states {shape} for {len(self.slots)} slots")
-        if any(len(spans) != len(self.positions) for spans in self._spans):
+        if any(len(spans) != len(self.positions) for spans in self._spans.values()):
             raise DamagedError(f"{path} has tables of unequal length")
-        for name in file.facts.get("crc32", {}):  # a norm's bias could go missing unseen
+        for name in file.facts.get("crc32", {}):  # else a lost norm_bias would go unnoticed
             file.entry(name)
         self._crcs: dict[str, np.ndarray] = {}  # of each part's segments
         if file.facts.get("format_version") != 1:  # version 1 has no segment checksums
             self._read_segments()
 
     def tokens(self, index: int) -> tuple[str, torch.Tensor, torch.Tensor]:
-        """A conversation's id, token ids and mask."""
-        name, (start, stop), _ = (spans[self.positions[index]] for spans in self._spans)
-        ids, mask = (self.file.rows(k, [(start, stop - start)]) for k in ("input_ids", "loss_mask"))
-        return self._id_bytes[slice(*name)].decode(errors="replace"), ids, mask
+        """Read a conversation's id, token ids and mask."""
+        name = self._id_bytes[self._span("id", index)].decode(errors="replace")
+        tokens = self._span("token", index)
+        rows = [(tokens.start, tokens.stop - tokens.start)]
+        return name, self.file.rows("input_ids", rows), self.file.rows("loss_mask", rows)
 
     def ranges(self, index: int) -> Ranges:
-        return self._ranges[slice(*self._spans[2][self.positions[index]])]
+        return self._ranges[self._span("range", index)]
 
     def read(self, index: int) -> Encoded:
-        """From version 2 on, its rows have passed their checksums."""
+        """Read a conversation, and check its rows' checksums if the shard has them."""
         ranges, states = self.ranges(index), self.states
         parts = [self.file.rows(name, ranges) for name in states.names]
         for (name, crcs), part in zip(self._crcs.items(), parts, strict=False):
             rows = part.view(torch.uint8).view(len(part), -1).numpy()
-            if (row := segments.first_bad_row(self._segments, crcs, ranges, rows)) is not None:
+            row = segments.first_bad_row(self._segments, crcs, ranges, rows)
+            if row is not None:
                 raise DamagedError(f"{self.path} fails the checksum of {name!r} from row {row} on")
         encoding = states.dtype, parts, states.hidden_size, self.slots
         name, input_ids, loss_mask = self.tokens(index)
         return Encoded(self.path, name, input_ids, loss_mask, *encoding, self.norm)
 
     def check_segment_tables(self) -> None:
-        """For a file whose whole tensors have passed their checksums. It reads no state."""
+        """Check that the segments' checksums combine into those of the whole tensors."""
         for name, crcs in self._crcs.items():
             entry = self.file.entry(name)
             sizes = np.diff(self._segments) * ((entry.stop - entry.start) // self.states.num_rows)
@@ -102,6 +104,9 @@ class Shard:
                     return f"token {token + row - first} of {self.tokens(index)[0]!r}"
                 token += count
         return f"row {row}"
+
+    def _span(self, table: str, index: int) -> slice:
+        return slice(*self._spans[table][self.positions[index]])
 
     def _read_segments(self) -> None:
         damaged = DamagedError(f"{self.path} has checksums that do not fit its rows")
@@ -187,7 +192,8 @@ class Shards(Format):
             path = self.commit_path(place.unit, number)
             if number and not path.exists():
                 break
-            if place.conversation_index in (shard := open_shard(path)).positions:
+            shard = open_shard(path)
+            if place.conversation_index in shard.positions:
                 self._check_slots(shard)
                 return shard.read(place.conversation_index)
         raise DamagedError(f"{self.commit_path(place.unit)} lacks {place.id!r}")
@@ -199,17 +205,27 @@ class Shards(Format):
     def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
         return self.passes(unit) if conversations else []
 
-    def check_commit(
-        self, commit: Path, planned: Planned, norm: FinalNorm | None, findings: Findings
+    def check_unit(
+        self,
+        unit: int,
+        commits: Sequence[Path],
+        planned: Planned,
+        norm: FinalNorm | None,
+        findings: Findings,
     ) -> set[int]:
-        shard = Shard(commit)
-        findings.num_bytes += commit.stat().st_size
-        _check_states(shard, findings)
-        indexes = check_planned(commit, set(shard.positions), planned)
-        self.check_tables(commit, [planned[index] for index in indexes], norm)
-        shard.check_segment_tables()
-        shard.read(min(indexes, key=lambda index: len(planned[index]))).decoded()
-        return indexes
+        present: set[int] = set()
+        for commit in commits:
+            with findings.checking(commit):
+                shard = Shard(commit)
+                findings.num_bytes += commit.stat().st_size
+                _check_states(shard, findings)
+                indexes = check_planned(commit, set(shard.positions), planned)
+                self.check_tables(commit, [planned[index] for index in indexes], norm)
+                shard.check_segment_tables()
+                shortest = min(indexes, key=lambda index: len(planned[index]))
+                shard.read(shortest).decoded()  # shows that the codec can decode this file
+                present |= indexes
+        return present
 
     def found_files(
         self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
@@ -217,7 +233,8 @@ class Shards(Format):
         for commit in commits:
             conversations = []
             with findings.checking(commit):
-                check_planned(commit, set(indexes := self.committed_indexes(commit)), planned)
+                indexes = self.committed_indexes(commit)
+                check_planned(commit, set(indexes), planned)
                 conversations = [planned[index] for index in indexes]
             if conversations:
                 yield commit, conversations
@@ -280,16 +297,18 @@ def _offsets(items: Sequence[Any]) -> np.ndarray:
 
 
 def _check_states(shard: Shard, findings: Findings) -> None:
-    """Checksums and values, in one reading."""
+    """Check the checksums and the values of a shard, reading it only once."""
     labels = [slot_label(slot) for slot in shard.slots]
     has_flaw = False
 
     def inspect(name: str, first_row: int, block: torch.Tensor) -> None:
         nonlocal has_flaw
-        is_wanted = name in shard.states.names and is_float(block) and not has_flaw
-        if is_wanted and (flaw := find_flaw([block], labels)):
-            has_flaw, place = True, shard.describe_row(first_row + flaw.row)
-            findings.blame(shard.path, f"{shard.path} {flaw.describe(place)}")
+        if has_flaw or name not in shard.states.names or not is_float(block):
+            return
+        if flaw := find_flaw([block], labels):
+            has_flaw = True
+            place = shard.describe_row(first_row + flaw.row)
+            findings.add_damaged(shard.path, f"{shard.path} {flaw.describe(place)}")
 
     check_tensors(shard.file, inspect)
 

@@ -1,8 +1,8 @@
 """speculators' format: a safetensors file for each row of an Arrow dataset.
 
-speculators names a file after its row, and rows may have no gaps, so a writer cannot know the
-name. It puts the file in incoming/, and `publish` takes it from there in steps that can each be
-repeated, by anyone: number it, write its Arrow row, move it, and last list the Arrow file.
+speculators names a file after its row and needs consecutive rows, so a writer cannot know the
+name. It puts the file in incoming/. Then `publish` gives it a row, writes that Arrow row, moves the
+file, and last lists the Arrow file. Any worker can repeat any of these steps.
 """
 
 from __future__ import annotations
@@ -45,13 +45,19 @@ from hsdump.store.states.stored import Stored, check_tokens
 INCOMING, PUBLISHED, ADDITIONS = "incoming", "hidden_states", "rows"
 INCOMING_SUFFIX = ".hs"  # matches no glob of the trainer's
 
+PIECE_TOKENS = 2**24  # an Arrow file, built in memory, takes 5 bytes a token
+_ROW_FILE = re.compile(r"hs_(0|[1-9]\d*)\.safetensors")
+_ARROW_FILE, _ADDITION = re.compile(r"data-(\d{7})\.arrow"), re.compile(r"(\d{7})\.json")
+_COLUMNS = "input_ids", "loss_mask", "seq_len"
+OpenPlan = Callable[[], PlanTables]
+
 
 def incoming_name(index: int) -> str:
     return f"{INCOMING}/{index}{INCOMING_SUFFIX}"
 
 
 class RowNumbers:
-    """Says which row of speculators' dataset a conversation has. Threads may share one.
+    """Maps conversation indexes to rows of speculators' dataset. Threads may share one.
 
     The mapping only grows. Each addition is a file in rows/ that lists the conversations of the
     next rows. Additions are numbered without gaps, and the first writer of a number wins, so
@@ -69,19 +75,20 @@ class RowNumbers:
         return RowNumbers, (self.root,)
 
     def path(self, index: int) -> Path:
-        """A file moves once, when it is published: if the path has gone, ask again."""
+        """Give a conversation's current path. `publish` moves it once: if it is gone, ask again."""
         incoming = self.root / incoming_name(index)
         if self.row(index) is None:
             if incoming.exists():
                 return incoming
             self.refresh()
-        if (row := self.row(index)) is None:
+        row = self.row(index)
+        if row is None:
             return incoming
         published = self.published_path(row)
         return incoming if not published.exists() and incoming.exists() else published
 
     def row(self, index: int) -> int | None:
-        """As of the last refresh."""
+        """Give a conversation's row as of the last `refresh`, or None."""
         rows = self._rows
         return int(rows[index]) if index < len(rows) and rows[index] >= 0 else None
 
@@ -91,7 +98,8 @@ class RowNumbers:
     def refresh(self) -> None:
         with self._lock:
             while (indexes := self._read(len(self.additions))) is not None:
-                if (lacking := int(indexes.max()) + 1 - len(self._rows)) > 0:
+                lacking = int(indexes.max()) + 1 - len(self._rows)
+                if lacking > 0:
                     room = np.full(max(lacking, len(self._rows)), -1)
                     self._rows = np.concatenate([self._rows, room])
                 self._rows[indexes] = np.arange(self.num_rows, self.num_rows + len(indexes))
@@ -99,7 +107,7 @@ class RowNumbers:
                 self.additions.append(indexes)
 
     def propose(self, indexes: Sequence[int]) -> None:
-        """Give them the next rows, unless another worker gave those away since the last refresh."""
+        """Assign the next rows to these indexes, unless another worker was first."""
         document = {"first_row": self.num_rows, "indexes": list(indexes)}
         commit_bytes(self.root, self._path(len(self.additions)), json.dumps(document).encode())
         self.refresh()
@@ -109,28 +117,20 @@ class RowNumbers:
 
     def _read(self, number: int) -> np.ndarray | None:
         path = self._path(number)
-        followed = self._path(number + 1).exists()  # first, or another worker could add both
+        has_next = self._path(number + 1).exists()  # asked first: another worker may add both
         try:
             document = json.loads(path.read_bytes())
             indexes = np.array(document["indexes"], np.int64)
-            is_new = (
-                indexes.min() >= 0 and (self._rows[indexes[indexes < len(self._rows)]] < 0).all()
-            )
+            known = indexes[indexes < len(self._rows)]
+            is_new = indexes.min() >= 0 and (self._rows[known] < 0).all()
             if document["first_row"] == self.num_rows and is_new:
                 return indexes
         except FileNotFoundError:
-            if not followed:
+            if not has_next:
                 return None
         except (ValueError, KeyError, TypeError, OverflowError):
             pass
         raise DamagedError(f"{path} is damaged or missing: {RESTORE}")
-
-
-PIECE_TOKENS = 2**24  # an Arrow file, built in memory, takes 5 bytes a token
-_ROW_FILE = re.compile(r"hs_(0|[1-9]\d*)\.safetensors")
-_ARROW_FILE, _ADDITION = re.compile(r"data-(\d{7})\.arrow"), re.compile(r"(\d{7})\.json")
-_COLUMNS = "input_ids", "loss_mask", "seq_len"
-OpenPlan = Callable[[], PlanTables]
 
 
 class Speculators(FilePerConversation):
@@ -168,14 +168,14 @@ class Speculators(FilePerConversation):
         return list(dict.fromkeys(paths))
 
     def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
-        # In the order in which a file moves, so that none is missed on its way.
+        # incoming/ is listed first, so that a file that moves meanwhile is not missed.
         incoming, published = set(_incoming(self.root)), _numbered(self.root / PUBLISHED, _ROW_FILE)
         self.rows.refresh()
         moved = (i for indexes in listed.values() for i in indexes.tolist() if i not in incoming)
         return [index for index in moved if self.rows.row(index) not in published]
 
     def publish(self, open_plan: OpenPlan) -> None:
-        numbers = RowNumbers(self.root)  # not shared: it must stand still from check to proposal
+        numbers = RowNumbers(self.root)  # a copy that no other thread refreshes before `propose`
         numbers.refresh()
         self._number_committed(open_plan, numbers)
         listed = 0
@@ -220,7 +220,7 @@ class Speculators(FilePerConversation):
         EncodedStates(file, "hidden_states").check_spec(self.spec, len(slots) - 1, has_final=True)
 
     def check_folder(self, open_plan: OpenPlan, findings: Findings) -> None:
-        # All is read before the numbers, which a running job writes first.
+        # The row numbers are read last, since a running job writes them first.
         root, waiting = self.root, _incoming(self.root)
         state = arrow_dataset.read_state(root)
         rows, pieces = _numbered(root / PUBLISHED, _ROW_FILE), _numbered(root, _ARROW_FILE)
@@ -230,28 +230,29 @@ class Speculators(FilePerConversation):
         count = len(numbers.additions)
         for found, limit in (additions, count), (pieces, count), (rows, numbers.num_rows):
             for path in (found[number] for number in sorted(found) if number >= limit):
-                findings.blame(path, f"{path} is beyond what {root / ADDITIONS} lists")
-        for number, table in _arrow_tables(
-            open_plan, numbers, sorted(pieces.keys() & range(count))
-        ):
+                findings.add_damaged(path, f"{path} is beyond what {root / ADDITIONS} lists")
+        listed = sorted(pieces.keys() & range(count))
+        for number, table in _arrow_tables(open_plan, numbers, listed):
             if not arrow_dataset.holds(pieces[number], table):
-                findings.blame(pieces[number], f"{pieces[number]} differs from the plan")
+                findings.add_damaged(pieces[number], f"{pieces[number]} differs from the plan")
         for name in arrow_dataset.unexpected_state(state, numbers.additions, _COLUMNS):
-            findings.blame(root / name, f"{root / name} is not what hsdump wrote")
+            findings.add_damaged(root / name, f"{root / name} is not what hsdump wrote")
         wanted = [*arrow_dataset.STATE_FILES, *map(arrow_dataset.piece_name, range(count))]
         missing = [name for name in wanted if count and not (root / name).exists()]
         findings.unfinished += [f"{root / name} is missing" for name in missing]
         if count and not missing and arrow_dataset.count_pieces(state) < count:
             findings.unfinished.append(f"{root / arrow_dataset.STATE_FILE} lacks the last rows")
         planned = len(open_plan().catalog(["unit"])) if waiting else 0
-        for index in (index for index in waiting if index >= planned):
-            findings.disown(root / incoming_name(index), "is not in the plan")
+        for index in waiting:
+            if index >= planned:
+                findings.add_foreign(root / incoming_name(index), "is not in the plan")
         if waiting:
             findings.unfinished.append(
                 f"{len(waiting)} files in {root / INCOMING} are not in speculators' dataset yet"
             )
 
     def _number_committed(self, open_plan: OpenPlan, numbers: RowNumbers) -> None:
+        """Assign rows to the committed files in incoming/ that have none yet."""
         waiting = [index for index in _incoming(self.root) if numbers.row(index) is None]
         if not waiting:
             return
@@ -271,7 +272,8 @@ class _SpeculatorsFolder(ForeignFolder):
     has_index = True
 
     def __init__(self, root: Path) -> None:
-        if not (root / (state := arrow_dataset.STATE_FILE)).exists():
+        state = arrow_dataset.STATE_FILE
+        if not (root / state).exists():
             raise UsageError(f"{root} is not a speculators folder: it has no {state}")
         self.root, self._rows = root, arrow_dataset.load_dataset(root, ["input_ids", "loss_mask"])
         self.names = [f"{PUBLISHED}/hs_{row}.safetensors" for row in range(len(self._rows))]
@@ -306,14 +308,10 @@ def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
 
 
 def _write_arrow_files(open_plan: OpenPlan, numbers: RowNumbers) -> None:
-    paths = _arrow_paths(numbers)
+    paths = [numbers.root / arrow_dataset.piece_name(n) for n in range(len(numbers.additions))]
     missing = [number for number, path in enumerate(paths) if not path.exists()]
     for number, table in _arrow_tables(open_plan, numbers, missing):
         commit_bytes(numbers.root, paths[number], arrow_dataset.to_bytes(table))
-
-
-def _arrow_paths(numbers: RowNumbers) -> list[Path]:
-    return [numbers.root / arrow_dataset.piece_name(n) for n in range(len(numbers.additions))]
 
 
 def _arrow_tables(
@@ -321,13 +319,13 @@ def _arrow_tables(
 ) -> Iterator[tuple[int, pa.Table]]:
     if not wanted:
         return
-    plan = open_plan()  # anew: another worker may have numbered rows of a later part
+    plan = open_plan()  # read again: another worker may have numbered rows of a later part
     units = plan.catalog(["unit"])["unit"].to_numpy()
     for number in wanted:
         indexes = numbers.additions[number].tolist()
         places = {index: place for place, index in enumerate(indexes)}
         holders = set(units[[index for index in indexes if index < len(units)]].tolist())
-        # Where prefixes are shared, these are scattered over many units: keep only what is ours.
+        # With shared prefixes the rows are scattered over many units, so keep only those needed.
         read = (c for unit in holders for c in plan.read_unit(unit))
         ours = sorted((c for c in read if c.index in places), key=lambda c: places[c.index])
         if len(ours) != len(indexes):
@@ -350,7 +348,7 @@ def _move_files(numbers: RowNumbers) -> None:
 
 
 def _to_table(conversations: Sequence[Conversation]) -> pa.Table:
-    """The torch format widens every integer to int64, so these can be narrow."""
+    """Build the Arrow rows. Narrow integers suffice, since `datasets` widens them for torch."""
     lengths = np.array([len(c) for c in conversations], np.int64)
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     ids = np.concatenate([c.input_ids for c in conversations], dtype=np.int32)

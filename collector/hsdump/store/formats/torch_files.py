@@ -31,7 +31,7 @@ from hsdump.store.states.stored import MismatchError, Stored
 
 
 class TorchFiles(FilePerConversation):
-    """A dict of tensors. Subclasses differ in its keys."""
+    """Each file is a dict of tensors. The subclasses differ in its keys."""
 
     suffix = ".ckpt"
     endings: ClassVar[tuple[str, ...]] = (".ckpt",)
@@ -41,9 +41,9 @@ class TorchFiles(FilePerConversation):
 
     @classmethod
     def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]:
-        planes = (
-            [Plane(cls.layers_key, spec.layer_slots, cls.arrangement)] if cls.layers_key else []
-        )
+        planes = []
+        if cls.layers_key:
+            planes.append(Plane(cls.layers_key, spec.layer_slots, cls.arrangement))
         if spec.final_state:
             planes.append(Plane(cls.final_key, (POST,), cls.arrangement))
         return planes
@@ -66,7 +66,7 @@ class TorchFiles(FilePerConversation):
 
     @classmethod
     def parse(cls, path: Path, hidden_size: int | None) -> Stored:
-        """`hidden_size` is needed only for a file without a final state."""
+        """Read one file. `hidden_size` is needed only if the file has no final state."""
         document = load_torch_file(path)
         aux, last = (_states(path, document, key) for key in (cls.layers_key, cls.final_key))
         ids, mask = (_tensor(path, document, key, 1) for key in ("input_ids", "loss_mask"))
@@ -96,7 +96,8 @@ class TorchFiles(FilePerConversation):
 
     @classmethod
     def open_foreign(cls, root: Path, hidden_size: int | None) -> _TorchFolder:
-        if not (names := sorted(names_under(root, cls.endings))):
+        names = sorted(names_under(root, cls.endings))
+        if not names:
             raise UsageError(
                 f"{root} is not a dump: it has no dump.json and no *{cls.suffix} files"
             )
@@ -128,7 +129,7 @@ class SpecForgeDflash(TorchFiles):
 
 
 class SpecForge(TorchFiles):
-    """The keys of its EAGLE-3, which takes exactly three layers and the final state."""
+    """SpecForge's EAGLE-3 files, which hold exactly three layers and the final state."""
 
     name = "specforge"
     endings = (".ckpt", ".ckpt.gz")
@@ -184,7 +185,7 @@ def load_torch_file(path: Path) -> dict[str, Any]:
         with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
             document = torch.load(source, "cpu", weights_only=True, mmap=magic == b"PK")
     except pickle.UnpicklingError:
-        kind = MismatchError if magic == b"PK" else DamagedError  # as a checkpoint, which is whole
+        kind = MismatchError if magic == b"PK" else DamagedError  # a zip may be a sound checkpoint
         raise kind(f"{path} is damaged, or holds more than tensors and text") from None
     except Exception as error:  # torch's zip reader and unpickler raise many kinds
         if is_the_machines_fault(error):
@@ -205,7 +206,7 @@ def _states(path: Path, document: dict[str, Any], key: str | None) -> torch.Tens
 def _tensor(
     path: Path, document: dict[str, Any], key: str | None, ndim: int
 ) -> torch.Tensor | None:
-    """The tensor without its batch axis, if it has one."""
+    """Take a tensor from a file's dict, without its batch axis. Return None if it is absent."""
     value = document.get(key) if key else None
     if value is None:
         return None

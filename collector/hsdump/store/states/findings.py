@@ -1,4 +1,4 @@
-"""What checking one unit or file has found."""
+"""Checking states for NaN and zeros, and collecting the faults of a unit or a file."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from hsdump.store.states.stored import MismatchError, Stored
 
 @dataclass(frozen=True)
 class Flaw:
+    """A state that is all zeros or not finite."""
+
     row: int
     label: str
     is_zero: bool = False  # else it is not finite
@@ -35,7 +37,7 @@ def is_float(tensor: torch.Tensor) -> bool:
 
 
 def find_flaw(parts: Sequence[torch.Tensor], labels: Sequence[str]) -> Flaw | None:
-    """The first flaw in tensors [rows, slots, H], whose slots together have these labels."""
+    """Find the first flaw in tensors [rows, slots, H]. `labels` name all their slots in turn."""
     measured = [_measure(part) for part in parts if part.numel()]
     if not measured:
         return None
@@ -43,7 +45,8 @@ def find_flaw(parts: Sequence[torch.Tensor], labels: Sequence[str]) -> Flaw | No
     if not_finite.any():
         row, column = np.argwhere(not_finite)[0]
         return Flaw(int(row), labels[column])
-    zero[:, 0] &= labels[0] not in (slot_label("0"), "slot 0")  # a padding token's embedding may be
+    if labels[0] in (slot_label("0"), "slot 0"):
+        zero[:, 0] = False  # a padding token's embedding may be zero
     if zero.any():
         row, column = np.argwhere(zero)[0]
         return Flaw(int(row), labels[column], is_zero=True)
@@ -51,20 +54,27 @@ def find_flaw(parts: Sequence[torch.Tensor], labels: Sequence[str]) -> Flaw | No
 
 
 def check_values(stored: Stored, layers: Sequence[int] | None) -> None:
-    count = stored.aux.shape[1]
-    labels = [slot_label(str(k)) for k in layers] if layers else [f"slot {i}" for i in range(count)]
-    last = {slot: s for slot, s in ((PRE, stored.pre), (POST, stored.post)) if s is not None}
-    parts = [stored.aux, *(states[:, None] for states in last.values())]
-    if odd := [part.dtype for part in parts if not is_float(part)]:
-        raise DamagedError(f"{stored.path} has states of {odd[0]}")
-    if flaw := find_flaw(parts, [*labels, *map(slot_label, last)]):
+    """Raise DamagedError for a state that is not floating-point, not finite or all zeros."""
+    if layers:
+        labels = [slot_label(str(layer)) for layer in layers]
+    else:
+        labels = [f"slot {number}" for number in range(stored.aux.shape[1])]
+    parts = [stored.aux]
+    for slot, states in (PRE, stored.pre), (POST, stored.post):
+        if states is not None:
+            labels.append(slot_label(slot))
+            parts.append(states[:, None])
+    for part in parts:
+        if not is_float(part):
+            raise DamagedError(f"{stored.path} has states of {part.dtype}")
+    if flaw := find_flaw(parts, labels):
         raise DamagedError(f"{stored.path} {flaw.describe(f'token {flaw.row}')}")
 
 
 def _measure(states: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """For each row and slot: whether a value is not finite, and whether all are zero.
+    """Return two masks [rows, slots]: has a value that is not finite, and has only zeros.
 
-    It compares the bits as integers, which needs no copy and keeps up with the checksum.
+    Comparing the bits as integers needs no copy, and is as fast as the checksum.
     """
     limit = ELEMENTS[element_name(states.dtype)].not_finite_bits or 0
     signed = states.view(ELEMENTS[f"int{8 * states.itemsize}"].dtype).numpy()
@@ -75,20 +85,22 @@ def _measure(states: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass
 class Findings:
+    """What a check has found. Those of several units or files can be added up."""
+
     faults: list[str] = field(default_factory=list)
-    damaged: list[Path] = field(default_factory=list)  # the files to blame; some may be missing
-    mismatched: list[Path] = field(default_factory=list)  # whole, but not as the records say
-    unfinished: list[str] = field(default_factory=list)  # what the next run does by itself
-    num_agreeing: int = 0  # files that are as the records say
+    damaged: list[Path] = field(default_factory=list)  # files that are damaged or missing
+    mismatched: list[Path] = field(default_factory=list)  # intact, but they contradict the records
+    unfinished: list[str] = field(default_factory=list)  # what the next run will mend by itself
+    num_agreeing: int = 0  # files that agree with the records
     num_conversations: int = 0
     num_bytes: int = 0
 
-    def blame(self, path: Path, fault: str) -> None:
+    def add_damaged(self, path: Path, fault: str) -> None:
         self.faults.append(fault)
         self.damaged.append(path)
 
-    def disown(self, path: Path, why: str) -> None:
-        """A file that hsdump did not write. Not even a repair moves it."""
+    def add_foreign(self, path: Path, why: str) -> None:
+        """Report a file that hsdump did not write. A repair never moves it."""
         self.faults.append(f"{path} {why}: move it out of the folder")
 
     def add(self, other: Findings) -> None:
@@ -102,16 +114,16 @@ class Findings:
 
     @contextlib.contextmanager
     def checking(self, path: Path) -> Iterator[None]:
-        """Record what goes wrong inside as a fault of this file."""
+        """Record an error in the block as a fault of this file."""
         try:
             yield
         except MismatchError as error:
             self.faults.append(str(error))
             self.mismatched.append(path)
         except DamagedError as error:
-            self.blame(path, str(error))
+            self.add_damaged(path, str(error))
         except FileNotFoundError:
-            self.blame(path, f"{path} is missing")
+            self.add_damaged(path, f"{path} is missing")
         except OSError as error:  # permissions or a failing mount: the file itself may be sound
             self.faults.append(f"{path} cannot be read: {error.strerror}")
         except HsdumpError:

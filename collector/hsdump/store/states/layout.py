@@ -25,7 +25,7 @@ class StateSpec:
 
     @classmethod
     def of(cls, source: Any) -> Self:
-        """From a dump's settings, an order or a server's info, which all have these fields."""
+        """Copy the four fields from a dump's settings, an order or a server's info."""
         return cls(source.layers, source.final_state, source.dtype, source.hidden_size)
 
     @property
@@ -38,7 +38,7 @@ class StateSpec:
 
     @property
     def row_bytes(self) -> int:
-        """What one token's states take."""
+        """The size of one token's encoded states."""
         num_slots = len(self.layers) + self.final_state
         parts = self.codec.parts(num_slots, self.hidden_size, int(self.final_state))
         return sum(part.row_bytes for part in parts)
@@ -71,6 +71,8 @@ class StateTensor:
 
 @dataclass(frozen=True)
 class Layout:
+    """The tensors in which a format stores the states of one StateSpec."""
+
     planes: tuple[Plane, ...]
     codec: Codec
     hidden_size: int
@@ -95,7 +97,7 @@ class Layout:
 
 
 def count_last(slots: Sequence[str]) -> int:
-    """How many of these hold the last state. They follow the layers."""
+    """Count the slots that hold the last state. They always follow the layers."""
     return sum(slot in (PRE, POST) for slot in slots)
 
 

@@ -73,7 +73,7 @@ def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def fit_norm(decoder: torch.nn.Module, pre: torch.Tensor, post: torch.Tensor) -> FinalNorm | None:
-    """Find the formula that turns the engine's own `pre` into its `post`, if one does."""
+    """Find the formula that turns the engine's `pre` into its `post`, or None if none does."""
     pre, post = pre.float().cpu(), post.float().cpu()
     usable = pre.isfinite().all(-1) & post.isfinite().all(-1) & post.any(-1)
     if not usable.any():

@@ -18,11 +18,13 @@ from hsdump.store.states.norm import FinalNorm
 
 
 class MismatchError(DamagedError):
-    """A file is whole but contradicts the dump's records. Either side may be the wrong one."""
+    """A file is intact but contradicts the dump's records. Either side may be wrong."""
 
 
 @dataclass(frozen=True)
 class Stored:
+    """One conversation with its states decoded. Inconsistent shapes raise DamagedError."""
+
     path: Path
     id: str | None  # None, like the mask, where the file does not hold it
     input_ids: torch.Tensor
@@ -48,7 +50,7 @@ class Stored:
             raise DamagedError(f"{self.path} has states of another width than the final norm")
 
     def after_norm(self) -> torch.Tensor | None:
-        """The last state after the norm, stored or derived."""
+        """Return the last state after the norm, stored or derived, or None."""
         if self.post is not None or self.pre is None or self.norm is None:
             return self.post
         return self.norm.apply(self.pre)
@@ -61,14 +63,15 @@ class Stored:
         return replace(self, aux=change(self.aux), pre=pre, post=post)
 
     def decoded(self) -> Self:
-        """So that it can stand in for an `Encoded`."""
+        """Return itself, so that callers can treat a Stored like an Encoded."""
         return self
 
     def check_token_values(self) -> None:
-        """All that can be said without a plan."""
+        """Check the ids and the mask as far as is possible without a plan."""
         if self.input_ids.min() < 0:
             raise DamagedError(f"{self.path} has a negative token id")
-        if (mask := self.loss_mask) is not None and not ((mask == 0) | (mask == 1)).all():
+        mask = self.loss_mask
+        if mask is not None and not ((mask == 0) | (mask == 1)).all():
             raise DamagedError(f"{self.path} has mask values other than 0 and 1")
 
     def check_spec(self, spec: StateSpec) -> None:
@@ -78,15 +81,51 @@ class Stored:
         check_spec(self.path, found, spec)
 
     def slots(self, layers: Sequence[int]) -> dict[str, torch.Tensor]:
-        """Each state [T, H] under its slot's name, given the layers that `aux` holds."""
+        """Map each slot's name to its states [T, H]. `layers` are those that `aux` holds."""
         found = dict(zip(map(str, layers), self.aux.unbind(1), strict=True))
         last = {PRE: self.pre, POST: self.after_norm()}
         return found | {slot: states for slot, states in last.items() if states is not None}
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """One conversation whose states are not decoded yet, so that a GPU can do it."""
+
+    path: Path
+    id: str | None
+    input_ids: torch.Tensor
+    loss_mask: torch.Tensor | None
+    dtype: str
+    parts: Sequence[torch.Tensor]  # as in `Codec.parts`
+    hidden_size: int
+    slots: tuple[str, ...]
+    norm: FinalNorm | None
+
+    def with_states(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        return replace(self, parts=list(map(change, self.parts)))
+
+    def decoded(self) -> Stored:
+        states = decode(self.path, self.dtype, self.parts, self.hidden_size)
+        by_slot = dict(zip(self.slots, states.unbind(1), strict=True))
+        aux = states[:, : len(self.slots) - count_last(self.slots)]
+        pre, post = by_slot.get(PRE), by_slot.get(POST)
+        return Stored(
+            self.path,
+            self.id,
+            self.input_ids,
+            self.loss_mask,
+            self.dtype,
+            aux,
+            pre,
+            post,
+            self.norm,
+        )
+
+
 def has_tokens(
     input_ids: torch.Tensor, loss_mask: torch.Tensor | None, images: Sequence[Image], wanted: bytes
 ) -> bool:
+    """Whether these ids, mask and images have the `wanted` token hash."""
     assert loss_mask is not None
     ids, mask = input_ids.long().numpy(), loss_mask.long().numpy()
     narrow_ids, narrow_mask = ids.astype(">i4"), mask.astype(np.uint8)
@@ -104,7 +143,7 @@ def check_tokens(
 
 
 def check_spec(path: Path, found: tuple[int, int, str, bool], spec: StateSpec) -> None:
-    """`found` is the number of layers, their width and dtype, and whether a final state follows."""
+    """Raise MismatchError unless `found` (layers, width, dtype, has a final state) is `spec`."""
     wanted = len(spec.layers), spec.hidden_size, spec.dtype, spec.final_state
     if found != wanted:
         raise MismatchError(
@@ -117,35 +156,8 @@ def _describe(num_layers: int, width: int, dtype: str, has_final: bool) -> str:
     return f"{num_layers} layers of width {width} in {dtype} {final}"
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """One conversation whose states are not decoded yet, so that a GPU can do it."""
-
-    path: Path
-    id: str | None
-    input_ids: torch.Tensor
-    loss_mask: torch.Tensor | None
-    dtype: str
-    parts: Sequence[torch.Tensor]  # the codec's
-    hidden_size: int
-    slots: tuple[str, ...]
-    norm: FinalNorm | None
-
-    def with_states(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        return replace(self, parts=list(map(change, self.parts)))
-
-    def decoded(self) -> Stored:
-        states = decode(self.path, self.dtype, self.parts, self.hidden_size)
-        last = dict(zip(self.slots, states.unbind(1), strict=True))
-        aux, ids = states[:, : len(self.slots) - count_last(self.slots)], self.input_ids
-        pre, post = last.get(PRE), last.get(POST)
-        return Stored(
-            self.path, self.id, ids, self.loss_mask, self.dtype, aux, pre, post, self.norm
-        )
-
-
 def decode(path: Path, dtype: str, parts: Sequence[torch.Tensor], hidden_size: int) -> torch.Tensor:
-    """The states [T, S, H] of a file's parts."""
+    """Decode a file's parts into states [T, S, H]. Raise DamagedError if they do not fit."""
     try:
         if not parts[0].numel():
             raise ValueError(f"states {list(parts[0].shape)}")

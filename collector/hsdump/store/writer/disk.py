@@ -13,12 +13,14 @@ import numpy as np
 from hsdump.common import commit
 from hsdump.store.containers.container import PAGE
 
-# Ends the name of a feed's folder. That lies in shared memory, so nothing is reserved or synced.
+# A feed's folder has this suffix. It lies in shared memory, so nothing is reserved or synced there.
 FEED_FOLDER_SUFFIX = ".hsdump-feed"
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def sync_names(root: Path, names: Iterable[str]) -> None:
-    """Make the names of committed files outlast a power cut."""
+    """Sync the folders of committed files, so that their names survive a power cut."""
     if root.suffix != FEED_FOLDER_SUFFIX:
         for folder in {(root / name).parent for name in names}:
             with commit.storage_errors(folder):
@@ -47,12 +49,13 @@ class PendingFile:
             self._direct = True
 
     def write(self, offset: int, rows: np.ndarray) -> None:
-        """Store bytes [rows, bytes per row]. Several threads may call this at once, in any order.
+        """Write rows [rows, bytes per row]. Several threads may call this, in any order.
 
-        The page cache is kept from filling, since a flush at the end would stall the engine.
+        It bypasses or flushes the page cache, since a flush at the end would stall the engine.
         """
         data = rows.reshape(-1).data
-        if self._direct and not (rows.shape[1] % PAGE or offset % PAGE or rows.ctypes.data % PAGE):
+        is_aligned = not (rows.shape[1] % PAGE or offset % PAGE or rows.ctypes.data % PAGE)
+        if self._direct and is_aligned:
             try:
                 return _write_all(self._descriptors[1], data, offset)
             except OSError as error:
@@ -64,7 +67,7 @@ class PendingFile:
             _start_flush(self._descriptors[0], offset, rows.size)
 
     def commit(self, rest: Iterable[tuple[int, bytes]]) -> None:
-        """Store the remaining bytes, by offset, and name the file. An earlier writer's stays."""
+        """Write the remaining bytes, by offset, and name the file. The first writer wins."""
         descriptor = self._descriptors[0]
         for offset, data in rest:
             _write_all(descriptor, data, offset)
@@ -75,7 +78,7 @@ class PendingFile:
         commit.link(self._temp, self._final)
 
     def discard(self) -> None:
-        """Free what is left. Call it last, also after `commit`. It never raises."""
+        """Close and remove the temporary file. Call it also after `commit`. It never raises."""
         with contextlib.suppress(OSError):
             self._close()
         with contextlib.suppress(OSError):
@@ -94,7 +97,7 @@ def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 
 def _start_flush(descriptor: int, offset: int, size: int) -> None:
-    """Linux starts writing these pages back, and drops those that are clean."""
+    """Ask Linux to start writing these pages back, and to drop those that are clean."""
     with contextlib.suppress(OSError, AttributeError):
         os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 
@@ -107,6 +110,3 @@ def _reserve(descriptor: int, size: int) -> None:
         if (number := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
             raise OSError(number, os.strerror(number))
     os.ftruncate(descriptor, size)
-
-
-_LIBC = ctypes.CDLL(None, use_errno=True)

@@ -1,4 +1,4 @@
-"""An order: all that a writer needs to store some of a unit's conversations."""
+"""An order tells a writer which conversations to store in which files. A receipt is its answer."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -26,10 +26,10 @@ class Fault(BaseModel):
 
 
 class Receipt(BaseModel):
-    """With neither `error` nor `faults`, every file of the order is committed."""
+    """The outcome of an order. With neither `error` nor `faults`, all its files are committed."""
 
     error: Fault | None = None  # the order as a whole failed
-    faults: dict[int, Fault] = {}  # single conversations did, by their position in the order
+    faults: dict[int, Fault] = {}  # single conversations that failed, by position in the order
     bytes: int = 0
     computed_tokens: int = 0
 
@@ -48,10 +48,10 @@ class Order(BaseModel):
     share_prefixes: bool = False
     settings_hash: str | None = Field(None, pattern="^[0-9a-f]{16}$")  # None: no stamps
     conversations: list[Conversation] = Field(min_length=1)
-    gather_images: GatherImages | None = Field(None, exclude=True)  # for the engine's client
+    gather_images: GatherImages | None = Field(None, exclude=True)  # stays with the client
     # For the feed, which keeps rows from one order to the next:
-    first_token: int = Field(0, ge=0)  # the files begin here, since earlier rows are known
-    cache_salt: str | None = Field(None, exclude=True)  # else each attempt has a fresh one
+    first_token: int = Field(0, ge=0)  # the file begins here; the feed has the earlier rows
+    cache_salt: str | None = Field(None, exclude=True)  # None: a fresh one for each attempt
 
     @classmethod
     def for_pass(
@@ -64,7 +64,7 @@ class Order(BaseModel):
         share_prefixes: bool,
         settings_hash: str | None = None,
     ) -> Self | None:
-        """What is left to write for a pass. None when an earlier attempt wrote every file."""
+        """Order the files that a pass still lacks. Return None if all are written."""
         files, left = format.unwritten(unit, number, conversations)
         if not left:
             return None
@@ -84,21 +84,19 @@ class Order(BaseModel):
         return FORMATS[self.format].layout(StateSpec.of(self), self.norm is not None)
 
     def outputs(self) -> list[Output]:
-        """One for each of `files`."""
+        """Describe each of `files`, in the same order."""
         format = FORMATS[self.format]
         tails = [conversation.tail(self.first_token) for conversation in self.conversations]
         return format.outputs(self.layout, tails, self.norm, self.share_prefixes)
 
     def stamp(self, positions: slice) -> str:
-        """That of the file which holds these conversations."""
-        return (
-            str(Stamp(self.settings_hash, contents_hash(self.conversations[positions])))
-            if self.settings_hash
-            else ""
-        )
+        """Make the stamp of the file with these conversations. It is empty without a hash."""
+        if not self.settings_hash:
+            return ""
+        return str(Stamp(self.settings_hash, contents_hash(self.conversations[positions])))
 
     def image_reader(self) -> ReadImage | None:
-        """None if it has no images. This may read the input, so call it from a thread."""
+        """Find the order's images, if it has any. This may block on reading the input."""
         images = [image for conversation in self.conversations for image in conversation.images]
         return self.gather_images(images) if images and self.gather_images else None
 
@@ -107,7 +105,7 @@ class Order(BaseModel):
         return sum(map(len, self.conversations))
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _is_consistent(self) -> Self:
         format = FORMATS[self.format]
         if len(self.files) != (1 if format.file_per_unit else len(self.conversations)):
             raise ValueError("the number of files does not fit the format")

@@ -1,4 +1,4 @@
-"""From an engine's states to a layout's bytes, on whatever device the states are.
+"""Encoding an engine's states into a layout's bytes, on whichever device the states are.
 
 A buffer holds the rows of each of the layout's tensors, each starting on a page. Last come the
 peaks: the largest magnitude of each state, from which the host finds bad rows without reading them.
@@ -29,7 +29,7 @@ def rows_that_fit(layout: Layout, capacity: int) -> int:
 
 
 def _starts(layout: Layout, num_rows: int) -> list[int]:
-    """Where each tensor starts in a buffer, and last where the peaks do."""
+    """Give the offset of each tensor in a buffer, and last that of the peaks."""
     starts = [0]
     for tensor in layout.tensors:
         starts.append(round_up(starts[-1] + num_rows * tensor.part.row_bytes, PAGE))
@@ -59,7 +59,7 @@ class PackedRows:
     buffer: np.ndarray
 
     def tensors(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        """Those rows of each stored tensor, as bytes [rows, bytes per row]. Nothing is copied."""
+        """View these rows of each tensor as bytes [rows, bytes per row], without a copy."""
         starts = _starts(self.layout, self.num_rows)
         return {
             tensor.name: self._rows(at, tensor.part.row_bytes, start, stop)
@@ -67,7 +67,7 @@ class PackedRows:
         }
 
     def fault(self, start: int, stop: int, first_token: int) -> tuple[int, Fault] | None:
-        """The first of those rows that must not be stored, counted from `start`, and why."""
+        """Find the first bad row. Return its offset from `start` and its fault, or None."""
         layout, at = self.layout, _starts(self.layout, self.num_rows)[-1]
         peaks = self._rows(at, PEAK_BYTES * len(layout.slots), start, stop).view(np.float32)
         if not np.isfinite(peaks).all():
@@ -92,7 +92,7 @@ class PackedRows:
 
 
 def host_buffer(size: int) -> torch.Tensor:
-    """Page-aligned bytes, as O_DIRECT needs."""
+    """Allocate bytes that start on a page, as O_DIRECT needs."""
     raw = torch.empty(size + PAGE, dtype=torch.uint8)
     start = -raw.data_ptr() % PAGE
     return raw[start : start + size]

@@ -1,4 +1,4 @@
-"""The one writer behind the plugin, the embedded engine and exports."""
+"""Writing an order's rows into its files. The plugin, Transformers, export and feed all use it."""
 
 import threading
 from collections import defaultdict
@@ -23,7 +23,10 @@ from hsdump.store.writer.packing import PackedRows, pack_on_host
 
 
 class RowFile:
-    """Opens on the first write. The caller must not commit or discard while a write is running."""
+    """One output file, which opens on the first write.
+
+    The caller must not commit or discard it while a write is running.
+    """
 
     def __init__(
         self, root: Path, name: str, contents: Callable[[], Contents], stamp: Callable[[], str]
@@ -36,14 +39,15 @@ class RowFile:
         self._checksums: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
 
     def write(self, first_row: int, tensors: Mapping[str, np.ndarray]) -> None:
-        """Store the same rows of each tensor, given as bytes [rows, bytes per row]."""
+        """Write the same rows of each tensor, given as bytes [rows, bytes per row]."""
         with storage_errors(self._path):
             with self._lock:
                 if self._file is None:
                     self._contents = self._make_contents()
                     self._file = PendingFile(self._root, self._name, self._contents.container.size)
             for name, rows in tensors.items():
-                if (small := self._contents.small_tensors.get(name)) is not None:
+                small = self._contents.small_tensors.get(name)
+                if small is not None:
                     small[first_row : first_row + len(rows)] = rows
                 elif rows.size:
                     offset = self._contents.container.offsets[name] + first_row * rows.shape[1]
@@ -63,7 +67,8 @@ class RowFile:
                 crcs[name] = segments.join(values, sizes)
             self._fill_segment_tables()
             for name, array in self._contents.small_tensors.items():
-                crcs[name] = zlib_ng.crc32(data := array.tobytes())
+                data = array.tobytes()
+                crcs[name] = zlib_ng.crc32(data)
                 rest.append((container.offsets[name], data))
             with storage_errors(self._path):
                 self._file.commit([*rest, *container.framing(crcs, self._make_stamp())])
@@ -74,7 +79,8 @@ class RowFile:
     def _fill_segment_tables(self) -> None:
         offsets, small = self._contents.segments, self._contents.small_tensors
         for name in self._contents.container.offsets:
-            if (table := small.get(segments.table_name(name))) is not None:
+            table = small.get(segments.table_name(name))
+            if table is not None:
                 found = self._checksums.get(name) or segments.checksums(offsets, 0, small[name])
                 for row, crc, size in sorted(found):
                     at = offsets.searchsorted(row, "right") - 1
@@ -97,19 +103,21 @@ class Piece:
 
 
 class _Target:
+    """The progress of one file: which rows are claimed, and how many are not written yet."""
+
     def __init__(self, file: RowFile, num_rows: int) -> None:
         self.file = file
         self.claimed = np.zeros(num_rows, bool)
         self.unwritten = num_rows
-        self.is_lost = False
+        self.is_abandoned = False
 
 
 class UnitWriter:
-    """Writes an order's rows as they come, and commits each file once it is whole.
+    """Writes an order's rows as they come, and commits each file once it is complete.
 
-    One thread calls `claim`, and last `close`; any thread then calls `write`, once for every piece
-    claimed. `receipt` is set when all is committed, or when the writer is closed and idle. Every
-    fault goes into the receipt: nothing is raised.
+    One thread calls `claim`, and finally `close`. Any thread calls `write`, once for each claimed
+    piece. `receipt` is set when all files are committed, or when the writer is closed and idle.
+    Nothing is raised: every fault goes into the receipt.
     """
 
     def __init__(self, order: Order, committer: Executor | None = None) -> None:
@@ -131,7 +139,7 @@ class UnitWriter:
         self._uncommitted = len(self._targets)
 
     def claim(self, position: int, first_token: int, count: int, most: int = 2**62) -> list[Piece]:
-        """The pieces of these tokens that no earlier call took, of at most `most` rows each."""
+        """Reserve the rows of these tokens that no earlier call took, in pieces of `most`."""
         pieces = []
         target, ranges = self._places[position]
         claimed, token = target.claimed, max(first_token, self.order.first_token)
@@ -152,24 +160,24 @@ class UnitWriter:
         return pieces
 
     def write(self, piece: Piece, rows: PackedRows | None, start: int = 0) -> None:
-        """Store a piece whose first token is row `start` of `rows`; None gives the piece up."""
+        """Write a piece that begins at row `start` of `rows`. None abandons its file."""
         target = self._places[piece.position][0]
         if rows is None:
-            target.is_lost = True
+            target.is_abandoned = True
         elif not self._result.error:
             self._guarded(partial(self._store, piece, rows, start))
         with self._lock:
             target.unwritten -= piece.count
-            whole = not (target.unwritten or target.is_lost or self._result.error)
-        if whole and self._committer:
+            is_complete = not (target.unwritten or target.is_abandoned or self._result.error)
+        if is_complete and self._committer:
             self._committer.submit(self._commit, target)
-        elif whole:
+        elif is_complete:
             self._commit(target)
         else:
             self._release()
 
     def add(self, position: int, states: Mapping[str, torch.Tensor]) -> None:
-        """Claim and write a whole conversation, given each slot's states [T, H]."""
+        """Claim and write a is_complete conversation, given each slot's states [T, H]."""
         for piece in self.claim(position, 0, len(self.order.conversations[position])):
             tokens = slice(piece.first_token, piece.first_token + piece.count)
             rows = None
@@ -180,11 +188,11 @@ class UnitWriter:
                 self.write(piece, rows)
 
     def refuse(self, position: int, fault: Fault) -> None:
-        """This conversation's rows will not come."""
+        """Record that a conversation has failed, so that its rows will not come."""
         self._result.faults.setdefault(position, fault)
 
     def close(self, error: Fault | None = None) -> None:
-        """No more rows will come. Files that are not whole by then are discarded."""
+        """Say that no more rows will come. Files that stay incomplete are discarded."""
         with self._lock:
             if self._finished:
                 return
@@ -197,15 +205,15 @@ class UnitWriter:
         target, stop = self._places[piece.position][0], start + piece.count
         if found := rows.fault(start, stop, piece.first_token):
             # The other rows are still checked, so that one attempt finds every bad conversation.
-            target.is_lost = True
+            target.is_abandoned = True
             offset, fault = found
             for position in self._sharers(piece.position, piece.first_token + offset):
                 self._result.faults.setdefault(position, fault)
-        elif not target.is_lost:
+        elif not target.is_abandoned:
             target.file.write(piece.first_row, rows.tensors(start, stop))
 
     def _sharers(self, position: int, token: int) -> range:
-        """The conversations that use this token's row. Only neighbours share rows."""
+        """Find the conversations that share this token's row. They are always adjacent."""
 
         def place(at: int) -> tuple[_Target, Ranges]:
             target, ranges = self._places[at]
@@ -232,16 +240,16 @@ class UnitWriter:
         try:
             action()
         except Exception as error:  # whatever it is, it must fail this order and not the engine
-            known = isinstance(error, HsdumpError)
-            fault = Fault(
-                reason="storage" if known else "internal",
-                detail=str(error) if known else repr(error),
-            )
+            if isinstance(error, HsdumpError):
+                fault = Fault(reason="storage", detail=str(error))
+            else:
+                fault = Fault(reason="internal", detail=repr(error))
             with self._lock:
                 self._result.error = self._result.error or fault
                 self._closed = True
 
     def _release(self) -> None:
+        """End one piece of work, and finish the order if it was the last."""
         with self._lock:
             self._busy -= 1
             if self._busy or self._finished or (self._uncommitted and not self._closed):
