@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from hsdump.store.dump.ownership import is_view
     from hsdump.store.dump.view import members_of
-    from hsdump.training.export.card import describe, describe_view
+    from hsdump.training.description import describe, describe_view
 
     members = members_of(root := args.dump)
     description = describe_view(root, members) if is_view(root) else describe(members[0].dump)

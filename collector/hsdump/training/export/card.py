@@ -1,144 +1,18 @@
-"""Describes a dump or a view: for `hsdump info`, and in a dump's dataset card and trainer flags."""
+"""The last step of a run or an export: writes the dataset card and the trainer's flags."""
 
-import json
 import os
 import shlex
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from hsdump.common.commit import commit_if_changed
 from hsdump.common.terminal import log, printable
-from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.names import CARD, TRAINER_FLAGS
 from hsdump.store.dump.ownership import DerivedFiles
-from hsdump.store.dump.settings import DumpSettings, ExportRecord
-from hsdump.store.dump.view import Member
-from hsdump.store.formats import FORMATS
-from hsdump.store.states.layout import POST, PRE, slot_label
-from hsdump.training.trainers import advise
-from hsdump.training.trainers.base import Advice, Sizes
+from hsdump.training.description import Description, describe
 
 GENERATED = "<!-- Written by hsdump. Delete this line to keep your own edits. -->"
 _WRITE_ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Description:
-    settings: DumpSettings
-    engine: EngineRecord | None  # the first that wrote to the dump
-    origin: ExportRecord | None
-    counts: dict[str, int]  # planned and dumped conversations; tokens of the dumped ones
-    advice: Advice
-    engines: list[EngineRecord]  # every kind of engine that wrote to the dump
-
-    def as_json(self) -> dict[str, Any]:
-        proofs = [
-            {
-                "engine": engine.engine,
-                "conditions": engine.conditions,
-                "skipped": engine.proofs.skipped,
-                **engine.proofs.model_dump(),
-            }
-            for engine in self.engines
-            if engine.proofs
-        ]
-        return {
-            **self.settings.model_dump(mode="json"),
-            **self.counts,
-            "engine": self.engine and self.engine.engine,
-            "proofs": proofs,
-            "exported_from": self.origin and self.origin.source,
-            "trainer_flags": self.advice.words,
-        }
-
-    def as_text(self) -> str:
-        return "\n".join([aligned(self.facts()), "", printable(self.advice.text(), keep="\n")])
-
-    def as_card(self) -> str:
-        front = "---\ntags: [hidden-states, speculative-decoding, hsdump]\nviewer: false\n---"
-        about = (
-            "A model's hidden states, to train speculative-decoding drafters. Row t of every "
-            "tensor belongs to token t, and nothing is shifted."
-        )
-        # Indented, so that Markdown shows names and paths as they are.
-        body = "\n".join(f"    {line}".rstrip() for line in self.as_text().split("\n"))
-        return "\n\n".join([front, GENERATED, "# Hidden states", about, body]) + "\n"
-
-    def facts(self) -> dict[str, str]:
-        """Return the lines of `hsdump info`, by label. Empty values are left out."""
-        settings, origin = self.settings, self.origin
-        kwargs, layers = settings.chat_template_kwargs, ", ".join(map(str, settings.layers))
-        conditions = {n: v for each in self.engines for n, v in each.conditions.items()}
-        overrides = self.engine.overrides if self.engine else {}
-        proofs = [f"{each.proofs} ({each.engine})" for each in self.engines if each.proofs]
-        facts = {
-            "Model": settings.model,
-            "Revision": settings.revision or (self.engine and self.engine.revision),
-            "LoRA adapter": settings.lora and f"{settings.lora_path} ({settings.lora})",
-            "Size": f"{settings.num_layers} blocks, width {settings.hidden_size:,}, "
-            f"vocabulary {settings.vocab_size:,}",
-            "Format": f"{settings.format} (version {settings.format_version}), {settings.dtype}",
-            "Layers": f"{layers} (layer k is the state after k blocks)" if layers else "none",
-            "Final state": self._final_state(),
-            **count_facts(self.counts),
-            "Mask": f"--train-on {settings.train_on}",
-            "Length limit": f"{settings.max_seq_len:,} (--on-too-long {settings.on_too_long})",
-            "Chat template": settings.template_hash,
-            "Template date": settings.template_date and str(settings.template_date),
-            "Template arguments": kwargs and json.dumps(kwargs, ensure_ascii=False),
-            "Engine": self.engine and self.engine.engine,
-            "Engine flags": ", ".join(f"{name} {value}" for name, value in overrides.items()),
-            "Engine conditions": ", ".join(f"{name} {value}" for name, value in conditions.items()),
-            "Proofs": "; ".join(proofs) or (self.engine and "none recorded"),
-            "Exported from": origin
-            and f"{origin.source} ({', then '.join(origin.earlier_dtypes)})",
-        }
-        return {name: str(value) for name, value in facts.items() if value}
-
-    def _final_state(self) -> str:
-        derivable = not self.engine or self.engine.norm is not None
-        stored = [slot for slot in stored_slots(self.settings, derivable) if slot in (PRE, POST)]
-        return ", and ".join(map(slot_label, stored)) or "none"
-
-
-def count_facts(counts: dict[str, int]) -> dict[str, str]:
-    return {
-        "Conversations": f"{counts['dumped']:,} of {counts['planned']:,} planned",
-        "Tokens": f"{counts['tokens']:,}, of which {counts['trained_tokens']:,} are trained on",
-    }
-
-
-def aligned(facts: dict[str, str]) -> str:
-    width = max(map(len, facts))
-    return "\n".join(f"{name:<{width}}  {printable(value)}" for name, value in facts.items())
-
-
-def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, ...]:
-    return FORMATS[settings.format].layout(settings.spec, norm_is_derivable).slots
-
-
-def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
-    """Describe a dump, counting only the conversations in `indexes` if given. Reads no states."""
-    survey = dump.survey()
-    chosen = slice(None) if indexes is None else indexes
-    catalog = survey.plan.catalog(["num_tokens", "num_trained"])
-    lengths, trained = (column.to_numpy()[chosen] for column in catalog.columns)
-    dumped = survey.dumped[chosen]
-    counts = {
-        "planned": len(lengths),
-        "dumped": int(dumped.sum()),
-        "tokens": int(lengths[dumped].sum(dtype=np.int64)),
-        "trained_tokens": int(trained[dumped].sum(dtype=np.int64)),
-    }
-    advice = advise(dump.root, dump.settings, Sizes(lengths, trained))
-    first = EngineRecord.load(dump.root)
-    engines = list(logged_engines(dump.root).values()) or ([first] if first else [])
-    return Description(dump.settings, first, ExportRecord.load(dump.root), counts, advice, engines)
 
 
 def finish_dump(root: Path) -> str:
@@ -171,7 +45,7 @@ def _write_files(root: Path, description: Description) -> None:
                 f"warning: {path} is not as hsdump wrote it, so it is left alone. "
                 "To have it written again, move it away and run the same command"
             )
-    new_card = description.as_card().encode()
+    new_card = _card_text(description).encode()
     if is_generated or new_card.startswith(card):
         commit_if_changed(root, root / CARD, new_card)
 
@@ -189,54 +63,12 @@ def _card_shows(card: bytes, flags: bytes) -> bool:
     return any(line.split() == flags.split() for line in lines)
 
 
-@dataclass(frozen=True)
-class ViewDescription:
-    root: Path
-    dumps: list[tuple[Member, Description]]  # counting only the view's conversations
-
-    @property
-    def counts(self) -> dict[str, int]:
-        every = [description.counts for _, description in self.dumps]
-        return {name: sum(counts[name] for counts in every) for name in every[0]}
-
-    def as_json(self) -> dict[str, Any]:
-        """Return the same keys as for a dump, null where the dumps differ, plus `dumps`."""
-        no_flags: dict[str, Any] = {"trainer_flags": []}  # a dump's flags would ignore the view
-        every = [description.as_json() | no_flags for _, description in self.dumps]
-        shared = {
-            k: v if all(each[k] == v for each in every) else None for k, v in every[0].items()
-        }
-        dumps = [
-            {"path": str(member.dump.root), "id_prefix": member.id_prefix} | own
-            for (member, _), own in zip(self.dumps, every, strict=True)
-        ]
-        return shared | self.counts | {"dumps": dumps}
-
-    def as_text(self) -> str:
-        every = [description.facts() for _, description in self.dumps]
-        names = dict.fromkeys(name for facts in every for name in facts)
-        facts = {name: _side_by_side(each.get(name, "none") for each in every) for name in names}
-        facts |= count_facts(self.counts)
-        for number, ((member, _), own) in enumerate(zip(self.dumps, every, strict=True), 1):
-            prefix = member.id_prefix and f", with ids after {member.id_prefix!r}"
-            facts[f"Dump {number}"] = f"{member.dump.root}: {own['Conversations']}{prefix}"
-        path = printable(shlex.quote(str(self.root)))
-        advice = [
-            f"This is a view. Train on it with `hsdump train TRAINER {path}`,",
-            f"read it in Python with hsdump.open({str(self.root)!r}),",
-            f"or copy its states: hsdump export {path} --format FORMAT --output-dir DIR",
-        ]
-        return "\n".join([aligned(facts), "", *advice])
-
-
-def describe_view(root: Path, members: Sequence[Member]) -> ViewDescription:
-    dumps = [(member, describe(member.dump, member.indexes)) for member in members]
-    return ViewDescription(root.absolute(), dumps)
-
-
-def _side_by_side(values: Iterable[str]) -> str:
-    """Show one value if the dumps agree, else each dump's value."""
-    found = list(values)
-    if len(set(found)) == 1:
-        return found[0]
-    return "; ".join(f"dump {number}: {value}" for number, value in enumerate(found, 1))
+def _card_text(description: Description) -> str:
+    front = "---\ntags: [hidden-states, speculative-decoding, hsdump]\nviewer: false\n---"
+    about = (
+        "A model's hidden states, to train speculative-decoding drafters. Row t of every "
+        "tensor belongs to token t, and nothing is shifted."
+    )
+    # Indented, so that Markdown shows names and paths as they are.
+    body = "\n".join(f"    {line}".rstrip() for line in description.as_text().split("\n"))
+    return "\n\n".join([front, GENERATED, "# Hidden states", about, body]) + "\n"

@@ -18,7 +18,7 @@ from hsdump.store.dump.settings import DumpSettings, ExportRecord
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec, slot_label
 from hsdump.store.states.norm import FinalNorm
-from hsdump.training.export.card import stored_slots
+from hsdump.training.description import stored_slots
 from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.view_plan import ExportSource, write_view_plan
 
