@@ -56,7 +56,7 @@ class DumpSource:
 
     @property
     def indexes(self) -> list[np.ndarray]:
-        """For each dump, the plan indexes of its items."""
+        """The plan indexes of the items, as one array for each dump."""
         return [part.indexes for part in self._parts]
 
     @cached_property

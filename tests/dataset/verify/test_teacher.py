@@ -10,15 +10,14 @@ import torch
 import hsdump
 from hsdump.common.options import ModelOptions
 from hsdump.dataset.states import StateReader
-from hsdump.dataset.verify import teacher_check
 from hsdump.dataset.verify.teacher_weights import load_teacher
 from hsdump.store.dump.folder import Dump
 from support.commands import call
 from support.dumps import miswrite, shared_dump
 from support.models import SMOL, tiny_model
 
-pytestmark = pytest.mark.usefixtures("small_sample")
 MODEL = os.getenv("TEACHER_MODEL", SMOL)
+SAMPLE = 4 if MODEL == SMOL else 16  # the head's logits take most of these tests' time
 CHATS = Path(__file__).parents[3] / "examples" / "chats.jsonl"
 
 
@@ -28,12 +27,6 @@ def right(tmp_path_factory):
     config = {"input_file": CHATS, "output_dir": root, "engine": "transformers"}
     assert hsdump.run(hsdump.RunConfig(model=MODEL, **config)).complete
     return root
-
-
-@pytest.fixture
-def small_sample(monkeypatch):
-    if MODEL == SMOL:
-        monkeypatch.setattr(teacher_check, "MAX_TOKENS", 128)
 
 
 def deepest(slots):
@@ -51,7 +44,7 @@ def test_right_states_pass_in_a_dump_and_in_a_bare_folder(right, tmp_path, capsy
         for name in ("dump.json", "plan"):
             (root / name).rename(tmp_path / name)
         flags = ["--format", format, "--model", MODEL]
-    checked = call(capsys, "verify", root, "--teacher", *flags)
+    checked = call(capsys, "verify", root, "--teacher", "--sample", SAMPLE, *flags)
     assert checked.status == 0 and "predict the next token" in checked.out, checked.out
 
 
@@ -69,7 +62,7 @@ def test_right_states_pass_in_a_dump_and_in_a_bare_folder(right, tmp_path, capsy
 def test_a_wrong_state_before_the_norm_is_named(right, tmp_path, change, words):
     norm = StateReader(Dump(right)).norm()
     miswrite(right, tmp_path / "wrong", lambda slots, _: {"pre": change(slots, norm)})
-    (fault,) = hsdump.verify(tmp_path / "wrong", teacher=True).faults
+    (fault,) = hsdump.verify(tmp_path / "wrong", teacher=True, sample=SAMPLE).faults
     assert words in fault
 
 
@@ -92,7 +85,9 @@ def test_a_wrong_state_in_another_tools_files_is_named(right, tmp_path, change, 
         document = {name: torch.from_numpy(values).long() for name, values in tokens.items()}
         document["hidden_state"] = change(slots, reader.norm()).clone()
         torch.save(document, tmp_path / f"{conversation.id}.ckpt")
-    (fault,) = hsdump.verify(tmp_path, teacher=True, format="eagle", model=MODEL).faults
+    (fault,) = hsdump.verify(
+        tmp_path, teacher=True, format="eagle", model=MODEL, sample=SAMPLE
+    ).faults
     assert words in fault
 
 

@@ -112,10 +112,10 @@ class DumpSettings(DumpRecord):
         return cls.model_validate(document)
 
     def claim(self, root: Path) -> Self:
-        """Also raise an older dump's version, as its new files will be of the newest.
+        """Save or check these settings, and raise an older dump's version to theirs.
 
-        A release that cannot read those then refuses the dump. Every command that writes states
-        claims the settings first, so this is the only migration.
+        New files are written in the newest version, so a release that cannot read them must refuse
+        the dump. Every command that writes states claims first, so this is the only migration.
         """
         stored = super().claim(root)
         if stored.format_version < self.format_version and os.access(root, os.W_OK):
