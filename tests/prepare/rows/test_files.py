@@ -1,11 +1,10 @@
-"""However a file was saved, and however it is broken, its rows are read or accounted for."""
+"""However a file was saved, its rows are read. If it is broken, the row or the place is named."""
 
 import bz2
 import gzip
 import json
 import lzma
 import pickle
-import random
 import tracemalloc
 
 import pyarrow as pa
@@ -14,9 +13,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hsdump.common.errors import UsageError
 from hsdump.prepare.rows import json_rows, records
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.sources import read_records
+from hsdump.prepare.rows.text_stream import BrokenFileError
 
 ROWS = [{"id": n, "text": f'é🥐 \u2028 ]}}, "{n}" \\', "turns": [{"id": "x"}]} for n in range(4)]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -87,7 +88,13 @@ def test_any_chunk_size_and_any_cut(layout, size, cut):
         return [loaded(records.Record(0, row)) for row in json_rows.split_rows(chunks)]
 
     assert rows(LAYOUTS[layout]) == ROWS
-    found = rows(LAYOUTS[layout][:cut])
+    try:
+        found = rows(LAYOUTS[layout][:cut])
+    except BrokenFileError:
+        assert "array" in layout or "indented" in layout
+        return
+    if "array" in layout:  # a cut array never passes for a whole one
+        assert found in ([], ROWS)
     whole = [row for row in found if row != "bad_json"]
     assert whole == ROWS[: len(whole)]
     assert found[len(whole) :] in ([], ["bad_json"])
@@ -105,22 +112,32 @@ def test_remarks_around_the_rows_cost_no_row(read, layout):
     assert read(f"```json\n{LAYOUTS[layout]}\n```\n") == ["bad_json", *ROWS, "bad_json"]
 
 
-@pytest.mark.parametrize("broken", ['{"a": [1,]}', '{"a": oops}', "17", "oops", "{'a': 1}"])
-def test_a_broken_item_of_a_one_line_array(read, broken):
-    items = [LINES[0], broken, LINES[1], broken]
-    assert read(f"[{', '.join(items)}]") == [ROWS[0], "bad_json", ROWS[1], "bad_json"]
+@pytest.mark.parametrize("broken", ['{"a": [1,]}', '{"a": oops}', "oops", "{'a': 1}"])
+def test_a_broken_item_refuses_its_array(read, broken):
+    with pytest.raises(UsageError, match=r"cannot use .*rows: line 1, column \d+: not JSON \("):
+        read(f"[{LINES[0]}, {broken}, {LINES[1]}]")
 
 
+def test_an_item_that_is_no_object_costs_only_its_row(read):
+    assert read(f"[{LINES[0]}, 17, {LINES[1]}]") == [ROWS[0], "bad_json", ROWS[1]]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("lost", ['"', "]", ",", ":"])
-def test_a_character_lost_from_an_indented_array(read, lost):
-    text = LAYOUTS["indented_array"]
-    at = text.index(lost, text.index('"id": 1') if lost != "]" else text.index('"x"', 150))
-    assert read(text[:at] + text[at + 1 :]) == [ROWS[0], "bad_json", *ROWS[2:]]
+def test_the_place_of_the_damage_is_the_one_that_json_gives(read, lost, indent):
+    text = json.dumps(ROWS * 1000, indent=indent)  # several chunks
+    at = text.index(lost, text.rindex('"x"' if lost == "]" else '"id": 1'))
+    text = text[:at] + text[at + 1 :]
+    with pytest.raises(json.JSONDecodeError) as expected:
+        json.loads(text, strict=False)
+    place = f"line {expected.value.lineno}, column {expected.value.colno}:"
+    with pytest.raises(UsageError, match=place):
+        read(text)
 
 
-def test_a_cut_array_is_reported_even_between_items(read):
-    assert read(f"[{LINES[0]}, {LINES[1]}") == [*ROWS[:2], "bad_json"]
-    assert read(f"[{LINES[0]}]]") == ROWS[:1]
+def test_a_cut_array_is_refused_even_between_items(read):
+    with pytest.raises(UsageError, match=r"line 3, .* ends inside a JSON array"):
+        read(f"[\n{LINES[0]},\n{LINES[1]}")
 
 
 @pytest.mark.parametrize("name", COMPRESSORS)
@@ -128,32 +145,28 @@ def test_compression(read, name):
     compress = COMPRESSORS[name]
     raw = LAYOUTS["lines"].encode()
     assert read(compress(raw) + compress(raw)) == ROWS * 2
-    assert read(compress(raw) + compress(raw)[:12]) == [*ROWS, "bad_json"]
+    with pytest.raises(UsageError, match=r"stopped at line \d+, as the file is cut or corrupt"):
+        read(compress(raw) + compress(raw)[:12])
 
 
-@pytest.mark.parametrize("name", ["gzip", "zstd"])
-@pytest.mark.parametrize("as_array", [False, True])
-def test_a_cut_download_keeps_the_rows_before_the_cut(read, name, as_array):
-    rng = random.Random(0)
-    rows = [{"text": rng.randbytes(200).hex()} for _ in range(3000)]
-    text = json.dumps(rows) if as_array else "\n".join(map(json.dumps, rows))
-    packed = COMPRESSORS[name](text.encode())
-    *kept, damage = read(packed[: len(packed) // 2])
-    assert (kept, damage) == (rows[: len(kept)], "bad_json")
-    assert len(kept) > 1100
+def test_a_wrong_checksum_refuses_the_file(read):
+    packed = bytearray(gzip.compress(LAYOUTS["lines"].encode()))
+    packed[-6] ^= 1
+    with pytest.raises(UsageError, match="CRC check failed"):
+        read(bytes(packed))
 
 
-@pytest.mark.parametrize("layout", ["{}\n{}\n{}\n", "[{}, {}, {}]", "[\n{},\n{},\n{}\n]"])
-def test_limits_cost_only_their_row(read, monkeypatch, layout):
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 300_000)
-    for refused in (
-        json.dumps({"text": "[" * 2_000_000}),
-        '{"a":' + "[" * 64 + "]" * 64 + "}",
-        '{"a":' + "[" * 100_000 + "]" * 100_000 + "}",
-    ):
-        assert read(layout.format(LINES[0], refused, LINES[1])) == [ROWS[0], "too_large", ROWS[1]]
-    deepest = '{"a":' + "[" * 63 + "]" * 63 + ', "b": []}'
-    assert read(deepest) == [json.loads(deepest)]
+def nested(depth):
+    return '{"a":' + "[" * depth + "]" * depth + "}"
+
+
+def test_limits_cost_a_line_its_row_and_an_array_the_file(read):
+    huge = '{"text": "' + "x" * (records.MAX_ROW_CHARS + 1) + '"}'
+    for row, cause in (huge, "over 33,554,432 characters"), (nested(100_000), "too deep"):
+        assert read("\n".join([LINES[0], row, LINES[1]])) == [ROWS[0], "too_large", ROWS[1]]
+        with pytest.raises(UsageError, match=f"line 3, column 1: .*{cause}"):
+            read(f"[\n{LINES[0]},\n{row}\n]")
+    assert read(f"[{nested(64)}, {nested(63)}]") == ["too_large", json.loads(nested(63))]
 
 
 @pytest.mark.parametrize("layout", ["{}", "[{}]"])

@@ -82,7 +82,24 @@ def test_a_broken_record_costs_only_itself(read, line, cause):
 
 def test_a_lost_quote_or_a_cut_is_reported(read):
     assert "lines 6 to 7: unexpected end" in read(CLEAN + 'a,"b\nc,d')[-1]
-    assert "cut or corrupt" in read(gzip.compress(CLEAN.encode())[:-12])[-1]
+    with pytest.raises(UsageError, match="cut or corrupt"):
+        read(gzip.compress(CLEAN.encode())[:-12])
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("inner", ",;\t|")
+@pytest.mark.parametrize("num_lines", [1, 30])
+def test_a_line_inside_a_cell_is_never_the_header(read, separator, inner, num_lines):
+    table = "Sum this:\n" + "id,input,output\n".replace(",", inner) * num_lines + "Thanks."
+    content = f'Title\nprompt{separator}response\nHi{separator}"{table}"\nWhy?{separator}So.\n'
+    assert read(content) == [
+        {"prompt": "Hi", "response": table},
+        {"prompt": "Why?", "response": "So."},
+    ]
+
+
+def test_a_header_cell_may_have_a_line_break(read):
+    assert read('text,"Notes\n(optional)"\nHi,no\n') == [{"text": "Hi", "Notes\n(optional)": "no"}]
 
 
 def test_a_column_that_is_there_twice_is_refused(read):

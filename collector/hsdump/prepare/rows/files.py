@@ -1,6 +1,6 @@
-"""One local file. Its first bytes decide how it is read, and only a table needs its name."""
+"""Reading one local file. Its first bytes decide the format; only CSV and TSV go by the name."""
 
-import contextlib
+import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -9,31 +9,33 @@ from hsdump.common.errors import UsageError
 from hsdump.prepare.rows.json_rows import split_rows
 from hsdump.prepare.rows.records import Payload
 from hsdump.prepare.rows.table_rows import table_rows
-from hsdump.prepare.rows.text_stream import StreamDamage, read_text
+from hsdump.prepare.rows.text_stream import BrokenFileError, read_text
 
 _ARROW_MAGICS = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def file_fingerprint(path: Path) -> str:
-    """Checks that the file can be read, so that a wrong name stops a job before it starts."""
+    """Return the `file_stamp` of a readable file, so that a wrong name stops a job at once."""
     _magic(path)
     return file_stamp(path)
 
 
 def file_stamp(path: Path) -> str:
-    """Changes when the content may have."""
+    """Return a file's path, size and time, which change when its content may have changed."""
     stat = path.stat()
     return f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}"
 
 
 def file_rows(path: Path, columns: Collection[str]) -> Iterator[Payload]:
-    """A table's header is the line that has some of these `columns`."""
+    """Iterate over a file's rows. The names in `columns` identify the header of a CSV file.
+
+    Raises UsageError on reaching damage that makes the rest of a text file unreadable.
+    """
     magic = _magic(path)
     if not magic.startswith(_ARROW_MAGICS):
-        if _TABLE_NAME.search(path.name) and not _starts_as_json(read_text(path, magic)):
-            return table_rows(read_text(path, magic), str(path), columns)
-        return split_rows(read_text(path, magic))
+        return _text_rows(path, magic, columns)
     from hsdump.prepare.rows.arrow_rows import ipc_rows, parquet_rows
 
     if magic.startswith(b"PAR1"):
@@ -42,8 +44,9 @@ def file_rows(path: Path, columns: Collection[str]) -> Iterator[Payload]:
 
 
 def arrow_rows_at(path: Path, rows: Sequence[int]) -> Iterator[Payload] | None:
-    """Some ascending rows, without reading the others. None for a file of text."""
-    if not (magic := _magic(path)).startswith(_ARROW_MAGICS):
+    """Read only these ascending rows of a Parquet or Arrow file. None for a text file."""
+    magic = _magic(path)
+    if not magic.startswith(_ARROW_MAGICS):
         return None
     from hsdump.prepare.rows.arrow_rows import ipc_rows_at, parquet_rows_at
 
@@ -52,13 +55,21 @@ def arrow_rows_at(path: Path, rows: Sequence[int]) -> Iterator[Payload] | None:
     return ipc_rows_at(path, rows, is_stream=not magic.startswith(b"ARROW1"))
 
 
-def _starts_as_json(chunks: Iterator[str]) -> bool:
-    with contextlib.suppress(StreamDamage):
-        return bool(re.match(r'\s*(\[\s*)?\{\s*"', next(chunks, "")))
-    return False
+def _text_rows(path: Path, magic: bytes, columns: Collection[str]) -> Iterator[Payload]:
+    try:
+        chunks = read_text(path, magic)
+        first = next(chunks, "")
+        text = itertools.chain([first], chunks)
+        if _TABLE_NAME.search(path.name) and not _JSON_START.match(first):
+            yield from table_rows(text, str(path), columns)
+        else:
+            yield from split_rows(text)
+    except BrokenFileError as error:
+        raise UsageError(f"cannot use {path}: {error}") from None
 
 
 def _magic(path: Path) -> bytes:
+    """Return a file's first bytes. Raises UsageError for what cannot hold rows."""
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a regular file; save the rows to a file and name that")

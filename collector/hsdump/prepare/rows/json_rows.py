@@ -1,113 +1,104 @@
-"""Cutting JSON text into rows: one a line, the items of an array, or indented objects."""
+"""Splitting JSON text into rows: JSON Lines, the items of an array, or indented objects.
+
+A broken line of JSON Lines costs only its own row. In the other two layouts nothing shows where a
+broken value ends, so it raises BrokenFileError.
+
+Values are found with `json` itself, so that a row reads the same in every layout. Streaming parsers
+such as ijson refuse the NaN that pandas writes, and silently replace a lone surrogate.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 
-from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.records import DECODER, MAX_ROW_CHARS, Payload, too_large
-from hsdump.prepare.rows.text_stream import StreamDamage
+from hsdump.prepare.rows.text_stream import BrokenFileError
 
 # Also the BOMs inside joined files, and the Ctrl-Z or NULs that DOS tools and crashes leave.
 _BLANK = " \t\r\n\f\v\xa0\ufeff\x1a\x00"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _NOT_SEPARATOR = re.compile(f"[^{_BLANK},]")
-_TWO_LINES = re.compile(f"([^\r\n]*+)[\r\n][{_BLANK}]*+(.)")
-_REMARK = re.compile(r"(```|//|#)[^\r\n]{0,1000}[\r\n]")
-_STRUCTURE = re.compile(r'\\.?|"|[\[{]+|[\]}]+|,', re.DOTALL)
-_LOOKAHEAD = 1 << 20
+_FIRST_LINE_AND_NEXT_CHAR = re.compile(f"([^\r\n]*+)[\r\n][{_BLANK}]*+(.)")
+_COMMENT = re.compile(r"(```|//|#)[^\r\n]{0,1000}([\r\n]|$)")  # or a Markdown fence
+_LOOKAHEAD_CHARS = 1 << 20
+_MAX_TOKEN_CHARS = 16  # a JSON error this close to the buffer's end may be a token that is cut
 
 
 class _TextBuffer:
-    """The unread text is `text[at:]` and whatever `grow` can still add."""
+    """A window on a file's text. The unread text is `text[at:]`, and then what `grow` adds."""
 
     def __init__(self, chunks: Iterator[str]) -> None:
         self._chunks = chunks
         self.text = ""
         self.at = 0
-        self.damage: StreamDamage | None = None
+        self._line, self._column = 1, 1  # of text[0] in the file
 
     def grow(self) -> bool:
-        """Forget what was read and at least double the rest. False at the end of the file."""
+        """Drop the text that was read and at least double the rest. False at the file's end."""
         parts = [self.text[self.at :]]
         added = 0
-        try:
-            for chunk in self._chunks:
-                parts.append(chunk)
-                added += len(chunk)
-                if added > len(parts[0]):
-                    break
-        except StreamDamage as damage:
-            self.damage = damage
+        for chunk in self._chunks:
+            parts.append(chunk)
+            added += len(chunk)
+            if added > len(parts[0]):
+                break
+        self._line, self._column = self._line_and_column(self.at)
         self.text, self.at = "".join(parts), 0
         return added > 0
 
     @property
-    def overfull(self) -> bool:
+    def is_over_row_limit(self) -> bool:
         return len(self.text) - self.at > MAX_ROW_CHARS
 
-    def seek(self, pattern: re.Pattern[str], keep: int = 0) -> bool:
-        """Move to the next match. `keep` is how far one may reach back over a chunk's edge."""
+    def skip_to(self, pattern: re.Pattern[str]) -> bool:
+        """Move to the next character that matches. False if the file has none."""
         while not (match := pattern.search(self.text, self.at)):
-            self.at = max(self.at, len(self.text) - keep)
+            self.at = len(self.text)
             if not self.grow():
-                self.at = len(self.text)
                 return False
         self.at = match.start()
         return True
 
-
-def split_rows(chunks: Iterator[str]) -> Iterator[Payload]:
-    window = _TextBuffer(chunks)
-    # A remark above an array is a bad row, but must not make the rest read as lines.
-    while window.seek(_NOT_BLANK) and (remark := _REMARK.match(window.text, window.at)):
-        window.at = remark.end()
-        yield remark[0]
-    unfinished = False
-    for row in _reader(window):
-        if row is None:
-            unfinished = True
-        else:
-            yield row
-    if window.damage or unfinished:
-        cause = window.damage or "it ends inside a JSON value"
-        yield RowError(
-            "bad_json",
-            f"the file is cut or corrupt ({cause}), and any rows from here on are lost; "
-            "copy or download it again",
+    def error(self, cause: str, offset: int = 0) -> BrokenFileError:
+        """Return an error about the character `offset` places into the unread text."""
+        line, column = self._line_and_column(self.at + offset)
+        return BrokenFileError(
+            f"line {line}, column {column}: {cause}; mend the file, or copy or download it again"
         )
 
+    def _line_and_column(self, position: int) -> tuple[int, int]:
+        last_newline = self.text.rfind("\n", 0, position)
+        if last_newline < 0:
+            return self._line, self._column + position
+        return self._line + self.text.count("\n", 0, position), position - last_newline
 
-def _reader(window: _TextBuffer) -> Iterator[Payload | None]:
-    """Tell the layout from the first line and the start of the second."""
-    while not (head := _TWO_LINES.match(window.text, window.at)):
-        if len(window.text) > _LOOKAHEAD or not window.grow():
+
+def split_rows(chunks: Iterator[str]) -> Iterator[Payload]:
+    """Yield each row's text. The first line and the start of the second tell the layout."""
+    buffer = _TextBuffer(chunks)
+    while buffer.skip_to(_NOT_BLANK) and (comment := _take_comment(buffer)):
+        yield comment  # an invalid row, which must not make an array below it read as lines
+
+    while not (head := _FIRST_LINE_AND_NEXT_CHAR.match(buffer.text, buffer.at)):
+        if len(buffer.text) > _LOOKAHEAD_CHARS or not buffer.grow():
             break
-    first, second = (head[1].rstrip(), head[2]) if head else (window.text[window.at :], "")
-    is_unclosed = first.endswith(("[", "{", ",", ":"))
-    goes_on = is_unclosed or (second in ("]", "}", ",") and not _is_json(first))
-    if first.startswith("[") and (goes_on or second in ("", "`")):
-        window.at += 1
-        return _values(window, in_array=True)
-    if first.startswith("{") and is_unclosed and second == '"':
-        return _values(window, in_array=False)
-    return _lines(window, "\r" if head and "\n" not in window.text else "\n")
+    first_line, next_char = (head[1].rstrip(), head[2]) if head else (buffer.text[buffer.at :], "")
+    is_unclosed = first_line.endswith(("[", "{", ",", ":"))
+    continues = is_unclosed or (next_char in ("]", "}", ",") and not _is_json(first_line))
+    is_array = first_line.startswith("[") and (continues or next_char in ("", "`"))
+    is_indented_object = first_line.startswith("{") and is_unclosed and next_char == '"'
+    if is_array or is_indented_object:
+        yield from _values(buffer)
+    else:
+        yield from _lines(buffer, newline="\r" if head and "\n" not in buffer.text else "\n")
 
 
-def _lines(window: _TextBuffer, newline: str) -> Iterator[Payload | None]:
-    while window.seek(_NOT_BLANK):
-        while (end := window.text.find(newline, window.at)) < 0:
-            if window.overfull or not window.grow():
-                end = len(window.text)
-                break
-        if end - window.at > MAX_ROW_CHARS:
-            yield too_large()
-            window.seek(re.compile(newline))
-            continue
-        line = window.text[window.at : end].rstrip(_BLANK)
-        window.at = end
-        if end < len(window.text) or not window.damage or _is_json(line):
-            yield line  # a cut last line is reported once, as the file's damage
+def _take_comment(buffer: _TextBuffer) -> str | None:
+    match = _COMMENT.match(buffer.text, buffer.at)
+    if not match:
+        return None
+    buffer.at = match.end()
+    return match[0]
 
 
 def _is_json(text: str) -> bool:
@@ -118,73 +109,54 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _values(window: _TextBuffer, *, in_array: bool) -> Iterator[Payload | None]:
-    """Yield each value's text, and None if the file ends before the last one does."""
-    margin = re.compile(r"[ \t\r\n]*\n([ \t]*)\{").match(window.text, window.at)
-    indent = margin[1] if margin else None if in_array else ""
-    is_open = in_array
-    while window.seek(_NOT_SEPARATOR):
-        char = window.text[window.at]
-        if in_array and (char == "]" or (char == "[" and not is_open)):
-            window.at += 1
-            is_open = char == "["
-            continue
-        row = _next_value(window)
-        if isinstance(row, RowError):
-            found = _skip_brackets(window) if indent is None else _skip_lines(window, indent)
-            if not found and row.reason == "bad_json" and (is_open or not in_array):
-                yield None
-                return
-        yield row
-    if is_open:
-        yield None
+def _lines(buffer: _TextBuffer, newline: str) -> Iterator[Payload]:
+    while buffer.skip_to(_NOT_BLANK):
+        while (end := buffer.text.find(newline, buffer.at)) < 0:
+            if buffer.is_over_row_limit or not buffer.grow():
+                end = len(buffer.text)
+                break
+        if end - buffer.at > MAX_ROW_CHARS:
+            yield too_large()
+            buffer.skip_to(re.compile(newline))
+        else:
+            yield buffer.text[buffer.at : end].rstrip(_BLANK)
+            buffer.at = end
 
 
-def _next_value(window: _TextBuffer) -> Payload:
-    """Read one value, or stay at its start and say why not."""
+def _values(buffer: _TextBuffer) -> Iterator[Payload]:
+    """Yield each top-level value, or each of its items if it is an array."""
+    in_array = False
+    while buffer.skip_to(_NOT_SEPARATOR):
+        if buffer.text[buffer.at] == ("]" if in_array else "["):
+            in_array = not in_array
+            buffer.at += 1
+        elif not in_array and (comment := _take_comment(buffer)):
+            yield comment
+        else:
+            yield _take_value(buffer)
+    if in_array:
+        raise buffer.error("the file ends inside a JSON array")
+
+
+def _take_value(buffer: _TextBuffer) -> str:
     while True:
         try:
-            end = DECODER.raw_decode(window.text, window.at)[1]
+            length = DECODER.raw_decode(buffer.text, buffer.at)[1] - buffer.at
         except json.JSONDecodeError as error:
-            # Near the window's edge, the fault may be only that the rest is not read yet.
-            if error.msg.startswith("Unterminated") or error.pos > len(window.text) - 16:
-                if window.overfull:
-                    return too_large()
-                if window.grow():
-                    continue
-            return RowError("bad_json", f"not JSON ({error.msg}); mend or remove the row")
+            offset = error.pos - buffer.at
+            is_near_end = error.pos > len(buffer.text) - _MAX_TOKEN_CHARS
+            may_be_cut = is_near_end or error.msg.startswith("Unterminated")
+            if may_be_cut and buffer.is_over_row_limit:
+                break
+            if may_be_cut and buffer.grow():
+                continue
+            raise buffer.error(f"not JSON ({error.msg.removesuffix(' at')})", offset) from None
         except (RecursionError, ValueError):
-            return RowError("too_large", "nested too deep, or a huge number; remove the row")
-        if end - window.at > MAX_ROW_CHARS:
-            return too_large()
-        row = window.text[window.at : end]
-        if end < len(window.text) or not window.grow():  # a number may go on in the next chunk
-            window.at += len(row)
-            return row
-
-
-def _skip_lines(window: _TextBuffer, indent: str) -> bool:
-    """Pass a broken value by its layout, which holds even if a quote or bracket is missing."""
-    return window.seek(re.compile(rf"\n(?:{indent}\{{|\])"), keep=len(indent) + 1)
-
-
-def _skip_brackets(window: _TextBuffer) -> bool:
-    """Pass a broken item of a one-line array, up to the comma or bracket after it."""
-    depth, quoted = 0, False
-    while window.seek(_STRUCTURE):
-        if window.at == len(window.text) - 1:
-            window.grow()  # a backslash needs the character after it
-        match = _STRUCTURE.match(window.text, window.at)
-        assert match
-        mark = match[0]
-        if mark == '"':
-            quoted = not quoted
-        elif not quoted:
-            if mark[0] in "]}" and len(mark) > depth:
-                window.at += max(depth, mark[0] == "}")
-                return True
-            if mark == "," and depth == 0:
-                return True
-            depth += len(mark) * ((mark[0] in "[{") - (mark[0] in "]}"))
-        window.at = match.end()
-    return False
+            raise buffer.error("a row is nested too deep, or has a huge number") from None
+        if length > MAX_ROW_CHARS:
+            break
+        # A number at the buffer's end may go on in the next chunk.
+        if buffer.at + length < len(buffer.text) or not buffer.grow():
+            buffer.at += length
+            return buffer.text[buffer.at - length : buffer.at]
+    raise buffer.error(f"a row has over {MAX_ROW_CHARS:,} characters")

@@ -1,22 +1,20 @@
-"""A file's text in chunks, whatever its compression and Unicode encoding."""
+"""Reading a text file in chunks, whatever its compression and Unicode encoding."""
 
 import bz2
 import gzip
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hsdump.common.text import decode_chunks
 
 _CHUNK_BYTES = 1 << 16
-_DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
-class StreamDamage(Exception):
-    """Nothing more can be read. All the text before the damage has been given out."""
+class BrokenFileError(Exception):
+    """A file cannot be split into rows. The message gives the line, the cause and the remedy."""
 
 
 def _open_zstd(path: Path) -> Any:
@@ -25,7 +23,7 @@ def _open_zstd(path: Path) -> Any:
     return pa.CompressedInputStream(path.open("rb"), "zstd")
 
 
-_OPENERS: dict[bytes, Callable[[Path], Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {  # by a file's first bytes
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": _open_zstd,
     b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd starts with a skippable frame
@@ -35,35 +33,21 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {
 
 
 def read_text(path: Path, magic: bytes) -> Iterator[str]:
-    """Bytes that are not UTF-8 become lone surrogates, so they spoil only their own row."""
-    try:
-        yield from decode_chunks(_read_bytes(path, magic), strict=False)
-    except UnicodeError as error:
-        raise StreamDamage(error) from None
+    """Yield the text of a file that starts with the bytes `magic`. Raises BrokenFileError.
 
-
-def _read_bytes(path: Path, magic: bytes) -> Iterator[bytes]:
-    opener = next((opener for start, opener in _OPENERS.items() if magic.startswith(start)), None)
-    chunks_read = 0
+    Bytes that are not UTF-8 become lone surrogates, so they spoil only their own row.
+    """
+    opener = next((o for start, o in _DECOMPRESSORS.items() if magic.startswith(start)), None)
+    line = 1
     with opener(path) if opener else path.open("rb") as stream:
         try:
-            while chunk := stream.read(_CHUNK_BYTES):
-                yield chunk
-                chunks_read += 1
-        except _DECOMPRESSION_ERRORS as error:
-            if opener is None or getattr(error, "errno", None):
+            for text in decode_chunks(iter(lambda: stream.read(_CHUNK_BYTES), b""), strict=False):
+                line += text.count("\n")
+                yield text
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+            if getattr(error, "errno", None):
                 raise  # the disk's fault, not the content's: another try may succeed
-            if rest := _salvage(opener(path), chunks_read):
-                yield rest
-            raise StreamDamage(error) from None
-
-
-def _salvage(stream: Any, chunks_read: int) -> bytes:
-    """A failed read drops what it had decompressed, so go over that chunk again bytewise."""
-    rest = bytearray()
-    with stream, suppress(*_DECOMPRESSION_ERRORS):
-        for _ in range(chunks_read):
-            stream.read(_CHUNK_BYTES)
-        while len(rest) < _CHUNK_BYTES and (byte := stream.read(1)):
-            rest += byte
-    return bytes(rest)
+            raise BrokenFileError(
+                f"reading stopped at line {line}, as the file is cut or corrupt ({error}); "
+                "copy or download it again"
+            ) from None
