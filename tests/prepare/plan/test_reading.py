@@ -7,10 +7,7 @@ import pytest
 import hsdump
 from hsdump.cli.main import main
 from hsdump.common.errors import UsageError
-from hsdump.prepare.plan import ledger
 from hsdump.prepare.plan.scanner import Scanner
-from hsdump.prepare.rows import rows
-from hsdump.store.dump import plan_part
 from hsdump.store.dump.status import status
 from support.masks import TRL_TEMPLATES, decode, make_encoder, runs
 from support.plans import chat, make_plan
@@ -78,6 +75,14 @@ def test_a_row_of_very_many_turns_is_refused(job, encoded):
     assert (job.rows("reason"), encoded) == ([("too_large",)], [])
 
 
+def test_nothing_of_a_broken_array_is_planned(job, capsys):
+    lines = json.dumps([chat(n) for n in range(100)], indent=1).splitlines()
+    job.input.write_text("\n".join(lines[:1100]))
+    assert main(job.argv()) == 2
+    assert f"cannot use {job.input}: line 1100, " in capsys.readouterr().err
+    assert not (job.root / "plan").exists()
+
+
 def test_an_unused_field_is_counted_and_an_error_under_strict(job, capsys):
     pair = {"prompt": "Why?", "response": "Because.", "license": "MIT"}
     job.write([pair, pair | {"context": "Tides"}, pair | {"context": "Winds"}])
@@ -102,34 +107,37 @@ def test_a_field_that_is_added_later_is_noticed(job):
     assert list(status(job.root).notes) == ["unused:label"]
 
 
-def test_the_kinds_of_note_are_bounded(job, monkeypatch):
-    monkeypatch.setattr(ledger, "_MOST_NOTES", 2)
-    job.plan([chat("a", meta={f"a,{n} prompt": "Hm."}) for n in range(5)])
-    assert [tally.count for tally in status(job.root).notes.values()] == [1, 1, 3]
+def test_the_kinds_of_note_are_bounded(job):
+    job.plan([chat("a", meta={f"a,{n} prompt": "Hm."}) for n in range(35)])
+    assert [tally.count for tally in status(job.root).notes.values()] == [1] * 32 + [3]
     job.plan(dismiss="META")
     assert status(job.root).notes == {}
 
 
+def mark_as_first_release(job):
+    path = job.root / "plan" / "0000" / "part.json"
+    part = json.loads(path.read_text())
+    del part["reading"], part["input"]["mix"], part["input"]["dismissed"]
+    path.write_text(json.dumps(part))
+
+
 def as_the_first_release_planned(job, monkeypatch, given):
-    """It did not know the `loss` flag."""
+    """Plan as the first release did, which ignored the `loss` flag."""
     job.write(given)
-    scan = Scanner._conversations
+    scan = Scanner._parse_record
 
     def without_flags(self, source, record):
         text = record.payload.replace(', "loss": false', "")
         return scan(self, source, type(record)(record.row, text))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Scanner, "_conversations", without_flags)
+        patch.setattr(Scanner, "_parse_record", without_flags)
         job.plan()
-    path = job.root / "plan" / "0000" / "part.json"
-    part = json.loads(path.read_text())
-    del part["reading"], part["input"]["mix"], part["input"]["dismissed"]
-    path.write_text(json.dumps(part))
+    mark_as_first_release(job)
     job.commit(0)
 
 
-def test_an_older_plan_is_kept_and_what_is_read_otherwise_is_said(job, monkeypatch, capsys):
+def test_an_older_plan_is_kept_with_a_warning_of_the_rows_that_differ(job, monkeypatch, capsys):
     flagged = {"id": "b", "messages": [ASK, ANSWER | {"loss": False}, AGAIN, LAST]}
     as_the_first_release_planned(job, monkeypatch, [chat("a"), flagged])
     before = [c.token_hash for c in job.conversations()]
@@ -137,7 +145,7 @@ def test_an_older_plan_is_kept_and_what_is_read_otherwise_is_said(job, monkeypat
     for given, num_parts in ((None, 1), (grown[:2], 1), (grown, 2), (None, 2)):
         assert len(job.plan(given).parts) == num_parts
         said = capsys.readouterr().err
-        assert "reads 1 of its rows otherwise" in said and f"{job.input} row 1." in said
+        assert "1 of its rows now give other" in said and f"{job.input} row 1." in said
         assert [c.token_hash for c in job.conversations()][:2] == before
 
 
@@ -148,9 +156,8 @@ def test_an_older_plan_that_reads_the_same_is_resumed_in_silence(job, monkeypatc
     assert capsys.readouterr().err == ""
 
 
-def test_an_older_plan_of_no_usable_row_is_made_anew(job, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(plan_part, "READING", 1)
-        patch.setattr(rows, "ROW_FORMS", ())
-        assert job.plan([chat("a")]).num_conversations == 0
-    assert job.plan().num_conversations == 1
+def test_an_older_plan_of_no_usable_row_is_made_anew(job):
+    """The two inputs have one name and size, so they count as the same file for an older plan."""
+    assert job.plan([{"txet": "Once upon a time."}]).num_conversations == 0
+    mark_as_first_release(job)
+    assert job.plan([{"text": "Once upon a time."}]).num_conversations == 1

@@ -1,4 +1,4 @@
-"""Conversations to token ids and loss masks."""
+"""Turning parsed rows into conversations: token ids and a loss mask."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,62 +13,61 @@ from hsdump.prepare.chat.masker import Masker
 from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.chat.renderer import Renderer
 from hsdump.prepare.chat.spans import Span
-from hsdump.prepare.chat.template import MOST_TEMPLATES, Template
+from hsdump.prepare.chat.template import MAX_CACHED_TEMPLATES, Template
 from hsdump.prepare.chat.tokenized import Tokenized
 from hsdump.prepare.rows.conversation import Chat, Parsed, RowError, Text, Tokens
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.notes import TRUNCATED, unused_note
-from hsdump.store.states.conversation import ImagePrompt
+from hsdump.store.states.conversation import UNPLANNED, Conversation
 
 MIN_TOKENS = 11
 
 
 @dataclass(frozen=True)
-class EncodedChat:
-    input_ids: np.ndarray  # int32 [T]
-    loss_mask: np.ndarray  # uint8 [T], unshifted: entry i is about token i
-    notes: tuple[str, ...] = ()  # see dump/notes.py
-    image_prompt: ImagePrompt | None = None
-
-
-@dataclass(frozen=True)
 class Rendered:
+    """A row's text, ready to tokenize."""
+
     text: str
-    notes: list[str]
-    chat: Chat | None = None  # None for plain text
+    notes: list[str]  # see store/dump/notes.py
+    chat: Chat | None = None  # the chat that gave the text; None for a row of plain text
 
 
 class Encoder(Renderer):
+    """Tokenizes rows and masks them as `options` say. ImageEncoder extends it to images."""
+
     def __init__(self, model: ModelOptions, options: TokenOptions) -> None:
         super().__init__(model, options)
         self.options = options
-        self._masker = lru_cache(maxsize=MOST_TEMPLATES)(self._make_masker)
+        self._masker = lru_cache(maxsize=MAX_CACHED_TEMPLATES)(self._make_masker)
 
     @cached_property
     def image_setup(self) -> ImageSetup | None:
-        """None unless the model takes images."""
+        """The image processor's setup, or None if the model takes no images."""
         return None
 
-    def encode(self, conversations: Sequence[Parsed]) -> list[EncodedChat | RowError]:
-        """A result for each conversation, in order. A fault of the settings is a UsageError."""
-        results: dict[int, EncodedChat | RowError] = {}
+    def encode(self, rows: Sequence[Parsed]) -> list[Conversation | RowError]:
+        """Return each row's conversation, without an index or id yet, or why it has none.
+
+        A fault of the settings, and not of a row, raises UsageError.
+        """
+        results: dict[int, Conversation | RowError] = {}
         rendered: dict[int, Rendered] = {}
-        for index, each in enumerate(conversations):
+        for position, row in enumerate(rows):
             try:
-                if isinstance(each, Tokens):
-                    results[index] = self._given(each)
+                if isinstance(row, Tokens):
+                    results[position] = self._from_tokens(row)
                 else:
-                    rendered[index] = self._render(each)
+                    rendered[position] = self._render(row)
             except RowError as error:
-                results[index] = error
+                results[position] = error
         texts = [each.text for each in rendered.values()]
         tokenized = self.text_tokenizer(texts, self.options.max_seq_len) if texts else []
-        for index, tokens in zip(rendered, tokenized, strict=True):
+        for position, tokens in zip(rendered, tokenized, strict=True):
             try:
-                results[index] = self._masked(rendered[index], tokens)
+                results[position] = self._from_text(rendered[position], tokens)
             except RowError as error:
-                results[index] = error
-        return [results[index] for index in range(len(conversations))]
+                results[position] = error
+        return [results[position] for position in range(len(rows))]
 
     def _render(self, given: Chat | Text) -> Rendered:
         unused = list(map(unused_note, given.unused))
@@ -83,7 +82,7 @@ class Encoder(Renderer):
     def _make_masker(self, template: Template) -> Masker:
         return Masker(template, added_tokens(self.tokenizer), self.options)
 
-    def _given(self, tokens: Tokens) -> EncodedChat:
+    def _from_tokens(self, tokens: Tokens) -> Conversation:
         mask = tokens.loss_mask
         if self.options.train_on == "all":
             mask = np.ones(len(tokens.input_ids), np.uint8)
@@ -99,16 +98,16 @@ class Encoder(Renderer):
             last_start = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0) == 1)[-1]
             mask = mask * (np.arange(len(mask)) >= last_start)
         self._check_length(len(tokens.input_ids))
-        return self._fitted(tokens.input_ids, mask, list(map(unused_note, tokens.unused)))
+        return self._truncated(tokens.input_ids, mask, list(map(unused_note, tokens.unused)))
 
-    def _masked(self, rendered: Rendered, tokens: Tokenized) -> EncodedChat:
+    def _from_text(self, rendered: Rendered, tokens: Tokenized) -> Conversation:
         ids = self._ids(tokens)
         self._check_length(len(ids), is_exact=tokens.is_whole)
-        chat, spans, notes = rendered.chat, list[Span](), list[str]()
-        if chat:
-            spans, notes = self._masker(self.template_for(chat)).spans(chat, rendered.text)
-        mask = self._mask(tokens, ids, spans) if chat else np.ones(len(ids), np.uint8)
-        return self._fitted(ids, mask, rendered.notes + notes)
+        chat = rendered.chat
+        if chat is None:
+            return self._truncated(ids, np.ones(len(ids), np.uint8), rendered.notes)
+        spans, notes = self._masker(self.template_for(chat)).spans(chat, rendered.text)
+        return self._truncated(ids, self._mask(tokens, ids, spans), rendered.notes + notes)
 
     def _mask(
         self,
@@ -117,6 +116,7 @@ class Encoder(Renderer):
         trained: Iterable[Span],
         never: Iterable[Span] = (),
     ) -> np.ndarray:
+        """Turn spans of characters into a mask over `ids`. `never` wins over `trained`."""
         mask = np.full(len(ids), self.options.train_on == "all", np.uint8)
         for value, spans in (1, trained), (0, never):
             for span in spans:
@@ -129,7 +129,7 @@ class Encoder(Renderer):
     def _check_length(self, count: int, *, is_exact: bool = True) -> None:
         limit = self.options.max_seq_len
         if count < MIN_TOKENS:
-            raise RowError("too_short", f"{count} tokens; the least is {MIN_TOKENS}")
+            raise RowError("too_short", f"{count} tokens; the minimum is {MIN_TOKENS}")
         if count > limit and self.options.on_too_long == "skip":
             raise RowError(
                 "too_long",
@@ -137,19 +137,20 @@ class Encoder(Renderer):
                 "raise --max-seq-len, or use --on-too-long truncate",
             )
 
-    def _fitted(self, ids: np.ndarray, mask: np.ndarray, notes: list[str]) -> EncodedChat:
+    def _truncated(self, ids: np.ndarray, mask: np.ndarray, notes: list[str]) -> Conversation:
+        """Make a conversation of at most --max-seq-len tokens."""
         limit = self.options.max_seq_len
-        if len(ids) <= limit:
-            return EncodedChat(ids, mask, tuple(notes))
-        if not mask[:limit].any():
-            raise RowError(
-                "too_long", f"nothing to train in the first {limit} tokens; raise --max-seq-len"
-            )
-        return EncodedChat(ids[:limit].copy(), mask[:limit].copy(), (*notes, TRUNCATED))
+        if len(ids) > limit:
+            if not mask[:limit].any():
+                raise RowError(
+                    "too_long", f"nothing to train in the first {limit} tokens; raise --max-seq-len"
+                )
+            ids, mask, notes = ids[:limit].copy(), mask[:limit].copy(), [*notes, TRUNCATED]
+        return Conversation(UNPLANNED, "", ids, mask, notes=tuple(notes))
 
 
 def token_range(tokens: Tokenized, ids: np.ndarray, span: Span) -> slice:
-    """Those of `ids` that overlap these characters. `tokens` may differ from them by a BOS."""
+    """Return the positions in `ids` that overlap a span. `ids` and `tokens` may differ by a BOS."""
     shift = len(ids) - len(tokens.ids)
     first, stop = tokens.covering(*span)
     return slice(max(first + shift, 0), max(stop + shift, 0))

@@ -1,4 +1,4 @@
-"""Fitting a chat to its template, so that nothing is printed twice or under no name."""
+"""Adapting a chat to its template, so that no tag is printed twice and every result has a call."""
 
 import functools
 import itertools
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hsdump.prepare.chat.sentinels import no_mask
 from hsdump.prepare.chat.template import (
-    MOST_TEMPLATES,
+    MAX_CACHED_TEMPLATES,
     PROBE_ANSWER,
     PROBE_CALL,
     PROBE_RESULT,
@@ -19,49 +19,53 @@ from hsdump.prepare.rows.conversation import Chat, Message, unsupported
 
 # The opening tag may be missing, where the generation prompt supplied it.
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*|((?:(?!<think>).)*?)</think>\n\s*", re.S)
-_OPENING = re.compile(r"\s*<think>\n?")
+_THINK_OPENING = re.compile(r"\s*<think>\n?")
 _TAGGED = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z_]+\])(.*)(<[^<>\s]+>|\[/[A-Z_]+\])\s*", re.S)
 
 
 def fit(template: Template, chat: Chat) -> tuple[Chat, list[str]]:
-    """The chat to render, and notes on what was changed."""
+    """Return the chat to render, and notes on what was changed."""
     if chat.is_plain:
         return chat, []
     messages, notes = fit_results(template, chat.messages)
-    one_block = _habits(template).with_one_think_block
+    one_block = _quirks(template).with_one_think_block
     messages = [one_block(m) if m["role"] == "assistant" else m for m in messages]
     return replace(chat, messages=messages), notes
 
 
 def fit_results(template: Template, given: list[Message]) -> tuple[list[Message], list[str]]:
+    """Like `fit`, but only for tool results: link them to calls, and remove doubled tags."""
     messages, notes = [], []
-    for message in _linked(given):
-        if message["role"] == "tool" and (bare := _habits(template).untagged(message["content"])):
-            message, notes = message | {"content": bare}, ["tagged_result"]
+    for message in _link_results(given):
+        if message["role"] == "tool":
+            untagged = _quirks(template).untagged(message["content"])
+            if untagged:
+                message, notes = message | {"content": untagged}, ["tagged_result"]
         messages.append(message)
     return messages, notes
 
 
-def _linked(messages: list[Message]) -> list[Message]:
-    """A result that names no call answers the first one that is still open."""
-    linked, calls = [], []
+def _link_results(messages: list[Message]) -> list[Message]:
+    """Give each result that names no call the name and id of the first unanswered call."""
+    linked, open_calls = [], []
     for message in messages:
         if message["role"] != "tool":
-            calls = list(message.get("tool_calls", ()))
-        elif calls:
-            own = message.get("tool_call_id"), message.get("name")
-            by_id = (c for c in calls if c.get("id", "") == own[0])
-            by_name = (c for c in calls if c["function"]["name"] == own[1])
-            calls.remove(call := next(itertools.chain(by_id, by_name, calls)))
-            if own == (None, None):
+            open_calls = list(message.get("tool_calls", ()))
+        elif open_calls:
+            call_id, name = message.get("tool_call_id"), message.get("name")
+            by_id = (c for c in open_calls if c.get("id", "") == call_id)
+            by_name = (c for c in open_calls if c["function"]["name"] == name)
+            call = next(itertools.chain(by_id, by_name, open_calls))
+            open_calls.remove(call)
+            if call_id is None and name is None:
                 link = {"tool_call_id": call["id"]} if "id" in call else {}
                 message = message | {"name": call["function"]["name"]} | link
         linked.append(message)
     return linked
 
 
-class _Habits:
-    """What a template adds of its own to reasoning and results, learned from probe chats."""
+class _TemplateQuirks:
+    """The tags that a template itself adds to reasoning and results, learned from probe chats."""
 
     def __init__(self, template: Template) -> None:
         def answer(**fields: str) -> str:
@@ -77,52 +81,59 @@ class _Habits:
         self._before_result = re.split("probeuser|probevalue", before)[-1]
 
     def with_one_think_block(self, message: Message) -> Message:
-        chain, content = message.get("reasoning_content", ""), message["content"]
-        if "think>" in chain:
-            chain = _OPENING.sub("", chain, count=1) if _OPENING.match(chain) else chain
-            chain = chain.rstrip().removesuffix("</think>").strip("\n")
-            message = _with_reasoning(message, chain)
+        """Return an answer in the form for which the template prints one <think> block."""
+        reasoning, content = message.get("reasoning_content", ""), message["content"]
+        if "think>" in reasoning:
+            reasoning = (
+                _THINK_OPENING.sub("", reasoning, count=1)
+                if _THINK_OPENING.match(reasoning)
+                else reasoning
+            )
+            reasoning = reasoning.rstrip().removesuffix("</think>").strip("\n")
+            message = _with_reasoning(message, reasoning)
         if "</think>" not in content:
-            if self._opens_a_block and _OPENING.match(content):
+            if self._opens_a_block and _THINK_OPENING.match(content):
                 raise unsupported(
                     "an answer's <think> is never closed, so the template would add a second one; "
                     "mend or remove the row"
                 )
             return message
-        if not (block := _THINK_BLOCK.match(content)):
+        block = _THINK_BLOCK.match(content)
+        if not block:
             return message
         inline = (block[1] or block[2] or "").strip("\n")
-        if self._doubles_block or (self._prints_reasoning and (chain or self._doubles_opening)):
-            chains = [chain, inline] if inline.strip() not in chain else [chain]
-            return _with_reasoning(_from(message, block.end()), "\n".join(filter(None, chains)))
-        if chain.strip() in inline:
+        if self._doubles_block or (self._prints_reasoning and (reasoning or self._doubles_opening)):
+            texts = [reasoning, inline] if inline.strip() not in reasoning else [reasoning]
+            return _with_reasoning(
+                _drop_start(message, block.end()), "\n".join(filter(None, texts))
+            )
+        if reasoning.strip() in inline:
             message = _with_reasoning(message, "")
-        opening = _OPENING.match(content)
-        return _from(message, opening.end()) if opening and self._doubles_opening else message
+        opening = _THINK_OPENING.match(content)
+        return _drop_start(message, opening.end()) if opening and self._doubles_opening else message
 
     def untagged(self, result: str) -> str | None:
-        """The result without its outer tags, if those are the ones that the template adds."""
+        """Return the result without its outer tags if the template adds those too, else None."""
         match = _TAGGED.fullmatch(result)
         if match and match[1] in self._before_result and match[3] in self._after_result:
             return match[2].strip("\n")
         return None
 
 
-_habits = functools.lru_cache(maxsize=MOST_TEMPLATES)(_Habits)
+_quirks = functools.lru_cache(maxsize=MAX_CACHED_TEMPLATES)(_TemplateQuirks)
 
 
-def _with_reasoning(message: Message, chain: str) -> Message:
+def _with_reasoning(message: Message, reasoning: str) -> Message:
     rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return rest | {"reasoning_content": chain} if chain.strip() else rest
+    return rest | {"reasoning_content": reasoning} if reasoning.strip() else rest
 
 
-def _from(message: Message, start: int) -> Message:
-    """The message without the first characters of its content."""
+def _drop_start(message: Message, start: int) -> Message:
+    """Return the message without the first `start` characters of its content."""
+    shortened = message | {"content": message["content"][start:]}
     ranges = [[first - start, end - start] for first, end in message.get("untrained", ())]
-    if ranges and ranges[0][0] < 0:
-        raise no_mask("a range that is not to be trained lies in a think block")
-    return (
-        message
-        | {"content": message["content"][start:]}
-        | ({"untrained": ranges} if ranges else {})
-    )
+    if ranges:
+        if ranges[0][0] < 0:
+            raise no_mask("a range that is not to be trained lies in a think block")
+        shortened["untrained"] = ranges
+    return shortened

@@ -1,4 +1,7 @@
-"""What a template prints around an assistant turn, learned once from probe chats."""
+"""What a template prints around an assistant turn, learned once by rendering probe chats.
+
+A "marker" is an added token, or any text like `<|end|>` or `[INST]`.
+"""
 
 import re
 from collections.abc import Collection
@@ -16,18 +19,20 @@ from hsdump.prepare.chat.tokenized import shared_length
 _LATER_USER = {"role": "user", "content": "probelater"}
 _LATER_ANSWER = {"role": "assistant", "content": "probelast"}
 _REASONED = PROBE_ANSWER | {"reasoning_content": "probereason"}
-_OWN_TEXT = re.compile("probe(?:answer|reason|call|0001)")
+_ASSISTANT_TEXT = re.compile("probe(?:answer|reason|call|0001)")
 # Markers need not be tokens: a template given with --chat-template may bring its own.
 _MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 class Frame:
+    """The header that opens an assistant turn, and the markers that end one."""
+
     header: str  # opens an assistant turn, as "<|im_start|>assistant\n" does
     prefill: str  # what the generation prompt has after the header, such as "<think>\n"
     text_end: re.Pattern[str]  # the marker that ends a turn after its text
     call_end: re.Pattern[str]  # the marker that ends a turn after a tool call
     tool_prompt: str  # what the generation prompt has after a tool's result
-    tool_lead: str  # the part of that which stays once the answer is there
+    tool_lead: str  # the start of `tool_prompt` that is still printed once the answer follows
 
     def __init__(self, template: Template, added_tokens: Collection[str]) -> None:
         probe = template.probe
@@ -41,18 +46,21 @@ class Frame:
         longest_first = sorted(self._tokens, key=lambda token: (-len(token), token))
         self._marker = re.compile("|".join([*map(re.escape, longest_first), _MARKER]))
 
+        # `lead` becomes what every kind of answer has between the user's text and its own.
         lead = prompt = _between(probe([PROBE_USER], prompt=True), "probeuser")
         for text in (single, double, reasoned, called):
-            if own := _OWN_TEXT.search(rest := _between(text, "probeuser")):
-                lead = self.shared_start(lead, rest[: own.start()])
+            after_user = _between(text, "probeuser")
+            if answer := _ASSISTANT_TEXT.search(after_user):
+                lead = self.shared_start(lead, after_user[: answer.start()])
         after_earlier = _between(double, "probeanswer", "probelater")
         unprompted = _between(probe([PROBE_USER]), "probeuser")
         self.header = self._header(lead, unprompted, after_earlier)
         self.prefill = prompt[len(lead) :]
 
         after_last = _between(single, "probeanswer")
-        is_open = lead.startswith(unprompted)
-        self._opening = self._standing_opening(unprompted, after_last, after_earlier) * is_open
+        self._trailing_prompt = ""
+        if lead.startswith(unprompted):
+            self._trailing_prompt = self._unasked_prompt(unprompted, after_last, after_earlier)
         after_last = self._without_prompt(after_last)
         ends = self._text_ends(after_last, after_earlier)
         self.text_end = _any_of(ends)
@@ -72,7 +80,7 @@ class Frame:
         self.tool_lead = self.shared_start(self.tool_prompt, after_result)
 
     def shared_start(self, first: str, second: str) -> str:
-        """The common prefix, which never stops inside a marker."""
+        """Return the common prefix of two texts, shortened so that it ends inside no marker."""
         size = shared_length(first, second)
         for text in (first, second):
             for match in self._marker.finditer(text):
@@ -81,7 +89,7 @@ class Frame:
         return first[:size]
 
     def prompt_length(self, text: str) -> int:
-        """How much of `text`, which starts with the header, the generation prompt supplies."""
+        """Return how much of `text`, from its header on, the generation prompt supplies."""
         size = len(self.header)
         return size + len(self.shared_start(self.prefill, text[size:])) if self.prefill else size
 
@@ -89,8 +97,9 @@ class Frame:
         return self._marker.findall(text)
 
     def _header(self, lead: str, unprompted: str, after_earlier: str) -> str:
-        """`lead` runs from a user's text to the assistant's: drop what closes the user's turn."""
-        if header := lead[len(self.shared_start(lead, unprompted)) :].lstrip():
+        """Return `lead` without the part that closes the user's turn."""
+        header = lead[len(self.shared_start(lead, unprompted)) :].lstrip()
+        if header:
             return header
         # The template prints the header whether or not a generation prompt is asked for.
         closing = self._marker.search(lead)
@@ -98,8 +107,8 @@ class Frame:
             return lead[closing.end() :].lstrip() or lead.lstrip()
         return lead.lstrip()
 
-    def _standing_opening(self, unprompted: str, after_last: str, after_earlier: str) -> str:
-        """The start of an assistant turn, if it ends every chat and follows no other turn."""
+    def _unasked_prompt(self, unprompted: str, after_last: str, after_earlier: str) -> str:
+        """Return the generation prompt, if the template ends every chat with it unasked, or ""."""
         shared = len(unprompted) - shared_length(unprompted[::-1], after_last[::-1])
         first = self._marker.search(unprompted, shared)
         if not first or unprompted[first.start() :].strip() in after_earlier:
@@ -108,13 +117,15 @@ class Frame:
         return unprompted[first.end() if closes_the_user else first.start() :]
 
     def _without_prompt(self, tail: str) -> str:
-        """Some templates end every chat with a generation prompt, asked for or not."""
-        if self._opening.strip() and tail.endswith(self._opening):
-            return tail.removesuffix(self._opening)
+        """Remove a generation prompt that the template has added to the end of a chat unasked."""
+        if self._trailing_prompt.strip() and tail.endswith(self._trailing_prompt):
+            return tail.removesuffix(self._trailing_prompt)
         return tail.rpartition(self.header)[0] if self.header and self.header in tail else tail
 
     def _text_ends(self, after_last: str, after_earlier: str) -> list[str]:
-        if closing := self._markers(self.shared_start(after_last, after_earlier)):
+        """Return the markers that end an answer, from what follows a last and an earlier one."""
+        closing = self._markers(self.shared_start(after_last, after_earlier))
+        if closing:
             return closing[-1:]
         earlier = self._markers(after_earlier)
         if len(earlier) == 1 and earlier[0] not in self._tokens:
@@ -123,6 +134,7 @@ class Frame:
 
 
 def _between(text: str, start: str, end: str | None = None) -> str:
+    """Return the text after `start`, up to `end` if that is given."""
     rest = text.partition(start)[2]
     return rest if end is None else rest.partition(end)[0]
 

@@ -1,4 +1,4 @@
-"""What a chat has and its rendered text lacks, as notes. Templates drop things without an error."""
+"""Finding the parts of a chat that its template silently leaves out of the rendered text."""
 
 import re
 from collections.abc import Iterator
@@ -12,16 +12,16 @@ from hsdump.prepare.rows.fields import leaves
 from hsdump.prepare.rows.unused import unused_fields
 from hsdump.store.dump.notes import unused_note
 
-_PLAIN_WORD = re.compile("[A-Za-z0-9]+")  # which no way of quoting or escaping changes
+_PLAIN_WORD = re.compile("[A-Za-z0-9]+")  # no quoting or escaping changes such a word
 
 
 def left_out(
     template: Template, chat: Chat, text: str, located: Located, *, is_one_turn: bool
 ) -> list[str]:
-    """With `is_one_turn`, the earlier answers have conversations of their own."""
+    """Return a note for each kind of loss. `is_one_turn` ignores all answers but the last."""
     shown = {(anchor.turn, anchor.kind) for anchor in located.anchors}
     calls = _call_texts(text, located)
-    notes = {*_of_tools(template, chat, text), *_of_native_fields(template, chat, text)}
+    notes = {*_tool_notes(template, chat, text), *_native_field_notes(template, chat, text)}
     for turn, message in enumerate(chat.messages):
         content = message["content"]
         if turn in located.unmarked:
@@ -34,24 +34,26 @@ def left_out(
             if has_thought and (turn, REASONING) not in shown:
                 notes.add("dropped_reasoning")
             for number, call in enumerate(message.get("tool_calls", ())):
-                notes.update(_of_call(call["function"], calls.get((turn, number))))
+                notes.update(_call_notes(call["function"], calls.get((turn, number))))
         if (turn, TEXT) not in shown and content.strip():
             notes.add("dropped_turn")
     return sorted(notes)
 
 
 def _call_texts(text: str, located: Located) -> dict[tuple[int, int], str]:
-    """By turn and number, the text around each call that is shown, up to the neighbouring turns."""
+    """Map the turn and number of each rendered call to the text between the turns around it."""
     runs, texts = turn_runs(located), dict[tuple[int, int], str]()
     for at, run in enumerate(runs):
-        if calls := [anchor for anchor in run if anchor.kind == CALL]:
+        calls = [anchor for anchor in run if anchor.kind == CALL]
+        if calls:
             start = runs[at - 1][-1].position if at else 0
-            around = text[start : runs[at + 1][0].position if at + 1 < len(runs) else None]
+            end = runs[at + 1][0].position if at + 1 < len(runs) else None
+            around = text[start:end]
             texts |= {(call.turn, call.number): around for call in calls}
     return texts
 
 
-def _of_call(function: dict[str, Any], text: str | None) -> Iterator[str]:
+def _call_notes(function: dict[str, Any], text: str | None) -> Iterator[str]:
     keys = list(function["arguments"]) if isinstance(function["arguments"], dict) else []
     if text is None:
         yield "dropped_tool_call"
@@ -59,7 +61,7 @@ def _of_call(function: dict[str, Any], text: str | None) -> Iterator[str]:
         yield "dropped_argument"
 
 
-def _of_tools(template: Template, chat: Chat, text: str) -> Iterator[str]:
+def _tool_notes(template: Template, chat: Chat, text: str) -> Iterator[str]:
     if not chat.tools:
         return
     functions = [tool.get("function", {}) for tool in chat.tools]
@@ -68,8 +70,8 @@ def _of_tools(template: Template, chat: Chat, text: str) -> Iterator[str]:
         yield "dropped_tools"
 
 
-def _of_native_fields(template: Template, chat: Chat, text: str) -> Iterator[str]:
-    """The template knows these names, but may look for them only on another role's turn."""
+def _native_field_notes(template: Template, chat: Chat, text: str) -> Iterator[str]:
+    """Yield notes for native fields that the template reads only on another role's turns."""
     for key in {key for message in chat.messages for key in native_keys(message)}:
         for role in {message["role"] for message in chat.messages if key in message}:
             holders = [m for m in chat.messages if m["role"] == role and key in m]

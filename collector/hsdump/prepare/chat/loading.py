@@ -1,4 +1,4 @@
-"""Finding a model's tokenizer and chat template."""
+"""Loading a model's tokenizer, and a chat template from a file."""
 
 import json
 from collections.abc import Collection
@@ -13,7 +13,10 @@ _VOCABULARY_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
 
 
 def load_tokenizer(model: ModelOptions, *, for_jinja: bool = False) -> Any | None:
-    """None for a model folder that has no tokenizer."""
+    """Load the tokenizer that vLLM would use, or return None for a model folder without one.
+
+    With `for_jinja`, a mistral-common tokenizer is replaced by one that can render a template.
+    """
     folder = Path(model.model)
     has_vocabulary = any(next(folder.glob(name), None) for name in _VOCABULARY_FILES)
     if (folder / "config.json").is_file() and not has_vocabulary:
@@ -24,9 +27,8 @@ def load_tokenizer(model: ModelOptions, *, for_jinja: bool = False) -> Any | Non
         source = model.model_dump(include={"revision", "trust_remote_code"})
         tokenizer = AutoTokenizer.from_pretrained(model.model, **source)
         # vLLM takes Mistral's own tokenizer only beside Mistral's own weights, as on the hub.
-        is_converted = (folder / "tokenizer.json").is_file() and not any(
-            folder.glob("consolidated*")
-        )
+        has_mistral_weights = any(folder.glob("consolidated*"))
+        is_converted = (folder / "tokenizer.json").is_file() and not has_mistral_weights
         if is_mistral_common(tokenizer) and (is_converted or for_jinja):
             return _without_mistral_common(model, tokenizer)
         return tokenizer
@@ -41,15 +43,15 @@ def load_tokenizer(model: ModelOptions, *, for_jinja: bool = False) -> Any | Non
 
 
 def is_mistral_common(tokenizer: Any) -> bool:
-    """Such a tokenizer knows no Jinja, offsets or added tokens."""
+    """Whether this is mistral-common's tokenizer, which has no Jinja, offsets or added tokens."""
     return type(tokenizer).__name__.startswith("MistralCommon")
 
 
 def added_tokens(tokenizer: Any) -> Collection[str]:
     if not is_mistral_common(tokenizer):
         return tokenizer.get_added_vocab()
-    own = tokenizer.tokenizer.instruct_tokenizer.tokenizer  # Transformers 4 does not list them
-    return [own.id_to_piece(token) for token in own.special_ids]
+    inner = tokenizer.tokenizer.instruct_tokenizer.tokenizer  # Transformers 4 does not list them
+    return [inner.id_to_piece(token) for token in inner.special_ids]
 
 
 def _without_mistral_common(model: ModelOptions, tokenizer: Any) -> Any:
@@ -63,7 +65,7 @@ def _without_mistral_common(model: ModelOptions, tokenizer: Any) -> Any:
 
 
 def read_template_file(path: Path) -> str:
-    """Jinja, or JSON with a `chat_template` key. Windows line ends read as plain ones."""
+    """Read a Jinja file, or a JSON file with a `chat_template` key, with plain line ends."""
     try:
         source = decode(path.read_bytes()).replace("\r\n", "\n")
     except (OSError, UnicodeError) as error:

@@ -1,11 +1,14 @@
-"""The trained spans of a rendered chat, under one template and one `--train-on` rule.
+"""Finding the characters of a rendered chat that are trained.
 
 The chat is rendered a second time, with a sentinel at each end of every text and after each tool
-call's name (sentinels.py). Their positions count only if taking them out gives the first render.
-If the template has {% generation %} tags, those give the spans, less a header that they enclose.
+call's name (sentinels.py). The sentinels are trusted only if removing them gives the first render.
+
+If the template has {% generation %} tags, those give the spans, without any header they enclose.
 Otherwise a span runs from the last assistant header before a turn's first sentinel to the first
 end marker after its last (spans.py). Headers and markers are learned from probe chats (frame.py).
-A tokenizer without offsets works too, but tokenizes a chat twice more for each span.
+
+Most plain chats skip the second render. Chats with the same roles and outer white space have the
+same "shape", and the spans that were found once for a shape are reused.
 """
 
 import re
@@ -24,7 +27,7 @@ from hsdump.prepare.chat.template import Template
 from hsdump.prepare.rows.conversation import Chat, RowError, is_answer, trained_turns
 from hsdump.store.dump.notes import meaning
 
-_Shape = tuple[tuple[str, str, bool, str], ...]  # by turn: role, padding, has text, padding
+_Shape = tuple[tuple[str, str, bool, str], ...]  # per turn: role, padding, has text, padding
 
 _GAP = re.compile(r"Zq8(\d+)Q")
 _MAX_SHAPE_TURNS = 64
@@ -33,7 +36,7 @@ _MAX_SHAPE_PADDING = 16
 
 @dataclass(frozen=True)
 class _Outline:
-    """A shape rendered with gaps in place of its texts."""
+    """The render and spans of a shape, with a gap in place of each turn's text."""
 
     pieces: list[str]  # the template's text and a gap, alternating
     turns: list[int]  # whose text fills each gap
@@ -42,6 +45,8 @@ class _Outline:
 
 
 class Masker:
+    """Finds the trained spans of chats, for one template and one --train-on rule."""
+
     def __init__(
         self, template: Template, added_tokens: Collection[str], options: TokenOptions
     ) -> None:
@@ -52,28 +57,34 @@ class Masker:
         self._outline = lru_cache(maxsize=1024)(self._make_outline)
 
     def spans(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
-        """The trained characters of `text`, the chat's render, and codes for what it lacks."""
+        """Return the trained spans of the chat's render `text`, and notes on what `text` lacks."""
         return self._from_outline(chat, text) or self._from_sentinels(chat, text)
 
     def _from_sentinels(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
         located = locate(self._template, chat, text)
         notes = left_out(self._template, chat, text, located, is_one_turn=self._per_turn)
         if self._train_on == "all":
-            return [], notes  # the mask is all ones, a BOS that the text lacks included
+            return [], notes  # the encoder trains every token, even a BOS that the text lacks
         wanted = trained_turns(chat.messages)
         turns = set(wanted[-1:] if self._train_on == "last" else wanted)
         if not turns:
             raise RowError("no_assistant", "every answer is marked as not trained; remove the row")
-        is_all = len(turns) == sum(map(is_answer, chat.messages))
+        trains_all_answers = len(turns) == sum(map(is_answer, chat.messages))
         for turn in sorted(turns.intersection(located.unmarked)):
-            if not (self._template.has_tags and is_all) or "untrained" in chat.messages[turn]:
+            if (
+                not (self._template.has_tags and trains_all_answers)
+                or "untrained" in chat.messages[turn]
+            ):
                 raise no_mask(f"the template's output changes when turn {turn} is marked")
         if self._template.has_tags:
-            spans = tagged_spans(self._frame, chat, text, located, turns, is_all=is_all)
+            spans = tagged_spans(
+                self._frame, chat, text, located, turns, trains_all_answers=trains_all_answers
+            )
         else:
             spans = derived_spans(self._frame, chat, text, located, turns)
         spans = without_untrained(spans, chat, located, turns)
-        if not (spans := [(start, end) for start, end in spans if start < end]):
+        spans = [(start, end) for start, end in spans if start < end]
+        if not spans:
             cause = "; ".join(map(meaning, notes)) or "the template marks no answer"
             raise RowError(
                 "no_mask", f"nothing is left to train: {cause}; give another --chat-template"
@@ -81,10 +92,7 @@ class Masker:
         return spans, notes
 
     def _from_outline(self, chat: Chat, text: str) -> tuple[list[Span], list[str]] | None:
-        """Spares plain chats the second render: most share their roles and padding with others.
-
-        The outline counts only if filling its gaps gives exactly this row's render.
-        """
+        """Return the spans of the chat's shape, or None unless its outline gives `text`."""
         if chat.tools or len(chat.messages) > _MAX_SHAPE_TURNS:
             return None
         shape, cores = [], []
@@ -94,7 +102,8 @@ class Masker:
                 return None
             shape.append((message["role"], before, bool(core), after))
             cores.append(core)
-        if (outline := self._outline(tuple(shape))) is None:
+        outline = self._outline(tuple(shape))
+        if outline is None:
             return None
         pieces = outline.pieces.copy()
         pieces[1::2] = [cores[turn] for turn in outline.turns]

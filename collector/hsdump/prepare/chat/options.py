@@ -1,3 +1,5 @@
+"""Options for chat templates, tokenizing and loss masks."""
+
 import datetime
 import json
 from pathlib import Path

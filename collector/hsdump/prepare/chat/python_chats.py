@@ -1,7 +1,7 @@
-"""Chats that Python code turns into ids, in place of a Jinja template, as vLLM serves them.
+"""Chat encoders that are Python code in place of a Jinja template, used as vLLM uses them.
 
-Such an encoder may keep a user's "[INST]" apart from its own marker, so its text must never be
-tokenized again. The ids are decoded only to find the turns in them.
+Such an encoder can tell a user's "[INST]" from its own marker, so its text must never be tokenized
+again. Its ids are decoded only to find the turns in them.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from hsdump.prepare.chat.template import Template, Tools
 from hsdump.prepare.chat.tokenized import Decoded
 from hsdump.prepare.rows.conversation import Message
 
+# Takes messages, tools, whether to add the generation prompt, and template kwargs. Returns ids.
 Encode = Callable[[list[Message], Tools, bool, dict[str, Any]], list[int]]
 
 _VLLM_MODES = {
@@ -30,10 +31,12 @@ _VLLM_MODES = {
 }
 _MASK_KEYS = ("weight", "untrained")
 _MISTRAL_ID_LENGTH = 9
-_LONGEST_CHARACTER = 4  # in tokens
+_MAX_TOKENS_PER_CHARACTER = 4
 
 
 class PythonTemplate(Template):
+    """Gives a Python encoder the interface of a template. Its renders carry their token ids."""
+
     def __init__(
         self, tokenizer: Any, encode: Encode, kwargs: dict[str, Any], date: datetime.date
     ) -> None:
@@ -42,10 +45,10 @@ class PythonTemplate(Template):
         super().__init__(tokenizer, "", kwargs, date)
 
     def reads(self, setting: str) -> bool:
-        return True  # code cannot be searched for it
+        return True  # unlike a template's source, code cannot be searched for the name
 
     def probe(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        """In thinking mode, DeepSeek's encoder refuses a last answer that has no reasoning."""
+        """Probe again with reasoning, which DeepSeek's encoder demands in thinking mode."""
         reasoned = [
             {"reasoning_content": "probereason"} | m if m["role"] == "assistant" else m
             for m in messages
@@ -57,12 +60,13 @@ class PythonTemplate(Template):
         ids = list(self._encode(messages, tools, prompt, self._kwargs))
         pieces, starts, ends, length, first = [], [], [], 0, 0
         for stop in range(1, len(ids) + 1):
-            piece = self._piece(tuple(ids[first:stop]))
-            is_cut = piece.endswith("\ufffd") and stop - first < _LONGEST_CHARACTER
-            if not is_cut or stop == len(ids):
+            piece, count = self._piece(tuple(ids[first:stop])), stop - first
+            ends_inside_character = piece.endswith("\ufffd") and count < _MAX_TOKENS_PER_CHARACTER
+            if not ends_inside_character or stop == len(ids):
                 pieces.append(piece)
-                starts += [length] * (stop - first)
-                ends += [length := length + len(piece)] * (stop - first)
+                starts += [length] * count
+                length += len(piece)
+                ends += [length] * count
                 first = stop
         return Decoded("".join(pieces), ids, starts, ends)
 
@@ -77,7 +81,7 @@ class PythonTemplate(Template):
 
 
 def find_encoder(model: ModelOptions, tokenizer: Any) -> Encode | None:
-    """For a model without a Jinja template."""
+    """Return the Python encoder of a model that has no Jinja template, if it has one."""
     from transformers import PreTrainedTokenizerBase
 
     if is_mistral_common(tokenizer):
@@ -126,20 +130,20 @@ def _mistral_encoder(tokenizer: Any) -> Encode:
     from mistral_common.protocol.instruct.validator import ValidationMode
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-    # vLLM's mode refuses a chat that ends in an answer. The modes differ only in what they refuse.
-    asking, path = tokenizer.tokenizer, str(tokenizer._tokenizer_path)
-    answered = MistralTokenizer.from_file(path, mode=ValidationMode.finetuning)
+    # vLLM's validation mode refuses a chat that ends in an answer. No mode changes the tokens.
+    for_prompts, path = tokenizer.tokenizer, str(tokenizer._tokenizer_path)
+    for_answers = MistralTokenizer.from_file(path, mode=ValidationMode.finetuning)
 
     def encode(messages: list[Message], tools: Tools, prompt: bool, kwargs: dict[str, Any]) -> Any:
         request = ChatCompletionRequest.from_openai(_for_mistral(messages), tools=tools, **kwargs)
-        encoder = answered if messages[-1]["role"] == "assistant" else asking
+        encoder = for_answers if messages[-1]["role"] == "assistant" else for_prompts
         return encoder.encode_chat_completion(request).tokens
 
     return encode
 
 
 def _for_mistral(messages: list[Message]) -> list[Message]:
-    """Every call and result needs an id of nine characters. vLLM keeps a longer one's last nine."""
+    """Remove hsdump's own keys, and give every call and result an id that Mistral accepts."""
     adapted, open_ids = [], list[str]()
     for turn, message in enumerate(messages):
         message = {key: value for key, value in message.items() if key not in _MASK_KEYS}
@@ -154,6 +158,7 @@ def _for_mistral(messages: list[Message]) -> list[Message]:
 
 
 def _mistral_id(given: str) -> str:
+    """Return an id's last nine characters, as vLLM does, or a hash if those are not valid."""
     end = given[-_MISTRAL_ID_LENGTH:]
     fits = len(end) == _MISTRAL_ID_LENGTH and end.isascii() and end.isalnum()
     return end if fits else xxhash.xxh3_64_hexdigest(given.encode())[:_MISTRAL_ID_LENGTH]

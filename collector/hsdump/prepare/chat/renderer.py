@@ -14,22 +14,24 @@ from hsdump.prepare.chat.fitting import fit_results
 from hsdump.prepare.chat.loading import load_tokenizer, read_template_file
 from hsdump.prepare.chat.options import TemplateOptions
 from hsdump.prepare.chat.python_chats import Encode, PythonTemplate, find_encoder
-from hsdump.prepare.chat.template import MOST_TEMPLATES, Template
+from hsdump.prepare.chat.template import MAX_CACHED_TEMPLATES, Template
 from hsdump.prepare.chat.tokenized import TextTokenizer
 from hsdump.prepare.rows.conversation import Chat, RowError
 
-_SAMPLE = "She'd paid $1,234,567.89 on 2024-03-09.\n\n\tdef f(x):  # Naïve CAFÉ, 你好, мир, 🙂!"
-_LOOKED_UP = re.compile(r"""[.'"](\w+)""")
+_SAMPLE_TEXT = (
+    "She'd paid $1,234,567.89 on 2024-03-09.\n\n\tdef f(x):  # Naïve CAFÉ, 你好, мир, 🙂!"
+)
+_ATTRIBUTE_OR_STRING = re.compile(r"""[.'"](\w+)""")
 
 
 class Renderer:
-    """What dumping and generating share, so that both turn a chat into the same tokens."""
+    """Renders and tokenizes chats. Dumping and generating share it, so their tokens agree."""
 
     def __init__(self, model: ModelOptions, options: TemplateOptions) -> None:
         self.model = model
         self._template_file, self._kwargs = options.chat_template, options.chat_template_kwargs
         self._date = options.template_date or datetime.date.today()
-        self._template = lru_cache(maxsize=MOST_TEMPLATES)(self._make_template)
+        self._template = lru_cache(maxsize=MAX_CACHED_TEMPLATES)(self._make_template)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -56,12 +58,17 @@ class Renderer:
 
     @cached_property
     def tokenizer_hash(self) -> str | None:
-        """Of what the tokenizer does, since its files differ between versions of its library."""
+        """A hash of the tokenizer's behaviour. Its files differ between library versions."""
         if not self.has_tokenizer:
             return None
         tokenizer = self.tokenizer
         vocabulary = sorted((number, token) for token, number in tokenizer.get_vocab().items())
-        facts = [vocabulary, tokenizer.bos_token, tokenizer.eos_token, self.ids_of_prompt(_SAMPLE)]
+        facts = [
+            vocabulary,
+            tokenizer.bos_token,
+            tokenizer.eos_token,
+            self.ids_of_prompt(_SAMPLE_TEXT),
+        ]
         return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
 
     @property
@@ -70,24 +77,25 @@ class Renderer:
 
     @cached_property
     def native_names(self) -> frozenset[str]:
-        """Every field and role that a template may look for, among other words."""
-        return frozenset(_LOOKED_UP.findall("\n".join(self._sources.values())))
+        """The words in the templates that may be names of fields or roles that they read."""
+        return frozenset(_ATTRIBUTE_OR_STRING.findall("\n".join(self._sources.values())))
 
     def template_for(self, chat: Chat) -> Template:
-        """Raises RowError if the row's own settings make it fail."""
+        """Return the template for a chat. Raises RowError if the row's own settings break it."""
         name = self._template_name(chat)
         template = self._template(name, "{}")
-        if not (own := {k: v for k, v in chat.settings.items() if template.reads(k)}):
+        settings = {key: value for key, value in chat.settings.items() if template.reads(key)}
+        if not settings:
             return template
         try:
-            return self._template(name, json.dumps(own))
+            return self._template(name, json.dumps(settings))
         except UsageError as error:
             raise RowError("template_error", f"with the row's own settings, {error}") from None
 
     def prompt_text(self, chat: Chat) -> str:
-        """The chat and the generation prompt. Raises RowError if the template refuses it."""
+        """Render a chat with the generation prompt. Raises RowError if the template refuses it."""
         template = self.template_for(chat)
-        messages, _ = fit_results(template, chat.messages)  # the answers are the model's own
+        messages, _ = fit_results(template, chat.messages)  # its answers are left as written
         return template.render(messages, chat.tools, prompt=True)
 
     def ids_of_prompt(self, text: str) -> list[int]:
@@ -122,7 +130,7 @@ class Renderer:
 
     @cached_property
     def _sources(self) -> dict[str, str]:
-        """Templates by name. Some models have a second one for chats with tools."""
+        """The templates' Jinja, by name. Some models have a second one for chats with tools."""
         if self._template_file:
             return {"default": read_template_file(self._template_file)}
         source = getattr(self._tokenizer, "chat_template", None) or {}

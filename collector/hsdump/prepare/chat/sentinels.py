@@ -1,4 +1,8 @@
-"""Where each turn's texts land in the rendered chat, found by rendering it again with sentinels."""
+"""Locating each turn's texts in a rendered chat, by rendering it again with sentinels.
+
+A sentinel is a unique word that is put into a message. An anchor is the position at which it comes
+out. A sentinel is a stem, the turn, a kind, a number and "Q": `Zq73t0Q` starts the text of turn 3.
+"""
 
 import re
 from collections.abc import Collection
@@ -24,18 +28,19 @@ class Anchor(NamedTuple):
 @dataclass(frozen=True)
 class Located:
     anchors: list[Anchor]  # in the order of the text
-    unmarked: Collection[int]  # turns that a sentinel would have changed
+    unmarked: Collection[int]  # turns without anchors, as sentinels would change their render
 
 
 def locate(template: Template, chat: Chat, text: str) -> Located:
-    """`text` is the plain render. Anchors count only if removing their sentinels gives it back."""
+    """Find a chat's anchors in its render `text`. Sentinels that change the render are left out."""
     stem = "Zq7"  # letters and digits pass through trimming and JSON escapes
     while stem in text:
         stem += "x"
     by_id = template.names_calls_by_id
     marked = [_mark(message, f"{stem}{turn}", by_id) for turn, message in enumerate(chat.messages)]
 
-    def attempt(turns: Collection[int]) -> list[Anchor] | None:
+    def try_marking(turns: Collection[int]) -> list[Anchor] | None:
+        """Return the anchors with these turns marked, or None if that changes the render."""
         messages = [marked[i] if i in turns else plain for i, plain in enumerate(chat.messages)]
         tag_marks = (f"{stem}0{TAG_OPEN}0Q", f"{stem}0{TAG_CLOSE}0Q")
         try:
@@ -43,20 +48,23 @@ def locate(template: Template, chat: Chat, text: str) -> Located:
         except RowError:
             return None
 
-    def harmless(turns: range) -> list[int]:
-        if attempt(turns) is not None:
+    def markable(turns: range) -> list[int]:
+        """Find by bisection the turns that can be marked without changing the render."""
+        if try_marking(turns) is not None:
             return list(turns)
         half = len(turns) // 2
-        return harmless(turns[:half]) + harmless(turns[half:]) if half else []
+        return markable(turns[:half]) + markable(turns[half:]) if half else []
 
-    every = range(len(marked))
-    if (anchors := attempt(every)) is not None:
+    all_turns = range(len(marked))
+    anchors = try_marking(all_turns)
+    if anchors is not None:
         return Located(anchors, ())
     # The template looks at how some text starts or ends, or at whether it is empty.
-    kept = set(harmless(every))
-    if (anchors := attempt(kept)) is None:
-        return Located(attempt(()) or [], every)
-    return Located(anchors, set(every) - kept)
+    kept = set(markable(all_turns))
+    anchors = try_marking(kept)
+    if anchors is None:
+        return Located(try_marking(()) or [], all_turns)
+    return Located(anchors, set(all_turns) - kept)
 
 
 def no_mask(cause: str) -> RowError:
@@ -68,6 +76,7 @@ def no_mask(cause: str) -> RowError:
 
 
 def _anchors(marked: str, stem: str, text: str) -> list[Anchor] | None:
+    """Read the anchors from a marked render, or return None if it is not `text` with sentinels."""
     parts = re.split(rf"{stem}(\d+)([a-z])(\d+)Q", marked)
     if "".join(parts[::4]) != text:
         return None
@@ -107,16 +116,17 @@ def _mark_call(call: Message, sentinel: str, by_id: bool) -> Message:
 
 
 def answer_pieces(content: str) -> list[tuple[str, str | None, int]]:
-    """Each piece's text, and the kind and number of its first anchor. A think tag has no kind.
+    """Split an answer at its think tags, as templates do, so that each piece gets sentinels.
 
-    Templates split an answer at its think tags, so each piece gets sentinels of its own.
+    Return each piece's text, and the kind and number of its first anchor. A tag has no kind.
     """
-    pieces = _THINK_TAG.split(content)
-    answer_from = max((at for at, piece in enumerate(pieces) if piece == "</think>"), default=0)
-    return [
-        (piece, None if at % 2 else REASONING if at < answer_from else TEXT, at + 2)
-        for at, piece in enumerate(pieces)
-    ]
+    pieces = _THINK_TAG.split(content)  # texts and tags alternate
+    reasoning_end = max((at for at, piece in enumerate(pieces) if piece == "</think>"), default=0)
+    found = []
+    for at, piece in enumerate(pieces):
+        kind = REASONING if at < reasoning_end else TEXT
+        found.append((piece, None if at % 2 else kind, at + 2))
+    return found
 
 
 def _mark_answer(content: str, prefix: str) -> str:
@@ -125,13 +135,13 @@ def _mark_answer(content: str, prefix: str) -> str:
 
 
 def _wrap(text: str, prefix: str, number: int = 0) -> str:
-    """The sentinels go inside the outer whitespace, which templates trim."""
+    """Put sentinels around a text, inside its outer white space, which templates may trim."""
     before, core, after = split_padding(text)
     return f"{before}{prefix}{number}Q{core}{prefix}{number + 1}Q{after}" if core else text
 
 
 def split_padding(text: str) -> tuple[str, str, str]:
-    """The whitespace before, the text itself, and the whitespace after."""
+    """Split a text into its leading white space, its core and its trailing white space."""
     core = text.strip()
     if len(core) == len(text):
         return "", text, ""

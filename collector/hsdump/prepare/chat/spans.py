@@ -1,4 +1,4 @@
-"""Which characters of a rendered chat the assistant wrote."""
+"""From a chat's anchors to the spans of its rendered text that the assistant wrote."""
 
 import json
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ Span = tuple[int, int]
 
 
 def _turn_anchors(located: Located) -> list[Anchor]:
-    """A call's name comes back in the header of its result: only its first anchor is the call."""
+    """Return the anchors of texts and calls. A call's name may recur in its result's header."""
     anchors = []
     calls = set()
     for anchor in located.anchors:
@@ -39,35 +39,46 @@ def _turn_anchors(located: Located) -> list[Anchor]:
 
 
 def turn_runs(located: Located) -> list[list[Anchor]]:
-    """The anchors, in groups that no other turn's interrupt."""
+    """Group the anchors into runs that belong to one turn."""
     return [list(run) for _, run in groupby(_turn_anchors(located), attrgetter("turn"))]
 
 
 def tagged_spans(
-    frame: Frame, chat: Chat, text: str, located: Located, turns: set[int], *, is_all: bool
+    frame: Frame,
+    chat: Chat,
+    text: str,
+    located: Located,
+    turns: set[int],
+    *,
+    trains_all_answers: bool,
 ) -> list[Span]:
-    """What the template's own tags enclose of these turns, less a header.
+    """Return what the template's generation tags enclose of these turns, without headers.
 
-    Where the tags miss a part of a turn, or join it to an untrained one, its span is derived.
+    Where the tags miss a part of a turn, or join it to an untrained one, `derived_spans` is used.
     """
     spans = []
     start = depth = 0
-    latest, inside, derived = -1, set[int](), set[int]()  # turns
-    own = set(_turn_anchors(located))
+    latest = -1  # the turn of the last anchor
+    inside: set[int] = set()  # the turns within the open tag
+    derived: set[int] = set()  # the turns for which the tags do not serve
+    turn_anchors = set(_turn_anchors(located))
     for anchor in located.anchors:
         if anchor.kind == TAG_OPEN:
             start = start if depth else anchor.position
             depth += 1
-        elif anchor.kind == TAG_CLOSE and (depth := depth - 1) == 0:
-            if not is_all and inside - turns:
+        elif anchor.kind == TAG_CLOSE:
+            depth -= 1
+            if depth:
+                continue
+            if not trains_all_answers and inside - turns:
                 derived |= inside & turns
-            elif is_all or inside or latest in turns:
+            elif trains_all_answers or inside or latest in turns:
                 enclosed = text[start : anchor.position].lstrip()
                 if frame.header and enclosed.startswith(frame.header):
                     start = anchor.position - len(enclosed) + frame.prompt_length(enclosed)
                 spans.append((start, anchor.position))
             inside = set()
-        elif anchor in own:
+        elif anchor in turn_anchors:
             latest = anchor.turn
             if depth and chat.messages[latest]["role"] == "assistant":
                 inside.add(latest)
@@ -79,7 +90,7 @@ def tagged_spans(
 def derived_spans(
     frame: Frame, chat: Chat, text: str, located: Located, turns: set[int]
 ) -> list[Span]:
-    """From after each answer's header to the marker that ends it.
+    """Return a span for each of these turns, from after its header through its end marker.
 
     Headers and end markers are looked for only between anchors, where the template wrote the text,
     so markers pasted into a message cannot mislead.
@@ -95,35 +106,37 @@ def derived_spans(
             continue
         before = runs[index - 1][-1] if index else None
         limit = runs[index + 1][0].position if index + 1 < len(runs) else None
-        end = _end(frame, message, text, last, limit)
+        end = _span_end(frame, message, text, last, limit)
         if first.turn in turns:
-            glue = text[done : first.position]
-            spans.append((done + _start(frame, chat, glue, before, first), end))
+            gap = text[done : first.position]
+            spans.append((done + _span_start(frame, chat, gap, before, first), end))
         done = end
     return spans
 
 
-def _start(frame: Frame, chat: Chat, glue: str, before: Anchor | None, first: Anchor) -> int:
-    """Where the model takes over in `glue`, the template's text before a turn's first anchor."""
-    if frame.header and (at := glue.rfind(frame.header)) >= 0:
-        return at + frame.prompt_length(glue[at:])
+def _span_start(frame: Frame, chat: Chat, gap: str, before: Anchor | None, first: Anchor) -> int:
+    """Return where the model starts to write in `gap`, the template's text before a turn."""
+    if frame.header and (at := gap.rfind(frame.header)) >= 0:
+        return at + frame.prompt_length(gap[at:])
     role = chat.messages[before.turn]["role"] if before else None
-    if role == "tool" and frame.tool_lead and glue.startswith(frame.tool_lead):
-        return len(frame.shared_start(frame.tool_prompt, glue))
+    if role == "tool" and frame.tool_lead and gap.startswith(frame.tool_lead):
+        return len(frame.shared_start(frame.tool_prompt, gap))
     if first.kind != CALL:
-        return len(glue)
+        return len(gap)
     if role == "assistant" and before and before.turn == first.turn - 1:
         return 0  # the template joins the two turns
     raise no_mask(f"the template does not show where turn {first.turn} starts")
 
 
-def _end(frame: Frame, message: Message, text: str, last: Anchor, limit: int | None) -> int:
+def _span_end(frame: Frame, message: Message, text: str, last: Anchor, limit: int | None) -> int:
+    """Return where a turn ends: after the first end marker between `last` and `limit`."""
     stop = len(text) if limit is None else limit
     if last.kind == CALL:
         arguments = message["tool_calls"][last.number]["function"]["arguments"]
-        quoted = len(frame.call_end.findall(json.dumps(arguments, ensure_ascii=False)))
+        num_quoted = len(frame.call_end.findall(json.dumps(arguments, ensure_ascii=False)))
+        # End markers inside the arguments come first, and are passed over.
         ends = list(frame.call_end.finditer(text, last.position, stop))
-        match = ends[quoted] if quoted < len(ends) else None
+        match = ends[num_quoted] if num_quoted < len(ends) else None
     else:
         match = frame.text_end.search(text, last.position, stop)
     if match:
@@ -140,27 +153,29 @@ def _end(frame: Frame, message: Message, text: str, last: Anchor, limit: int | N
 def without_untrained(
     spans: list[Span], chat: Chat, located: Located, turns: set[int]
 ) -> list[Span]:
-    """The spans, less the ranges of these turns' content that are not to be trained."""
+    """Remove from the spans the `untrained` ranges of these turns."""
     for turn in turns:
         if "untrained" in chat.messages[turn]:
             for first, stop in _rendered_ranges(chat.messages[turn], turn, located):
-                halves = (
-                    ((start, min(end, first)), (max(start, stop), end)) for start, end in spans
-                )
-                spans = [(start, end) for half in halves for start, end in half if start < end]
+                before = [(start, min(end, first)) for start, end in spans]
+                after = [(max(start, stop), end) for start, end in spans]
+                spans = [(start, end) for start, end in before + after if start < end]
     return spans
 
 
 def _rendered_ranges(message: Message, turn: int, located: Located) -> Iterator[Span]:
-    places = {(a.kind, a.number): a.position for a in located.anchors if a.turn == turn}
+    """Map a turn's `untrained` ranges from its content to the rendered text."""
+    positions = {(a.kind, a.number): a.position for a in located.anchors if a.turn == turn}
     offset = 0
     for piece, kind, number in answer_pieces(message["content"]):
-        before, core, _ = split_padding(piece)
-        start, offset = offset + len(before), offset + len(piece)
-        if kind is None or (at := places.get((kind, number))) is None:
+        padding, core, _ = split_padding(piece)
+        start, offset = offset + len(padding), offset + len(piece)
+        if kind is None or (kind, number) not in positions:
             continue  # a tag, or a text that the template leaves out
+        at = positions[kind, number]
         for first, stop in message["untrained"]:
-            if (first := max(first - start, 0)) < (stop := min(stop - start, len(core))):
-                if places.get((kind, number + 1)) != at + len(core):
+            first, stop = max(first - start, 0), min(stop - start, len(core))
+            if first < stop:
+                if positions.get((kind, number + 1)) != at + len(core):
                     raise no_mask(f"the template rewrites turn {turn}, which is trained in part")
                 yield at + first, at + stop

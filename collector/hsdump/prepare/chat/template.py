@@ -1,4 +1,8 @@
-"""A chat template, given messages in the form that it needs and a fixed date."""
+"""Rendering a Jinja chat template, with messages in the form that it needs and a fixed date.
+
+Templates document nothing about themselves, so hsdump learns what it needs from "probe" chats:
+tiny chats whose texts, such as "probeuser", are easy to find in the render.
+"""
 
 import datetime
 import json
@@ -10,7 +14,7 @@ from hsdump.prepare.rows.conversation import Message, RowError
 
 Tools = list[dict[str, Any]] | None
 
-MOST_TEMPLATES = 64  # that are kept ready: each of the rows' own settings makes one
+MAX_CACHED_TEMPLATES = 64  # each distinct set of a row's own template kwargs makes one
 
 _TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _DATE_DIRECTIVE = re.compile(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]")
@@ -56,6 +60,8 @@ PROBE_RESULT = {
 
 
 class Template:
+    """One template with its kwargs. Raises UsageError if it cannot render a plain chat."""
+
     def __init__(
         self, tokenizer: Any, source: str, kwargs: dict[str, Any], date: datetime.date
     ) -> None:
@@ -78,7 +84,7 @@ class Template:
         prompt: bool = False,
         tag_marks: tuple[str, str] = ("", ""),
     ) -> str:
-        """`tag_marks` are printed where the template's generation tags open and close."""
+        """Render a chat, or raise RowError. `tag_marks` are printed inside generation tags."""
         marks = {"hsdump_tag_marks": tag_marks} if self.has_tags else {}
         try:
             return self._apply(list(map(self._adapt, messages)), tools, prompt, **marks)
@@ -92,13 +98,14 @@ class Template:
             ) from error
 
     def probe(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        """The rendered text, or nothing if the template refuses these turns."""
+        """Render a chat, or return "" if the template refuses it."""
         try:
             return self.render(messages, tools, prompt=prompt)
         except RowError:
             return ""
 
     def reads(self, setting: str) -> bool:
+        """Whether the template mentions a kwarg of this name."""
         return bool(re.search(rf"\b{re.escape(setting)}\b", self._source))
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool, **marks: Any) -> str:
@@ -113,6 +120,7 @@ class Template:
         )
 
     def _learn_message_form(self) -> None:
+        """Find out whether the template needs content as parts, and arguments as JSON text."""
         self._needs_parts = "probeuser" not in self.probe([PROBE_USER], prompt=True)
         if "probeuser" not in self.probe([PROBE_USER], prompt=True):
             self._needs_parts = False
@@ -150,7 +158,7 @@ def _as_json_text(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _date_macro(source: str, date: datetime.date) -> str:
-    """Shadows Transformers' clock. Newer versions refuse to pass a function to a template."""
+    """Return a macro that shadows `strftime_now`, as newer Transformers take no function for it."""
     if "strftime_now" not in source:
         return ""
     filters = "".join(
@@ -161,7 +169,7 @@ def _date_macro(source: str, date: datetime.date) -> str:
 
 
 def _printing_tag(match: re.Match[str]) -> str:
-    """The same tag, with the same effect on whitespace, printing its mark on the inside."""
+    """Rewrite a generation tag to print its mark, with the same effect on white space."""
     left, is_end, right = match.groups()
     if is_end:
         return f"{{%{left} set _ = 0 %}}{{{{ hsdump_tag_marks[1] }}}}{{% endgeneration {right}%}}"

@@ -1,4 +1,4 @@
-"""Text to token ids, with a way back from characters to tokens."""
+"""Tokenizing text, with a mapping from characters back to tokens."""
 
 import copy
 from bisect import bisect_left, bisect_right
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-# Ordinary text has about four characters a token.
+# A generous bound: ordinary text has about four characters per token.
 _CHARS_PER_TOKEN = 16
 # A cut in the text can change the tokens just before it.
 _CUT_MARGIN = 256
@@ -15,13 +15,18 @@ _CUT_MARGIN = 256
 
 @dataclass(frozen=True)
 class Tokenized:
+    """A text's token ids."""
+
     ids: list[int]
-    covering: Callable[[int, int], tuple[int, int]]  # the tokens that overlap these characters
-    is_whole: bool = True
+    covering: Callable[[int, int], tuple[int, int]]  # from a span of characters to its tokens
+    is_whole: bool = True  # False if only the start of the text was tokenized
 
 
 class Decoded(str):
-    """The text of ids that are known already, with each one's characters. Text may be added."""
+    """Text that was decoded from ids and remembers them, with each token's span of characters.
+
+    Appended text has no ids yet. `TextTokenizer.whole` tokenizes only that part.
+    """
 
     ids: list[int]
     starts: list[int]
@@ -40,7 +45,7 @@ class Decoded(str):
 
 
 class TextTokenizer:
-    """Adds no special tokens, and never pads or truncates, whatever the tokenizer's files say."""
+    """Tokenizes without special tokens, padding or truncation, whatever the model's files say."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -54,7 +59,7 @@ class TextTokenizer:
         self._adds_bos = tokenizer.encode("a")[:1] == [self._bos]
 
     def __call__(self, texts: list[str], enough: int) -> list[Tokenized]:
-        """A text of far more than `enough` tokens is tokenized only that far."""
+        """Tokenize texts. One of far more than `enough` tokens is tokenized only that far."""
         if any(isinstance(text, Decoded) for text in texts):
             return list(map(self.whole, texts))
         cut = (enough + _CUT_MARGIN) * _CHARS_PER_TOKEN
@@ -65,6 +70,7 @@ class TextTokenizer:
         return results
 
     def _far_enough(self, text: str, start: Tokenized, cut: int, count: int) -> Tokenized:
+        """Tokenize ever more of a text, until it ends or has given over `count` tokens."""
         while len(start.ids) <= count and cut < len(text):
             cut *= 4
             start = self.whole(text[:cut])
@@ -77,7 +83,7 @@ class TextTokenizer:
         return self._tokenize([text])[0]
 
     def with_one_bos(self, ids: list[int]) -> list[int]:
-        """Only the start changes. The BOS is added only if the tokenizer itself would add it."""
+        """Remove a repeated BOS, or add a missing one if the tokenizer itself would add it."""
         count = 0
         while count < len(ids) and ids[count] == self._bos:
             count += 1
@@ -100,14 +106,14 @@ class TextTokenizer:
     def _cover_by_prefixes(
         self, text: str, ids: list[int], start: int, end: int
     ) -> tuple[int, int]:
-        """Pure-Python tokenizers give no offsets. Where a prefix's tokens differ, one straddles."""
+        """Find a span's tokens by tokenizing the text up to each end, for want of offsets."""
         before, through = self._plain_ids(text[:start]), self._plain_ids(text[:end])
         first, last = shared_length(before, ids), shared_length(through, ids)
-        return first, last + (last < len(through))
+        return first, last + (last < len(through))  # a token may straddle the span's end
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the common prefix."""
+    """Return the length of the common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 

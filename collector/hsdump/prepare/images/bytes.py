@@ -1,4 +1,4 @@
-"""From what a row says of an image to its bytes, and from those to pixels, within limits."""
+"""Reading an image from a path, URL or the row itself, and decoding it, within size limits."""
 
 import base64
 import contextlib
@@ -25,7 +25,8 @@ FETCH_SECONDS = 30
 # Not all that Pillow knows: some of its readers start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _BASE64_STARTS = ("/9j/", "iVBORw0KGgo", "UklGR", "R0lGOD")
-_MOST_NAME_CHARS = 200
+_MAX_NAME_CHARS = 200
+_MAX_CACHED_SIZES = 4096
 
 
 def image_hash(data: bytes) -> str:
@@ -37,17 +38,17 @@ def is_path(source: ImageSource) -> bool:
 
 
 def name_of(source: ImageSource) -> str:
-    """For messages. A URL's login and query may be keys."""
+    """Name an image for a message. A URL's login and query are left out, as they may be keys."""
     if isinstance(source, bytes) or _is_base64(source):
         return "an image in the row"
     if is_url(source):
         scheme, _, rest = source.partition("?")[0].partition("://")
         source = f"{scheme}://{rest.rpartition('@')[2]}"
-    return f"the image {source[:_MOST_NAME_CHARS]!r}"
+    return f"the image {source[:_MAX_NAME_CHARS]!r}"
 
 
 def find_file(source: str, folders: Sequence[Path]) -> str:
-    """The real path of a file under one of these folders, which are tried in order."""
+    """Return an image's real path, from the first of these folders that has it inside."""
     try:
         name = unquote(urlsplit(source).path) if source.startswith("file://") else source
         roots = [os.path.realpath(folder) for folder in folders]
@@ -55,12 +56,14 @@ def find_file(source: str, folders: Sequence[Path]) -> str:
         paths = [os.path.realpath(os.path.join(r, n)) for n in spellings for r in roots]
     except ValueError as error:
         raise bad_image(f"{name_of(source)} is no path ({error}); mend the row") from None
-    if not (inside := [path for path in paths if any(map(Path(path).is_relative_to, roots))]):
+    inside = [path for path in paths if any(map(Path(path).is_relative_to, roots))]
+    if not inside:
         raise bad_image(
             f"{name_of(source)} lies outside {roots[-1]}; name a folder that holds it with "
             "--image-root"
         )
-    if not (found := next(filter(os.path.isfile, inside), None)):
+    found = next(filter(os.path.isfile, inside), None)
+    if not found:
         raise bad_image(
             f"{name_of(source)} is not in {' or '.join(roots)}; name its folder with --image-root, "
             "or put it there and touch the input file"
@@ -80,7 +83,7 @@ def read_file(path: str) -> bytes:
 
 
 def read_inline(source: ImageSource, *, may_fetch: bool) -> bytes:
-    """For any source that is not a path."""
+    """Return the bytes of an image that is given as bytes, as base64 or as a URL."""
     if isinstance(source, bytes):
         data = source
     elif is_url(source):
@@ -95,7 +98,7 @@ def read_inline(source: ImageSource, *, may_fetch: bool) -> bytes:
 
 
 def open_image(data: bytes, name: str) -> Any:
-    """It reads only the header."""
+    """Open an image with Pillow and check its size, reading only its header."""
     from PIL import Image
 
     with _decoding(name):
@@ -106,7 +109,7 @@ def open_image(data: bytes, name: str) -> Any:
 
 
 def decode_image(data: bytes, name: str) -> Any:
-    """As vLLM does it: upright, in RGB, and on white where it was transparent."""
+    """Decode an image as vLLM does: upright, in RGB, and on white where it was transparent."""
     from PIL import Image, ImageOps
 
     image = open_image(data, name)
@@ -166,15 +169,12 @@ def _fetch(url: str, may_fetch: bool) -> bytes:
     return bytes(data)
 
 
-_REMEMBERED = 4096
-
-
 class ImageLoader:
-    """It holds one image's pixels at a time."""
+    """Reads and checks the images of chats. It holds one image's pixels at a time."""
 
     def __init__(self, options: ImageOptions) -> None:
         self._options = options
-        self._sizes: dict[str, tuple[int, int]] = {}  # by hash, for the next question about it
+        self._sizes: dict[str, tuple[int, int]] = {}  # by hash, as many rows may share an image
 
     def load(self, chat: Chat, input_file: Path) -> Chat:
         folders = list(filter(None, [self._options.image_root, input_file.parent]))
@@ -185,8 +185,9 @@ class ImageLoader:
         path = find_file(str(source), folders) if is_path(source) else None
         may_fetch = self._options.fetch_images
         data = read_file(path) if path else read_inline(source, may_fetch=may_fetch)
-        if (digest := image_hash(data)) not in self._sizes:
-            if len(self._sizes) >= _REMEMBERED:
+        digest = image_hash(data)
+        if digest not in self._sizes:
+            if len(self._sizes) >= _MAX_CACHED_SIZES:
                 self._sizes.clear()
             self._sizes[digest] = decode_image(data, name_of(source)).size
         return LoadedImage(digest, len(data), self._sizes[digest], path)

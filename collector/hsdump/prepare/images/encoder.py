@@ -1,4 +1,8 @@
-"""The encoder of a model that takes images. A chat without any is encoded as by any other."""
+"""The encoder of a model that takes images.
+
+A chat is rendered with one placeholder per image, which is what vLLM is sent. The conversation's
+own ids come from the same text with each placeholder expanded to the image's tokens.
+"""
 
 import datetime
 import re
@@ -6,13 +10,12 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from hsdump.common.options import ModelOptions
-from hsdump.prepare.chat.encoder import EncodedChat, Encoder, Rendered, token_range
+from hsdump.prepare.chat.encoder import Encoder, Rendered, token_range
 from hsdump.prepare.chat.loading import is_mistral_common
 from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.chat.spans import Span
@@ -30,15 +33,16 @@ from hsdump.prepare.rows.conversation import (
 )
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.notes import TRUNCATED
-from hsdump.store.states.conversation import Image, ImagePrompt
+from hsdump.store.states.conversation import Conversation, Image, ImagePrompt
 
-# A newline beside an image only parts it from the text, and the template has its own way for that.
+_IMAGE_TEMPLATE = "images"  # its name among a model's templates
+# A newline beside an image is only a separator, and the template prints its own.
 _MARK = re.compile(f"\n?{IMAGE_MARK}\n?")
 _PROBE = {"role": "user", "content": f"probebefore{IMAGE_MARK}probeafter"}
 
 
 class ImageTemplate(Template):
-    """It gets images as parts. One that knows only text gets the placeholder in the text."""
+    """A template for chats with images. It passes them as parts, or else as placeholder text."""
 
     def __init__(
         self,
@@ -54,10 +58,10 @@ class ImageTemplate(Template):
         self._takes_parts = probed.count(placeholder) == 1
         between = probed.partition("probebefore")[2].partition("probeafter")[0]
         before, found, after = between.partition(placeholder)
-        self._around = (before.strip(), after.strip()) if found else ("", "")
+        self._delimiters = (before.strip(), after.strip()) if found else ("", "")
 
     def placeholders(self, text: str, count: int) -> list[Span]:
-        """Where a render has them. Raises RowError unless there is one for each image."""
+        """Return the placeholders' spans in `text`. Raises RowError unless there are `count`."""
         spans = [match.span() for match in re.finditer(re.escape(self._placeholder), text)]
         if len(spans) != count:
             raise bad_image(
@@ -67,15 +71,16 @@ class ImageTemplate(Template):
             )
         return spans
 
-    def with_frame(self, text: str, start: int, end: int) -> Span:
-        """An image's characters, and those that the template puts around it."""
-        before, after = self._around
+    def with_delimiters(self, text: str, start: int, end: int) -> Span:
+        """Widen a placeholder's span by the markers that the template prints around an image."""
+        before, after = self._delimiters
         if text.endswith(before, 0, start) and text.startswith(after, end):
             return start - len(before), end + len(after)
         return start, end
 
     def _adapt(self, message: Message) -> Message:
-        if IMAGE_MARK not in (content := message["content"]):
+        content = message["content"]
+        if IMAGE_MARK not in content:
             return super()._adapt(message)
         if not self._takes_parts:
             return super()._adapt(
@@ -83,58 +88,62 @@ class ImageTemplate(Template):
             )
         parts: list[dict[str, str]] = []
         for number, text in enumerate(_MARK.split(content)):
-            parts += [{"type": "image"}] if number else []
-            parts += [{"type": "text", "text": text}] if text else []
+            if number:
+                parts.append({"type": "image"})
+            if text:
+                parts.append({"type": "text", "text": text})
         return super()._adapt(message) | {"content": parts}
 
 
 class ExpandedText:
-    """The text is expanded and not the ids, since an expansion's ends may join their neighbours."""
+    """A rendered chat in which each placeholder is replaced by the text of its image's tokens.
+
+    The text is expanded, and not the ids, because an expansion's ends may merge with the text
+    beside them into one token.
+    """
 
     def __init__(self, text: str, places: Sequence[Span], expansions: Sequence[Expansion]) -> None:
         self._ends, self._expansions = [end for _, end in places], expansions
-        pairs = list(zip(places, expansions, strict=True))
-        self._growth = [
-            0,
-            *accumulate(len(new.text) - (end - start) for (start, end), new in pairs),
-        ]
-        self.places = list(map(self.moved, places))
-        starts = [0, *self._ends]
-        pieces = (
-            text[at:start] + new.text for at, ((start, _), new) in zip(starts, pairs, strict=False)
-        )
-        self.text = "".join(pieces) + text[starts[-1] :]
+        self._growth = [0]  # entry n: how many characters the first n expansions have added
+        pieces, copied = [], 0
+        for (start, end), expansion in zip(places, expansions, strict=True):
+            pieces += [text[copied:start], expansion.text]
+            self._growth.append(self._growth[-1] + len(expansion.text) - (end - start))
+            copied = end
+        self.text = "".join(pieces) + text[copied:]
+        self.places = list(map(self.shift_span, places))
 
-    def moved(self, span: Span) -> Span:
+    def shift_span(self, span: Span) -> Span:
+        """Map a span of the original text to the expanded text."""
         start, end = (at + self._growth[bisect_right(self._ends, at)] for at in span)
         return start, end
 
     def images(
         self, loaded: Sequence[LoadedImage], ranges: Sequence[slice], is_image: np.ndarray
     ) -> tuple[Image, ...]:
-        """`ranges` are the tokens of `places`. An image is from its first token to its last."""
+        """Locate each image, from its first image token to its last, in its range of tokens."""
         images = []
         for each, tokens, expansion in zip(loaded, ranges, self._expansions, strict=True):
-            if not len(own := np.flatnonzero(is_image[tokens])):
+            found = np.flatnonzero(is_image[tokens])
+            if not len(found):
                 raise unsupported("the processor gives an image none of the model's image tokens")
-            start, count = tokens.start + int(own[0]), int(own[-1] - own[0]) + 1
+            start, count = tokens.start + int(found[0]), int(found[-1] - found[0]) + 1
             images.append(Image(each.hash, each.num_bytes, start, count, expansion.grid))
         return tuple(images)
 
 
-def cut_prompt(
-    prompt: ImagePrompt, own_mask: np.ndarray, kept_mask: np.ndarray
+def _truncate_prompt(
+    prompt: ImagePrompt, prompt_mask: np.ndarray, kept_mask: np.ndarray
 ) -> ImagePrompt | None:
-    """For a conversation that is cut after a trained token, and so never inside an image."""
-    end = np.flatnonzero(own_mask)[: kept_mask.sum()][-1] + 1
+    """Cut a prompt after as many trained tokens as `kept_mask` has. None if no image is left."""
+    end = np.flatnonzero(prompt_mask)[: kept_mask.sum()][-1] + 1
     images = tuple(image for image in prompt.images if image.start < len(kept_mask))
-    return replace(prompt, token_ids=prompt.token_ids[:end], images=images) if images else None
-
-
-_FOR_IMAGES = "images"  # the name of a template
+    return ImagePrompt(prompt.token_ids[:end], images) if images else None
 
 
 class ImageEncoder(Encoder):
+    """An encoder that also takes chats with images. Other rows are encoded as by `Encoder`."""
+
     def __init__(self, model: ModelOptions, options: TokenOptions, image_token: int) -> None:
         super().__init__(model, options)
         self._image_token = image_token
@@ -144,7 +153,7 @@ class ImageEncoder(Encoder):
         return ImageSetup.of(self.model, self.options.mm_processor_kwargs)
 
     @cached_property
-    def _loaded(self) -> ImageProcessor | NoProcessorError:
+    def _processor_or_error(self) -> ImageProcessor | NoProcessorError:
         try:
             return ImageProcessor(self.model, self.options.mm_processor_kwargs)
         except NoProcessorError as error:
@@ -152,61 +161,72 @@ class ImageEncoder(Encoder):
 
     @property
     def _processor(self) -> ImageProcessor:
-        if isinstance(self._loaded, NoProcessorError):  # the rows of text can still be dumped
-            raise unsupported(f"{self._loaded}; remove the row")
-        return self._loaded
+        if isinstance(
+            self._processor_or_error, NoProcessorError
+        ):  # the rows of text can still be dumped
+            raise unsupported(f"{self._processor_or_error}; remove the row")
+        return self._processor_or_error
 
     @cached_property
-    def _image_source(self) -> str | None:
-        """As in vLLM, the processor's template comes before the tokenizer's."""
-        has_own = not self._template_file and isinstance(self._loaded, ImageProcessor)
-        own = self._processor.chat_template if has_own else None
-        return (own.get("default") if isinstance(own, dict) else own) or self._sources.get(
-            "default"
-        )
+    def _image_template_source(self) -> str | None:
+        """The Jinja for chats with images. As in vLLM, the processor's comes first."""
+        source = None
+        if not self._template_file and isinstance(self._processor_or_error, ImageProcessor):
+            source = self._processor.chat_template
+        if isinstance(source, dict):
+            source = source.get("default")
+        return source or self._sources.get("default")
 
     def _template_name(self, chat: Chat) -> str:
-        return _FOR_IMAGES if chat.images else super()._template_name(chat)
+        return _IMAGE_TEMPLATE if chat.images else super()._template_name(chat)
 
     def _new_template(self, name: str, kwargs: dict[str, Any]) -> Template:
-        if name == _FOR_IMAGES:
+        if name == _IMAGE_TEMPLATE:
             placeholder = self._processor.placeholder
-            if not self._image_source or is_mistral_common(self.tokenizer):
+            if not self._image_template_source or is_mistral_common(self.tokenizer):
                 raise unsupported("images need a Jinja template; give one with --chat-template")
             return ImageTemplate(
-                self.tokenizer, self._image_source, kwargs, self._date, placeholder
+                self.tokenizer, self._image_template_source, kwargs, self._date, placeholder
             )
-        if not (self._sources or self._python_encoder) and self._image_source:
-            return Template(self.tokenizer, self._image_source, kwargs, self._date)
+        if not (self._sources or self._python_encoder) and self._image_template_source:
+            return Template(self.tokenizer, self._image_template_source, kwargs, self._date)
         return super()._new_template(name, kwargs)
 
-    def _masked(self, rendered: Rendered, tokens: Tokenized) -> EncodedChat:
-        if not (chat := rendered.chat) or not chat.images:
-            return super()._masked(rendered, tokens)
+    def _from_text(self, rendered: Rendered, tokens: Tokenized) -> Conversation:
+        chat = rendered.chat
+        if not chat or not chat.images:
+            return super()._from_text(rendered, tokens)
         if not tokens.is_whole:  # so far over the limit that only its start was tokenized
             self._check_length(len(tokens.ids), is_exact=False)
             tokens = self.text_tokenizer.whole(rendered.text)
         template, prompt_ids = self.template_for(chat), self._ids(tokens)
         assert isinstance(template, ImageTemplate)
+
         places = template.placeholders(rendered.text, len(chat.images))
         expansions = [self._processor.expand(image.size) for image in chat.images]
         expanded = ExpandedText(rendered.text, places, expansions)
-        ids = self._ids(seen := self.text_tokenizer.whole(expanded.text))
+        expanded_tokens = self.text_tokenizer.whole(expanded.text)
+        ids = self._ids(expanded_tokens)
         self._check_length(len(ids))
+
         spans, notes = self._masker(template).spans(chat, rendered.text)
-        framed = [template.with_frame(rendered.text, *place) for place in places]
-        mask = self._mask(seen, ids, map(expanded.moved, spans), map(expanded.moved, framed))
+        image_spans = [template.with_delimiters(rendered.text, *place) for place in places]
+        trained, never = map(expanded.shift_span, spans), map(expanded.shift_span, image_spans)
+        mask = self._mask(expanded_tokens, ids, trained, never)
         if not mask.any():
             raise RowError("no_assistant", "the answers hold only images; remove the row")
-        ranges = [token_range(seen, ids, place) for place in expanded.places]
+
+        ranges = [token_range(expanded_tokens, ids, place) for place in expanded.places]
         prompt = ImagePrompt(
             prompt_ids, expanded.images(chat.images, ranges, ids == self._image_token)
         )
-        fitted = self._fitted(ids, mask, rendered.notes + notes)
-        if TRUNCATED not in fitted.notes:
-            return EncodedChat(ids, mask, fitted.notes, prompt)
-        end = np.flatnonzero(fitted.loss_mask)[-1] + 1
-        prompt_mask = self._mask(tokens, prompt_ids, spans, framed)
-        return EncodedChat(
-            ids[:end], mask[:end], fitted.notes, cut_prompt(prompt, prompt_mask, mask[:end])
+        conversation = self._truncated(ids, mask, rendered.notes + notes)
+        if TRUNCATED not in conversation.notes:
+            return replace(conversation, image_prompt=prompt)
+        # Ending on a trained token ensures that the cut is not inside an image.
+        end = np.flatnonzero(conversation.loss_mask)[-1] + 1
+        prompt_mask = self._mask(tokens, prompt_ids, spans, image_spans)
+        cut_prompt = _truncate_prompt(prompt, prompt_mask, mask[:end])
+        return replace(
+            conversation, input_ids=ids[:end], loss_mask=mask[:end], image_prompt=cut_prompt
         )

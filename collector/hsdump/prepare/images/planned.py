@@ -1,4 +1,4 @@
-"""The bytes of a plan's images, read from the input again. They must still have their hash."""
+"""Reading a plan's images from the input again, and checking that they have not changed."""
 
 import contextlib
 import functools
@@ -27,39 +27,49 @@ from hsdump.store.dump.image_places import ImagePlace, find_places
 from hsdump.store.dump.plan import Plan
 from hsdump.store.states.conversation import Image
 
+_MAX_CACHED_FINDERS = 64
+_REMEDY = "restore it, or run again with --input-file and --image-root where they are now"
+
+# An image that a row holds: its bytes in the spool file, its URL, or why it cannot be read.
+_RowImage = slice | str | RowError
+
 
 class RowFinder:
-    """Parquet, Arrow and plain JSON Lines are read at the row's place.
+    """Reads chosen rows of one input file. Threads can share it.
 
-    Any other file is read on from the last row that was asked for, or else from its start.
+    Parquet, Arrow and plain JSON Lines are read at the row's offset. Any other file is read forward
+    from the last row that was asked for, or else from its start.
     """
 
     def __init__(self, path: Path, columns: Collection[str]) -> None:
         self._path, self._columns = path, columns
         self._lock = threading.Lock()
-        self._line_ends = array("q", [0])  # entry n + 1 is that of row n
+        self._line_ends = array("q", [0])  # entry n + 1 is the offset at which row n ends
         self._has_more_lines = True
         self._stream: Iterator[Payload] | None = None
         self._next_row = 0
 
     def payloads(self, rows: Sequence[int]) -> Iterator[Payload]:
-        """For ascending rows. It ends early if the file does."""
-        if (found := arrow_rows_at(self._path, rows)) is not None:
+        """Yield these ascending rows, or fewer if the file ends early."""
+        found = arrow_rows_at(self._path, rows)
+        if found is not None:
             yield from found
             return
         with self._lock:
             for row in rows:
-                if (payload := self._line(row) or self._read_on(row)) is None:
+                payload = self._seek_line(row) or self._read_forward(row)
+                if payload is None:
                     return
                 yield payload
 
-    def _line(self, row: int) -> str | None:
-        """Rows are lines for as long as each line looks like one whole object."""
+    def _seek_line(self, row: int) -> str | None:
+        """Return a row's line, or None if any line up to it does not look like one JSON object."""
         ends = self._line_ends
         with self._path.open("rb") as file:
             file.seek(ends[-1])
             while self._has_more_lines and len(ends) <= row + 1:
-                text = (line := file.readline(MAX_ROW_CHARS)).strip()
+                line = file.readline(MAX_ROW_CHARS)
+                text = line.strip()
                 if text.startswith(b"{") and text.endswith(b"}") and b"\r" not in text:
                     ends.append(file.tell())
                 elif text or not line:
@@ -69,7 +79,7 @@ class RowFinder:
             file.seek(ends[row])
             return file.read(ends[row + 1] - ends[row]).decode(errors="surrogateescape")
 
-    def _read_on(self, row: int) -> Payload | None:
+    def _read_forward(self, row: int) -> Payload | None:
         stream, self._stream = self._stream, None  # one that has raised is not used again
         if stream is None or row < self._next_row:
             stream, self._next_row = file_rows(self._path, self._columns), 0
@@ -78,20 +88,17 @@ class RowFinder:
         return payload
 
 
-_OPEN_FILES = 64
-_MOVED = "restore it, or run again with --input-file and --image-root where they are now"
-
-
 class PlannedImages:
-    """Some conversations' images. Threads can share it.
+    """Called with one of the given images, it returns the image's bytes. Threads can share it.
 
-    Those that rows hold are copied to a nameless file in $TMPDIR, in one pass over each input.
+    Images that are stored inside rows are first copied to a spool file in $TMPDIR, in one pass over
+    each input.
     """
 
     def __init__(self, plan: Plan, images: Sequence[Image]) -> None:
         self._root = plan.root
         self._places = find_places(plan.image_tables, (image.hash for image in images))
-        self._held: dict[str, slice | str | RowError] = {}  # bytes of the spool, a URL, or why not
+        self._row_images: dict[str, _RowImage] = {}  # by hash
         by_file: dict[str, dict[str, ImagePlace]] = defaultdict(dict)
         for digest, place in self._places.items():
             if not place.path:
@@ -101,44 +108,48 @@ class PlannedImages:
                 self._spool = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._spool.close)
                 for places in by_file.values():
-                    self._held |= self._from_rows(places)
+                    self._row_images |= self._from_rows(places)
                 self._spool.flush()
 
     def __call__(self, image: Image) -> bytes:
-        """Raises RowError."""
+        """Return an image's bytes. Raises RowError if it is gone or has changed."""
         place = self._places[image.hash]
         try:
-            data = read_file(place.path) if place.path else self._read_held(self._held[image.hash])
+            data = read_file(place.path) if place.path else self._read_row_image(image.hash)
             if image_hash(data) != image.hash:
                 name = name_of(place.path) if place.path else f"image {place.number + 1}"
-                raise bad_image(f"{name} has changed since it was planned; {_MOVED}")
+                raise bad_image(f"{name} has changed since it was planned; {_REMEDY}")
         except RowError as error:
             raise bad_image(f"{place.file} row {place.row}: {error.detail}") from None
         return data
 
-    def _read_held(self, held: slice | str | RowError) -> bytes:
-        if isinstance(held, RowError):
-            raise bad_image(held.detail)
-        if isinstance(held, str):
-            return read_inline(held, may_fetch=may_fetch_images(self._root))
-        return os.pread(self._spool.fileno(), held.stop - held.start, held.start)
+    def _read_row_image(self, digest: str) -> bytes:
+        found = self._row_images[digest]
+        if isinstance(found, RowError):
+            raise bad_image(found.detail)
+        if isinstance(found, str):
+            return read_inline(found, may_fetch=may_fetch_images(self._root))
+        return os.pread(self._spool.fileno(), found.stop - found.start, found.start)
 
-    def _from_rows(self, places: dict[str, ImagePlace]) -> dict[str, slice | str | RowError]:
+    def _from_rows(self, places: dict[str, ImagePlace]) -> dict[str, _RowImage]:
+        """Spool these images, which are all in one file, and return them by hash."""
         by_row: dict[int, list[str]] = defaultdict(list)
         for digest, place in places.items():
             by_row[place.row].append(digest)
-        held: dict[str, slice | str | RowError] = {}
+        images: dict[str, _RowImage] = {}
         with contextlib.closing(_payloads(place, sorted(by_row))) as payloads:
             for row, payload in zip(sorted(by_row), payloads, strict=False):
-                held |= {digest: self._hold(payload, places[digest]) for digest in by_row[row]}
-        return held
+                for digest in by_row[row]:
+                    images[digest] = self._spool_image(payload, places[digest])
+        return images
 
-    def _hold(self, payload: Payload, place: ImagePlace) -> slice | str | RowError:
+    def _spool_image(self, payload: Payload, place: ImagePlace) -> _RowImage:
         try:
             chat = parse_row(Record(place.row, payload).load(), _options(place), takes_images=True)
             if not isinstance(chat, Chat) or place.number >= len(chat.image_sources):
-                raise bad_image(f"the row has changed since it was planned; {_MOVED}")
-            if isinstance(source := chat.image_sources[place.number], str) and is_url(source):
+                raise bad_image(f"the row has changed since it was planned; {_REMEDY}")
+            source = chat.image_sources[place.number]
+            if isinstance(source, str) and is_url(source):
                 return source
             start = self._spool.tell()
             return slice(start, start + self._spool.write(read_inline(source, may_fetch=False)))
@@ -151,16 +162,16 @@ def _options(place: ImagePlace) -> InputOptions:
 
 
 def _payloads(place: ImagePlace, rows: Sequence[int]) -> Generator[Payload, None, None]:
-    """Those rows of the place's file, and then without end why there are no more."""
+    """Yield these rows of the place's file, and a RowError for each that cannot be read."""
     cause, path = "it has become shorter", Path(place.file)
     try:
         yield from _finder(path, file_stamp(path), known_columns(_options(place))).payloads(rows)
     except (OSError, ValueError, UsageError, pa.ArrowException) as error:
         cause = first_line(error)
-    yield from itertools.repeat(bad_image(f"the row cannot be read again ({cause}); {_MOVED}"))
+    yield from itertools.repeat(bad_image(f"the row cannot be read again ({cause}); {_REMEDY}"))
 
 
-@functools.lru_cache(_OPEN_FILES)
+@functools.lru_cache(_MAX_CACHED_FINDERS)
 def _finder(path: Path, stamp: str, columns: frozenset[str]) -> RowFinder:
     return RowFinder(path, columns)
 

@@ -1,4 +1,4 @@
-"""The model's own processor: the tokens that stand for an image, and the pixels that it sees."""
+"""The model's image processor, which gives an image's tokens and its pixel inputs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hsdump.prepare.rows.conversation import RowError, bad_image, unsupported
 from hsdump.store.states.conversation import Conversation, ReadImage
 
 _PROBE_SIZE = 224, 224
-_REMEMBERED_SIZES = 4096
+_MAX_CACHED_SIZES = 4096
 
 
 class NoProcessorError(UsageError):
@@ -24,7 +24,9 @@ class NoProcessorError(UsageError):
 
 @dataclass(frozen=True)
 class Expansion:
-    text: str  # that takes the placeholder's place
+    """What an image's placeholder expands to."""
+
+    text: str  # the image's tokens, decoded
     grid: tuple[int, ...]
 
 
@@ -33,11 +35,11 @@ class ImageProcessor:
         self._processor, self._kwargs = _load(model, kwargs), kwargs
         self.placeholder = str(self._processor.image_token)
         self.chat_template = self._processor.chat_template
-        self.expand = functools.lru_cache(_REMEMBERED_SIZES)(self._expand)
+        self.expand = functools.lru_cache(_MAX_CACHED_SIZES)(self._expand)
         self._check_kwargs()
 
     def _expand(self, size: tuple[int, int]) -> Expansion:
-        """An image's tokens follow from its size. Each engine checks that with the real one."""
+        """Expand a blank image of this size. Engines check the result with the real image."""
         from PIL import Image
 
         inputs = self._process([Image.new("RGB", size)])
@@ -49,16 +51,20 @@ class ImageProcessor:
         return Expansion(text, tuple(grid))
 
     def model_inputs(self, conversation: Conversation, read: ReadImage) -> dict[str, torch.Tensor]:
-        """What the model takes beside the conversation's ids. Raises RowError."""
+        """Return the model's inputs for a conversation, apart from its ids. Raises RowError."""
         images = conversation.images
         inputs = self._process([decode_image(read(each), "an image") for each in images])
-        own, ids = inputs.pop("input_ids"), torch.from_numpy(conversation.input_ids).long()[None]
+        processor_ids, ids = (
+            inputs.pop("input_ids"),
+            torch.from_numpy(conversation.input_ids).long()[None],
+        )
         inputs.pop("attention_mask", None)
         image_token = ids[0, images[0].start]
-        if (made := (own == image_token).sum()) != (planned := (ids == image_token).sum()):
+        made, planned = (processor_ids == image_token).sum(), (ids == image_token).sum()
+        if made != planned:
             raise bad_image(f"the processor gives its images {made} tokens, and the plan {planned}")
         for name in [name for name in inputs if name.endswith("token_type_ids")]:
-            inputs[name] = torch.isin(ids, own[inputs[name] != 0]).long()
+            inputs[name] = torch.isin(ids, processor_ids[inputs[name] != 0]).long()
         return inputs
 
     def _process(self, images: Sequence[Any]) -> dict[str, torch.Tensor]:
@@ -72,14 +78,14 @@ class ImageProcessor:
             )
         except MemoryError:
             raise
-        except Exception as error:  # a processor is the model's code: it can raise anything
+        except Exception as error:  # a processor is the model's code and can raise anything
             raise bad_image(
                 f"the model's processor refuses an image ({first_line(error)}); resize it"
             ) from error
         return {name: value for name, value in inputs.items() if torch.is_tensor(value)}
 
     def _check_kwargs(self) -> None:
-        """Transformers would only warn of a name that it does not know."""
+        """Refuse unknown --mm-processor-kwargs, of which Transformers would only warn."""
         # Older processors have no such listing.
         listing = getattr(self._processor.image_processor, "valid_kwargs", None)
         known = getattr(listing, "__annotations__", self._kwargs)
@@ -99,7 +105,7 @@ class ImageProcessor:
 
 
 def _load(model: ModelOptions, kwargs: dict[str, Any]) -> Any:
-    """As in vLLM, the settings go to the constructor and to each call: some work in only one."""
+    """Load the processor. As in vLLM, `kwargs` go here and to each call: some work in only one."""
     from transformers import AutoProcessor
 
     try:

@@ -1,4 +1,4 @@
-"""Deciding each input row's fate, in input order, and writing it down."""
+"""Writing the ledger, which gives every input row a status and every new conversation an index."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.plan_part import ABSENT, LEDGER_SCHEMA, PLANNED, SUPERSEDED, Tally
 
 ROWS_PER_GROUP = 16384
-_MOST_NOTES = 32
+_MAX_NOTE_KINDS = 32
+# Whether this input has a conversation of an earlier part: not so far, with other tokens, or yes.
 _UNSEEN, _CHANGED, _SEEN = range(3)
 _CHANGED_DETAIL = (
     "the dump has this id with other tokens or another mask, and keeps that version; give the row "
@@ -24,7 +25,7 @@ _CHANGED_DETAIL = (
 )
 
 
-class Line(NamedTuple):
+class LedgerLine(NamedTuple):
     """A row of LEDGER_SCHEMA."""
 
     file: str
@@ -43,6 +44,8 @@ class Line(NamedTuple):
 
 
 class Ledger:
+    """Takes scanned rows in input order, settles clashes between them, and writes their lines."""
+
     def __init__(
         self,
         writer: Any,
@@ -50,41 +53,48 @@ class Ledger:
         files: Sequence[str],
         dismissed: Sequence[str],
         ids: Ids,
-        twins: Ids | None,
+        token_hashes: Ids | None,
     ) -> None:
-        """`twins` takes token hashes as `ids` takes ids, if duplicates are to be dropped."""
+        """Start a ledger that follows `plan`. With `token_hashes`, duplicates are dropped."""
         self._writer, self._plan, self._files, self._dismissed = writer, plan, files, dismissed
-        self._ids, self._twins = ids, twins
+        self._ids, self._token_hashes = ids, token_hashes
         self._lines: list[tuple] = []
-        self._fates = np.full(plan.num_conversations, _UNSEEN, np.uint8)  # of earlier parts
+        self._seen = np.full(plan.num_conversations, _UNSEEN, np.uint8)  # by index
         self.next_index = plan.num_conversations
         self.counts: Counter[str] = Counter()
         self.reasons: dict[str, dict[str, Tally]] = {}
         self.notes: dict[str, Tally] = {}
 
     def add(self, source: int, scanned: Scanned) -> tuple[int, str] | None:
-        """Return the index and the id, if the row is a new conversation."""
-        name, row, outcome, holder = scanned.name, scanned.row, scanned.outcome, None
+        """Write a row's line. If the row is a new conversation, return its index and id."""
+        name, row, result = scanned.conversation_id, scanned.row, scanned.result
+        holder = None
         if name is not None:
             holder = self._ids.take(name, source, row)
-        elif scanned.content_id and not outcome.reason:
-            name, holder = self._ids.take_numbered(scanned.content_id, source, row)
+        elif scanned.default_id and not result.reason:
+            name, holder = self._ids.take_numbered(scanned.default_id, source, row)
+
         index, error = None, None
         if holder:
-            error = self._conflict(holder, outcome.token_hash)
-            index = None if error else holder.planned_index
-        elif outcome.reason:
-            error = RowError(outcome.reason, outcome.detail or "")
-        if self._twins and outcome.token_hash:
-            twin = self._twins.holder(outcome.token_hash.hex())
-            if twin and index is None and not (error and error.reason == "changed"):
-                error = duplicate(self._files, twin)
+            error = self._check_taken_id(holder, result.token_hash)
+            if not error:
+                index = holder.planned_index
+        elif result.reason:
+            error = RowError(result.reason, result.detail or "")
+
+        if self._token_hashes and result.token_hash:
+            original = self._token_hashes.holder(result.token_hash.hex())
+            is_in_plan = index is not None or (error and error.reason == "changed")
+            if original and not is_in_plan:
+                error = duplicate(self._files, original)
             elif not error:
-                self._twins.take(outcome.token_hash.hex(), source, row)
+                self._token_hashes.take(result.token_hash.hex(), source, row)
+
         if not holder and not error:
-            index, self.next_index = self.next_index, self.next_index + 1
+            index = self.next_index
+            self.next_index += 1
         self._write(
-            Line(
+            LedgerLine(
                 self._files[source],
                 row,
                 scanned.id,
@@ -93,47 +103,51 @@ class Ledger:
                 error.detail if error else None,
                 None if error else name,
                 index,
-                outcome.num_tokens,
-                outcome.num_trained,
-                outcome.notes,
+                result.num_tokens,
+                result.num_trained,
+                result.notes,
                 scanned.row_hash,
-                outcome.token_hash,
+                result.token_hash,
             )
         )
-        return None if holder or index is None or name is None else (index, name)
+        if holder or index is None or name is None:
+            return None
+        return index, name
 
     def finish(self) -> None:
-        """List the planned conversations that this input lacks, where they last were."""
-        if (self._fates != _SEEN).any():
+        """Add the planned conversations that this input lacks, each with its last known place."""
+        if (self._seen != _SEEN).any():
             for table in self._plan.ledger():
                 planned = table.filter(pc.is_valid(table["index"]))
-                fates = self._fates[planned["index"].to_numpy()]
-                missing = planned.filter(fates != _SEEN).to_pydict()
-                for fate, *values in zip(fates[fates != _SEEN], *missing.values(), strict=True):
-                    status = SUPERSEDED if fate == _CHANGED else ABSENT
-                    self._write(Line(*values)._replace(status=status))
+                seen = self._seen[planned["index"].to_numpy()]
+                missing = planned.filter(seen != _SEEN).to_pydict()
+                for state, *values in zip(seen[seen != _SEEN], *missing.values(), strict=True):
+                    status = SUPERSEDED if state == _CHANGED else ABSENT
+                    self._write(LedgerLine(*values)._replace(status=status))
         self._flush()
 
-    def _conflict(self, holder: Holder, token_hash: bytes | None) -> RowError | None:
-        """A row's id is taken. That is fine only if the row is that planned conversation."""
+    def _check_taken_id(self, holder: Holder, token_hash: bytes | None) -> RowError | None:
+        """Return the error of a row whose id is taken, or None if the plan has this very row."""
         index = holder.planned_index
-        if index is not None and self._fates[index] != _SEEN:
+        if index is not None and self._seen[index] != _SEEN:
             if token_hash == holder.digest:  # also when another row with its id now precedes it
-                self._fates[index] = _SEEN
+                self._seen[index] = _SEEN
                 return None
-            if self._fates[index] == _UNSEEN:
-                self._fates[index] = _CHANGED
+            if self._seen[index] == _UNSEEN:
+                self._seen[index] = _CHANGED
                 return RowError("changed", _CHANGED_DETAIL)
         return duplicate_id(self._files, holder)
 
-    def _write(self, line: Line) -> None:
+    def _write(self, line: LedgerLine) -> None:
         self.counts[line.status] += 1
         if line.reason:
             _tally(self.reasons.setdefault(line.status, {}), line.reason, line)
         elif line.notes:
             for note in line.notes.split(","):
                 if not is_dismissed(note, self._dismissed):
-                    has_room = note in self.notes or note in NOTES or len(self.notes) < _MOST_NOTES
+                    is_listed = note in self.notes or note in NOTES
+                    has_room = is_listed or len(self.notes) < _MAX_NOTE_KINDS
+
                     _tally(self.notes, note if has_room else OTHER_FIELDS, line)
         self._lines.append(line)
         if len(self._lines) >= ROWS_PER_GROUP:
@@ -157,7 +171,7 @@ def _place(files: Sequence[str], holder: Holder) -> str:
     return "the dump" if holder.source is None else f"{files[holder.source]} row {holder.row}"
 
 
-def _tally(tallies: dict[str, Tally], key: str, line: Line) -> None:
+def _tally(tallies: dict[str, Tally], key: str, line: LedgerLine) -> None:
     if key in tallies:
         tallies[key].count += 1
     else:

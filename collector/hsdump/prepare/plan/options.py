@@ -1,4 +1,4 @@
-"""Which rows of which inputs make up a dump."""
+"""Options that choose which rows of which inputs go into a dump."""
 
 from typing import Annotated, Any, Self
 
@@ -7,13 +7,15 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from hsdump.common.options import Options, as_list
 
 
-def _numbers(value: Any) -> Any:
+def _split_at_commas(value: Any) -> Any:
+    """Accept `3,1` as well as a list of numbers."""
     parts = (item.split(",") if isinstance(item, str) else [item] for item in as_list(value))
     return [number for part in parts for number in part]
 
 
 Weights = Annotated[
-    tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...], BeforeValidator(_numbers)
+    tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...],
+    BeforeValidator(_split_at_commas),
 ]
 
 
@@ -34,16 +36,17 @@ class MixOptions(Options):
 
     @property
     def draws(self) -> bool:
+        """Whether rows are drawn at random, rather than all taken."""
         return bool(self.sample or self.token_budget)
 
     def choice(self) -> dict[str, Any]:
-        """What decides which rows are taken, as a plan records it."""
+        """Return the options that decide which rows are taken, as a plan records them."""
         values = self.model_dump(include={"sample", "token_budget", "drop_duplicates"})
         values |= {"weights": list(self.weights), "seed": self.draws and self.seed}
         return {name: value for name, value in values.items() if value}
 
     @model_validator(mode="after")
-    def _says_what_to_draw(self) -> Self:
+    def _check_draw(self) -> Self:
         if self.sample and self.token_budget:
             raise ValueError("give --sample or --token-budget, not both")
         if self.weights and not self.draws:

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hsdump.prepare.plan.units import Entry, PackedUnit
+from hsdump.prepare.plan.units import PackedUnit
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.plan import read_ledger
+from hsdump.store.states.conversation import Conversation
 
 UNITS_PER_FILE = 256
 
@@ -51,12 +52,11 @@ def write_units(
     for number, group in files:
         with parquet_writer(folder / layout.tokens_file(number), schema) as writer:
             for _, unit in group:
-                rows = [_tokens_row(entry)[: len(schema)] for entry in unit.entries]
+                rows = [_tokens_row(each)[: len(schema)] for each in unit.conversations]
                 writer.write_table(table_of(rows, schema))
-                masks = b"".join(entry.mask for entry in unit.entries)
-                trained = len(masks) - masks.count(0)
-                sizes.append((len(rows), len(masks), trained, unit.num_stored_rows))
-                indexes.extend(entry.planned_index - first_index for entry in unit.entries)
+                masks = np.concatenate([each.loss_mask for each in unit.conversations])
+                sizes.append((len(rows), len(masks), np.count_nonzero(masks), unit.num_stored_rows))
+                indexes.extend(each.index - first_index for each in unit.conversations)
     with parquet_writer(folder / layout.UNITS, layout.UNITS_SCHEMA) as writer:
         writer.write_table(table_of(sizes, layout.UNITS_SCHEMA))
     unit_of = np.empty(len(indexes), np.int32)
@@ -65,16 +65,18 @@ def write_units(
     return unit_of
 
 
-def _tokens_row(entry: Entry) -> tuple:
-    ids, index, name, mask, prompt = entry
-    row = index, name, np.frombuffer(ids, ">i4").astype("<i4").tobytes(), mask
+def _tokens_row(conversation: Conversation) -> tuple:
+    """Return a row of IMAGE_TOKENS_SCHEMA, whose first columns are those of TOKENS_SCHEMA."""
+    ids = conversation.input_ids.astype("<i4", copy=False).tobytes()
+    row = conversation.index, conversation.id, ids, conversation.loss_mask.tobytes()
+    prompt = conversation.image_prompt
     if not prompt:
         return *row, None, None
     return *row, prompt.token_ids.astype("<i4").tobytes(), list(map(vars, prompt.images))
 
 
 def write_catalog(folder: Path, first_index: int, unit_of: np.ndarray) -> None:
-    """The ledger already lists the new conversations in the order of their indexes."""
+    """Write the catalog from the ledger, which lists the new conversations in index order."""
     columns = ["conversation_id", "index", "num_tokens", "num_trained"]
     with parquet_writer(folder / layout.CATALOG, layout.CATALOG_SCHEMA) as writer:
         for table in read_ledger(folder, columns):

@@ -1,7 +1,7 @@
-"""Scanning batches of rows on every core, in order, with a bounded number in flight.
+"""Running a function over batches of rows on every core, with results in input order.
 
 Workers are forked: they share the loaded tokenizer, start at once, and never import the caller's
-script, which therefore needs no `__main__` guard.
+script, which therefore needs no `__main__` guard. Only a few batches per worker are in flight.
 """
 
 import contextlib
@@ -15,96 +15,27 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
 from typing import Any, TypeVar
-
-from tqdm import tqdm
 
 from hsdump.common.errors import HsdumpError
 from hsdump.common.tasks import num_cores
-from hsdump.prepare.rows.records import Record
-from hsdump.prepare.rows.sources import Source
-
-Batch = tuple[int, list[Record]]  # a source's number, and some of its rows
-
-BATCH_ROWS = 64
-_BATCH_CHARS = 2**20
-_CHECK_SECONDS = 2
-
-
-@dataclass(frozen=True)
-class RowReader:
-    sources: Sequence[Source]
-    check: Callable[[], None] = lambda: None  # called now and then; it may raise to end the pass
-
-    @property
-    def files(self) -> list[str]:
-        return [source.name for source in self.sources]
-
-    def batches(
-        self,
-        title: str,
-        rows_of: Callable[[int], Iterator[int]] | None = None,
-        limit: int | None = None,
-    ) -> Iterator[Batch]:
-        """`rows_of` lists the rows of a source that are wanted, in order."""
-        checked = time.monotonic()
-        with tqdm(desc=title, unit=" rows", disable=None, leave=False) as bar:
-            for number, source in enumerate(self.sources):
-                records = _only(source.records(), rows_of(number)) if rows_of else source.records()
-                for batch in _batched(source.name, itertools.islice(records, limit)):
-                    yield number, batch
-                    bar.update(len(batch))
-                    limit = None if limit is None else limit - len(batch)
-                    if time.monotonic() - checked > _CHECK_SECONDS:
-                        self.check()
-                        checked = time.monotonic()
-                if limit == 0:
-                    return
-
-
-def _only(records: Iterator[Record], rows: Iterator[int]) -> Iterator[Record]:
-    at = 0
-    for row in rows:
-        if (record := next(itertools.islice(records, row - at, None), None)) is None:
-            raise OSError("it has become shorter while it was read")
-        yield record
-        at = row + 1
-
-
-def _batched(name: str, records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, chars = [], 0
-    try:
-        for record in records:
-            batch.append(record)
-            chars += record.size
-            if len(batch) >= BATCH_ROWS or chars >= _BATCH_CHARS:
-                yield batch
-                batch, chars = [], 0
-    except OSError as error:  # the caller would report it as a failed write
-        raise HsdumpError(
-            f"cannot read {name}: {error.strerror or error}. Mend that and run the same command "
-            "again"
-        ) from error
-    if batch:
-        yield batch
-
+from hsdump.prepare.plan.batches import Batch
 
 T = TypeVar("T")
 
-BATCHES_WITHOUT_POOL = 4
+BATCHES_WITHOUT_POOL = 4  # a small input is done before a pool would have started
 _BATCHES_PER_WORKER = 3
 _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGUSR1}
-_scanner: Callable[[Batch], Any]  # in a worker
+_scanner: Callable[[Batch], Any]  # set only in a worker
 
 
 def scanning(
     scanner: Callable[[Batch], T], batches: Iterable[Batch]
 ) -> contextlib.AbstractContextManager[Iterator[tuple[Batch, T]]]:
-    """Gives each batch with its result. The workers end with the block."""
+    """Open an iterator of each batch with its result. The workers exit when the block ends."""
     return contextlib.closing(_scan_all(scanner, batches))
 
 
@@ -113,11 +44,12 @@ def _scan_all(
 ) -> Generator[tuple[Batch, T], None, None]:
     batches = iter(batches)
     workers = num_cores()
-    alone = workers == 1 or multiprocessing.current_process().daemon  # which may not fork
+    no_pool = workers == 1 or multiprocessing.current_process().daemon  # a daemon may not fork
     with _no_tokenizer_threads():
-        for batch in itertools.islice(batches, None if alone else BATCHES_WITHOUT_POOL):
+        for batch in itertools.islice(batches, None if no_pool else BATCHES_WITHOUT_POOL):
             yield batch, scanner(batch)
-        if (first := next(batches, None)) is not None:
+        first = next(batches, None)
+        if first is not None:
             yield from _scan_in_pool(scanner, itertools.chain([first], batches), workers)
 
 
@@ -126,15 +58,15 @@ def _scan_in_pool(
 ) -> Iterator[tuple[Batch, T]]:
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (scanner, os.getpid()))
-    window: deque[tuple[Batch, Future[T]]] = deque()
+    in_flight: deque[tuple[Batch, Future[T]]] = deque()
     try:
         _fork_workers(pool)
         for batch in batches:
-            window.append((batch, pool.submit(_scan, batch)))
-            if len(window) > workers * _BATCHES_PER_WORKER:
-                done, future = window.popleft()
+            in_flight.append((batch, pool.submit(_scan, batch)))
+            if len(in_flight) > workers * _BATCHES_PER_WORKER:
+                done, future = in_flight.popleft()
                 yield done, future.result()
-        for done, future in window:
+        for done, future in in_flight:
             yield done, future.result()
     except BrokenProcessPool:
         raise HsdumpError(
@@ -146,7 +78,7 @@ def _scan_in_pool(
 
 
 def _fork_workers(pool: ProcessPoolExecutor) -> None:
-    """The first task forks them all. Ctrl-C is held back until they ignore it."""
+    """Fork the workers by submitting a first task. Ctrl-C is blocked until they ignore it."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
     try:
         with warnings.catch_warnings():
@@ -175,10 +107,10 @@ def _start_worker(scanner: Callable[[Batch], Any], parent: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for number in _PARENTS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
 
-def _exit_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
@@ -190,7 +122,7 @@ def _scan(batch: Batch) -> Any:
 
 @contextlib.contextmanager
 def _no_tokenizer_threads() -> Iterator[None]:
-    """The tokenizer's own thread pool does not survive a fork."""
+    """Turn off the tokenizer's own thread pool, which does not survive a fork."""
     name = "TOKENIZERS_PARALLELISM"
     before = os.environ.get(name)
     os.environ[name] = "false"

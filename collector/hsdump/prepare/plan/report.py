@@ -1,5 +1,6 @@
-"""`hsdump plan`: what a run would do, before anything is spent on it."""
+"""The report of `hsdump plan`: what a run would dump, and how much space that needs."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,13 @@ import pyarrow.compute as pc
 
 from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import format_bytes, printable
-from hsdump.prepare.plan.showing import Placed, Run, decode_runs, planned_conversations, render
+from hsdump.prepare.plan.showing import (
+    PlannedRow,
+    TextRun,
+    decode_runs,
+    planned_conversations,
+    render,
+)
 from hsdump.store.codecs import CODECS
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.notes import meaning, remedy
@@ -20,18 +27,19 @@ from hsdump.store.dump.status import Status, describe, status
 
 _BAR_WIDTH = 40
 _SOURCES_SHOWN = 20
-_SUMS = "conversations", "tokens", "trained_tokens", "bytes"
 _EXAMPLE_RUNS, _EXAMPLE_RUN_CHARS = 8, 600
 
 
 @dataclass
 class SourceReport:
+    """What one input file or dataset contributes to the plan."""
+
     name: str
     rows: int = 0  # as `status` counts them
     conversations: int = 0
     tokens: int = 0
     trained_tokens: int = 0
-    bytes: int = 0  # once it is dumped; a shared prefix is split among those that share its unit
+    bytes: int = 0  # once dumped; a unit's bytes are split among its conversations by length
 
 
 @dataclass(frozen=True)
@@ -40,59 +48,65 @@ class PlanReport:
 
     status: Status
     num_units: int
-    lengths: dict[int, int]  # conversations of at most this many tokens, and over half as many
+    lengths: dict[int, int]  # by a power of two n: the conversations of n/2 + 1 to n tokens
     dtype: str  # the dump's
-    bytes_needed: dict[str, int]  # for what is not yet dumped
+    bytes_needed: dict[str, int]  # by dtype, for what is not yet dumped
     bytes_free: int | None
-    example: tuple[Placed, list[Run]] | None
+    example: tuple[PlannedRow, list[TextRun]] | None
     sources: list[SourceReport] = field(default_factory=list)
 
 
 def report_plan(root: Path, model: ModelOptions) -> PlanReport:
     dump = Dump(root)
     survey = dump.survey()
-    made = survey.plan
-    first = next(planned_conversations(made), None)
+    plan = survey.plan
+    first = next(planned_conversations(plan), None)
     return PlanReport(
-        status=status(made.root),
-        num_units=len(made.units),
-        lengths=_histogram(made.catalog(["num_tokens"])[0].to_numpy()),
+        status=status(plan.root),
+        num_units=len(plan.units),
+        lengths=_histogram(plan.catalog(["num_tokens"])[0].to_numpy()),
         dtype=dump.settings.dtype,
         bytes_needed={
             d: bytes_needed(dump.settings, survey.plan, ~survey.dumped, d) for d in CODECS
         },
-        bytes_free=bytes_free(made.root),
+        bytes_free=bytes_free(plan.root),
         example=(first, decode_runs(first.conversation, model)) if first else None,
-        sources=_sources(made, bytes_needed(dump.settings, made, np.ones_like(survey.dumped))),
+        sources=_sources(plan, bytes_needed(dump.settings, plan, np.ones_like(survey.dumped))),
     )
 
 
 def _sources(plan: Plan, total_bytes: int) -> list[SourceReport]:
     units = plan.units
-    stored = units.num_stored_rows / units.num_tokens / max(units.num_stored_rows.sum(), 1)
+    bytes_per_row = total_bytes / max(units.num_stored_rows.sum(), 1)
+    bytes_per_token = bytes_per_row * units.num_stored_rows / units.num_tokens  # by unit
     unit_of = plan.catalog(["unit"])[0].to_numpy()
     reports: dict[str, SourceReport] = {}
     for table in plan.ledger(["file", "status", "index", "num_tokens", "num_trained"]):
         files = table["file"].combine_chunks().dictionary_encode()
-        planned = table.filter(is_planned := pc.is_valid(table["index"]))
-        tokens, trained = (planned[name].to_numpy() for name in ("num_tokens", "num_trained"))
-        sizes = tokens * stored[unit_of[planned["index"].to_numpy()]] * total_bytes
-        numbers, count = files.indices.to_numpy(), len(files.dictionary)
+        file_of_line, num_files = files.indices.to_numpy(), len(files.dictionary)
         is_row = pc.not_equal(table["status"], SUPERSEDED).to_numpy()
-        sums = {"rows": np.bincount(numbers, is_row, count)} | {
-            name: np.bincount(numbers[is_planned.to_numpy()], values, count)
-            for name, values in zip(_SUMS, (None, tokens, trained, sizes), strict=True)
+        is_planned = pc.is_valid(table["index"])
+        planned, file_of = table.filter(is_planned), file_of_line[is_planned.to_numpy()]
+        tokens = planned["num_tokens"].to_numpy()
+        sizes = tokens * bytes_per_token[unit_of[planned["index"].to_numpy()]]
+        sums = {
+            "rows": np.bincount(file_of_line, is_row, num_files),
+            "conversations": np.bincount(file_of, None, num_files),
+            "tokens": np.bincount(file_of, tokens, num_files),
+            "trained_tokens": np.bincount(file_of, planned["num_trained"].to_numpy(), num_files),
+            "bytes": np.bincount(file_of, sizes, num_files),
         }
-        for at, file in enumerate(files.dictionary.to_pylist()):
+        for number, file in enumerate(files.dictionary.to_pylist()):
             report = reports.setdefault(file, SourceReport(file))
-            for name, values in sums.items():
-                setattr(report, name, getattr(report, name) + round(values[at].item()))
+            for name, by_file in sums.items():
+                setattr(report, name, getattr(report, name) + round(by_file[number].item()))
     return list(reports.values())
 
 
 def plan_as_json(report: PlanReport) -> dict[str, Any]:
     status = report.status
     totals = "planned_tokens", "trained_tokens", "stored_rows", "absent", "lost"
+    sizes = "num_units", "lengths", "dtype", "bytes_needed", "bytes_free"
     return status.counts() | {
         **{name: getattr(status, name) for name in totals},
         "reasons": {
@@ -105,19 +119,16 @@ def plan_as_json(report: PlanReport) -> dict[str, Any]:
         },
         "sources": [asdict(source) for source in report.sources],
         "shares": [share.model_dump() for share in status.shares],
-        **{
-            n: getattr(report, n)
-            for n in ("num_units", "lengths", "dtype", "bytes_needed", "bytes_free")
-        },
+        **{name: getattr(report, name) for name in sizes},
     }
 
 
 def describe_plan(report: PlanReport) -> str:
     blocks = [describe(report.status)]
     if report.example:
-        placed, runs = report.example
+        row, runs = report.example
         blocks += [_source_lines(report.sources), _length_bars(report), _sizes(report)]
-        blocks.append(render(placed, _shortened(runs)))
+        blocks.append(render(row, _shortened(runs)))
     return "\n\n".join(blocks)
 
 
@@ -128,8 +139,8 @@ def _source_lines(sources: list[SourceReport]) -> str:
         + printable(s.name)
         for s in sources[:_SOURCES_SHOWN]
     )
-    if (more := len(sources) - _SOURCES_SHOWN) > 0:
-        lines.append(f"  and {more:,} more, which --json lists")
+    if len(sources) > _SOURCES_SHOWN:
+        lines.append(f"  and {len(sources) - _SOURCES_SHOWN:,} more, which --json lists")
     return "\n".join(lines)
 
 
@@ -147,7 +158,7 @@ def _length_bars(report: PlanReport) -> str:
     most = max(report.lengths.values())
     lines = [f"Units: {report.num_units:,}. Conversations by length in tokens:"]
     for top, count in report.lengths.items():
-        bar = "#" * -(-count * _BAR_WIDTH // most)
+        bar = "#" * math.ceil(count * _BAR_WIDTH / most)
         lines.append(f"  {f'{top // 2 + 1:,}-{top:,}':>15} {count:>11,} {bar}".rstrip())
     return "\n".join(lines)
 
@@ -162,8 +173,8 @@ def _sizes(report: PlanReport) -> str:
     return "\n".join(lines)
 
 
-def _shortened(runs: list[Run]) -> list[Run]:
-    """Keep the edges of the mask, which are what there is to check."""
+def _shortened(runs: list[TextRun]) -> list[TextRun]:
+    """Cut the middle out of long runs. Their ends are what shows whether the mask is right."""
     half = _EXAMPLE_RUN_CHARS // 2
     kept = [
         (text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}", trained)

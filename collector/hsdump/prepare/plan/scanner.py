@@ -1,7 +1,6 @@
-"""The part of planning that looks at one row alone, and so can run on every core."""
+"""Parsing and tokenizing rows: the part of planning that any core can do for any row."""
 
 import itertools
-import json
 import os
 import sqlite3
 from collections.abc import Container, Iterator, Sequence
@@ -10,157 +9,187 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
+import numpy as np
 
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
-from hsdump.prepare.chat.encoder import EncodedChat, Encoder
+from hsdump.prepare.chat.encoder import Encoder
 from hsdump.prepare.images.bytes import ImageLoader
-from hsdump.prepare.plan.processes import BATCH_ROWS, Batch
+from hsdump.prepare.plan.batches import BATCH_ROWS, Batch
 from hsdump.prepare.rows.conversation import (
     Chat,
-    ImageSource,
     Parsed,
     RowError,
-    Text,
     bad_image,
     trained_turns,
     unsupported,
 )
-from hsdump.prepare.rows.ids import content_hash, content_id
+from hsdump.prepare.rows.ids import content_hash, default_id, hash_row
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.records import MAX_ROW_CHARS, Record
 from hsdump.prepare.rows.rows import parse_row, row_id
 from hsdump.prepare.rows.unused import columns_found
 from hsdump.store.dump.image_places import ImagePlace
 from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_part import READING
-from hsdump.store.states.conversation import ImagePrompt, token_hash
+from hsdump.store.states.conversation import Conversation
+
+_MAX_PER_TURN_CHARS = 8 * MAX_ROW_CHARS  # in all the conversations that --per-turn makes of a row
+_TEMPLATE_CHARS_PER_TURN = 64  # an estimate of what a template prints around a turn
 
 
 class ScanResult(NamedTuple):
-    """What became of a row's content, whatever its id and position. Ledger columns."""
+    """The ledger columns that depend only on a row's content, and not on its id or position."""
 
-    token_hash: bytes | None = None  # of ids and mask; None where there is a reason
+    token_hash: bytes | None = None  # None if the row cannot be used
     num_tokens: int | None = None
     num_trained: int | None = None
     notes: str | None = None
-    reason: str | None = None
+    reason: str | None = None  # why the row cannot be used
     detail: str | None = None
+
+    @classmethod
+    def of(cls, encoded: Conversation | RowError) -> "ScanResult":
+        if isinstance(encoded, RowError):
+            detail = encoded.detail.encode(errors="backslashreplace").decode()
+            return cls(reason=encoded.reason, detail=detail)
+        notes = ",".join(dict.fromkeys(encoded.notes)) or None
+        return cls(
+            encoded.token_hash, len(encoded), int(np.count_nonzero(encoded.loss_mask)), notes
+        )
+
+
+@dataclass(slots=True)
+class Scanned:
+    """What the scanner found out about a row, or with --per-turn about one of its conversations."""
+
+    row: int
+    id: str | None = None  # as the row gives it
+    conversation_id: str | None = None  # `id` with any source prefix and turn suffix
+    default_id: str | None = None  # made from the content, if the row has no id
+    row_hash: bytes | None = None  # None if the row cannot be parsed
+    result: ScanResult = field(default_factory=ScanResult)
+    conversation: Conversation | None = None  # None if the row is unusable, or among KnownRows
+    images: Sequence[tuple[str, ImagePlace]] = ()  # each image's hash and place
+    columns: Sequence[str] = ()  # the column flags whose column the row has
 
 
 class KnownRows:
-    """The outcomes in the last ledger, by row hash. Forked workers read it too."""
+    """The results in a plan's ledger, by row hash, so that a rerun tokenizes only new rows."""
+
+    can_reuse = True  # whether a known result spares tokenizing the row
 
     def __init__(self, connection: sqlite3.Connection, path: Path, plan: Plan) -> None:
         self._uri = f"{path.as_uri()}?immutable=1"
         self._connections = {os.getpid(): connection}
-        self.is_current = plan.parts[-1].reading == READING  # or else rows may read otherwise now
         columns = ["row_hash", *ScanResult._fields]
         connection.execute(
             f"CREATE TABLE known ({', '.join(columns)}, PRIMARY KEY (row_hash)) WITHOUT ROWID"
         )
         insert = f"INSERT OR IGNORE INTO known VALUES ({', '.join('?' * len(columns))})"
         for table in plan.ledger(columns):
-            connection.executemany(insert, self._outcomes(table.to_pydict()))
+            connection.executemany(insert, self._content_results(table.to_pydict()))
         connection.commit()
 
     def get(self, row_hash: bytes | None) -> ScanResult | None:
-        if (pid := os.getpid()) not in self._connections:  # a connection must not cross a fork
+        pid = os.getpid()
+        if pid not in self._connections:  # a connection must not cross a fork
             self._connections[pid] = sqlite3.connect(self._uri, uri=True)
         cursor = self._connections[pid].execute("SELECT * FROM known WHERE row_hash=?", [row_hash])
         found = cursor.fetchone()
         return ScanResult(*found[1:]) if found else None
 
+    def can_spot_check(self, parsed: Parsed) -> bool:
+        """Whether tokenizing this row again would show that the tokenizer has changed."""
+        return isinstance(parsed, Chat)
+
+    def is_same_tokenizer(self, known: ScanResult, now: ScanResult) -> bool:
+        return now.token_hash == known.token_hash
+
     @staticmethod
-    def _outcomes(columns: dict[str, list]) -> Iterator[tuple]:
+    def _content_results(columns: dict[str, list]) -> Iterator[tuple]:
+        """Yield ledger lines without the reasons that came from a clash with another row."""
         for row_hash, *values in zip(*columns.values(), strict=True):
-            outcome = ScanResult(*values)
-            if outcome.token_hash:  # it was tokenized, so a reason can only be an id's conflict
-                yield row_hash, *outcome._replace(reason=None, detail=None)
-            elif row_hash and outcome.reason not in ("duplicate_id", "changed"):
-                yield row_hash, *outcome
-
-
-_MOST_TURN_CHARS = 8 * MAX_ROW_CHARS  # in all the conversations that --per-turn makes of a row
-_CHARS_PER_TURN = 64  # what a turn's own frame is counted as
-
-
-Tokenized = tuple[bytes, bytes, ImagePrompt | None]  # big-endian ids, the mask, and any images
-
-
-@dataclass(slots=True)
-class Scanned:
-    """A row, or under --per-turn one of its conversations."""
-
-    row: int
-    id: str | None = None  # the row's own
-    name: str | None = None  # the conversation id that follows from it
-    row_hash: bytes | None = None  # of the id and the parsed conversation; None if it has none
-    content_id: str | None = None  # for a conversation that has no id of its own
-    outcome: ScanResult = field(default_factory=ScanResult)
-    tokens: Tokenized | None = None  # None if it was known
-    images: Sequence[tuple[str, ImagePlace]] = ()  # their hashes and places
-    columns: Sequence[str] = ()  # the column flags that it has a value for
+            result = ScanResult(*values)
+            if result.token_hash:  # it was tokenized, so any reason is a clash
+                yield row_hash, *result._replace(reason=None, detail=None)
+            elif row_hash and result.reason not in ("duplicate_id", "changed"):
+                yield row_hash, *result
 
 
 @dataclass(frozen=True)
 class Scanner:
+    """Called with a batch of rows, it returns a `Scanned` for each conversation or unusable row."""
+
     options: InputOptions
     encoder: Encoder
     facts: ModelFacts
     image_loader: ImageLoader
-    id_prefixes: Sequence[str] = ()  # by source
+    id_prefixes: Sequence[str] = ()  # by source number
     known: KnownRows | None = None
-    rechecks: bool = False  # tokenize one known chat a batch again, to notice another tokenizer
+    spot_checks: bool = False  # tokenize one known chat per batch, to notice a changed tokenizer
 
     def __call__(self, batch: Batch) -> list[Scanned]:
         source, records = batch
-        results: list[Scanned] = []
-        unknown: list[tuple[Scanned, Parsed]] = []
-        may_recheck = self.rechecks
-        for record in records:
-            for result, conversation in self._conversations(source, record):
-                results.append(result)
-                if conversation is None:
-                    continue
-                outcome = self.known and self.known.get(result.row_hash)
-                is_trusted = self.known and self.known.is_current
-                if (
-                    may_recheck
-                    and outcome
-                    and outcome.token_hash
-                    and isinstance(conversation, Chat)
-                    and (is_trusted or conversation.is_plain)
-                ):
-                    may_recheck = False
-                    self._recheck(result.row, conversation, outcome)
-                if outcome and is_trusted:
-                    result.outcome = outcome
-                else:
-                    unknown.append((result, conversation))
-        for start in range(0, len(unknown), BATCH_ROWS):
-            self._encode(unknown[start : start + BATCH_ROWS])
-        return results
-
-    @cached_property
-    def _named_columns(self) -> dict[str, str]:
-        return self.options.named_columns
+        rows = [pair for record in records for pair in self._parse_record(source, record)]
+        to_encode = [(scanned, parsed) for scanned, parsed in rows if parsed is not None]
+        if self.known:
+            to_encode = self._reuse_known(self.known, to_encode)
+        for start in range(0, len(to_encode), BATCH_ROWS):  # --per-turn can make a batch large
+            self._encode(to_encode[start : start + BATCH_ROWS])
+        return [scanned for scanned, _ in rows]
 
     def content_key(self, record: Record) -> bytes:
-        """The same for a row in any file and at any position. Raises RowError if it is invalid."""
+        """Hash a row, whatever its file and position. Raises RowError if the row is invalid."""
         data = record.load()
         try:
-            return _row_hash(row_id(data, self.options), self._parse(data))
+            return hash_row(row_id(data, self.options), self._parse(data))
         except RowError as error:
             if error.status == "invalid":
                 raise
             return content_hash(data)
 
+    @cached_property
+    def _named_columns(self) -> dict[str, str]:
+        return self.options.named_columns
+
     def _parse(self, data: dict[str, Any], native: Container[str] = ()) -> Parsed:
         return parse_row(data, self.options, native=native, takes_images=self.facts.takes_images)
 
+    def _parse_record(self, source: int, record: Record) -> Iterator[tuple[Scanned, Parsed | None]]:
+        """Yield each of a row's conversations, ready to encode. An unusable row gives one None."""
+        scanned = Scanned(record.row)
+        try:
+            data = record.load()
+            scanned.columns = columns_found(data, self._named_columns)
+            scanned.id = scanned.conversation_id = row_id(data, self.options)
+            if self.id_prefixes and scanned.id is not None:
+                scanned.conversation_id = f"{self.id_prefixes[source]}:{scanned.id}"
+            parsed = self._parse(data, self.encoder.native_names)
+            if isinstance(parsed, Chat) and parsed.image_sources:
+                parsed = self._load_images(parsed, record, scanned)
+            turns = self._split_turns(parsed)
+        except RowError as error:
+            scanned.result = ScanResult.of(error)
+            yield scanned, None
+            return
+        row_hash = hash_row(scanned.id, parsed)
+        if scanned.id is None:
+            scanned.default_id = default_id(parsed, row_hash)
+        if parsed.unused:  # other unused fields give other notes
+            row_hash = content_hash([row_hash.hex(), parsed.unused])
+        scanned.row_hash = row_hash
+        if not turns:
+            yield scanned, parsed
+        for suffix, chat in turns.items():
+            turn = replace(scanned, row_hash=content_hash([row_hash.hex(), suffix]))
+            if turn.conversation_id is not None:
+                turn.conversation_id += suffix
+            if turn.default_id is not None:
+                turn.default_id += suffix
+            yield turn, chat
+
     def _load_images(self, chat: Chat, record: Record, scanned: Scanned) -> Chat:
+        """Return the chat with its images loaded, and note in `scanned` where they are."""
         file, row = record.place
         chat, name = self.image_loader.load(chat, file), str(file.absolute())
         scanned.images = [
@@ -169,89 +198,64 @@ class Scanner:
         ]
         return chat
 
-    def _conversations(
-        self, source: int, record: Record
-    ) -> Iterator[tuple[Scanned, Parsed | None]]:
-        whole = Scanned(record.row)
-        try:
-            data = record.load()
-            whole.columns = columns_found(data, self._named_columns)
-            whole.id = whole.name = row_id(data, self.options)
-            if self.id_prefixes and whole.id is not None:
-                whole.name = f"{self.id_prefixes[source]}:{whole.id}"
-            parsed = self._parse(data, self.encoder.native_names)
-            if isinstance(parsed, Chat) and parsed.image_sources:
-                parsed = self._load_images(parsed, record, whole)
-            turns = self._turns(parsed) if self.encoder.options.per_turn else {}
-        except RowError as error:
-            whole.outcome = _refused(error)
-            yield whole, None
-            return
-        row_hash = _row_hash(whole.id, parsed)
-        if whole.id is None:
-            whole.content_id = _content_id(parsed, row_hash)
-        whole.row_hash = (
-            content_hash([row_hash.hex(), parsed.unused]) if parsed.unused else row_hash
-        )
-        if not turns:
-            yield whole, parsed
-        for end, chat in turns.items():
-            own = replace(whole, row_hash=content_hash([whole.row_hash.hex(), end]))
-            own.name = None if whole.name is None else whole.name + end
-            own.content_id = whole.content_id and whole.content_id + end
-            yield own, chat
-
-    def _turns(self, parsed: Parsed) -> dict[str, Chat]:
-        """A chat up to each trained answer, by what its id ends in."""
-        if not isinstance(parsed, Chat):
+    def _split_turns(self, parsed: Parsed) -> dict[str, Chat]:
+        """With --per-turn, return the chat up to each trained answer, by the suffix of its id."""
+        if not (self.encoder.options.per_turn and isinstance(parsed, Chat)):
             return {}
         messages, turns = parsed.messages, trained_turns(parsed.messages)
-        turns = turns[-1:] if self.encoder.options.train_on == "last" else turns
-        sizes = list(itertools.accumulate(len(m["content"]) + _CHARS_PER_TURN for m in messages))
-        if sum(sizes[turn] for turn in turns) > _MOST_TURN_CHARS:
+        if self.encoder.options.train_on == "last":
+            turns = turns[-1:]
+        turn_chars = (len(m["content"]) + _TEMPLATE_CHARS_PER_TURN for m in messages)
+        chars_up_to = list(itertools.accumulate(turn_chars))
+        if sum(chars_up_to[turn] for turn in turns) > _MAX_PER_TURN_CHARS:
             raise RowError(
                 "too_large",
-                f"--per-turn makes over {_MOST_TURN_CHARS:,} characters of it; split the row",
+                f"--per-turn makes over {_MAX_PER_TURN_CHARS:,} characters of it; split the row",
             )
-        numbers = list(itertools.accumulate(m["role"] == "assistant" for m in messages))
-        return {f":t{numbers[turn] - 1}": parsed.up_to(turn) for turn in turns}
+        answers_up_to = list(itertools.accumulate(m["role"] == "assistant" for m in messages))
+        return {f":t{answers_up_to[turn] - 1}": parsed.up_to(turn) for turn in turns}
 
-    def _encode(self, unknown: list[tuple[Scanned, Parsed]]) -> None:
-        encodings = self.encoder.encode([conversation for _, conversation in unknown])
-        for (result, _), encoded in zip(unknown, encodings, strict=True):
-            checked = encoded if isinstance(encoded, RowError) else self._for_the_model(encoded)
-            if isinstance(checked, RowError):
-                result.outcome = _refused(checked)
-                continue
-            ids, mask = checked.input_ids.astype(">i4").tobytes(), checked.loss_mask.tobytes()
-            result.tokens = ids, mask, (prompt := checked.image_prompt)
-            result.outcome = ScanResult(
-                token_hash=token_hash(ids, mask, prompt.images if prompt else ()),
-                num_tokens=len(mask),
-                num_trained=len(mask) - mask.count(0),
-                notes=",".join(dict.fromkeys(checked.notes)) or None,
-            )
+    def _reuse_known(
+        self, known: KnownRows, rows: list[tuple[Scanned, Parsed]]
+    ) -> list[tuple[Scanned, Parsed]]:
+        """Fill in the results that are known, and return the rows that must still be encoded."""
+        to_encode = []
+        needs_check = self.spot_checks
+        for scanned, parsed in rows:
+            result = known.get(scanned.row_hash)
+            if needs_check and result and result.token_hash and known.can_spot_check(parsed):
+                needs_check = False
+                self._encode([(scanned, parsed)])
+                if not known.is_same_tokenizer(result, scanned.result):
+                    raise UsageError(
+                        "the tokenizer has changed since the dump was planned, and gives row "
+                        f"{scanned.row} other tokens: restore it, or use another --output-dir"
+                    )
+            elif result and known.can_reuse:
+                scanned.result = result
+            else:
+                to_encode.append((scanned, parsed))
+        return to_encode
 
-    def _recheck(self, row: int, chat: Parsed, then: ScanResult) -> None:
-        self._encode([(scanned := Scanned(row), chat)])
-        now = scanned.outcome
-        # An earlier release ended some templates' answers elsewhere.
-        is_other_mask = now.num_tokens == then.num_tokens and now.num_trained != then.num_trained
-        if now.token_hash != then.token_hash and not is_other_mask:
-            raise UsageError(
-                f"the tokenizer has changed since the dump was planned, and gives row {row} "
-                "other tokens: restore it, or use another --output-dir"
-            )
+    def _encode(self, rows: list[tuple[Scanned, Parsed]]) -> None:
+        """Fill in each row's `result` and, if it is usable, its `conversation`."""
+        encodings = self.encoder.encode([parsed for _, parsed in rows])
+        for (scanned, _), encoded in zip(rows, encodings, strict=True):
+            if isinstance(encoded, Conversation):
+                encoded = self._model_error(encoded) or encoded
+            scanned.result = ScanResult.of(encoded)
+            if isinstance(encoded, Conversation):
+                scanned.conversation = encoded
 
-    def _for_the_model(self, encoded: EncodedChat) -> EncodedChat | RowError:
-        """An engine would crash on these rows, or give states that mean nothing."""
-        ids, facts = encoded.input_ids, self.facts
-        if (highest := ids.max()) >= facts.vocab_size:
+    def _model_error(self, conversation: Conversation) -> RowError | None:
+        """Return why an engine would crash on a conversation or give it meaningless states."""
+        ids, facts = conversation.input_ids, self.facts
+        if ids.max() >= facts.vocab_size:
             return unsupported(
-                f"token id {highest} is outside the model's vocabulary of {facts.vocab_size}; "
+                f"token id {ids.max()} is outside the model's vocabulary of {facts.vocab_size}; "
                 "tokenize with this model's tokenizer"
             )
-        if facts.takes_images and not encoded.image_prompt and facts.image_token in ids:
+        if facts.takes_images and not conversation.image_prompt and facts.image_token in ids:
             return bad_image(
                 "it has the model's image token and no image; give the row as turns, with an "
                 "image for each placeholder"
@@ -262,43 +266,4 @@ class Scanner:
                 f"{len(ids)} tokens, over the model's {facts.max_positions} positions; "
                 "use --on-too-long truncate",
             )
-        return encoded
-
-
-def _refused(error: RowError) -> ScanResult:
-    detail = error.detail.encode(errors="backslashreplace").decode()
-    return ScanResult(reason=error.reason, detail=detail)
-
-
-def _content_id(conversation: Parsed, row_hash: bytes) -> str:
-    """Unlike the row's hash, it ignores the order of keys in tools and their arguments."""
-    digest = _row_hash(None, conversation, any_order=True) if _has_tools(conversation) else row_hash
-    return content_id(digest)
-
-
-def _has_tools(conversation: Parsed) -> bool:
-    return isinstance(conversation, Chat) and bool(
-        conversation.tools or any("tool_calls" in turn for turn in conversation.messages)
-    )
-
-
-def _as_bytes(source: ImageSource) -> bytes:
-    """A draw goes by what a row says of its images, and opens none."""
-    return source if isinstance(source, bytes) else source.encode(errors="surrogatepass")
-
-
-def _row_hash(own_id: str | None, conversation: Parsed, *, any_order: bool = False) -> bytes:
-    """Ignores how the row was saved, except the order of tools' keys, which templates print."""
-    if isinstance(conversation, Chat):
-        content: list[object] = [own_id, conversation.messages, conversation.tools]
-        content += [conversation.settings] if conversation.settings else []
-        content += [image.hash for image in conversation.images]
-        content += map(xxhash.xxh3_128_hexdigest, map(_as_bytes, conversation.image_sources))
-        sort_keys = any_order or not _has_tools(conversation)
-        return content_hash(content, sort_keys=sort_keys)
-    if isinstance(conversation, Text):
-        return content_hash([own_id, conversation.text])
-    ids, mask = conversation.input_ids, conversation.loss_mask
-    head = json.dumps([own_id, len(ids)]).encode()
-    tail = b"" if mask is None else mask.tobytes()
-    return xxhash.xxh3_128_digest(head + ids.astype("<i4").tobytes() + tail)
+        return None

@@ -1,4 +1,4 @@
-"""Planned conversations for people and for scripts: what `hsdump show` prints."""
+"""What `hsdump show` prints: planned conversations as text, with their trained parts marked."""
 
 import itertools
 import os
@@ -17,28 +17,31 @@ from hsdump.prepare.chat.loading import load_tokenizer
 from hsdump.store.dump.plan import Plan
 from hsdump.store.states.conversation import Conversation
 
-_FIRST_WINDOW_TOKENS, _MOST_WINDOW_TOKENS = 2**16, 2**25
+_FIRST_WINDOW_TOKENS, _MAX_WINDOW_TOKENS = 2**16, 2**25
+_ROW_OVERHEAD_TOKENS = 200  # a row's Python objects take as much memory as this many tokens
 _CONTEXT_TOKENS = 4
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 
-Run = tuple[str, bool]  # text, and whether it is trained
+TextRun = tuple[str, bool]  # text, and whether it is trained
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlannedRow:
+    """A planned conversation, and the input row that it came from."""
+
     file: str
     row: int
     conversation: Conversation
 
 
-def planned_conversations(plan: Plan, only_id: str | None = None) -> Iterator[Placed]:
-    """In input order. Units are in another, so each is read once for a window of rows."""
+def planned_conversations(plan: Plan, only_id: str | None = None) -> Iterator[PlannedRow]:
+    """Yield conversations in input order, reading each unit once per window of ledger lines."""
     unit_of = plan.catalog(["unit"])[0].to_numpy()
     for window in _windows(_planned_lines(plan, only_id)):
         indexes = {line["index"] for line in window}
         units = map(plan.read_unit, np.unique(unit_of[list(indexes)]).tolist())
         found = {c.index: c for c in itertools.chain.from_iterable(units) if c.index in indexes}
-        yield from (Placed(line["file"], line["row"], found[line["index"]]) for line in window)
+        yield from (PlannedRow(line["file"], line["row"], found[line["index"]]) for line in window)
 
 
 def _planned_lines(plan: Plan, only_id: str | None) -> Iterator[dict[str, Any]]:
@@ -49,21 +52,20 @@ def _planned_lines(plan: Plan, only_id: str | None) -> Iterator[dict[str, Any]]:
 
 
 def _windows(lines: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    """They start small, so that the first lines come at once."""
-    window, tokens, most = [], 0, _FIRST_WINDOW_TOKENS
+    """Group ledger lines into windows that start small, so that output begins at once."""
+    window, num_tokens, max_tokens = [], 0, _FIRST_WINDOW_TOKENS
     for line in lines:
         window.append(line)
-        if (
-            tokens := tokens + line["num_tokens"] + 200
-        ) >= most:  # a row itself takes about 200 tokens' memory
+        num_tokens += line["num_tokens"] + _ROW_OVERHEAD_TOKENS
+        if num_tokens >= max_tokens:
             yield window
-            window, tokens, most = [], 0, min(2 * most, _MOST_WINDOW_TOKENS)
+            window, num_tokens, max_tokens = [], 0, min(2 * max_tokens, _MAX_WINDOW_TOKENS)
     if window:
         yield window
 
 
-def decode_runs(conversation: Conversation, model: ModelOptions) -> list[Run]:
-    """Without a tokenizer, the text is the token ids."""
+def decode_runs(conversation: Conversation, model: ModelOptions) -> list[TextRun]:
+    """Decode a conversation into trained and untrained runs. Without a tokenizer, show its ids."""
     try:
         tokenizer = load_tokenizer(model)
     except UsageError as error:
@@ -77,8 +79,9 @@ def decode_runs(conversation: Conversation, model: ModelOptions) -> list[Run]:
 
     ids, mask = conversation.input_ids.tolist(), conversation.loss_mask
     images = {image.start: image for image in conversation.images}
-    ends = (image.tokens.stop for image in conversation.images)
-    edges = sorted({0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), *images, *ends, len(ids)})
+    image_ends = (image.tokens.stop for image in conversation.images)
+    mask_changes = (np.flatnonzero(np.diff(mask)) + 1).tolist()
+    edges = sorted({0, *mask_changes, *images, *image_ends, len(ids)})
     runs = []
     for start, end in itertools.pairwise(edges):
         if image := images.get(start):
@@ -93,10 +96,10 @@ def decode_runs(conversation: Conversation, model: ModelOptions) -> list[Run]:
     return [("".join(text for text, _ in same), trained) for trained, same in by_mask]
 
 
-def render(placed: Placed, runs: list[Run]) -> str:
-    """For stdout: trained text is green on a terminal, and in brackets elsewhere."""
-    wanted = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
-    colour = wanted and not os.environ.get("NO_COLOR")
+def render(placed: PlannedRow, runs: list[TextRun]) -> str:
+    """Format a conversation for stdout. Trained text is green on a terminal, else in brackets."""
+    shows_colour = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
+    colour = shows_colour and not os.environ.get("NO_COLOR")
     start, end = (_GREEN, _PLAIN) if colour else ("⟦", "⟧")
     conversation = placed.conversation
     heading = printable(f"{conversation.id} ({placed.file} row {placed.row})")

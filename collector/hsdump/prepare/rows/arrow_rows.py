@@ -16,6 +16,7 @@ _BATCH_ROWS = 64
 
 
 def parquet_rows(path: Path) -> Iterator[Payload]:
+    """Yield a Parquet file's rows. Each row of a damaged row group is a RowError."""
     with path.open("rb") as stream:
         try:
             file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
@@ -34,18 +35,19 @@ def parquet_rows(path: Path) -> Iterator[Payload]:
 
 
 def parquet_rows_at(path: Path, rows: Sequence[int]) -> Iterator[Payload]:
-    """For ascending rows. Only their row groups are read."""
+    """Yield these ascending rows of a Parquet file, reading only their row groups."""
     with path.open("rb") as stream:
         file, start = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False), 0
         for group in range(file.num_row_groups):
             stop = start + file.metadata.row_group(group).num_rows
-            if wanted := [row - start for row in rows if start <= row < stop]:
+            wanted = [row - start for row in rows if start <= row < stop]
+            if wanted:
                 yield from _pick(file.iter_batches(_BATCH_ROWS, [group], use_threads=False), wanted)
             start = stop
 
 
 def ipc_rows_at(path: Path, rows: Sequence[int], *, is_stream: bool) -> Iterator[Payload]:
-    """For ascending rows. The file is mapped, so passing a batch reads only its header."""
+    """Yield these ascending rows of an Arrow file. It is mapped, so other batches cost little."""
     with path.open("rb") as stream:
         mapped = pa.py_buffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
     return _pick(_ipc_batches(mapped, is_stream), rows)
@@ -56,7 +58,8 @@ def _pick(batches: Iterable[Any], rows: Sequence[int]) -> Iterator[Payload]:
     for batch in batches:
         for row in rows[bisect_left(rows, start) : bisect_left(rows, start + len(batch))]:
             yield from _table_rows(batch.slice(row - start, 1))
-        if (start := start + len(batch)) > rows[-1]:
+        start += len(batch)
+        if start > rows[-1]:
             return
 
 
@@ -68,6 +71,7 @@ def _ipc_batches(source: Any, is_stream: bool) -> Iterable[Any]:
 
 
 def ipc_rows(path: Path, *, is_stream: bool) -> Iterator[Payload]:
+    """Yield an Arrow file's rows. If it is damaged, one RowError stands for the rest."""
     with path.open("rb") as stream:
         try:
             for batch in _ipc_batches(stream, is_stream):
@@ -79,6 +83,7 @@ def ipc_rows(path: Path, *, is_stream: bool) -> Iterator[Payload]:
 
 
 def _table_rows(table: Any) -> list[Payload]:
+    """Convert a table to rows. A value that cannot be converted costs only its row."""
     try:
         rows = table.to_pylist()
         decode = _json_decoder(pa.struct(table.schema))
@@ -92,7 +97,10 @@ def _table_rows(table: Any) -> list[Payload]:
 
 
 def _json_decoder(kind: Any) -> Callable[[Any], Any] | None:
-    """Fields of Arrow's JSON type, which `datasets` uses for mixed types, arrive as JSON text."""
+    """Return a function that parses the JSON fields in values of this type, if it has any.
+
+    `datasets` stores a field of mixed types as Arrow's JSON type, which arrives as text.
+    """
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda text: None if text is None else parse_json(text)
     if pa.types.is_struct(kind):

@@ -1,4 +1,4 @@
-"""A turn's content: a text, or parts that are texts, images, reasoning, calls and results."""
+"""Reading a turn's content: a text, or a list of text, image, reasoning, call and result parts."""
 
 import json
 import reprlib
@@ -10,7 +10,7 @@ from hsdump.prepare.rows.fields import IMAGE_KEYS, MEDIA_KEYS, Fields, fields
 from hsdump.prepare.rows.image_fields import IMAGE_PARTS, take_part, text_only
 from hsdump.prepare.rows.tools import read_calls
 from hsdump.prepare.rows.train_flags import take_flags
-from hsdump.prepare.rows.unused import Spare
+from hsdump.prepare.rows.unused import SpareField
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning")
@@ -20,16 +20,20 @@ _MEDIA_PARTS = (*MEDIA_KEYS, "input_image", "input_audio", "video_url", "audio_u
 
 @dataclass
 class Leftovers:
-    """What a row's turns hold beside the conversation."""
+    """The fields of a row's turns that did not go into the chat."""
 
-    spare: list[Spare] = field(default_factory=list)  # these may matter
-    unused: list[str] = field(default_factory=list)  # these do
+    spare: list[SpareField] = field(
+        default_factory=list
+    )  # reported only if `unused_fields` says so
+    unused: list[str] = field(default_factory=list)  # paths that are always reported
 
     def add(self, path: str, found: Fields) -> None:
         self.spare += [(f"{path}.{key}", value) for key, value in found.left.items()]
 
 
 class Content:
+    """One turn's content, sorted into its text, images, reasoning, calls and tool results."""
+
     def __init__(
         self, given: Any, role: str, where: str, leftovers: Leftovers, takes_images: bool = False
     ) -> None:
@@ -37,12 +41,12 @@ class Content:
         self._role, self._where, self._leftovers = role, where, leftovers
         self._texts: list[str] = []
         self._length = 0  # of the texts so far, with a newline after each
-        self.untrained: list[list[int]] = []  # ranges of the text
+        self.untrained: list[list[int]] = []  # ranges of characters in `text`
         self.reasoning: list[str] = []
         self.calls: list[dict[str, Any]] = []
         self.results: list[Message] = []
         self._images: list[ImageSource | None] = []
-        if role == "tool" and _is_data(given):
+        if role == "tool" and _is_json_result(given):
             given = json.dumps(given, ensure_ascii=False)
         elif isinstance(given, int | float) and not isinstance(given, bool):
             given = str(given)
@@ -58,11 +62,11 @@ class Content:
 
     @property
     def as_fields(self) -> Message:
-        """`pair_images` takes the images out again, once the row's turns are in order."""
+        """The turn's `content`, and its `images`, which `pair_images` later takes out again."""
         return {"content": self.text} | ({"images": self._images} if self._images else {})
 
     def _add_text(self, text: str, *, is_trained: bool = True) -> None:
-        if not is_trained:  # with the newline that joins it to the next
+        if not is_trained:  # the range includes the newline before the next text
             self.untrained.append([self._length, self._length + len(text) + 1])
         self._texts.append(text)
         self._length += len(text) + 1
@@ -100,7 +104,8 @@ class Content:
         self._leftovers.add("turn.content", part)
 
     def _string(self, part: Fields, given: Any, *keys: str) -> str:
-        if not isinstance(text := part.take(None, *keys, "value", "content"), str):
+        text = part.take(None, *keys, "value", "content")
+        if not isinstance(text, str):
             raise unsupported(
                 f"{self._where} has {reprlib.repr(given)} in place of text; give a string"
             )
@@ -115,12 +120,12 @@ class Content:
             "name": part.take("name"),
             "tool_call_id": part.take(None, "tool_use_id", "tool_call_id"),
         }
-        own = {key: str(value) for key, value in links.items() if value}
-        return {"role": "tool"} | content.as_fields | own
+        present = {key: str(value) for key, value in links.items() if value}
+        return {"role": "tool"} | content.as_fields | present
 
 
-def _is_data(content: Any) -> bool:
-    """Whether a tool's result is a JSON value of its own rather than content parts."""
+def _is_json_result(content: Any) -> bool:
+    """Whether a tool's result is a JSON value rather than content parts."""
     if isinstance(content, str):
         return False
     items = content if isinstance(content, list) else [content]

@@ -1,4 +1,4 @@
-"""What a row becomes: a chat, plain text, given tokens, or an error that costs only that row."""
+"""What a row is parsed into: a chat, plain text or given tokens, or else a RowError."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -9,10 +9,13 @@ import numpy as np
 Message = dict[str, Any]
 
 ImageSource = str | bytes  # a path, a URL or base64; or the file's bytes
-# Where a turn's content has an image. These separators are white space to Python, so whatever
-# asks for a turn's text, or marks its ends, passes over them.
+# Stands for an image in a turn's content. Python counts these characters as white space, so
+# `strip` finds a turn's text without them.
 IMAGE_MARK = "\x1c\x1f\x1d\x1e"
-RESULT_ROLES = ("tool", "environment")  # the second only under a template that has it
+RESULT_ROLES = (
+    "tool",
+    "environment",
+)  # of a tool's result; the second needs a template that has it
 BAD_IMAGE = "bad_image"
 _SKIPPED = frozenset({"too_short", "too_long", "no_assistant", "duplicate"})
 _COMMON_KEYS = frozenset(
@@ -32,7 +35,7 @@ class RowError(Exception):
 
     @property
     def status(self) -> str:
-        """`skipped` for a sound row that the settings leave out, else `invalid`."""
+        """The ledger status: `skipped` for a valid row that is left out, else `invalid`."""
         return "skipped" if self.reason in _SKIPPED else "invalid"
 
     def __str__(self) -> str:
@@ -57,28 +60,33 @@ class LoadedImage:
 
 @dataclass(frozen=True)
 class Chat(_Parsed):
-    """OpenAI-style turns. `content` is always a string, and no value is null.
+    """A conversation as OpenAI-style messages. `content` is always a string, and no value is null.
 
     Reasoning is under `reasoning_content`. A call's `arguments` are an object, unless they were
-    given as a string that holds no object. An answer with `weight` 0 is not to be trained, nor are
-    the ranges of its content under `untrained`. Any other key is one that the template reads.
+    given as a string that holds no object. An answer with `weight` 0 is not trained, nor are the
+    character ranges under `untrained`. Any other key is "native": one that this template reads.
     """
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # for the template
+    settings: dict[str, Any] = field(default_factory=dict)  # the row's own template kwargs
     image_sources: tuple[ImageSource, ...] = ()  # one for each IMAGE_MARK, as the row gives it
     images: tuple[LoadedImage, ...] = ()  # the same, once they are loaded
 
     def up_to(self, turn: int) -> "Chat":
-        """The chat that ends with this turn."""
+        """Return the chat that ends with this turn."""
         messages = self.messages[: turn + 1]
-        kept = slice(sum(m["content"].count(IMAGE_MARK) for m in messages) if self.images else 0)
-        return replace(self, messages=messages, images=self.images[kept])
+        num_images = sum(m["content"].count(IMAGE_MARK) for m in messages) if self.images else 0
+        return replace(self, messages=messages, images=self.images[:num_images])
+
+    @property
+    def has_tools(self) -> bool:
+        """Whether the chat defines or calls any tool."""
+        return bool(self.tools) or any("tool_calls" in message for message in self.messages)
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has only roles and texts: no tools, results, reasoning or flags."""
+        """Whether the chat has only roles and texts: no tools, results, reasoning or flags."""
         return not self.tools and all(
             len(message) == 2 and message["role"] != "tool" and "think>" not in message["content"]
             for message in self.messages
@@ -87,7 +95,7 @@ class Chat(_Parsed):
 
 @dataclass(frozen=True)
 class Text(_Parsed):
-    """A row that needs no template."""
+    """A row of plain text, which is tokenized without a template."""
 
     text: str
 
@@ -104,12 +112,12 @@ Parsed = Chat | Text | Tokens
 
 
 def native_keys(message: Message) -> list[str]:
-    """The turn's fields that are its template's own."""
+    """Return the keys of a turn that only certain templates read."""
     return [key for key in message if key not in _COMMON_KEYS]
 
 
 def native_texts(message: Message) -> list[str]:
-    """The native keys whose values are there to be printed. Templates compare a bare word."""
+    """Return the native keys that hold text to print. A single word is taken for a switch."""
     texts = (key for key in native_keys(message) if isinstance(message[key], str))
     return [key for key in texts if not _BARE_WORD.fullmatch(message[key].strip())]
 
@@ -125,6 +133,7 @@ def is_answer(message: Message) -> bool:
 
 
 def trained_turns(messages: list[Message]) -> list[int]:
+    """Return the positions of the answers that are to be trained."""
     return [turn for turn, m in enumerate(messages) if is_answer(m) and m.get("weight") != 0]
 
 

@@ -1,4 +1,4 @@
-"""An object's fields, however they were saved, and which of them have been used."""
+"""Reading the fields of a row, turn or part, however they were saved, and tracking those used."""
 
 import ast
 import json
@@ -19,7 +19,7 @@ _TRUTH_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def fields(data: dict[str, Any]) -> dict[str, Any]:
-    """Keys in lower case, and no nulls. NaN is how pandas writes a null."""
+    """Return the fields under lower-case names, without nulls. NaN is pandas' null."""
     found: dict[str, Any] = {}
     for key, value in data.items():
         if value is not None and not (isinstance(value, float) and math.isnan(value)):
@@ -30,39 +30,46 @@ def fields(data: dict[str, Any]) -> dict[str, Any]:
 
 
 class Fields:
-    """Values by name, in any letter case. What is never taken stays in `left`."""
+    """An object's values by name, in any letter case. `left` has those that were not taken.
+
+    Lookups take `chosen`, a name that the user gave with a flag, and the `usual` names to try if
+    it is None.
+    """
 
     def __init__(self, data: Any) -> None:
-        """Anything but an object, or the text of one, has no fields."""
-        is_object = isinstance(data, dict) or isinstance(data := unpacked(data), dict)
-        self._data = data if is_object else {}
+        if not isinstance(data, dict):
+            data = unpacked(data)
+        self._data = data if isinstance(data, dict) else {}
         self.found = fields(self._data)
         self.left = self.found.copy()
 
     def name_of(self, chosen: str | None, *usual: str) -> str | None:
-        """The field that a flag chose, or else the first usual one in use."""
+        """Return the name to read, or None. Among the usual names, one with content wins."""
         if chosen is not None:
-            return name if (name := chosen.strip().lower()) in self.found else None
-        first = None
+            name = chosen.strip().lower()
+            return name if name in self.found else None
+        first_empty = None
         for name in usual:
             if name in self.found:
                 if self.found[name] not in EMPTY:
                     return name
-                first = first or name
-        return first
+                first_empty = first_empty or name
+        return first_empty
 
     def get(self, chosen: str | None, *usual: str) -> Any:
         name = self.name_of(chosen, *usual)
         return None if name is None else self._data.get(chosen, self.found[name])
 
     def take(self, chosen: str | None, *usual: str) -> Any:
-        if (name := self.name_of(chosen, *usual)) is None:
+        """Like `get`, and mark the field as used."""
+        name = self.name_of(chosen, *usual)
+        if name is None:
             return None
         self.left.pop(name, None)
         return self._data.get(chosen, self.found[name])
 
     def has_column(self, *names: str) -> bool:
-        """Even one that is null."""
+        """Whether any of these names is a key, even with a null value."""
         return any(key.strip().lower() in names for key in self._data)
 
     def rename(self, name: str, new: str) -> None:
@@ -70,7 +77,7 @@ class Fields:
         del self.left[name]
 
     def refuse_media(self, where: str) -> None:
-        """Call it once the images are taken."""
+        """Raise RowError if an image, audio or video field has not been taken."""
         for key in MEDIA_KEYS:
             if key in self.left and self.left[key] and self.left[key] is not True:
                 raise unsupported(
@@ -80,10 +87,11 @@ class Fields:
 
 
 def unpacked(value: Any) -> Any:
-    """Tables often hold a list, an object or a null as JSON text, or as Python prints it."""
+    """Parse a list, object or null that was saved as JSON or Python text. Keep anything else."""
     if not isinstance(value, str):
         return value
-    if (text := value.strip()) in ("null", "None"):
+    text = value.strip()
+    if text in ("null", "None"):
         return None
     if not text.startswith(("[", "{")):
         return value
@@ -106,7 +114,7 @@ def _from_python(text: str) -> Any:
 
 
 def truth(value: Any) -> bool | None:
-    """What a truth value or a number says, also as text. None for anything else."""
+    """Read a boolean or a number, also one saved as text, as a boolean. None for anything else."""
     if isinstance(value, str):
         try:
             return float(value) > 0
@@ -116,7 +124,7 @@ def truth(value: Any) -> bool | None:
 
 
 def leaves(value: Any) -> list[Any]:
-    """The texts, numbers and truth values in it, at any depth."""
+    """Return all the strings, numbers and booleans in a value, at any depth."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return [leaf for item in items for leaf in leaves(item)]
@@ -124,6 +132,7 @@ def leaves(value: Any) -> list[Any]:
 
 
 def check_unicode(value: Any, where: str) -> None:
+    """Raise RowError if any text in a value has a lone surrogate, which no tokenizer takes."""
     if isinstance(value, str):
         if not value.isascii() and (match := _SURROGATE.search(value)):
             raise unsupported(

@@ -1,4 +1,4 @@
-"""A row form is one way to write a conversation in a row's columns."""
+"""Row forms: the ways in which datasets lay out a conversation in a row's columns."""
 
 import re
 import reprlib
@@ -24,49 +24,47 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 class Columns(Fields):
-    """A row. A form takes the columns that it uses, and what is left may be reported."""
+    """A row's columns. A form takes those that it uses, and the rest may be reported as unused."""
 
     def __init__(self, data: dict[str, Any], reader: TurnReader, wants_answer: bool) -> None:
         super().__init__(data)
         self.wants_answer = wants_answer
         self.reader = reader
 
-    def side(self, role: str, value: Any) -> Turns:
-        """A prompt or a response is a text or, as TRL writes them, a list of turns."""
-        if (
-            isinstance(value, str)
-            and _LIST_OF_OBJECTS.match(value)
-            and are_turns(turns := unpacked(value))
-        ):
-            return self.reader.turns(turns)
+    def as_turns(self, role: str, value: Any) -> Turns:
+        """Read a prompt or a response, which is a text or, as TRL writes them, a list of turns."""
+        if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+            parsed = unpacked(value)
+            if are_turns(parsed):
+                return self.reader.turns(parsed)
         first = value[0] if isinstance(value, list) and value else value
         if isinstance(first, dict) and Fields(first).name_of(None, "role", "from"):
             return self.reader.turns(value if isinstance(value, list) else [value])
-        return self.reader.said(role, value)
+        return self.reader.turn_of(role, value)
 
-    def answered(self, prompt: Turns, answer: Any) -> Turns:
-        """Preference data often repeat the prompt in the answer's turns. It counts once."""
-        turns = self.side("assistant", answer)
+    def with_answer(self, prompt: Turns, answer: Any) -> Turns:
+        """Append an answer to a prompt. If the answer repeats the prompt, that counts once."""
+        turns = self.as_turns("assistant", answer)
         if len(turns) == 1:
             return prompt + turns
         if turns[0]["role"] == "system" and prompt[0]["role"] != "system":
             prompt = turns[:1] + prompt
-        ours, theirs = (
-            [(m["role"], m["content"].strip()) for m in each] for each in (prompt, turns)
-        )
-        sizes = range(min(len(ours), len(theirs) - 1), 0, -1)
-        return prompt + turns[next((n for n in sizes if ours[-n:] == theirs[:n]), 0) :]
+        in_prompt = [(m["role"], m["content"].strip()) for m in prompt]
+        in_answer = [(m["role"], m["content"].strip()) for m in turns]
+        sizes = range(min(len(in_prompt), len(in_answer) - 1), 0, -1)
+        num_repeated = next((n for n in sizes if in_prompt[-n:] == in_answer[:n]), 0)
+        return prompt + turns[num_repeated:]
 
 
 class RowForm(ABC):
-    """`rows.py` tries each form on a row, and the first that reads it wins."""
+    """One layout of a row. `parse_row` tries each form, and the first that reads the row wins."""
 
-    columns: ClassVar[tuple[str, ...]]  # the usual names of those that mark a row as its own
+    columns: ClassVar[tuple[str, ...]]  # the usual names of the columns that identify this form
     is_tokenized = False
 
     @abstractmethod
     def read(self, columns: Columns, options: InputOptions) -> Tokens | Text | Turns | None:
-        """None, with no column taken, if the row is not in this form. Raises RowError."""
+        """Read the row, or return None and take no column if it has another form."""
 
 
 class MessagesForm(RowForm):
@@ -75,8 +73,8 @@ class MessagesForm(RowForm):
     columns = ("messages", "conversations", "conversation")
 
     def read(self, columns: Columns, options: InputOptions) -> Turns | None:
-        has_own_prompt = options.response_column and columns.get(None, "prompt", "instruction")
-        if not options.messages_column and (options.prompt_column or has_own_prompt):
+        has_prompt = options.response_column and columns.get(None, "prompt", "instruction")
+        if not options.messages_column and (options.prompt_column or has_prompt):
             return None
         name = columns.name_of(options.messages_column, *self.columns)
         given = unpacked(columns.get(options.messages_column, *self.columns))
@@ -86,16 +84,12 @@ class MessagesForm(RowForm):
         turns = columns.reader.turns(given)
         if not turns or (is_answer(turns[-1]) and not options.response_column):
             return turns
-        if (
-            answer := columns.take(options.response_column, *ANSWER_COLUMNS)
-        ) in EMPTY or not columns.wants_answer:
+        answer = columns.take(options.response_column, *ANSWER_COLUMNS)
+        if answer in EMPTY or not columns.wants_answer:
             return turns
         if turns[-1]["role"] == "assistant" and len(turns) > 1:
             columns.left[f"{name}.last_answer"] = turns.pop()
-        return columns.answered(turns, answer)
-
-
-_PAIR = ("user", "assistant")
+        return columns.with_answer(turns, answer)
 
 
 class PromptForm(RowForm):
@@ -111,17 +105,17 @@ class PromptForm(RowForm):
         turns = self.prompt(columns, options)
         turns = _history(columns) + turns
         answer = columns.take(options.response_column, *ANSWER_COLUMNS)
-        return turns if answer is None or not turns else columns.answered(turns, answer)
+        return turns if answer is None or not turns else columns.with_answer(turns, answer)
 
     def prompt(self, columns: Columns, options: InputOptions) -> Turns:
-        return columns.side("user", columns.take(options.prompt_column, *self.columns))
+        return columns.as_turns("user", columns.take(options.prompt_column, *self.columns))
 
 
 def _history(columns: Columns) -> Turns:
-    """Earlier turns, as such or as pairs of a prompt and its answer."""
+    """Read the `history` column, which holds earlier turns or [prompt, answer] pairs."""
     history = unpacked(columns.take("history")) or []
     if isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history):
-        history = [dict(zip(_PAIR, pair, strict=True)) for pair in history]
+        history = [{"user": prompt, "assistant": answer} for prompt, answer in history]
     return columns.reader.turns(history)
 
 
@@ -129,13 +123,15 @@ class AlpacaForm(PromptForm):
     """Alpaca's rows, and Dolly's: a blank line joins `input` or `context` to the instruction."""
 
     def read(self, columns: Columns, options: InputOptions) -> Turns | None:
-        is_own = columns.name_of(options.prompt_column, *self.columns) == "instruction"
-        return super().read(columns, options) if is_own else None
+        has_instruction = columns.name_of(options.prompt_column, *self.columns) == "instruction"
+        return super().read(columns, options) if has_instruction else None
 
     def prompt(self, columns: Columns, options: InputOptions) -> Turns:
         turns = super().prompt(columns, options)
         extra = columns.take(None, "input", "context")
-        for turn in columns.reader.said("user", extra) if turns and extra not in (None, []) else ():
+        if not turns or extra in (None, []):
+            return turns
+        for turn in columns.reader.turn_of("user", extra):
             texts = (turns[-1]["content"], turn["content"])
             if "images" in turn:
                 turns[-1].setdefault("images", []).extend(turn["images"])

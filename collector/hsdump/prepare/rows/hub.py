@@ -1,4 +1,4 @@
-"""Hugging Face datasets: by name, as a folder with a dataset card, or from `save_to_disk`."""
+"""Finding the files of a Hugging Face dataset, on the Hub or in a local folder."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -12,21 +12,22 @@ from hsdump.common.errors import UsageError
 from hsdump.prepare.rows.files import file_fingerprint, file_stamp
 from hsdump.prepare.rows.options import InputOptions
 
-Opened = tuple[str, list[Path]]  # a fingerprint, and the files that hold the rows
+DatasetFiles = tuple[str, list[Path]]  # a fingerprint, and the files that hold the rows
 
 _CARD_WITH_CONFIGS = re.compile(rb"---\s*\n(?:(?!---).*\n)*?configs:")
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|lz4)\b")
-# The formats that hsdump reads itself, unless the card sets one of these.
+# The formats that hsdump reads itself, unless the dataset card sets one of these keys.
 _PARSING_KEYS = {
     "json": ("field",),
     "csv": ("names", "column_names", "encoding", "escapechar", "quoting", "comment"),
     "parquet": (),
     "arrow": (),
 }
-_MOST_COLUMNS = 256
+_MAX_CSV_COLUMNS = 256
 
 
 def is_dataset_folder(folder: Path) -> bool:
+    """Whether a folder has a dataset card with configs, or was written by `save_to_disk`."""
     card = folder / "README.md"
     return _is_saved(folder) or bool(card.is_file() and _CARD_WITH_CONFIGS.match(card.read_bytes()))
 
@@ -37,7 +38,7 @@ def _is_saved(folder: Path) -> bool:
     )
 
 
-def open_dataset(name: str, options: InputOptions) -> Opened:
+def open_dataset(name: str, options: InputOptions) -> DatasetFiles:
     try:
         return _open_saved(name, options) if _is_saved(Path(name)) else _open_named(name, options)
     except UsageError:
@@ -49,7 +50,7 @@ def open_dataset(name: str, options: InputOptions) -> Opened:
         ) from error
 
 
-def _open_saved(name: str, options: InputOptions) -> Opened:
+def _open_saved(name: str, options: InputOptions) -> DatasetFiles:
     import datasets
 
     dataset = datasets.load_from_disk(str(Path(name).resolve()), keep_in_memory=False)
@@ -60,7 +61,7 @@ def _open_saved(name: str, options: InputOptions) -> Opened:
     return _from_dataset(dataset)
 
 
-def _open_named(name: str, options: InputOptions) -> Opened:
+def _open_named(name: str, options: InputOptions) -> DatasetFiles:
     import datasets
 
     # A bare folder name such as "json" or "text" would be taken for one of the library's loaders.
@@ -77,23 +78,23 @@ def _open_named(name: str, options: InputOptions) -> Opened:
     files = list(splits.get(split or "", ()))
     manager = datasets.DownloadManager()
     paths = [Path(file) for file in manager.download(files)]
-    if paths and not _needs_the_library(builder, paths):
-        # Converted to one table, a broken row would fail them all, and "0042" become a number.
-        return _of_files(paths)
+    if paths and not _needs_conversion(builder, paths):
+        # In `datasets`, one broken row would fail them all, and "0042" would become a number.
+        return _with_fingerprint(paths)
     # The library's cache tells local datasets apart only by their folders' names and cards.
-    own: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     if paths and Path(name).is_dir():
         cache = Path(datasets.config.HF_DATASETS_CACHE)
-        own["cache_dir"] = str(cache / _hash(map(file_stamp, paths)))
+        settings["cache_dir"] = str(cache / _hash(map(file_stamp, paths)))
     if builder.name == "csv":
-        own |= {"converters": dict.fromkeys(range(_MOST_COLUMNS), str), "na_filter": False}
-    builder = load(**own)
+        settings |= {"converters": dict.fromkeys(range(_MAX_CSV_COLUMNS), str), "na_filter": False}
+    builder = load(**settings)
     builder.download_and_prepare()
     return _from_dataset(builder.as_dataset(split or "train"))
 
 
-def _needs_the_library(builder: Any, paths: list[Path]) -> bool:
-    """Other formats do, as do archives, and cards that say how to parse the files."""
+def _needs_conversion(builder: Any, paths: list[Path]) -> bool:
+    """Whether only `datasets` can read the files: for their format, or for the card's settings."""
     return (
         builder.name not in _PARSING_KEYS
         or any(getattr(builder.config, key, None) for key in _PARSING_KEYS[builder.name])
@@ -116,9 +117,9 @@ def _hash(stamps: Iterable[str]) -> str:
     return xxhash.xxh3_128_hexdigest("\n".join(stamps).encode(errors="surrogateescape"))
 
 
-def _from_dataset(dataset: Any) -> Opened:
-    return _of_files([Path(file["filename"]) for file in dataset.cache_files])
+def _from_dataset(dataset: Any) -> DatasetFiles:
+    return _with_fingerprint([Path(file["filename"]) for file in dataset.cache_files])
 
 
-def _of_files(paths: list[Path]) -> Opened:
+def _with_fingerprint(paths: list[Path]) -> DatasetFiles:
     return _hash(map(file_fingerprint, paths)), paths

@@ -1,4 +1,4 @@
-"""Rows' ids: making one from a row's content, and a table on disk of those that are taken."""
+"""Hashes and ids that are made from a row's content, and a table on disk of the ids in use."""
 
 import contextlib
 import errno
@@ -10,24 +10,67 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from hsdump.prepare.rows.conversation import Chat, Parsed, Text
+
 _ID_BYTES = 12
 _CACHE_KIB = 32 * 1024
 
 
-class Holder(NamedTuple):
-    """Who has an id."""
+def content_hash(content: Any, *, sort_keys: bool = True) -> bytes:
+    return xxhash.xxh3_128_digest(json.dumps(content, sort_keys=sort_keys, default=str).encode())
 
-    source: int | None  # the first row with it in this input, if there was one yet
+
+def content_id(digest: bytes) -> str:
+    """Turn a hash of a row's content into an id."""
+    return digest[:_ID_BYTES].hex()
+
+
+def hash_row(own_id: str | None, parsed: Parsed) -> bytes:
+    """Hash a row's id and content, however the row was saved.
+
+    The order of keys counts only in a chat with tools, because templates print tools as JSON.
+    """
+    if isinstance(parsed, Chat):
+        return content_hash(_chat_content(own_id, parsed), sort_keys=not parsed.has_tools)
+    if isinstance(parsed, Text):
+        return content_hash([own_id, parsed.text])
+    ids = parsed.input_ids.astype("<i4").tobytes()
+    mask = b"" if parsed.loss_mask is None else parsed.loss_mask.tobytes()
+    return xxhash.xxh3_128_digest(json.dumps([own_id, len(parsed.input_ids)]).encode() + ids + mask)
+
+
+def default_id(parsed: Parsed, row_hash: bytes) -> str:
+    """Return the id of a row that has none. Unlike `row_hash`, it ignores every order of keys."""
+    if isinstance(parsed, Chat) and parsed.has_tools:
+        return content_id(content_hash(_chat_content(None, parsed)))
+    return content_id(row_hash)
+
+
+def _chat_content(own_id: str | None, chat: Chat) -> list[object]:
+    content: list[object] = [own_id, chat.messages, chat.tools]
+    if chat.settings:
+        content.append(chat.settings)
+    content += [image.hash for image in chat.images]
+    for source in chat.image_sources:  # a draw hashes rows without loading their images
+        data = source if isinstance(source, bytes) else source.encode(errors="surrogatepass")
+        content.append(xxhash.xxh3_128_hexdigest(data))
+    return content
+
+
+class Holder(NamedTuple):
+    """The input row, the planned conversation or both that already have an id."""
+
+    source: int | None  # with `row`, the first row of this input that has the id, if any
     row: int | None
-    planned_index: int | None  # its conversation in an earlier part, if any
-    digest: bytes | None  # a hash by which that conversation is recognised
+    planned_index: int | None  # the conversation of an earlier plan part that has the id, if any
+    digest: bytes | None  # a hash by which that conversation is recognized
 
 
 @contextlib.contextmanager
 def database(path: Path | None = None) -> Iterator[sqlite3.Connection]:
-    """A scratch file, by default in $TMPDIR, so that memory does not grow with the input.
+    """Open a scratch database, by default in $TMPDIR, so that memory does not grow with the input.
 
-    It has no journal, no syncs, and no locks for NFS to refuse.
+    It has no journal, no syncs, and no locks for NFS to refuse. The file is removed afterwards.
     """
     try:
         uri = f"{path.as_uri()}?nolock=1" if path else ""
@@ -47,7 +90,7 @@ def database(path: Path | None = None) -> Iterator[sqlite3.Connection]:
 
 
 class Ids:
-    """The ids of the rows read so far."""
+    """A table of the ids that are taken, by the rows read so far or by a plan."""
 
     def __init__(
         self,
@@ -55,7 +98,7 @@ class Ids:
         planned: Iterable[tuple[str, int, bytes]] = (),
         table: str = "ids",
     ) -> None:
-        """`planned` has the id, index and digest of each conversation of a plan."""
+        """Create the table. `planned` gives each planned conversation's id, index and digest."""
         self._run, self._table = connection.cursor().execute, table
         self._run(
             f"CREATE TABLE {table} (key PRIMARY KEY, source, row, planned_index, digest, "
@@ -67,12 +110,13 @@ class Ids:
         )
 
     def take(self, name: str, source: int, row: int) -> Holder | None:
-        """Give the id to this row, unless an earlier row has it. Return who had it before."""
+        """Give the id to this row, unless an earlier row has it. Return the previous holder."""
         key = _key(name)
         insert = f"INSERT OR IGNORE INTO {self._table} VALUES (?, ?, ?, NULL, NULL, 0)"
         if self._run(insert, (key, source, row)).rowcount:
             return None
-        if (holder := self.holder(name)) and holder.row is None:
+        holder = self.holder(name)
+        if holder and holder.row is None:  # only a planned conversation has it so far
             self._run(f"UPDATE {self._table} SET source=?, row=? WHERE key=?", (source, row, key))
         return holder
 
@@ -86,21 +130,14 @@ class Ids:
     ) -> tuple[str, Holder | None]:
         """Take the first of `stem`, `stem-1`, `stem-2`... that no earlier row has."""
         name, key = stem, (_key(stem),)
-        while (holder := self.take(name, source, row)) and holder.row is not None:
+        holder = self.take(name, source, row)
+        while holder and holder.row is not None:
             self._run(f"UPDATE {self._table} SET repeats=repeats+1 WHERE key=?", key)
             (repeats,) = self._run(f"SELECT repeats FROM {self._table} WHERE key=?", key).fetchone()
             name = f"{stem}-{first_number + repeats - 1}"
+            holder = self.take(name, source, row)
         return name, holder
 
 
 def _key(name: str) -> bytes:
     return xxhash.xxh3_128_digest(name.encode())
-
-
-def content_hash(content: Any, *, sort_keys: bool = True) -> bytes:
-    return xxhash.xxh3_128_digest(json.dumps(content, sort_keys=sort_keys, default=str).encode())
-
-
-def content_id(digest: bytes) -> str:
-    """For a row without an id. It is the same in any file and at any position."""
-    return digest[:_ID_BYTES].hex()

@@ -1,4 +1,4 @@
-"""The ways in which rows name their images, and pairing those with the turns' placeholders."""
+"""Reading the images that a row names, and pairing them with the placeholders in its turns."""
 
 import re
 import reprlib
@@ -20,7 +20,7 @@ MAX_IMAGES = 256  # in a row
 PLACEHOLDER = "<image>"
 _SLOT = re.compile(f"{IMAGE_MARK}|{PLACEHOLDER}")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "source", "data")
-_NO_EFFECT = {"detail", "index", "media_type", "mime_type", "uuid", "cache_control"}
+_HARMLESS_KEYS = {"detail", "index", "media_type", "mime_type", "uuid", "cache_control"}
 
 
 def text_only(where: str, what: str) -> RowError:
@@ -30,9 +30,10 @@ def text_only(where: str, what: str) -> RowError:
 
 
 def take_images(owner: Fields, where: str, is_allowed: bool) -> list[ImageSource]:
-    """Those that a row or a turn lists beside its text."""
+    """Take the images that a row or a turn lists in a field beside its text."""
     name = owner.name_of(None, *IMAGE_KEYS)
-    if not (given := unpacked(owner.take(name))) or given is True:
+    given = unpacked(owner.take(name))
+    if not given or given is True:
         return []
     if not is_allowed:
         raise text_only(where, repr(name))
@@ -41,14 +42,14 @@ def take_images(owner: Fields, where: str, is_allowed: bool) -> list[ImageSource
 
 
 def take_part(part: Fields, unused: list[str]) -> ImageSource | None:
-    """None for a part that only marks the place of one of the row's images."""
+    """Take an image part's source. None if the part only marks the place of a listed image."""
     source = _source(part.take(None, *_SOURCE_KEYS, "value"))
     left, part.left = part.left, {}
-    # Such as Qwen's max_pixels, which its own tools would apply.
+    # Other keys may change the image, as Qwen's max_pixels does in Qwen's own tools.
     unused += [
         f"turn.content.{key}"
         for key, value in left.items()
-        if value not in EMPTY and key not in {*_NO_EFFECT, *_SOURCE_KEYS}
+        if value not in EMPTY and key not in {*_HARMLESS_KEYS, *_SOURCE_KEYS}
     ]
     return source
 
@@ -62,24 +63,26 @@ def _source(value: Any) -> ImageSource | None:
 
 
 def add_to_turn(message: Message, sources: list[ImageSource]) -> None:
-    """A turn's own list of images goes to its placeholders, or else before its text."""
+    """Put a turn's listed images at its placeholders, or before its text if it has none."""
     if not _SLOT.search(message["content"]):
         message["content"] = "\n".join([*[PLACEHOLDER] * len(sources), message["content"]])
-    _fill([message], sources)
+    _fill_slots([message], sources)
 
 
 def pair_images(messages: list[Message], listed: list[ImageSource] | None) -> list[ImageSource]:
-    """Take the turns' `images` out, and return them in order, with the row's in their places.
+    """Remove the turns' `images` keys, and return all the row's images in the text's order.
 
-    `listed` is None if the row has no column of images. PLACEHOLDER is then ordinary text.
+    `listed` is the row's column of images, which fill the empty placeholders. If the row has no
+    such column, `listed` is None and PLACEHOLDER is ordinary text.
     """
-    if listed is None and not any("images" in message for message in messages):
+    turns_have_images = any("images" in message for message in messages)
+    if listed is None and not turns_have_images:
         return []
-    if listed or not any("images" in message for message in messages):
-        _fill(messages, listed or [])
+    if listed or not turns_have_images:
+        _fill_slots(messages, listed or [])
     sources = [source for message in messages for source in message.pop("images", ())]
     if None in sources:
-        raise _miscount(len(sources), len(sources) - sources.count(None))
+        raise _count_mismatch(len(sources), len(sources) - sources.count(None))
     if len(sources) > MAX_IMAGES:
         raise bad_image(f"{len(sources)} images, over the limit of {MAX_IMAGES}; split the row")
     if any(IMAGE_MARK in m["content"] and "untrained" in m for m in messages):
@@ -87,24 +90,26 @@ def pair_images(messages: list[Message], listed: list[ImageSource] | None) -> li
     return sources
 
 
-def _fill(messages: list[Message], listed: list[ImageSource]) -> None:
+def _fill_slots(messages: list[Message], listed: list[ImageSource]) -> None:
     slots = [list(_slots(message)) for message in messages]
-    if (count := sum(own.count(None) for own in slots)) != len(listed):
-        raise _miscount(count, len(listed))
-    spare = iter(listed)
-    for message, own in zip(messages, slots, strict=True):
-        if own:
-            message["images"] = [source or next(spare) for source in own]
+    num_empty = sum(turn_slots.count(None) for turn_slots in slots)
+    if num_empty != len(listed):
+        raise _count_mismatch(num_empty, len(listed))
+    remaining = iter(listed)
+    for message, turn_slots in zip(messages, slots, strict=True):
+        if turn_slots:
+            message["images"] = [source or next(remaining) for source in turn_slots]
             message["content"] = _SLOT.sub(IMAGE_MARK, message["content"])
 
 
 def _slots(message: Message) -> Iterator[ImageSource | None]:
-    own = iter(message.get("images", ()))
+    """Yield the image at each of a turn's placeholders, or None where it has none yet."""
+    images = iter(message.get("images", ()))
     for slot in _SLOT.findall(message["content"]):
-        yield next(own, None) if slot == IMAGE_MARK else None
+        yield next(images, None) if slot == IMAGE_MARK else None
 
 
-def _miscount(places: int, images: int) -> RowError:
+def _count_mismatch(places: int, images: int) -> RowError:
     return bad_image(
         f"{images} image(s) for {places} placeholder(s); give the text one {PLACEHOLDER}, or one "
         "part of type image, for each"

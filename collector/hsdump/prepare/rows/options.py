@@ -1,3 +1,5 @@
+"""Options that say which inputs to read, and what their columns hold."""
+
 from typing import Any, Self
 
 from pydantic import DirectoryPath, PositiveInt, model_validator
@@ -37,6 +39,7 @@ class InputOptions(Options):
 
     @property
     def names_turns(self) -> bool:
+        """Whether a flag names a column of turns, prompts or responses."""
         return bool(self.messages_column or self.prompt_column or self.response_column)
 
     @model_validator(mode="after")
@@ -62,7 +65,7 @@ class ImageOptions(Options):
     """Download the images that rows give as http or https URLs."""
 
     def choice(self) -> dict[str, Any]:
-        """What decides which images are found, as a plan records it."""
+        """Return the options that decide which images are found, as a plan records them."""
         root = self.image_root and ascii(str(self.image_root.resolve()))
         values = {"image_root": root, "fetch_images": self.fetch_images}
         return {name: value for name, value in values.items() if value}

@@ -1,4 +1,4 @@
-"""One row as a file holds it. Parsing waits for `load`, so that worker processes do it."""
+"""One row as its file holds it. `Record.load` parses it, so that worker processes can do that."""
 
 import json
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from hsdump.prepare.rows.conversation import RowError
 
 MAX_ROW_CHARS = 32 * 2**20
 MAX_DEPTH = 64
-_BINARY_FIELDS = ("image", "images", "bytes")  # in any other, bytes are text
+_BINARY_FIELDS = ("image", "images", "bytes")  # in any other field, bytes are decoded as text
 
 # JSON text, a row of an Arrow table, or why the row could not be read.
 Payload = str | dict[str, Any] | RowError
@@ -26,10 +26,11 @@ class Record:
 
     @property
     def size(self) -> int:
-        """Of its text, or of the images that a table's row holds."""
+        """The characters of a JSON row, or the bytes of the images in a table's row."""
         return len(self.payload) if isinstance(self.payload, str) else _num_bytes(self.payload)
 
     def load(self) -> dict[str, Any]:
+        """Return the row as a dict. Raises RowError."""
         if isinstance(self.payload, RowError):
             raise self.payload
         if isinstance(self.payload, dict):
@@ -60,7 +61,7 @@ def _too_deep() -> RowError:
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError for what is not JSON, and RowError for what is nested too deep."""
+    """Parse JSON. Raises ValueError if it is none, and RowError if it is nested too deep."""
     try:
         value = DECODER.decode(text)
     except RecursionError:
@@ -80,7 +81,10 @@ def _children(value: Any) -> list[Any]:
 
 
 def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
-    """Drop null fields: Arrow gives every struct the keys of all the others in its column."""
+    """Make a table's row like a JSON row, within the same limits.
+
+    Null fields are dropped, because Arrow gives every struct the keys of all others in its column.
+    """
     chars = 0
 
     def clean(value: Any, depth: int, name: str = "") -> Any:
@@ -104,7 +108,8 @@ def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
         return {
             key: clean(item, depth + 1, key)
             for key, item in value.items()
-            if item is not None or (depth == 1 and key in _BINARY_FIELDS)  # a lost image is a fault
+            if item is not None
+            or (depth == 1 and key in _BINARY_FIELDS)  # a null image is an error
         }
 
     cleaned = clean(row, 1)

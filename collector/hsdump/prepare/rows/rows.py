@@ -1,4 +1,4 @@
-"""From a row, in any known form, to its id and its conversation."""
+"""Parsing a row of any known form into its id and its content."""
 
 import json
 import reprlib
@@ -29,7 +29,7 @@ from hsdump.prepare.rows.forms import (
 from hsdump.prepare.rows.image_fields import pair_images, take_images
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.token_form import TokenizedForm
-from hsdump.prepare.rows.tools import drop_filler, read_tools
+from hsdump.prepare.rows.tools import drop_null_properties, read_tools
 from hsdump.prepare.rows.turns import TurnReader
 from hsdump.prepare.rows.unused import unused_fields
 
@@ -39,13 +39,14 @@ _ID_COLUMNS = ("conversation_id", "uuid", "id")
 
 
 def known_columns(options: InputOptions | None = None) -> frozenset[str]:
-    """The names by which a table's header can be told, in lower case."""
+    """Return the lower-case column names that identify the header of a CSV file."""
     named = options.named_columns.values() if options else ()
     usual = (name for form in ROW_FORMS for name in form.columns)
     return frozenset({*usual, *ANSWER_COLUMNS, *_ID_COLUMNS, *(n.strip().lower() for n in named)})
 
 
 def row_id(data: dict[str, Any], options: InputOptions) -> str | None:
+    """Return the id that a row gives, as a string, or None."""
     columns = Fields(data)
     names = [options.id_column] if options.id_column else _ID_COLUMNS
     value = next((value for value in map(columns.get, names) if value is not None), None)
@@ -66,9 +67,10 @@ def parse_row(
     use_ids: bool = True,
     takes_images: bool = False,
 ) -> Parsed:
-    """Given token ids win over messages, unless `use_ids` is off. Raises RowError.
+    """Parse a row in the first form that fits it. Raises RowError.
 
-    `native` has the names that the chat template looks for in a turn.
+    Token ids win over messages, unless `use_ids` is off. `native` has the field and role names that
+    the chat template reads.
     """
     columns = Columns(data, TurnReader(native, takes_images), need_answer)
     forms = [TextForm()] if options.text_column else ROW_FORMS
@@ -103,7 +105,7 @@ def parse_row(
 
 
 def _listed_images(columns: Columns) -> list[ImageSource] | None:
-    """An empty column counts too, since a placeholder beside it has lost its image."""
+    """Take the row's column of images. Return None, and not [], if it has no such column."""
     is_allowed = columns.reader.takes_images
     listed = take_images(columns, "the row", is_allowed)
     return listed if is_allowed and columns.has_column(*IMAGE_KEYS) else None
@@ -114,11 +116,12 @@ def _chat(
 ) -> Chat:
     system = options.system_column, "system", "system_prompt"
     if messages[0]["role"] != "system" and columns.get(*system):
-        messages = columns.reader.said("system", columns.take(*system)) + messages
+        messages = columns.reader.turn_of("system", columns.take(*system)) + messages
     images = tuple(pair_images(messages, listed))
-    if tools := read_tools(_given_tools(columns, options)):
-        drop_filler(tools, messages)
-    settings = _settings(columns)
+    tools = read_tools(_given_tools(columns, options))
+    if tools:
+        drop_null_properties(tools, messages)
+    settings = _template_kwargs(columns)
     return Chat(messages, tools, settings, images, unused=_unused(columns, [messages, tools]))
 
 
@@ -136,16 +139,17 @@ def _given_tools(columns: Columns, options: InputOptions) -> Any:
     return given
 
 
-def _settings(columns: Columns) -> dict[str, Any]:
+def _template_kwargs(columns: Columns) -> dict[str, Any]:
+    """Take the row's own settings for the chat template."""
     given = unpacked(columns.take("chat_template_kwargs")) or {}
     if not isinstance(given, dict):
         raise unsupported(f"chat_template_kwargs is {reprlib.repr(given)}; give an object")
     settings = {k: v for k, v in (columns.reader.settings | given).items() if v is not None}
-    own = {
+    from_columns = {
         "reasoning_effort": columns.get("reasoning_effort") or None,
         "enable_thinking": truth(columns.get("enable_thinking")),
     }
-    for name, value in own.items():
+    for name, value in from_columns.items():
         if value is not None and settings.setdefault(name, value) == value:
             columns.take(name)
     check_unicode(settings, "a setting of the template")

@@ -1,4 +1,4 @@
-"""From what `--input-file` names to sources of records."""
+"""Expanding `--input-file` into sources: the files and datasets that rows are read from."""
 
 import glob
 import itertools
@@ -24,21 +24,23 @@ _DATA_FILE = re.compile(
 _METADATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|_success", re.IGNORECASE
 )
-_OWN_RECORDS = ("dump.json", "view.json")
+_DUMP_OR_VIEW_FILES = ("dump.json", "view.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
 class Source:
+    """One input file, or one Hugging Face dataset with all its files."""
+
     name: str  # as the user would recognise it
     fingerprint: str  # changes when the content may have
     _files: Sequence[Path]
-    _columns: Collection[str]  # by which a table's header is told
+    _columns: Collection[str]  # the names that identify the header of a CSV file
     input: int = 0  # which --input-file it came from
 
     @property
     def path(self) -> str:
-        """The same from any working folder."""
+        """The name, made absolute if it is a local path."""
         return os.path.abspath(self.name) if os.path.exists(self.name) else self.name
 
     def records(self) -> Iterator[Record]:
@@ -55,19 +57,19 @@ def file_source(path: str | Path, options: InputOptions | None = None) -> Source
 
 
 def read_records(path: str | Path) -> Iterator[Record]:
-    """The records of one local file. A missing file is refused at the call."""
+    """Iterate over the records of one local file. A missing file is refused at the call."""
     return file_source(path).records()
 
 
 def find_sources(options: InputOptions) -> list[Source]:
-    """In the order given, and by name within a folder or glob. Each file comes once."""
+    """Return each source once: in the order given, and by name within a folder or glob."""
     sources: dict[str, Source] = {}
     for number, name in enumerate(options.input_file):
         for source in _expand(os.path.expanduser(name), options):
             sources.setdefault(source.fingerprint, replace(source, input=number))
     if not sources:
         raise UsageError("--input-file is required")
-    if _chooses_part(options) and all(os.path.isfile(each.name) for each in sources.values()):
+    if _has_dataset_flags(options) and all(os.path.isfile(each.name) for each in sources.values()):
         raise UsageError(
             "--dataset-config, --dataset-split and --dataset-revision are for a Hugging Face "
             "dataset, and --input-file names only files; remove them"
@@ -75,7 +77,7 @@ def find_sources(options: InputOptions) -> list[Source]:
     return list(sources.values())
 
 
-def _chooses_part(options: InputOptions) -> bool:
+def _has_dataset_flags(options: InputOptions) -> bool:
     return bool(options.dataset_config or options.dataset_split or options.dataset_revision)
 
 
@@ -110,7 +112,7 @@ def _glob(pattern: str, options: InputOptions) -> list[Source]:
 
 
 def _folder(name: str, options: InputOptions, *, may_be_empty: bool = False) -> list[Source]:
-    if _chooses_part(options) or hub.is_dataset_folder(Path(name)):
+    if _has_dataset_flags(options) or hub.is_dataset_folder(Path(name)):
         return [_dataset(name, options)]
     sources = []
     others: list[str] = []
@@ -129,8 +131,8 @@ def _folder(name: str, options: InputOptions, *, may_be_empty: bool = False) -> 
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Files and dataset folders. A dump or a view kept beside its input is not input."""
-    if folder.resolve() in seen or any((folder / name).exists() for name in _OWN_RECORDS):
+    """Yield the files and dataset folders under a folder, except those of a dump or a view."""
+    if folder.resolve() in seen or any((folder / name).exists() for name in _DUMP_OR_VIEW_FILES):
         return
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):

@@ -10,7 +10,7 @@ from hsdump.prepare.rows.forms import Columns, RowForm
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.unused import is_about_the_mask, unused_fields
 
-_NO_LABEL, _MOST_ID = -100, 2**31 - 1
+_IGNORE_INDEX, _MAX_ID = -100, 2**31 - 1
 
 
 class TokenizedForm(RowForm):
@@ -20,64 +20,75 @@ class TokenizedForm(RowForm):
     def read(self, columns: Columns, options: InputOptions) -> Tokens | None:
         if options.names_turns and not options.input_ids_column:
             return None
-        if (given := unpacked(columns.get(options.input_ids_column, *self.columns))) in EMPTY:
+        given = unpacked(columns.get(options.input_ids_column, *self.columns))
+        if given in EMPTY:
             return None
-        ids = _integers(given, "input_ids", 0, _MOST_ID).astype(np.int32)
+        ids = _integers(given, "input_ids", 0, _MAX_ID).astype(np.int32)
         mask, unused = _mask(columns, options, ids)
-        kept = slice(None)
-        if (given := unpacked(columns.take("attention_mask"))) not in EMPTY:
-            attended = _per_token(given, "attention_mask", ids, 0, _MOST_ID)
-            (real,) = attended.nonzero()
-            kept = slice(real[0], real[-1] + 1) if len(real) else slice(0)
-            unused += ["attention_mask"] * bool((attended[kept] != 1).any())
-        if (positions := _array(columns.get("position_ids"))) is not None:
-            unused += ["position_ids"] * bool((np.diff(positions[kept]) != 1).any())  # packed
-        # Any text beside the ids is what they were made from.
-        others = [
+
+        unpadded = slice(None)
+        attention = unpacked(columns.take("attention_mask"))
+        if attention not in EMPTY:
+            attention = _per_token(attention, "attention_mask", ids, 0, _MAX_ID)
+            (attended,) = attention.nonzero()
+            unpadded = slice(attended[0], attended[-1] + 1) if len(attended) else slice(0)
+            if (attention[unpadded] != 1).any():
+                unused.append("attention_mask")
+        positions = _array(columns.get("position_ids"))
+        if positions is not None and (np.diff(positions[unpadded]) != 1).any():
+            unused.append("position_ids")  # the row packs several sequences
+
+        # Only other masks are reported: any text beside the ids is taken to be their source.
+        other_masks = [
             (name, value)
             for name, value in columns.left.items()
-            if is_about_the_mask(name) and not _is_same(name, value, mask)
+            if is_about_the_mask(name) and not _equals_mask(name, value, mask)
         ]
-        unused += unused_fields(others, None)
-        return Tokens(ids[kept], None if mask is None else mask[kept], unused=tuple(unused))
+        unused += unused_fields(other_masks, None)
+        return Tokens(ids[unpadded], None if mask is None else mask[unpadded], unused=tuple(unused))
 
 
 def _mask(
     columns: Columns, options: InputOptions, ids: np.ndarray
 ) -> tuple[np.ndarray | None, list[str]]:
-    if (given := unpacked(columns.take(options.loss_mask_column, "loss_mask"))) is not None:
+    """Return the row's mask, if it has one, and the fields to report as unused."""
+    given = unpacked(columns.take(options.loss_mask_column, "loss_mask"))
+    if given is not None:
         return _per_token(given, "loss_mask", ids, 0, 1).astype(np.uint8), []
     if options.loss_mask_column or not isinstance(unpacked(columns.get("labels")), list):
         return None, []
-    labels = _per_token(unpacked(columns.take("labels")), "labels", ids, _NO_LABEL, _MOST_ID)
-    mask = labels != _NO_LABEL
-    # Labels that are not the ids were shifted already, or use another mark than -100.
-    return mask.astype(np.uint8), ["labels"] * bool((labels != ids)[mask].any())
+    labels = _per_token(unpacked(columns.take("labels")), "labels", ids, _IGNORE_INDEX, _MAX_ID)
+    mask = labels != _IGNORE_INDEX
+    # Labels that differ from the ids were shifted already, or use another ignore index than -100.
+    differ_from_ids = (labels != ids)[mask].any()
+    return mask.astype(np.uint8), ["labels"] if differ_from_ids else []
 
 
-def _is_same(name: str, value: Any, mask: np.ndarray | None) -> bool:
-    if mask is None or (array := _array(value)) is None:
+def _equals_mask(name: str, value: Any, mask: np.ndarray | None) -> bool:
+    array = _array(value)
+    if mask is None or array is None:
         return False
-    return np.array_equal(array != _NO_LABEL if name == "labels" else array, mask)
+    return np.array_equal(array != _IGNORE_INDEX if name == "labels" else array, mask)
 
 
-def _per_token(value: Any, name: str, ids: np.ndarray, least: int, most: int) -> np.ndarray:
-    if len(array := _integers(value, name, least, most, kinds="iufb")) != len(ids):
+def _per_token(value: Any, name: str, ids: np.ndarray, low: int, high: int) -> np.ndarray:
+    array = _integers(value, name, low, high, kinds="iufb")
+    if len(array) != len(ids):
         raise unsupported(
             f"{name} has {len(array)} entries for {len(ids)} input_ids; give one for each token"
         )
     return array
 
 
-def _integers(value: Any, name: str, least: int, most: int, kinds: str = "iuf") -> np.ndarray:
+def _integers(value: Any, name: str, low: int, high: int, kinds: str = "iuf") -> np.ndarray:
     array = _array(value)
     if (
         array is None
         or array.dtype.kind not in kinds
-        or not np.all((array >= least) & (array <= most) & (array == np.floor(array)))
+        or not np.all((array >= low) & (array <= high) & (array == np.floor(array)))
     ):
         raise unsupported(
-            f"{name} must be a list of whole numbers from {least} to {most}; mend the row"
+            f"{name} must be a list of whole numbers from {low} to {high}; mend the row"
         )
     return array
 

@@ -1,4 +1,4 @@
-"""From the many ways to write tools and their calls to OpenAI's."""
+"""Converting the many ways to write tools and tool calls to OpenAI's."""
 
 import contextlib
 import reprlib
@@ -13,7 +13,7 @@ _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 
 def read_calls(value: Any, where: str, unused: list[str]) -> list[dict[str, Any]]:
-    """A key that is left over may be an argument, so it is added to `unused`."""
+    """Read tool calls. A key that is left over may be an argument, so it is added to `unused`."""
     value = unpacked(value) or []
     return [_call(call, where, unused) for call in (value if isinstance(value, list) else [value])]
 
@@ -28,24 +28,24 @@ def _call(given: Any, where: str, unused: list[str]) -> dict[str, Any]:
     left = {key for key, value in (call.left | function.left).items() if value not in ("", [], {})}
     unused += [f"turn.tool_calls.{key}" for key in left if not is_metadata(key)]
     call_id = call.get(None, "id", "call_id")
-    own = {} if call_id is None else {"id": str(call_id)}
-    return own | {"type": "function", "function": {"name": name, "arguments": arguments}}
+    with_id = {} if call_id is None else {"id": str(call_id)}
+    return with_id | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _arguments(given: Any) -> Any:
+    """Return a call's arguments as an object, or as given if they hold none."""
     value = given
-    while isinstance(value, str) and value.lstrip().startswith('"'):  # encoded once too often
-        with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError):
+        while isinstance(value, str) and value.lstrip().startswith('"'):  # encoded more than once
             value = parse_json(value)
-            continue
-        break
-    if (value := unpacked(value)) in (None, ""):
+    value = unpacked(value)
+    if value in (None, ""):
         return {}
     return value if isinstance(value, dict) else given
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    """Key order is kept: templates print a tool as JSON."""
+    """Read tool definitions. The order of keys is kept, since templates print a tool as JSON."""
     value = unpacked(value)
     if not value:
         return None
@@ -54,7 +54,8 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
         function = unpacked(tool.get("function", tool)) if isinstance(tool, dict) else None
         if not isinstance(function, dict):
             raise unsupported(f"the tool {reprlib.repr(tool)} is not a JSON schema; give an object")
-        if schema := next((key for key in _SCHEMA_KEYS if function.get(key) is not None), None):
+        schema = next((key for key in _SCHEMA_KEYS if function.get(key) is not None), None)
+        if schema:  # it becomes `parameters`, in the same position
             function = dict(
                 ("parameters", unpacked(item)) if key == schema else (key, item)
                 for key, item in function.items()
@@ -70,36 +71,40 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     return tools
 
 
-def drop_filler(tools: list[dict[str, Any]], messages: list[Message]) -> None:
-    """A table gives each tool the properties of all others, as nulls, and its calls too."""
+def drop_null_properties(tools: list[dict[str, Any]], messages: list[Message]) -> None:
+    """Remove the nulls with which a table pads each tool and call to the keys of all others."""
     calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
     for function in (tool["function"] for tool in tools if "function" in tool):
-        own = [call for call in calls if call["name"] == function.get("name")]
+        its_calls = [call for call in calls if call["name"] == function.get("name")]
         schema = function.get("parameters")
-        for call in own:
-            call["arguments"] = _real_arguments(call["arguments"], schema)
+        for call in its_calls:
+            call["arguments"] = _clean_arguments(call["arguments"], schema)
         if schema:
-            function["parameters"] = _real_schema(schema)
+            function["parameters"] = _clean_schema(schema)
 
 
-def _real_schema(schema: Any) -> Any:
+def _clean_schema(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
-    real = schema | ({"items": _real_schema(schema["items"])} if "items" in schema else {})
-    if isinstance(properties := schema.get("properties"), dict):
-        real["properties"] = {k: _real_schema(v) for k, v in properties.items() if v is not None}
-    return real
+    cleaned = schema | ({"items": _clean_schema(schema["items"])} if "items" in schema else {})
+    properties = schema.get("properties")
+    if isinstance(properties, dict):
+        cleaned["properties"] = {
+            k: _clean_schema(v) for k, v in properties.items() if v is not None
+        }
+    return cleaned
 
 
-def _real_arguments(value: Any, schema: Any) -> Any:
+def _clean_arguments(value: Any, schema: Any) -> Any:
     if not isinstance(schema, dict):
         return value
     if isinstance(value, list):
-        return [_real_arguments(item, schema.get("items")) for item in value]
-    if not isinstance(value, dict) or not isinstance(properties := schema.get("properties"), dict):
+        return [_clean_arguments(item, schema.get("items")) for item in value]
+    properties = schema.get("properties")
+    if not isinstance(value, dict) or not isinstance(properties, dict):
         return value
     return {
-        key: _real_arguments(item, properties.get(key))
+        key: _clean_arguments(item, properties.get(key))
         for key, item in value.items()
         if item is not None or properties.get(key, {}) is not None
     }

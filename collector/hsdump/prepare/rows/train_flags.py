@@ -1,11 +1,11 @@
-"""The ways in which a turn, or a part of one, says that it is not to be trained."""
+"""Reading the flags with which datasets keep a turn, or a part of one, out of the loss mask."""
 
 from typing import Any
 
 from hsdump.prepare.rows.conversation import unsupported
 from hsdump.prepare.rows.fields import Fields, truth, unpacked
 
-# The value that keeps a text out of the mask.
+# Each flag, with the value that keeps its text out of the mask.
 _FLAGS = {"masked": True} | dict.fromkeys(
     (
         *("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "step_loss_mask"),
@@ -16,17 +16,18 @@ _FLAGS = {"masked": True} | dict.fromkeys(
 
 
 def take_flags(found: Fields) -> bool | None:
-    """Whether the text is to be trained, if it says. A value that is not understood is left."""
+    """Return whether the flags allow training, or None without flags. Unclear values are left."""
     votes = []
     for name in found.left.keys() & _FLAGS:
-        if (value := truth(found.left[name])) is not None:
+        value = truth(found.left[name])
+        if value is not None:
             found.take(name)
             votes.append(value != _FLAGS[name])
     return all(votes) if votes else None
 
 
 def take_ranges(turn: Fields, length: int, where: str) -> list[list[int]]:
-    """The untrained ranges of axolotl's `train_detail`, whose own include their ends."""
+    """Return the untrained [start, stop) ranges of axolotl's `train_detail`, which is inclusive."""
     details = unpacked(turn.take(None, "train_detail", "training_detail")) or []
     ranges = []
     for detail in map(Fields, details if isinstance(details, list) else [details]):

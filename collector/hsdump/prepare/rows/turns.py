@@ -1,4 +1,4 @@
-"""From the many ways to write turns to the one that `Chat` holds."""
+"""Converting the many ways to write turns to the messages of a `Chat`."""
 
 import reprlib
 from collections.abc import Container
@@ -19,7 +19,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "tool_response", "function", "ipython"), "tool"),
 }
-# Turns that are pieces of one answer, and the field of it that each one fills.
+# Roles whose turns are pieces of one answer, with the field of the answer that each one fills.
 _PIECES = {
     "assistant_analysis": "reasoning_content",
     "assistant_final": "content",
@@ -31,7 +31,7 @@ _KNOWN_ROLES = {*_ROLES, *_PIECES, _EFFORT, _ENVIRONMENT}
 _TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CALL_KEYS = ("tool_calls", "function_call")
-_OWN_KEYS = {"role", "from", "weight", "untrained", *_TEXT_KEYS, *_REASONING_KEYS, *_CALL_KEYS}
+_STANDARD_KEYS = {"role", "from", "weight", "untrained", *_TEXT_KEYS, *_REASONING_KEYS, *_CALL_KEYS}
 _EXCHANGE = {
     "system": ("system",),
     "user": ("human", "user", "input"),
@@ -54,10 +54,10 @@ def _role_name(turn: Fields) -> str | None:
 
 
 class TurnReader:
-    """Reads one row's turns, and keeps what they hold beside."""
+    """Reads one row's turns, and collects the settings and leftover fields among them."""
 
     def __init__(self, native: Container[str], takes_images: bool) -> None:
-        """`native` has the names of the fields and roles that the template looks for."""
+        """Start a row. `native` has the field and role names that the chat template reads."""
         self._native, self.takes_images = native, takes_images
         self.leftovers = Leftovers()
         self.settings: dict[str, Any] = {}  # for the template
@@ -74,14 +74,14 @@ class TurnReader:
             self._add(messages, turn, f"turn {index}")
         return messages
 
-    def said(self, role: str, content: Any) -> list[Message]:
-        """The turn of a column or an exchange, after any results among its parts."""
+    def turn_of(self, role: str, content: Any) -> list[Message]:
+        """Read `content` as a turn of this role. Tool results in it become turns before that."""
         messages: list[Message] = []
         self._add(messages, {"role": role, "content": content}, f"the {role} text")
         return messages
 
     def _add(self, messages: list[Message], given: Any, where: str) -> None:
-        if type(given) is dict and len(given) == 2:  # the usual turn, without the cost of the rest
+        if type(given) is dict and len(given) == 2:  # a fast path for the usual turn
             name = given.get("role", given.get("from"))
             text = given.get("content", given.get("value"))
             if type(text) is str and type(name) is str and name in _ROLES:
@@ -100,27 +100,33 @@ class TurnReader:
             messages += self._turn(turn, _ROLES[name], where)
         elif name == _ENVIRONMENT:
             *results, last = self._turn(turn, "tool", where)
-            messages += [*results, last | {"role": name} if name in self._native else last]
+            if name in self._native:
+                last["role"] = name
+            messages += [*results, last]
         else:
             raise _unknown_role(where, f"the role {reprlib.repr(name)}")
         turn.refuse_media(where)
         self.leftovers.add("turn", turn)
 
     def _exchange(self, turn: Fields, where: str) -> list[Message]:
+        """Read an item without a role, which holds a user's text and its answer."""
         texts = {role: turn.take(None, *keys) for role, keys in _EXCHANGE.items()}
         if texts["user"] is None and texts["assistant"] is None:
             raise _unknown_role(where, "no role")
         if not texts["system"]:
             del texts["system"]
-        messages = [m for r, text in texts.items() if text is not None for m in self.said(r, text)]
+        messages = [
+            m for r, text in texts.items() if text is not None for m in self.turn_of(r, text)
+        ]
         if take_flags(turn) is False and messages[-1]["role"] == "assistant":
             messages[-1]["weight"] = 0
         return messages
 
     def _add_piece(self, messages: list[Message], turn: Fields, key: str, where: str) -> None:
-        """It joins the answer before it, if that has got no further and is trained alike."""
-        if key not in turn.found and (name := turn.name_of(None, *_TEXT_KEYS)):
-            turn.rename(name, key)
+        """Merge a piece into the answer before it, if it continues that and has the same weight."""
+        text_key = turn.name_of(None, *_TEXT_KEYS)
+        if text_key and key not in turn.found:
+            turn.rename(text_key, key)
         (piece,) = self._turn(turn, "assistant", where)
         last: Message = messages[-1] if messages else {"role": None}
         if last["role"] == "assistant" and last.get("weight") == piece.get("weight"):
@@ -141,55 +147,62 @@ class TurnReader:
             "" if given is None else given, role, where, self.leftovers, self.takes_images
         )
         message = {"role": role} | content.as_fields
-        if images := take_images(turn, where, self.takes_images):
+        images = take_images(turn, where, self.takes_images)
+        if images:
             add_to_turn(message, images)
         for key in ("name", "tool_call_id"):
-            if (value := turn.take(key)) not in (None, ""):
+            value = turn.take(key)
+            if value not in (None, ""):
                 message[key] = str(value)
         before = set(turn.left)
-        if is_trained := take_flags(turn):
-            asking = sorted(before - turn.left.keys())
-            self.leftovers.unused += [f"turn.{key}" for key in asking if role != "assistant"]
+        is_trained = take_flags(turn)
         if role == "assistant":
             message |= self._answer(turn, content, is_trained is not False, where)
+        elif is_trained:  # only answers are trained, so these flags have no effect
+            self.leftovers.unused += [f"turn.{key}" for key in sorted(before - turn.left.keys())]
         for key, value in list(turn.left.items()):
             # A list or an object on an answer may hold what the model did not write.
             fits = role != "assistant" or not isinstance(value, list | dict)
-            if fits and key in self._native and key not in _OWN_KEYS and not is_metadata(key):
+            if fits and key in self._native and key not in _STANDARD_KEYS and not is_metadata(key):
                 message[key] = turn.take(key)
         if given is None and not images and not is_answer(message):
-            strays = [key for key in sorted(turn.left) if turn.left[key] and key not in _OWN_KEYS]
-            if strays:
-                raise unsupported(f"{where} has {strays[0]!r} but no 'content'; put its text there")
-        messages = content.results + (
-            [] if content.results and not message["content"] else [message]
-        )
+            unknown_keys = [
+                key for key in sorted(turn.left) if turn.left[key] and key not in _STANDARD_KEYS
+            ]
+            if unknown_keys:
+                raise unsupported(
+                    f"{where} has {unknown_keys[0]!r} but no 'content'; put its text there"
+                )
+        has_only_results = content.results and not message["content"]
+        messages = content.results if has_only_results else [*content.results, message]
         check_unicode(messages, where)
         return messages
 
     def _answer(self, turn: Fields, content: Content, is_trained: bool, where: str) -> Message:
+        """Return an answer's fields beside its text: reasoning, calls and training flags."""
         extras: Message = {}
         given = turn.take(None, *_REASONING_KEYS) or ""
-        own = Content(given, "system", where, self.leftovers, self.takes_images).text
-        if self.takes_images and IMAGE_MARK in own:
+        reasoning = Content(given, "system", where, self.leftovers, self.takes_images).text
+        if self.takes_images and IMAGE_MARK in reasoning:
             raise unsupported(f"{where} has an image in its reasoning; move it to the content")
-        chains = [own, *content.reasoning]
-        if chains := list(dict.fromkeys(chain for chain in chains if chain.strip())):
-            extras["reasoning_content"] = "\n".join(chains)
+        distinct = dict.fromkeys(text for text in (reasoning, *content.reasoning) if text.strip())
+        if distinct:
+            extras["reasoning_content"] = "\n".join(distinct)
         calls = read_calls(turn.take(None, *_CALL_KEYS), where, self.leftovers.unused)
-        if calls := calls + [call for call in content.calls if call not in calls]:
+        calls += [call for call in content.calls if call not in calls]
+        if calls:
             extras["tool_calls"] = calls
         text = content.text
         untrained = sorted(content.untrained + take_ranges(turn, len(text), where))
-        if not is_trained or (untrained and not extras and _cover(untrained, text)):
+        if not is_trained or (untrained and not extras and _covers_all_text(untrained, text)):
             extras["weight"] = 0
         elif untrained:
             extras["untrained"] = untrained
         return extras
 
 
-def _cover(ranges: list[list[int]], text: str) -> bool:
-    """Whether these sorted ranges leave only blanks."""
+def _covers_all_text(ranges: list[list[int]], text: str) -> bool:
+    """Whether these sorted ranges leave only white space of the text."""
     done = 0
     for start, end in ranges:
         if text[done:start].strip():

@@ -1,7 +1,8 @@
-"""Which of the fields that a row has left over could have changed its text or its mask.
+"""Finding what went unused: fields that could have changed a row's tokens, and column flags.
 
-Under any name, running text counts, unless the conversation has it already. A name's words only
-move the bar: one word is enough under `system_prompt`, and `source` may hold a long title.
+A leftover text is reported if the conversation does not already contain it and it is long enough.
+The field's name sets the length: one word is enough under `system_prompt`, while `source` may hold
+a long title. A field that is named like a mask is reported unless it says that the row is trained.
 """
 
 import functools
@@ -15,28 +16,14 @@ from hsdump.common.options import flag
 from hsdump.common.terminal import log
 from hsdump.prepare.rows.fields import Fields, leaves, truth, unpacked
 
-
-def columns_found(data: dict[str, Any], flags: Mapping[str, str]) -> list[str]:
-    """The flags whose column has a value in this row."""
-    columns = Fields(data) if flags else None
-    return [name for name, column in flags.items() if columns and columns.get(column) is not None]
-
-
-def report_unused(unused: Iterable[str], flags: Mapping[str, str], *, strict: bool) -> None:
-    named = ", ".join(f"{flag(name)} {flags[name]!r}" for name in unused)
-    if message := named and f"no row has the column of {named}. Correct the name, or drop the flag":
-        if strict:
-            raise HsdumpError(f"{message} (an error under --strict)")
-        log(f"warning: {message}")
-
-
-Spare = tuple[str, Any]  # a field's path, such as "metadata.reasoning", and its value
+SpareField = tuple[str, Any]  # a field's path, such as "metadata.reasoning", and its value
 
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# The words in a field's name that show what kind of value it holds.
 _TEXT = _words(
     "message conversation dialog dialogue chat turn history prompt instruction input context "
     "question query problem passage document hint system persona human user assistant response "
@@ -52,15 +39,33 @@ _METADATA = _words(
     "name type version country state signature"
 )
 _NEVER = _words("license licence copyright citation rejected")
-_LEAST_WORDS_OF_TEXT, _LEAST_WORDS_OF_METADATA = 4, 30
+_MIN_WORDS_OF_TEXT, _MIN_WORDS_OF_METADATA = 4, 30
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 # Chinese and Japanese have no spaces, and about two characters a word.
 _WORD = re.compile(r"[\u2e80-\u9fff]{1,2}|[^\s\u2e80-\u9fff]+")
 
 
+def columns_found(data: dict[str, Any], flags: Mapping[str, str]) -> list[str]:
+    """Return the column flags whose column has a value in this row."""
+    if not flags:
+        return []
+    columns = Fields(data)
+    return [name for name, column in flags.items() if columns.get(column) is not None]
+
+
+def report_unused(unused: Iterable[str], flags: Mapping[str, str], *, strict: bool) -> None:
+    """Warn of column flags that matched no row, or with `strict` raise HsdumpError."""
+    named = ", ".join(f"{flag(name)} {flags[name]!r}" for name in unused)
+    if named:
+        message = f"no row has the column of {named}. Correct the name, or drop the flag"
+        if strict:
+            raise HsdumpError(f"{message} (an error under --strict)")
+        log(f"warning: {message}")
+
+
 @functools.lru_cache(maxsize=4096)
 def _kind(name: str) -> str:
-    """A name's last word says what it holds: `prompt_id` is an id."""
+    """Classify a field by its name. The last word counts most: `prompt_id` is an id."""
     words = [word.lower() for word in _NAME_WORD.findall(name)] or [""]
     last = {words[-1], words[-1].removesuffix("s")}
     every = {*words, *last}
@@ -85,20 +90,28 @@ def is_about_the_mask(name: str) -> bool:
     return _kind(name) in ("switch", "inverse mask", "mask")
 
 
-def unused_fields(spare: Iterable[Spare], used: Any) -> list[str]:
-    """The paths of those that matter. `used` holds all the texts of the conversation."""
-    suspects = [
-        each for path, value in spare for each in _suspects(path, path.rpartition(".")[2], value)
+def unused_fields(spare: Iterable[SpareField], used: Any) -> list[str]:
+    """Return the paths of the fields to report. `used` holds all the conversation's texts."""
+    candidates = [
+        each for path, value in spare for each in _candidates(path, path.rpartition(".")[2], value)
     ]
-    said = "\n".join(map(str, leaves(used))) if suspects else ""
-    return [path for path, texts in suspects if texts is None or any(t not in said for t in texts)]
+    used_text = "\n".join(map(str, leaves(used))) if candidates else ""
+    return [
+        path
+        for path, texts in candidates
+        if texts is None or any(t not in used_text for t in texts)
+    ]
 
 
-def _suspects(path: str, name: str, value: Any) -> Iterator[tuple[str, list[str] | None]]:
-    """Each with the texts that the conversation must have to clear it, or None if none can."""
+def _candidates(path: str, name: str, value: Any) -> Iterator[tuple[str, list[str] | None]]:
+    """Yield each path that may be reported, with its texts, or with None if it always is."""
     kind = _kind(name)
-    if kind == "never" or (value := unpacked(value)) in (None, "", [], {}):
+    if kind == "never":
         return
+    value = unpacked(value)
+    if value in (None, "", [], {}):
+        return
+
     if is_about_the_mask(name):
         harmless = {"mask": True, "inverse mask": False}.get(kind, "neither")
         if truth(value) is not harmless:
@@ -107,12 +120,12 @@ def _suspects(path: str, name: str, value: Any) -> Iterator[tuple[str, list[str]
         yield path, [str(leaf).strip() for leaf in leaves(value)]
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from _suspects(f"{path}.{key}", key, item)
+            yield from _candidates(f"{path}.{key}", key, item)
     elif isinstance(value, list):
         for item in value:
             if isinstance(item, str | dict | list):
-                yield from _suspects(path, name, item)
+                yield from _candidates(path, name, item)
     elif isinstance(value, str):
-        least = _LEAST_WORDS_OF_METADATA if kind == "metadata" else _LEAST_WORDS_OF_TEXT
-        if next(itertools.islice(_WORD.finditer(value), least - 1, None), None):
+        min_words = _MIN_WORDS_OF_METADATA if kind == "metadata" else _MIN_WORDS_OF_TEXT
+        if next(itertools.islice(_WORD.finditer(value), min_words - 1, None), None):
             yield path, [value.strip()]

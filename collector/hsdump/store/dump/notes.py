@@ -1,4 +1,4 @@
-"""The notes that a planned row can have, what each means, and what to do about it."""
+"""Notes on planned rows: codes that say which part of a row did not reach its tokens."""
 
 import fnmatch
 import shlex
@@ -17,10 +17,10 @@ NOTES = DROPPED | {
     TRUNCATED: "cut to --max-seq-len",
 }
 
-_UNUSED = "unused:"
+_UNUSED = "unused:"  # followed by the path of a field that was not used
 _MOST_PATH_CHARS = 80
-OTHER_FIELDS = _UNUSED + "*"  # stands for all further ones, where an input has very many
-# By the end of a column's name.
+OTHER_FIELDS = _UNUSED + "*"  # stands for the remaining fields, if an input has very many
+# The flag to suggest for an unused column whose name ends in one of these words.
 _COLUMN_FLAGS = {
     "--messages-column": ("messages", "conversation", "conversations", "dialog", "dialogue"),
     "--system-column": ("system", "system_prompt", "context", "input", "persona"),
@@ -32,13 +32,13 @@ _COLUMN_FLAGS = {
 
 
 def unused_note(path: str) -> str:
-    """A ledger joins notes with commas."""
+    """Return the note for an unused field, without commas: the ledger joins notes with them."""
     name = path[:_MOST_PATH_CHARS].replace(",", "?")
     return _UNUSED + name.encode(errors="backslashreplace").decode()
 
 
 def is_dismissed(note: str, patterns: Iterable[str]) -> bool:
-    """A field's name also dismisses what lies inside it."""
+    """Whether a --dismiss pattern matches the note. A field's name also matches its subfields."""
     name = note.removeprefix(_UNUSED).lower()
     return any(
         name == pattern or fnmatch.fnmatchcase(name, pattern) or name.startswith(pattern + ".")
@@ -56,17 +56,18 @@ def meaning(note: str) -> str:
 
 
 def remedy(note: str) -> str | None:
-    """None for what the user has asked for."""
+    """Return what the user can do about a note, or None for truncation, which they asked for."""
     if note == TRUNCATED:
         return None
     name = note.removeprefix(_UNUSED)
-    flags = (flag for flag, ends in _COLUMN_FLAGS.items() if name.endswith(ends))
+    is_column = note.startswith(_UNUSED) and "." not in name
+    flags = [flag for flag, endings in _COLUMN_FLAGS.items() if name.endswith(endings)]
     if note == "dropped_reasoning":
-        use = "Keep it with --per-turn or another --chat-template"
+        advice = "Keep it with --per-turn or another --chat-template"
     elif note in DROPPED or name.startswith("chat_template_kwargs."):
-        use = "Keep it with another --chat-template"
-    elif "." not in name and name != note and (flag := next(flags, None)):
-        use = f"Use it with {flag} {shlex.quote(name)}"
+        advice = "Keep it with another --chat-template"
+    elif is_column and flags:
+        advice = f"Use it with {flags[0]} {shlex.quote(name)}"
     else:
-        use = "Mend the rows"
-    return f"{use}, or accept this with --dismiss {shlex.quote(name)}"
+        advice = "Mend the rows"
+    return f"{advice}, or accept this with --dismiss {shlex.quote(name)}"

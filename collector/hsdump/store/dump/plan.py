@@ -1,7 +1,8 @@
-"""Reading a dump's plan: its units, their conversations, and the ledger of input rows.
+"""A dump's plan on disk: reading its units, conversations and ledger, and committing a part.
 
-The plan is a series of parts, `plan/0000/`, `plan/0001/` and so on. A part is never edited.
-plan_part.py describes the files.
+A unit is a group of conversations that is dumped and committed together. The plan is a series of
+parts, `plan/0000/`, `plan/0001/` and so on. A part is never edited. plan_part.py describes its
+files.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from hsdump.common.errors import RESTORE, DamagedError, UsageError, first_line
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.names import PLAN
-from hsdump.store.dump.plan_part import LEDGER_SCHEMA, PlanPart
+from hsdump.store.dump.plan_part import PlanPart
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.conversation import Conversation, Image, ImagePrompt
 
@@ -34,7 +35,7 @@ _PART_NAME = re.compile(r"\d{4}")
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """Columns, by unit number."""
+    """The sizes of a plan's units. Each array is indexed by unit number."""
 
     num_conversations: np.ndarray
     num_tokens: np.ndarray
@@ -47,7 +48,7 @@ class Units:
 
 
 class Plan:
-    """The parts that exist when it is opened. Holds no open file, so threads can share it."""
+    """The parts that exist when the plan is opened. Threads can share it: it keeps no file open."""
 
     def __init__(self, root: Path, num_parts: int | None = None) -> None:
         self.root = Path(root).absolute()
@@ -65,17 +66,17 @@ class Plan:
 
     @property
     def images(self) -> ImageSetup | None:
-        """None for a plan of text alone."""
+        """The image processor's setup, or None if the plan has no images."""
         return next((part.images for part in reversed(self.parts) if part.images), None)
 
     @property
     def image_tables(self) -> list[Path]:
-        """The newest first."""
+        """The files that say where the plan's images are, newest first."""
         numbers = (number for number, part in enumerate(self.parts) if part.images)
         return [part_folder(self.root, number) / layout.IMAGES for number in numbers][::-1]
 
     def read_unit(self, number: int) -> list[Conversation]:
-        """In the order in which a shard stores them."""
+        """Return a unit's conversations, in the order in which a shard stores them."""
         with self._unit_table(number) as table:
             conversations = [_conversation(**row) for row in table.to_pylist()]
             if sum(map(len, conversations)) != self.units.num_tokens[number]:
@@ -88,17 +89,17 @@ class Plan:
             return _conversation(**table.slice(at, 1).to_pylist()[0])
 
     def catalog(self, columns: Sequence[str] = layout.CATALOG_SCHEMA.names) -> pa.Table:
-        """Row i is about conversation i: `id`, `unit`, `num_tokens` and `num_trained`."""
+        """Return a table whose row i is about conversation i."""
         return self._table(layout.CATALOG, layout.CATALOG_SCHEMA, columns)
 
     def ledger(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """The latest input's rows in order, then the planned conversations that it lacks."""
+        """Yield the current ledger in pieces: the input's rows, then the conversations it lacks."""
         if self.parts:
             folder = part_folder(self.root, len(self.parts) - 1)
             yield from read_ledger(folder, columns)
 
     def token_hashes(self) -> np.ndarray:
-        """Entry i is `token_hash` of conversation i."""
+        """Return an array whose entry i is the `token_hash` of conversation i."""
         hashes = np.zeros(self.num_conversations, "V16")
         for table in self.ledger(["index", "token_hash"]):
             with _reading(self.root / PLAN):
@@ -107,12 +108,14 @@ class Plan:
         return hashes
 
     def first_rows(self, count: int) -> list[int]:
-        """The conversations of the input's first rows."""
-        indexes, last = list[int](), None
+        """Return the indexes of the conversations that the input's first `count` rows gave."""
+        indexes: list[int] = []
+        num_rows, previous = 0, None
         for table in self.ledger(["file", "row", "status", "index"]):
-            for *place, status, index in zip(*table.to_pydict().values(), strict=True):
-                count, last = count - (place != last), place  # a row may have several lines
-                if count < 0:
+            for file, row, status, index in zip(*table.to_pydict().values(), strict=True):
+                if (file, row) != previous:  # with --per-turn, a row has several lines
+                    num_rows, previous = num_rows + 1, (file, row)
+                if num_rows > count:
                     return indexes
                 if status == layout.PLANNED:
                     indexes.append(index)
@@ -135,7 +138,8 @@ class Plan:
             if not final.exists():
                 with building(other_root) as temp:
                     for name in part.file_names:
-                        with _reading(path := part_folder(self.root, number) / name):
+                        path = part_folder(self.root, number) / name
+                        with _reading(path):  # a missing file is damage, not a failed write
                             path.stat()
                         shutil.copyfile(path, temp / name)
                     commit_part(temp, final)
@@ -144,9 +148,10 @@ class Plan:
 
     @contextlib.contextmanager
     def _unit_table(self, number: int) -> Iterator[pa.Table]:
-        """A ValueError inside counts as damage to the file."""
+        """Open a unit's row group. A ValueError in the block is reported as damage to the file."""
         for part_number, part in enumerate(self.parts):
-            if 0 <= (offset := number - part.first_unit) < part.num_units:
+            offset = number - part.first_unit
+            if 0 <= offset < part.num_units:
                 file_number, group = divmod(offset, part.units_per_file)
                 path = part_folder(self.root, part_number) / layout.tokens_file(file_number)
                 with _parquet(path, layout.TOKENS_SCHEMA, layout.IMAGE_TOKENS_SCHEMA) as file:
@@ -164,7 +169,7 @@ class Plan:
 
 
 def plan_identity(root: Path) -> str:
-    """Changes when the dump is planned anew, and not when its plan grows."""
+    """Return a hash that changes when the dump is planned anew, but not when its plan grows."""
     paths = root / DumpSettings.file_name, part_folder(root, 0) / layout.PART
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths if path.exists()))
 
@@ -179,9 +184,32 @@ def read_ledger(folder: Path, columns: Sequence[str] | None = None) -> Iterator[
             yield file.read_row_group(group, columns, use_threads=False)
 
 
+def source_names(plan: Plan) -> pa.DictionaryArray:
+    """Return an array whose entry i names the input in which conversation i was last seen."""
+    return ledger_lines(plan, ["file"])["file"].combine_chunks().dictionary_encode()
+
+
+def ledger_lines(plan: Plan, columns: Sequence[str], indexes: np.ndarray | None = None) -> pa.Table:
+    """Return the ledger lines of the conversations in `indexes`, or of all, in that order."""
+    names = list(dict.fromkeys([*columns, "index"]))
+    lines = pa.concat_tables(
+        [layout.LEDGER_SCHEMA.empty_table().select(names), *plan.ledger(names)]
+    )
+    planned = np.flatnonzero(pc.is_valid(lines["index"]).to_numpy())
+    listed = lines["index"].drop_null().to_numpy()
+    order = np.argsort(listed, kind="stable")
+    if not np.array_equal(listed[order], np.arange(plan.num_conversations)):
+        raise DamagedError(
+            f"{plan.root / PLAN} is damaged (its ledger and part.json disagree): {RESTORE}"
+        )
+    if indexes is not None:
+        order = order[indexes]
+    return lines.select(list(columns)).take(planned[order])
+
+
 @contextlib.contextmanager
 def building(root: Path) -> Iterator[Path]:
-    """A folder to build a part in. It is removed unless it was committed."""
+    """Yield a temporary folder to build a part in. It is removed unless it was committed."""
     with storage_errors(root):
         temp = temp_path(root)
         try:
@@ -192,12 +220,12 @@ def building(root: Path) -> Iterator[Path]:
 
 
 def commit_part(temp: Path, final: Path) -> bool:
-    """Return whether this part won: a rename never replaces a folder that holds files."""
+    """Sync a part and give it its final name. Return False if another process got there first."""
     for path in [*temp.iterdir(), temp]:
         sync(path)
     make_folder(final.parent)
     try:
-        temp.rename(final)
+        temp.rename(final)  # never replaces a folder that holds files
     except OSError as error:
         if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
             raise
@@ -207,7 +235,7 @@ def commit_part(temp: Path, final: Path) -> bool:
 
 
 def _num_parts(root: Path) -> int:
-    """From the highest number, so that a lost part is an error and not the end of the plan."""
+    """Count by the highest number, so that a lost part is an error and not the plan's end."""
     try:
         names = os.listdir(root / PLAN)
     except (FileNotFoundError, NotADirectoryError):
@@ -228,8 +256,11 @@ def _conversation(
     prompt_ids: bytes | None = None,
     images: list[dict[str, Any]] | None = None,
 ) -> Conversation:
-    own = tuple(Image(grid=tuple(image.pop("grid")), **image) for image in images or ())
-    prompt = ImagePrompt(_token_ids(prompt_ids), own) if prompt_ids else None
+    """Make a conversation from the columns of a token file."""
+    prompt = None
+    if prompt_ids:
+        parsed = tuple(Image(grid=tuple(image.pop("grid")), **image) for image in images or ())
+        prompt = ImagePrompt(_token_ids(prompt_ids), parsed)
     mask = np.frombuffer(loss_mask, np.uint8).copy()
     return Conversation(index, id, _token_ids(input_ids), mask, prompt)
 
@@ -252,6 +283,7 @@ def _parquet(path: Path, *schemas: pa.Schema) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Report a failure in the block as damage to the file at `path`."""
     try:
         yield
     except PermissionError as error:
@@ -259,22 +291,3 @@ def _reading(path: Path) -> Iterator[None]:
     except (OSError, ValueError, TypeError, LookupError, pa.ArrowException) as error:
         cause = first_line(error)
         raise DamagedError(f"{path} is damaged ({cause}): {RESTORE}") from None
-
-
-def source_names(plan: Plan) -> pa.DictionaryArray:
-    """Entry i names conversation i's input: the last one that had it, if the latest does not."""
-    return ledger_lines(plan, ["file"])["file"].combine_chunks().dictionary_encode()
-
-
-def ledger_lines(plan: Plan, columns: Sequence[str], indexes: np.ndarray | None = None) -> pa.Table:
-    """Row i is about conversation i, or with `indexes` about conversation `indexes[i]`."""
-    names = list(dict.fromkeys([*columns, "index"]))
-    lines = pa.concat_tables([LEDGER_SCHEMA.empty_table().select(names), *plan.ledger(names)])
-    planned = np.flatnonzero(pc.is_valid(lines["index"]).to_numpy())
-    listed = lines["index"].drop_null().to_numpy()
-    order = np.argsort(listed, kind="stable")
-    if not np.array_equal(listed[order], np.arange(plan.num_conversations)):
-        raise DamagedError(
-            f"{plan.root / PLAN} is damaged (its ledger and part.json disagree): {RESTORE}"
-        )
-    return lines.select(list(columns)).take(planned[order if indexes is None else order[indexes]])

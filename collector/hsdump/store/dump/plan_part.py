@@ -1,22 +1,23 @@
 """The files of a plan part: their names, their columns, and what part.json holds.
 
-Unit numbers and indexes run on from one part to the next. With n = unit - first_unit, a unit is row
-n of UNITS, and row group n % units_per_file of token file n // units_per_file, in the order in
-which a shard stores it. Row n of CATALOG is conversation first_index + n.
+Unit numbers and conversation indexes continue from one part to the next. Let n be a unit's number
+minus the part's `first_unit`. The unit's sizes are row n of UNITS. Its conversations are row group
+`n % units_per_file` of token file `n // units_per_file`, in the order in which a shard stores them.
+Row n of CATALOG is about conversation `first_index + n`.
 
-Only the last part's LEDGER is current. It has the input's rows in order, then the planned
-conversations that the input lacks, so every index occurs exactly once. Of a draw it has only the
-rows that were drawn, and under --per-turn a line for each of a row's conversations.
+The LEDGER says what became of each input row, and only the last part's is current. It lists the
+input's rows in order, then the planned conversations that the input no longer has, so every index
+occurs exactly once. With --sample or --token-budget it lists only the rows that were drawn. With
+--per-turn it has a line for each conversation of a row.
 """
 
+import math
 from typing import Any
 
 import pyarrow as pa
 from pydantic import BaseModel
 
 from hsdump.store.dump.image_setup import ImageSetup
-
-READING = 2  # counts the releases that turn some rows into other tokens or masks than before
 
 PART = "part.json"
 UNITS = "units.parquet"
@@ -28,7 +29,7 @@ UNITS_SCHEMA = pa.schema(
     (name, pa.int64())
     for name in ("num_conversations", "num_tokens", "num_trained", "num_stored_rows")
 )
-# A little-endian int32 per token, and a byte of mask.
+# Per token, `input_ids` has a little-endian int32 and `loss_mask` a byte.
 TOKENS_SCHEMA = pa.schema(
     {"index": pa.int64(), "id": pa.string(), "input_ids": pa.binary(), "loss_mask": pa.binary()}
 )
@@ -39,7 +40,7 @@ _IMAGE = {
     "count": pa.int32(),
     "grid": pa.list_(pa.int32()),
 }
-# For a model that takes images. Both are null for a conversation without any: see states/images.py.
+# A model that takes images has two more columns: the ImagePrompt, or nulls if there is no image.
 IMAGE_TOKENS_SCHEMA = pa.schema(
     [*TOKENS_SCHEMA, ("prompt_ids", pa.binary()), ("images", pa.list_(pa.struct(_IMAGE)))]
 )
@@ -50,7 +51,7 @@ LEDGER_SCHEMA = pa.schema(
     {
         "file": pa.string(),
         "row": pa.int64(),
-        "id": pa.string(),  # the row's own, or null
+        "id": pa.string(),  # the id that the row gives, or null
         "status": pa.string(),
         "reason": pa.string(),
         "detail": pa.string(),
@@ -67,7 +68,7 @@ LEDGER_SCHEMA = pa.schema(
 # The ledger's statuses, beside RowError's `skipped` and `invalid`.
 PLANNED = "planned"
 ABSENT = "absent"  # planned from an earlier input, and not in the latest
-SUPERSEDED = "superseded"  # the same, but a `changed` row of the latest input has its id
+SUPERSEDED = "superseded"  # absent, and a `changed` row of the latest input has its id
 
 
 def tokens_file(number: int) -> str:
@@ -75,7 +76,7 @@ def tokens_file(number: int) -> str:
 
 
 class Tally(BaseModel):
-    """How many rows something applies to, and the first of them."""
+    """How many rows have a certain reason or note, and where the first of them is."""
 
     count: int
     file: str
@@ -84,18 +85,18 @@ class Tally(BaseModel):
 
 
 class Share(BaseModel):
-    """What a sample or a token budget took of one input, or of all."""
+    """What --sample or --token-budget took from one input, or from all inputs together."""
 
     input: str | None
     unit: str  # "conversations" or "tokens"
     wanted: int
     taken: int = 0
-    rows: int = 0  # that it was drawn from
-    is_short: bool = False  # they were too few
+    rows: int = 0  # how many there were to draw from
+    is_short: bool = False  # the rows ran out before `wanted` was reached
 
 
 class PlannedInput(BaseModel):
-    """All that decides a ledger. While it stays the same, no input is read."""
+    """Everything that determines a ledger. While it stays the same, a rerun reads no input."""
 
     fingerprints: list[str]
     columns: dict[str, Any]
@@ -103,10 +104,12 @@ class PlannedInput(BaseModel):
     limit: int | None
     mix: dict[str, Any] = {}
     dismissed: list[str] = []
-    images: dict[str, Any] = {}  # where they are looked for
+    images: dict[str, Any] = {}  # the options that say where images are looked for
 
 
 class PlanPart(BaseModel):
+    """The content of part.json."""
+
     input: PlannedInput
     first_index: int
     num_conversations: int
@@ -114,18 +117,18 @@ class PlanPart(BaseModel):
     num_units: int
     units_per_file: int
     shared_prefixes: bool
-    tokenizer: str | None = None  # its hash; None without one, and in plans of version 0.1
-    reading: int = 1  # the READING that made it
+    tokenizer: str | None = None  # the tokenizer's hash, if one was recorded
+    reading: int = 1  # the ROW_PARSER_VERSION that made the part: see prepare/plan/migration.py
     id_prefixes: dict[str, str] = {}  # under --ids-per-source, by the source's path
     images: ImageSetup | None = None  # None if its input has no usable image
-    # The rest is about the ledger, so about the whole plan up to this part.
+    # The remaining fields summarize the ledger, and so the whole plan up to this part.
     counts: dict[str, int]  # by status
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
     notes: dict[str, Tally]
-    unused_columns: list[str] = []  # keys of `input.columns` that name a column of no row
+    unused_columns: list[str] = []  # the flags in `input.columns` whose column no row has
     shares: list[Share] = []
 
     @property
     def file_names(self) -> list[str]:
-        tokens = map(tokens_file, range(-(-self.num_units // self.units_per_file)))
+        tokens = map(tokens_file, range(math.ceil(self.num_units / self.units_per_file)))
         return [PART, UNITS, CATALOG, LEDGER, *tokens, *([IMAGES] if self.images else [])]

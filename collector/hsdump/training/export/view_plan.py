@@ -20,7 +20,7 @@ from hsdump.prepare.plan.part_files import (
     write_catalog,
     write_units,
 )
-from hsdump.prepare.plan.units import Entry, PackedUnit
+from hsdump.prepare.plan.units import PackedUnit
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.audit import require_engine_record
 from hsdump.store.dump.engine_record import EngineRecord
@@ -156,4 +156,4 @@ def _units(
             hashes = (image.hash for conversation in chosen for image in conversation.images)
             for image in sorted(find_places(source.survey.plan.image_tables, hashes).items()):
                 places.add(*image)
-            yield PackedUnit(list(map(Entry.of, chosen)), assign_rows(chosen, share_prefixes)[1])
+            yield PackedUnit(chosen, assign_rows(chosen, share_prefixes)[1])

@@ -1,0 +1,123 @@
+"""Resuming plans that an earlier row parser made. No other module compares parser versions.
+
+A stored plan is never rewritten. Its conversations keep their tokens and masks, and the user is
+warned about the rows that the current parser would turn into other ones.
+"""
+
+import re
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hsdump.common.errors import UsageError
+from hsdump.common.terminal import log
+from hsdump.prepare.plan.batches import RowReader
+from hsdump.prepare.plan.processes import scanning
+from hsdump.prepare.plan.scanner import KnownRows, Scanner, ScanResult
+from hsdump.prepare.rows.conversation import Chat, Parsed
+from hsdump.prepare.rows.sources import Source
+from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.plan_part import ABSENT, SUPERSEDED, PlannedInput
+
+# Raise it when a release gives some rows other tokens or masks. part.json stores it as `reading`.
+ROW_PARSER_VERSION = 2
+
+_FILE_FINGERPRINT = re.compile(r".*/(?P<name_and_size>.*:\d+):\d+", re.DOTALL)  # path:size:mtime
+
+
+def is_exempt_from_strict(plan: Plan) -> bool:
+    """Whether --strict ignores the plan's notes, as the release that made the plan did."""
+    return _is_older(plan)
+
+
+def reasons_to_replan(plan: Plan) -> list[str]:
+    """Return a line if the plan is empty, as the current parser may be able to use its rows."""
+    if _is_older(plan) and not plan.num_conversations:
+        return ["  an earlier release could use no row"]
+    return []
+
+
+def match_copied_files(plan: Plan, wanted: PlannedInput) -> PlannedInput:
+    """Return `wanted` with an older plan's fingerprints, if the files' names and sizes match.
+
+    Otherwise a copied or touched file would be planned again, and a row without an id could be
+    added a second time, with its new mask. `warn_of_changed_rows` notices if the rows do differ.
+    """
+    if not _is_older(plan):
+        return wanted
+    stored = plan.parts[-1].input.fingerprints
+    if _names_and_sizes(stored) != _names_and_sizes(wanted.fingerprints):
+        return wanted
+    return wanted.model_copy(update={"fingerprints": stored})
+
+
+def known_rows(connection: sqlite3.Connection, path: Path, plan: Plan) -> KnownRows:
+    """Load the plan's results for a scanner that extends the plan."""
+    kind = _OlderKnownRows if _is_older(plan) else KnownRows
+    return kind(connection, path, plan)
+
+
+class _OlderKnownRows(KnownRows):
+    """An earlier parser's results. They serve only to notice that the tokenizer has changed."""
+
+    can_reuse = False
+
+    def can_spot_check(self, parsed: Parsed) -> bool:
+        return isinstance(parsed, Chat) and parsed.is_plain  # all parsers give these the same ids
+
+    def is_same_tokenizer(self, known: ScanResult, now: ScanResult) -> bool:
+        # With some templates, version 1 ends an answer's mask at another token.
+        only_mask_differs = (
+            now.num_tokens == known.num_tokens and now.num_trained != known.num_trained
+        )
+        return now.token_hash == known.token_hash or only_mask_differs
+
+
+def warn_of_changed_rows(plan: Plan, sources: Sequence[Source], scanner: Scanner) -> None:
+    """Warn if the current parser disagrees with an older plan, which must cover these sources."""
+    if _is_older(plan):
+        places = _compare_with_input(plan, sources, scanner)
+    else:
+        places = _unmatched_in_ledger(plan)
+    try:
+        first = next(places, None)
+        count = 1 + sum(1 for _ in places)
+    except UsageError as error:  # such as rows that need a tokenizer now, and a model without one
+        log(f"warning: {plan.root} keeps its plan, but this release could not make it: {error}")
+        return
+    if first:
+        log(
+            f"warning: an earlier release planned {plan.root}, and {count:,} of its rows now give "
+            f"other tokens or masks, or were edited. First at {first}. The dump keeps what was "
+            "planned; to plan them anew, use another --output-dir"
+        )
+
+
+def _compare_with_input(plan: Plan, sources: Sequence[Source], scanner: Scanner) -> Iterator[str]:
+    """Tokenize the input again, and yield the place of each row that differs from the ledger."""
+    planned = (h for table in plan.ledger(["token_hash"]) for h in table[0].to_pylist())
+    batches = RowReader(sources).batches("Comparing", limit=plan.parts[-1].input.limit)
+    with scanning(scanner, batches) as scans:
+        for (source, _), results in scans:
+            for scanned in results:
+                if scanned.result.token_hash != next(planned, None):
+                    yield f"{sources[source].name} row {scanned.row}"
+
+
+def _unmatched_in_ledger(plan: Plan) -> Iterator[str]:
+    """Yield the places of an earlier parser's conversations that no row of the input gives now."""
+    num_older = sum(p.num_conversations for p in plan.parts if p.reading < ROW_PARSER_VERSION)
+    if num_older and plan.parts[-1].counts.keys() & {ABSENT, SUPERSEDED}:
+        for table in plan.ledger(["file", "row", "status", "index"]):
+            for file, row, status, index in zip(*table.to_pydict().values(), strict=True):
+                if status in (ABSENT, SUPERSEDED) and index < num_older:
+                    yield f"{file} row {row}"
+
+
+def _is_older(plan: Plan) -> bool:
+    """Whether an earlier parser made the plan's current ledger."""
+    return bool(plan.parts) and plan.parts[-1].reading < ROW_PARSER_VERSION
+
+
+def _names_and_sizes(fingerprints: list[str]) -> list[str]:
+    return [_FILE_FINGERPRINT.sub(r"\g<name_and_size>", each) for each in fingerprints]
