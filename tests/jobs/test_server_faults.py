@@ -11,8 +11,7 @@ import torch
 from aiohttp import web
 
 import hsdump
-from hsdump.engines.vllm import client
-from hsdump.engines.vllm import engine as vllm_rank
+from hsdump.engines.vllm import client, engine
 from hsdump.engines.vllm import owned as servers
 from support import faulty_server
 from support.commands import row_statuses, state_files
@@ -27,7 +26,7 @@ VICTIM = ROWS[5]["input_ids"]
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 0.005)
-    monkeypatch.setattr(vllm_rank, "QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(engine, "QUIET_SECONDS", 0.2)
     monkeypatch.setattr(servers, "STOP_SECONDS", 0.2)
 
 
@@ -83,10 +82,10 @@ def test_a_refused_conversation_is_isolated_and_the_next_run_adds_it(job, capsys
     assert hsdump.verify(job.root).faults == []
 
 
-def test_a_refused_bundle_is_taken_apart(job, capsys, monkeypatch):
-    monkeypatch.setattr(vllm_rank, "BUNDLES_PER_STEP", 1)
-    job.serve(fault=on_victim(status(400)))
+def test_a_refused_bundle_is_taken_apart(job):
+    server = job.serve(fault=on_victim(status(400)), step_tokens=1024)
     assert job.run().status == 1
+    assert server.prompts.count(VICTIM) == 2  # in a bundle, and then alone
     job.assert_holds(ROWS[:5] + ROWS[6:])
 
 

@@ -31,7 +31,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def flags(tmp_path, root):
-    """Of a dump in which every second unit is done."""
+    """The `run` flags of a dump in which every second unit is done."""
     flags = job_flags(tmp_path, root, 20)
     assert main(["run", *flags, "--num-shards", "2", "--shard-id-step", "2"]) == 0
     return flags

@@ -46,6 +46,7 @@ class FaultyServer:
         key=None,
         *,
         max_model_len=300,
+        step_tokens=128,
         comes_back=False,
         lora_path=None,
         abandoned_seconds=ABANDONED_SECONDS,
@@ -54,6 +55,7 @@ class FaultyServer:
         self.model, self.channel = str(model), Channel(channel)
         self.fault, self.spoil, self.key = fault, spoil, key
         self.max_model_len, self.lora_path = max_model_len, lora_path
+        self.step_tokens = step_tokens
         self.comes_back = comes_back  # at the first health check after a death
         self.engine_errors = []  # each would have killed a real engine
         self.prompts = []  # probes and trials aside
@@ -71,7 +73,7 @@ class FaultyServer:
             final_state=True,
             dtype="bf16",
             max_model_len=self.max_model_len,
-            step_tokens=128,
+            step_tokens=self.step_tokens,
             record=EngineRecord(engine="a stand-in"),
         )
         self.decoder = torch.nn.Sequential(torch.nn.RMSNorm(WIDTH, eps=1e-6)).requires_grad_(False)

@@ -1,4 +1,4 @@
-"""The feed's memory, under callers that overlap, fail and leave."""
+"""The feed's cache, under callers that overlap, fail and leave."""
 
 import asyncio
 import random

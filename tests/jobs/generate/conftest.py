@@ -17,7 +17,7 @@ def command(tmp_path):
 
 @pytest.fixture
 def stub(tmp_path, monkeypatch):
-    """Its model has no tokenizer, so nothing heavy is imported."""
+    """A fake server. Its model has no tokenizer, so nothing heavy is imported."""
     monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 0.001)
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "config.json").write_text("{}")

@@ -1,4 +1,4 @@
-"""The folder rule for a JSONL output, its journal and the files beside them."""
+"""Damage to a JSONL output, its journal or the files beside them."""
 
 import os
 import random

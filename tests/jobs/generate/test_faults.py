@@ -101,7 +101,7 @@ def test_a_server_that_dies_costs_no_row(command, stub, comes_back):
 
 
 def die_of(stub, monkeypatch, is_fatal):
-    """It is down from a fatal request until the loop has waited for it to come back."""
+    """Take the stub down at each fatal request, until the job waits for it to come back."""
     restart = RemoteServer.restart
 
     async def before(body):
