@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 import hsdump
-from hsdump.engines.vllm.vllm_command import cpu_build, serve_environment
+from hsdump.engines.vllm.command import cpu_build, serve_environment
 from hsdump.jobs.generate.options import NO_PENALTIES, PLAIN_SAMPLING
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -27,7 +27,7 @@ from PIL import Image
 import hsdump
 from hsdump.engines.selection import image_flags, visible_gpus
 from hsdump.engines.vllm.client import Client
-from hsdump.engines.vllm.vllm_command import cpu_build
+from hsdump.engines.vllm.command import cpu_build
 from hsdump.store.dump.plan import Plan
 from throughput.workloads import sizes_of
 

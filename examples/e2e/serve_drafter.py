@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from hsdump.engines.vllm.vllm_command import serve_environment
+from hsdump.engines.vllm.command import serve_environment
 
 
 def main(model: str, drafter: str, held_out: str, result_file: str) -> None:

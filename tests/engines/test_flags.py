@@ -9,9 +9,9 @@ import pytest
 from hsdump.cli.flags import read_flags
 from hsdump.cli.main import parse
 from hsdump.common.errors import UsageError
+from hsdump.engines.vllm.command import gpus_per_engine, require_capturable, require_private
+from hsdump.engines.vllm.flags import KNOWN, ONLY_ON, SHORT, flag_value, normalise
 from hsdump.engines.vllm.serving import ServeConfig, server_process
-from hsdump.engines.vllm.vllm_command import gpus_per_engine, require_capturable, require_private
-from hsdump.engines.vllm.vllm_flags import KNOWN, ONLY_ON, SHORT, flag_value, normalise
 from hsdump.jobs.config import SubmitConfig
 from support.clusters import job_flags
 from support.commands import call

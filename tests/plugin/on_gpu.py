@@ -7,8 +7,8 @@ import torch
 from hypothesis import example, given, settings
 
 import hsdump
+from hsdump.engines.vllm.command import vllm_release
 from hsdump.engines.vllm.plugin_setup import OLDEST_FOR_IMAGES
-from hsdump.engines.vllm.vllm_command import vllm_release
 from hsdump.store.codecs import CODECS, int4
 from support.codecs import any_states, assert_within_loss, hard_states, round_trip
 from support.data import assert_matches_transformers, dump_rows, random_tokens, token_rows

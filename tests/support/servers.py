@@ -17,7 +17,7 @@ from pathlib import Path
 from aiohttp import web
 
 from hsdump.common.options import ModelOptions
-from hsdump.engines.vllm.vllm_command import serve_command, serve_environment
+from hsdump.engines.vllm.command import serve_command, serve_environment
 
 START_SECONDS = 420
 # The card may be shared.

@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from hsdump.cli.config_file import read_config_file
 from hsdump.common.errors import UsageError
 from hsdump.common.options import OneOf, Options, flag
-from hsdump.engines.vllm.vllm_flags import flag_value, normalise
+from hsdump.engines.vllm.flags import flag_value, normalise
 
 T = TypeVar("T", bound=Options)
 FIRST_GROUP = "Main settings"

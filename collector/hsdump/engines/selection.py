@@ -15,11 +15,7 @@ from hsdump.engines.capture_options import ChannelOptions
 from hsdump.engines.options import EngineSettings
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.channel import Channel, ServerInfo
-from hsdump.engines.vllm.engine import VllmEngine
-from hsdump.engines.vllm.nodes import FirstNodeServer, Node, OtherNodeServer
-from hsdump.engines.vllm.owned import OwnedServer
-from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
-from hsdump.engines.vllm.vllm_command import (
+from hsdump.engines.vllm.command import (
     cpu_build,
     gpus_per_engine,
     needs_tokenizer,
@@ -27,7 +23,11 @@ from hsdump.engines.vllm.vllm_command import (
     require_model,
     vllm_installed,
 )
-from hsdump.engines.vllm.vllm_flags import flag_count
+from hsdump.engines.vllm.engine import VllmEngine
+from hsdump.engines.vllm.flags import flag_count
+from hsdump.engines.vllm.nodes import FirstNodeServer, Node, OtherNodeServer
+from hsdump.engines.vllm.owned import OwnedServer
+from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings
 

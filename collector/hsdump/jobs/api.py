@@ -3,7 +3,7 @@
 from hsdump.common.errors import UsageError
 from hsdump.common.options import given_values, split
 from hsdump.common.terminal import log
-from hsdump.engines.vllm.vllm_flags import without_flag
+from hsdump.engines.vllm.flags import without_flag
 from hsdump.jobs.config import RunConfig, SubmitConfig
 from hsdump.jobs.job import Job, RunResult
 from hsdump.jobs.launchers import local, ray, slurm

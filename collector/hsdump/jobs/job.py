@@ -16,8 +16,8 @@ from hsdump.common.options import given_values
 from hsdump.common.tasks import interruptible
 from hsdump.common.terminal import format_bytes, log
 from hsdump.engines.selection import check_vllm_flags
-from hsdump.engines.vllm.vllm_command import warn_of_unused
-from hsdump.engines.vllm.vllm_flags import without_flag
+from hsdump.engines.vllm.command import warn_of_unused
+from hsdump.engines.vllm.flags import without_flag
 from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.generate.options import RegenerateOptions
 from hsdump.jobs.work import Backlog

@@ -10,7 +10,7 @@ import pytest
 
 import hsdump
 from hsdump.cli.main import main
-from hsdump.engines.vllm.vllm_command import serve_environment
+from hsdump.engines.vllm.command import serve_environment
 from hsdump.jobs.generate.openai_job import OpenAIJob
 from support.data import write_jsonl
 from support.generation import chat, read_lines, request

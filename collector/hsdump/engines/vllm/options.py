@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from hsdump.common.options import LoraOptions, as_list
-from hsdump.engines.vllm.vllm_flags import normalise
+from hsdump.engines.vllm.flags import normalise
 
 
 def _check_url(url: str) -> str:

@@ -21,13 +21,13 @@ from hsdump.common.errors import EngineDownError
 from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import log
 from hsdump.engines.vllm.base import RemoteServer, Server
-from hsdump.engines.vllm.options import ServerOptions
-from hsdump.engines.vllm.vllm_command import (
+from hsdump.engines.vllm.command import (
     lora_flags,
     require_private,
     serve_command,
     serve_environment,
 )
+from hsdump.engines.vllm.options import ServerOptions
 
 STOP_SECONDS = 10
 LOG_TAIL_BYTES = 200_000

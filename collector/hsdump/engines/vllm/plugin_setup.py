@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
-from hsdump.engines.vllm.vllm_command import cpu_build, require_capturable, vllm_release
-from hsdump.engines.vllm.vllm_flags import flag_object, flag_value
+from hsdump.engines.vllm.command import cpu_build, require_capturable, vllm_release
+from hsdump.engines.vllm.flags import flag_object, flag_value
 from hsdump.store.dump.image_setup import ImageSetup
 
 ENV_NAME = "HSDUMP_PLUGIN"

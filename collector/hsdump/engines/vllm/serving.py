@@ -11,9 +11,9 @@ from hsdump.common.options import ModelOptions
 from hsdump.engines.capture_options import CaptureOptions, ChannelOptions
 from hsdump.engines.options import ServedImageOptions
 from hsdump.engines.vllm.channel import Channel
+from hsdump.engines.vllm.command import serve_command, serve_environment
+from hsdump.engines.vllm.flags import flag_count, normalise
 from hsdump.engines.vllm.plugin_setup import PluginSetup
-from hsdump.engines.vllm.vllm_command import serve_command, serve_environment
-from hsdump.engines.vllm.vllm_flags import flag_count, normalise
 
 
 class ServeConfig(ServedImageOptions, ChannelOptions, CaptureOptions, ModelOptions):

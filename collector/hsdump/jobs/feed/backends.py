@@ -15,8 +15,8 @@ from hsdump.dataset.states import readable_slots, require_layers
 from hsdump.engines.base import Engine
 from hsdump.engines.options import EngineSettings
 from hsdump.engines.selection import check_vllm_flags, make_engines, own_servers, uses_vllm
+from hsdump.engines.vllm.command import warn_of_unused
 from hsdump.engines.vllm.owned import open_servers
-from hsdump.engines.vllm.vllm_command import warn_of_unused
 from hsdump.jobs.feed.dump_engine import DumpEngine
 from hsdump.jobs.feed.options import FeedConfig
 from hsdump.prepare.chat.options import TemplateOptions

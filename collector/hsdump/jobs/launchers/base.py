@@ -8,7 +8,7 @@ from typing import Any
 from hsdump.common.errors import UsageError
 from hsdump.common.options import given_values, split
 from hsdump.common.weights import weights_revision
-from hsdump.engines.vllm.vllm_flags import without_flag
+from hsdump.engines.vllm.flags import without_flag
 from hsdump.jobs.work import Backlog
 from hsdump.jobs.worker import WorkerSettings
 from hsdump.store.dump.folder import Dump

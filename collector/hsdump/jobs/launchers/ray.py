@@ -15,7 +15,7 @@ from typing import Any
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.terminal import log
 from hsdump.engines.options import EngineSettings
-from hsdump.engines.vllm.vllm_command import gpus_per_engine
+from hsdump.engines.vllm.command import gpus_per_engine
 from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.job import (
     Job,

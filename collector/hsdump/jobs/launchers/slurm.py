@@ -13,7 +13,7 @@ from hsdump.common.commit import commit_bytes, make_folder, storage_errors
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.terminal import log
 from hsdump.engines.options import EngineSettings
-from hsdump.engines.vllm.vllm_flags import flag_value
+from hsdump.engines.vllm.flags import flag_value
 from hsdump.jobs.activity import live_workers
 from hsdump.jobs.job import Job, find_work, plan_job, require_space
 from hsdump.jobs.launchers.base import portable_settings

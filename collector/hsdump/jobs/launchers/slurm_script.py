@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from hsdump.engines.vllm.vllm_command import gpus_per_engine
+from hsdump.engines.vllm.command import gpus_per_engine
 from hsdump.jobs.launchers.options import SlurmOptions
 from hsdump.jobs.worker import WorkerSettings
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from hsdump.common.errors import UsageError
 from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import log
-from hsdump.engines.vllm.vllm_flags import flag_count, flag_value, without_flag
+from hsdump.engines.vllm.flags import flag_count, flag_value, without_flag
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
