@@ -170,6 +170,15 @@ def test_the_key_is_sent_and_neither_shown_nor_stored(job):
     assert not any(b"right-key" in path.read_bytes() for path in files)
 
 
+def test_only_vllms_own_variable_supplies_a_key(job, monkeypatch):
+    job.serve(key="right-key")
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "right-key")  # which is meant for another service
+    assert job.run().status == 2
+    monkeypatch.setenv("VLLM_API_KEY", "right-key")
+    assert job.run().status == 0
+
+
 def test_a_key_never_goes_to_a_server_whose_log_is_kept(job):
     outcome = job.run("--", "--api-key", "secret")
     assert outcome.status == 2 and "secret" not in outcome.err

@@ -1,6 +1,6 @@
 """`hsdump run --launcher ray` on real Ray.
 
-Ray listens on every interface, so it runs only in a network namespace that has nothing but
+`ray start` listens on every interface, so Ray runs only in a network namespace that has nothing but
 loopback. Without root, that takes a user namespace too.
 """
 
@@ -32,6 +32,9 @@ pytestmark = pytest.mark.slow
 OWN_USER = ["--map-root-user"] if os.geteuid() else []
 SAME_USER = ["--user", "--preserve-credentials"] if os.geteuid() else []
 ISOLATED = ["unshare", *OWN_USER, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# Gives the namespace's host an address that Ray takes for a network's. It leads nowhere.
+NAMED = 'ip address add 192.0.2.1 dev lo && hostname 192.0.2.1 && exec "$@"'
+WITH_ADDRESS = ["unshare", "--uts", "sh", "-c", NAMED, "sh"]
 TOKEN = os.urandom(32).hex()  # of the clusters that these tests start
 RUN = [sys.executable, "-m", "hsdump", "run", "--launcher", "ray"]
 
@@ -77,6 +80,13 @@ def await_actors(run, root, log, num_actors, num_shards=4):
     return [psutil.Process(int(worker.name.rpartition(":")[2])) for worker in workers]
 
 
+def listening_addresses(process):
+    """The addresses on which something listens in the process's network, in the kernel's hex."""
+    tables = [Path(f"/proc/{process.pid}/net/{name}") for name in ("tcp", "tcp6")]
+    sockets = [line.split() for table in tables for line in table.read_text().splitlines()]
+    return {local.partition(":")[0][-8:] for _, local, _, state, *_ in sockets if state == "0A"}
+
+
 def test_an_actor_per_gpu_and_one_of_them_killed(run_on_cluster, tmp_path):
     root, log = tmp_path / "dump", tmp_path / "log"
     with started([*run_on_cluster, *job_flags(tmp_path, root, 500)], log) as run:
@@ -109,16 +119,18 @@ def test_an_actors_fault_is_one_message_and_ends_the_actor(run_on_cluster, tmp_p
 
 
 @pytest.mark.vllm
-def test_vllm_lives_and_dies_with_its_actor_on_a_local_cluster(tmp_path):
+def test_vllm_lives_and_dies_with_its_actor_on_a_new_cluster_that_is_off_the_network(tmp_path):
     root, log = tmp_path / "dump", tmp_path / "log"
     flags = [*job_flags(tmp_path, root, 400, engine="vllm"), "--max-seq-len", "128"]
-    with started([*ISOLATED, *RUN, *flags], log) as run:
+    with started([*ISOLATED, *WITH_ADDRESS, *RUN, *flags], log) as run:
         (actor,) = await_actors(run, root, log, num_actors=1)
         servers = actor.children(recursive=True)
+        assert listening_addresses(run) == {"0100007F"}  # 127.0.0.1
         actor.send_signal(signal.SIGKILL)
+        assert len(servers) > 2
+        wait_until(lambda: all(map(is_gone, servers)), lambda: servers)
         before = shards(root)
         wait_until(lambda: len(shards(root)) > len(before) + 8 or is_gone(run), log.read_text)
-        assert len(servers) > 2 and all(map(is_gone, servers))
         everything = run.children(recursive=True)
         assert run.wait(WAIT_SECONDS) == 0, log.read_text()
         wait_until(lambda: all(map(is_gone, everything)), lambda: everything)

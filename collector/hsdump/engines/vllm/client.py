@@ -50,7 +50,7 @@ class Client:
         self.timeout = timeout
         self._socket_path, self._explain = socket_path, explain
         key = api_key.get_secret_value() if api_key else None
-        key = (key or os.getenv("VLLM_API_KEY") or os.getenv("OPENAI_API_KEY") or "").strip()
+        key = (key or os.getenv("VLLM_API_KEY") or "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key and not parts.username else {}
         self._rank_header: dict[str, str] = {}
         self._last_reply = 0.0

@@ -161,8 +161,10 @@ def serve_environment(args: Sequence[str]) -> dict[str, str]:
         or flag_value(args, "--data-parallel-size-local")
         or any(flag_value(args, name) == "ray" for name in backends)
     )
-    if not multi_node:  # else vLLM contacts a public address to learn its own
-        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+    if not multi_node:
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"  # else vLLM contacts a public address for its own
+        # Else the ranks listen for each other on the network, with no key.
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if cpu_build() and flag_value(args, "--kv-cache-memory-bytes") is None:
         defaults["VLLM_CPU_KVCACHE_SPACE"] = "1"  # GiB; else it claims nearly all memory
     if _runs_eagerly(args):  # else vLLM still compiles its sampler, during the proofs

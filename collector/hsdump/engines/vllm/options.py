@@ -37,7 +37,7 @@ class ServerOptions(LoraOptions):
     base_url: Annotated[list[Url], BeforeValidator(as_list)] = []
     """A running server to use, in place of starting one. Repeatable."""
     api_key: SecretStr | None = None
-    """The servers' key. Default: $VLLM_API_KEY, else $OPENAI_API_KEY. Never stored."""
+    """The servers' key. Default: $VLLM_API_KEY. Never stored."""
     max_inflight: PositiveInt | None = None
     """The most requests in flight per server. Default: enough to keep it busy."""
     timeout: PositiveFloat = 600

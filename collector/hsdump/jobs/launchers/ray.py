@@ -11,6 +11,7 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from importlib import util
 from typing import Any
+from unittest import mock
 
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.terminal import log
@@ -81,10 +82,26 @@ def _connected(address: str | None) -> Iterator[None]:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints actors' output
         if not ray.is_initialized():  # a caller's own connection is left open
             try:
+                stack.enter_context(_new_cluster_on_loopback(address))
                 ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
             except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
                 raise HsdumpError(f"cannot reach Ray; check --ray-address: {error}") from None
             stack.callback(ray.shutdown)
+        yield
+
+
+@contextlib.contextmanager
+def _new_cluster_on_loopback(address: str | None) -> Iterator[None]:
+    """If `ray.init` is about to start a cluster, keep that cluster off the network.
+
+    Ray listens on every interface unless its node's address is loopback, and `ray.init` replaces
+    such an address. Only the switch that keeps Ray to one machine on macOS prevents that.
+    """
+    from ray._private import ray_constants, services
+
+    with contextlib.ExitStack() as stack:
+        if services.canonicalize_bootstrap_address(address) is None:
+            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         yield
 
 

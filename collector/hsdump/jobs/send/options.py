@@ -27,7 +27,7 @@ class SendConfig(DriverOptions, ProofOptions, ChannelOptions, ShareOptions, Temp
     base_url: Url = "http://localhost:8000/v1"
     """A server started with `hsdump serve`."""
     openai_api_key: SecretStr | None = None
-    """The server's key. Default: $VLLM_API_KEY, else $OPENAI_API_KEY."""
+    """The server's key. Default: $VLLM_API_KEY."""
     max_seq_len: PositiveInt = 8192
     """Longer conversations are skipped."""
     debug_max_num_conversations: PositiveInt | None = None
