@@ -1,20 +1,22 @@
 """Time, memory and file operations of `status`, `select` and a resume's start, on a huge dump.
 
-    python benchmarks/large_dump.py [--conversations 1000000] [--every-token]
+    python benchmarks/large_dump.py [--conversations 1000000]
 
 The dump is synthetic, at the Qwen3-8B shape with 2,000 tokens a conversation. It has a whole plan,
 some failures, and for nine units in ten a shard with its stamp and index but no states. Each case
 is a fresh process, timed with its imports. The resume is `hsdump run` up to
 the point where the driver holds its first unit; no engine starts.
 
-The goal for `select` is at most twice the time of `status`. --every-token adds a holdout that reads
-all tokens, as it does for data with a row for each turn. These tokens compress better than text.
+The goal for `select` is at most twice the time of `status`. A holdout reads the stored groups and
+no token, so its time does not depend on the data. The merge is of the dump and a copy of its plan
+whose groups all differ, which is the most that a merge can have to join.
 """
 
 import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,14 +26,13 @@ from types import SimpleNamespace
 
 LENGTH, PER_UNIT, NUM_FAILURES = 2000, 32, 100
 MODEL = {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "vocab_size": 151936}
-EVERY_TOKEN = "select --holdout, reading every token"
 SELECTS = {
     "select": "",
     "select --sample": "--sample 10000",
     "select --holdout": "--holdout 0.05",
     "select, every flag": "--source *.jsonl --exclude-ids ids.txt --max-seq-len 4096 "
     "--sample 500000 --holdout 0.05",
-    EVERY_TOKEN: "--holdout 0.05",
+    "select --holdout, merging two such dumps": "--holdout 0.05",
 }
 
 
@@ -66,6 +67,8 @@ def build(folder, count):
     part.num_conversations, part.num_units, part.counts = count, num_units, {"planned": count}
     hashes = [conversation(index).token_hash for index in range(count)]
     write_part(part_folder(dump.root, 0), part, members, hashes)
+    write_groups(part_folder(dump.root, 0), count, seed=1)
+    write_groups(part_folder(shutil.copytree(dump.root, folder / "copy"), 0), count, seed=2)
     (folder / "ids.txt").write_text("\n".join(map(id_of, range(0, count, 100))))
     (engine := EngineRecord(engine="none")).save(dump.root)
 
@@ -132,6 +135,23 @@ def write_part(folder, part, members, token_hashes):
                 writer.write_table(table_of(rows, layout.TOKENS_SCHEMA))
 
 
+def write_groups(folder, count, seed):
+    """Four conversations to a group, as after `generate --n 4`."""
+    import numpy as np
+    import pyarrow as pa
+
+    from hsdump.store.dump.openings import scramble
+    from hsdump.store.dump.origins import write_origins
+    from hsdump.store.dump.plan_part import ORIGINS_SCHEMA
+
+    numbers = np.arange(count, dtype=np.uint64)
+    prompts, groups = scramble(numbers // 4), scramble(numbers // 4 + seed * count)
+    openings = np.stack([prompts, scramble(numbers + 3 * count)], 1).view("V16").ravel().tolist()
+    ids = [id_of(count + index // 4) for index in range(count)]
+    columns = [groups, prompts, ["chats.jsonl"] * count, ids, openings, openings]
+    write_origins(pa.table(columns, ORIGINS_SCHEMA), folder)
+
+
 def child(case, folder):
     dump, operations = str(folder / "dump"), {"open": 0, "list": 0, "stat": 0}
     events = {"open": "open", "os.listdir": "list", "os.scandir": "list"}
@@ -162,13 +182,10 @@ def child(case, folder):
         assert main(["status", dump, "--json"]) == 0
         report()
     if case in SELECTS:
-        from hsdump.dataset.select import groups
-
-        if case == EVERY_TOKEN:  # the same work as when the probe finds a pair
-            groups.PROBED_UNITS = sys.maxsize
         os.chdir(folder)
         view = tempfile.mkdtemp(dir=folder)
-        assert main(["select", dump, "--output-dir", view, *SELECTS[case].split()]) == 0
+        dumps = [dump, "copy"] if "merging" in case else [dump]
+        assert main(["select", *dumps, "--output-dir", view, *SELECTS[case].split()]) == 0
         report()
     from hsdump.jobs.driver import Driver
     from hsdump.store.dump.engine_record import EngineRecord
@@ -181,7 +198,6 @@ def child(case, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--conversations", type=int, default=1_000_000)
-    parser.add_argument("--every-token", action="store_true")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     count = args.conversations // PER_UNIT * PER_UNIT
@@ -190,9 +206,8 @@ def main():
         return build(Path(folder), count) if case == "build" else child(case, Path(folder))
     print(f"{count:,} conversations in {count // PER_UNIT:,} units")
     with tempfile.TemporaryDirectory() as folder:
-        selects = [case for case in SELECTS if case != EVERY_TOKEN or args.every_token]
         times = {}
-        for case in ("build", "status", *selects, "resume"):
+        for case in ("build", "status", *SELECTS, "resume"):
             argv = [
                 sys.executable,
                 __file__,
@@ -208,7 +223,7 @@ def main():
                 wall, load = time.perf_counter() - start, os.getloadavg()[0]
                 print(f"{case}: {wall:.1f} s wall at load average {load:.1f}\n{output}", flush=True)
                 times[case] = wall, float(output.splitlines()[-1].split()[0])
-        for case in selects:
+        for case in SELECTS:
             wall, cpu = (own / base for own, base in zip(times[case], times["status"], strict=True))
             print(f"{case}: {wall:.2f} of status's time by the clock, {cpu:.2f} by CPU time")
 

@@ -44,6 +44,14 @@ def chat(text, **columns):
     return columns | {"messages": turns}
 
 
+def ask(*texts, **columns):
+    """A chat of these texts, the user's and the assistant's in turn."""
+    roles = ("user", "assistant")
+    return columns | {
+        "messages": [{"role": roles[n % 2], "content": t} for n, t in enumerate(texts)]
+    }
+
+
 def tokens(ids, mask=None, **columns):
     return columns | {"input_ids": list(ids), "loss_mask": mask or [1] * len(ids)}
 

@@ -14,11 +14,11 @@ from hsdump.store.dump.ownership import is_view
 from hsdump.store.dump.view import members_of
 from hsdump.store.states.norm import FinalNorm
 from support.commands import call
-from support.plans import chat
+from support.plans import ask, chat
 from support.watching import snapshot
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
-ROWS = [chat(number, id=f"r{number}") for number in range(6)]
+ROWS = [ask(f"Question {number}?", "Yes.", id=f"r{number}") for number in range(6)]
 ALL = [row["id"] for row in ROWS]
 NORM = FinalNorm(kind="rms", eps=1e-6, weight=np.ones(16, np.float32), bias=None)
 

@@ -12,8 +12,11 @@ from hsdump.common.errors import UsageError, first_line
 from hsdump.common.terminal import log
 from hsdump.common.text import decode
 from hsdump.dataset.select.pool import Pool
+from hsdump.store.dump.origins import without_sample_and_turn
 
-ID_COLUMNS = ("conversation_id", "id")  # a row's own id stands for all its conversations
+# A generated row goes by its own file and id, and by those of the row that it answers.
+SOURCE_COLUMNS = "file", "source"
+ID_COLUMNS = "conversation_id", "id", "source_id"
 SHOWN_NAMES = 10
 SHOWN_CHARS = 80
 
@@ -23,7 +26,9 @@ def from_sources(pool: Pool, globs: Sequence[str], flag: str) -> np.ndarray:
 
     A glob that matches nothing is refused, since a typo would keep what was to be left out.
     """
-    names, matching = pc.unique(pool.lines["file"]).to_pylist(), []
+    files, sources = (pool.lines[name] for name in SOURCE_COLUMNS)
+    names = pc.unique(pa.chunked_array([*sources.chunks, *files.chunks])).drop_null().to_pylist()
+    matching = []
     for glob in globs:
         found = [name for name in names if _matches(name, glob)]
         if not found:
@@ -32,7 +37,7 @@ def from_sources(pool: Pool, globs: Sequence[str], flag: str) -> np.ndarray:
                 f"{flag} {glob!r} matches no input. They are {', '.join(names[:SHOWN_NAMES])}{more}"
             )
         matching += found
-    return _is_in(pool.lines["file"], matching)
+    return np.asarray(_is_in(files, matching) | _is_in(sources, matching))
 
 
 def _matches(name: str, glob: str) -> bool:
@@ -47,6 +52,8 @@ def listed_in(pool: Pool, path: Path) -> np.ndarray:
         raise UsageError(f"{path} is empty: write the ids into it, or drop --exclude-ids")
     wanted = [spelling for spellings in lines.values() for spelling in spellings]
     columns = [pool.lines[name] for name in ID_COLUMNS]
+    if not all(part.has_origins for plan in pool.plans for part in plan.parts):
+        columns.append(without_sample_and_turn(pool.lines["id"]))  # 0.1 kept no source_id
     prefixes = [member.id_prefix for member in pool.members]
     if any(prefixes):
         own = pa.array(prefixes).take(pool.lines["member"])

@@ -12,19 +12,22 @@ import pyarrow.compute as pc
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import printable
 from hsdump.store.dump.folder import Dump
+from hsdump.store.dump.groups import groups_of
 from hsdump.store.dump.plan import Plan, ledger_lines
 from hsdump.store.dump.view import Member, members_of, require_alike
+
+_ORIGIN_COLUMNS = "source", "source_id"
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
     members: list[Member]  # as they were given, each dump once
     plans: list[Plan]
-    lines: pa.Table  # a conversation's `member` and `index`, and columns of its line in the ledger
+    lines: pa.Table  # a conversation's `member` and `index`, and columns of the ledger and origins
 
     @classmethod
     def of(cls, roots: Sequence[Path], columns: Sequence[str]) -> Self:
-        """Merge these dumps and views, and read the named columns of their ledgers."""
+        """Merge these dumps and views, and read the named columns of their ledgers and origins."""
         members = _each_dump_once([member for root in roots for member in members_of(root)])
         require_alike([member.dump for member in members])
         plans = [member.dump.plan() for member in members]
@@ -33,13 +36,9 @@ class Pool:
         if len(members) > 1 and _ids_collide(members, plans):
             prefixes = _prefixes([member.dump for member in members])
             members = [replace(m, id_prefix=p) for m, p in zip(members, prefixes, strict=True)]
-        return cls.read(members, plans, columns)
-
-    @classmethod
-    def read(cls, members: list[Member], plans: list[Plan], columns: Sequence[str]) -> Self:
         tables = []
         for number, (member, plan) in enumerate(zip(members, plans, strict=True)):
-            table = ledger_lines(plan, ["index", *columns], member.indexes)
+            table = _read_lines(plan, columns, member.indexes_in(plan))
             tables.append(table.append_column("member", [np.full(len(table), number, np.int32)]))
         return cls(members, plans, pa.concat_tables(tables))
 
@@ -50,11 +49,12 @@ class Pool:
         values: np.ndarray = self.lines[name].to_numpy()
         return values
 
-    def hashes(self, name: str) -> np.ndarray:
-        """Return the first 64 bits of each hash in a column."""
-        values = self.lines[name].cast(pa.binary(16)).combine_chunks()
-        words = np.frombuffer(values.buffers()[1], "<u8", 2 * len(values), 16 * values.offset)
-        return words[::2].copy()
+    def groups(self) -> np.ndarray:
+        by_plan = groups_of(self.plans)
+        starts = np.cumsum([0, *map(len, by_plan)])
+        return np.asarray(
+            np.concatenate(by_plan)[starts[self.column("member")] + self.column("index")]
+        )
 
     def keep(self, mask: np.ndarray) -> Self:
         return replace(self, lines=self.lines.filter(mask))
@@ -66,6 +66,14 @@ class Pool:
             own = indexes[numbers == number]
             if len(own):
                 yield replace(member, indexes=own), plan
+
+
+def _read_lines(plan: Plan, columns: Sequence[str], indexes: np.ndarray) -> pa.Table:
+    in_ledger = [name for name in columns if name not in _ORIGIN_COLUMNS]
+    table = ledger_lines(plan, ["index", *in_ledger], indexes)
+    for name in (name for name in columns if name in _ORIGIN_COLUMNS):
+        table = table.append_column(name, plan.stored_origins([name])[0].take(indexes))
+    return table
 
 
 def _each_dump_once(members: Sequence[Member]) -> list[Member]:

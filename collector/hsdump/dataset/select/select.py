@@ -1,5 +1,6 @@
 """`hsdump.select`: choose planned conversations of dumps, and write the choice as a view."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +9,12 @@ import numpy as np
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import log
 from hsdump.dataset.select import chance, filters
-from hsdump.dataset.select.groups import GROUP_COLUMNS, find_groups
 from hsdump.dataset.select.options import SelectConfig
 from hsdump.dataset.select.pool import Pool
+from hsdump.store.dump.groups import holdout_rank, is_held_out
 from hsdump.store.dump.names import HALVES, PLAN
 from hsdump.store.dump.ownership import is_dump, is_view, require_empty
+from hsdump.store.dump.plan import first_words
 from hsdump.store.dump.view import ViewRecord, members_of
 from hsdump.store.formats import FORMATS
 
@@ -55,10 +57,9 @@ def select(config: SelectConfig) -> SelectResult:
 def _columns(config: SelectConfig) -> list[str]:
     """Name only the ledger columns that the flags need, since reading them takes most time."""
     columns = {*_SIZES}
-    columns.update(["file"] if config.source or config.exclude_source else [])
+    columns.update(filters.SOURCE_COLUMNS if config.source or config.exclude_source else [])
     columns.update(filters.ID_COLUMNS if config.exclude_ids else [])
     columns.update(["token_hash"] if config.sample else [])
-    columns.update(GROUP_COLUMNS if config.holdout else [])
     return sorted(columns)
 
 
@@ -84,19 +85,31 @@ def _narrow(pool: Pool, config: SelectConfig) -> tuple[Pool, dict[str, int]]:
         if count < config.sample:
             log(f"warning: --sample {config.sample} finds only {count:,} conversations")
         drawn = np.zeros(len(pool), bool)
-        drawn[kept] = chance.sample(pool.hashes("token_hash")[kept], count, config.seed)
+        hashes = first_words(pool.lines["token_hash"])
+        drawn[kept] = chance.sample(hashes[kept], count, config.seed)
         leave_out("--sample", ~drawn)
     return pool.keep(kept), left_out
 
 
-def _held_out(pool: Pool, share: float, seed: int) -> np.ndarray:
-    groups = find_groups(pool)
-    if not groups.any():
+def _held_out(pool: Pool, fraction: float, seed: int) -> np.ndarray:
+    """Mark the validation half. An empty half is refused: a row put there would have to go back."""
+    groups = pool.groups()
+    held = is_held_out(groups, fraction, seed)
+    if held.any() and not held.all():
+        return held
+    ranks = np.unique(holdout_rank(groups, seed))
+    if len(ranks) == 1:
         raise UsageError(
-            f"--holdout has nothing to split: the {len(pool):,} chosen come from one row, are "
-            "duplicates, or continue each other. Choose more conversations"
+            f"--holdout has nothing to split: the {len(pool):,} chosen come from one row, or begin "
+            "with the same prompt. Choose more conversations"
         )
-    return chance.hold_out(pool.hashes("token_hash"), groups, share, seed)
+    half, bound = HALVES[1], f"at least {math.floor(ranks[0] * 1e4 + 1) / 1e4}"
+    if held.all():
+        half, bound = HALVES[0], f"at most {math.floor(ranks[-1] * 1e4) / 1e4}"
+    raise UsageError(
+        f"--holdout {fraction} puts none of the {len(ranks):,} groups of conversations into "
+        f"{half}/. Give {bound}, or another --seed"
+    )
 
 
 def _check_folder(root: Path, config: SelectConfig) -> None:

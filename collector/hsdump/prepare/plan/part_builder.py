@@ -23,7 +23,8 @@ from hsdump.prepare.rows.ids import Ids, database
 from hsdump.prepare.rows.sources import Source
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.image_places import writing_places
-from hsdump.store.dump.plan import Plan, part_folder
+from hsdump.store.dump.origins import Origin, OriginTable, write_origins
+from hsdump.store.dump.plan import Plan, part_folder, read_units
 from hsdump.store.dump.plan_part import PlannedInput, PlanPart, Share
 from hsdump.store.states.conversation import Conversation
 
@@ -69,6 +70,7 @@ class PartBuilder:
         prefixes = id_prefixes(self.sources, self.plan) if self.mix.ids_per_source else {}
         by_source = [prefixes[source.path] for source in self.sources if prefixes]
         scanner = dataclasses.replace(self.scanner, id_prefixes=by_source)
+        origins = OriginTable(self.plan)
         with contextlib.ExitStack() as stack:
             ledger = self._ledger(folder, stack)
             scans, shares = self._scans(
@@ -87,6 +89,7 @@ class PartBuilder:
                         if index_and_id:
                             new = scanned.conversation or _tokenize_again(scanned, batch, scanner)
                             rank = ranks[0] if new.image_prompt else 0
+                            origins.add(new, Origin())
                             yield rank, new.numbered(*index_and_id)
 
             if self.share_prefixes:
@@ -116,7 +119,9 @@ class PartBuilder:
             id_prefixes=prefixes,
             shares=shares,
             images=scanner.encoder.image_setup if places.is_used else None,
+            has_origins=True,
         )
+        write_origins(origins.decide(read_units(folder, part)), folder)
         (folder / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
         return part
 

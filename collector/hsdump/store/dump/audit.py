@@ -21,6 +21,7 @@ from hsdump.store.dump.image_places import check_places
 from hsdump.store.dump.names import PLAN
 from hsdump.store.dump.ownership import has_states
 from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.plan_part import ORIGINS_SCHEMA
 from hsdump.store.formats.base import Planned
 from hsdump.store.states.conversation import Conversation, ImagePrompt, contents_hash
 from hsdump.store.states.findings import Findings
@@ -87,6 +88,8 @@ class CheckedPlan:
             counts = Counter(plan.parts[-1].counts if plan.parts else {})
             self._require(statuses == counts, "ledger and part.json")
             self._hashes = plan.token_hashes()
+            for name in ORIGINS_SCHEMA.names:  # a column at a time, to save memory
+                plan.stored_origins([name])
             for table in plan.image_tables:
                 check_places(table)
             self._members = np.argsort(self._units, kind="stable")

@@ -5,5 +5,5 @@ CARD, TRAINER_FLAGS, VOCAB = "README.md", "trainer_flags.txt", "vocab"
 REGENERATED, REGENERATED_RECEIPT = "regenerated.jsonl", ".regenerated.done"
 REGENERATED_FILES, REGENERATED_JOURNAL = "regenerated.*", f".{REGENERATED}.journal"
 LOGS, SUBMISSIONS, WORKERS = "logs", "submissions", ".workers"
-DAMAGED, RECEIPTS = "damaged", ".written"
+DAMAGED, RECEIPTS, DERIVED_GROUPS = "damaged", ".written", ".groups"
 VIEW, HALVES = "view.json", ("train", "validation")  # a view's file, and a holdout's folders

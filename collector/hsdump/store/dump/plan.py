@@ -92,6 +92,20 @@ class Plan:
         """Return a table whose row i is about conversation i."""
         return self._table(layout.CATALOG, layout.CATALOG_SCHEMA, columns)
 
+    def stored_origins(self, columns: Sequence[str]) -> pa.Table:
+        """Return a table whose row i is about conversation i. It has nulls for a part of 0.1."""
+        schema = layout.ORIGINS_SCHEMA
+        tables = [schema.empty_table().select(list(columns))]
+        for number, part in enumerate(self.parts):
+            path, count = part_folder(self.root, number) / layout.ORIGINS, part.num_conversations
+            if part.has_origins:
+                tables.append(read_table(path, schema, columns))
+            else:
+                tables.append(pa.table({n: pa.nulls(count, schema.field(n).type) for n in columns}))
+            if len(tables[-1]) != count:
+                raise DamagedError(f"{path} is damaged (it and part.json disagree): {RESTORE}")
+        return pa.concat_tables(tables)
+
     def ledger(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Yield the current ledger in pieces: the input's rows, then the conversations it lacks."""
         if self.parts:
@@ -162,8 +176,7 @@ class Plan:
     def _table(self, name: str, schema: pa.Schema, columns: Sequence[str]) -> pa.Table:
         tables = [schema.empty_table().select(list(columns))]
         for number in range(len(self.parts)):
-            with _parquet(part_folder(self.root, number) / name, schema) as file:
-                tables.append(file.read(list(columns), use_threads=False))
+            tables.append(read_table(part_folder(self.root, number) / name, schema, columns))
         with _reading(self.root / PLAN):
             return pa.concat_tables(tables)
 
@@ -178,6 +191,20 @@ def part_folder(root: Path, number: int) -> Path:
     return root / PLAN / f"{number:04d}"
 
 
+def read_table(path: Path, schema: pa.Schema, columns: Sequence[str] | None = None) -> pa.Table:
+    with _parquet(path, schema) as file:
+        return file.read(columns and list(columns), use_threads=False)
+
+
+def read_units(folder: Path, part: PlanPart) -> Iterator[list[Conversation]]:
+    """Yield the units of a part that is not committed yet."""
+    for name in part.token_files:
+        with _parquet(folder / name, layout.TOKENS_SCHEMA, layout.IMAGE_TOKENS_SCHEMA) as file:
+            for group in range(file.num_row_groups):
+                rows = file.read_row_group(group, use_threads=False).to_pylist()
+                yield [_conversation(**row) for row in rows]
+
+
 def read_ledger(folder: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
     with _parquet(folder / layout.LEDGER, layout.LEDGER_SCHEMA) as file:
         for group in range(file.num_row_groups):
@@ -185,8 +212,19 @@ def read_ledger(folder: Path, columns: Sequence[str] | None = None) -> Iterator[
 
 
 def source_names(plan: Plan) -> pa.DictionaryArray:
-    """Return an array whose entry i names the input in which conversation i was last seen."""
-    return ledger_lines(plan, ["file"])["file"].combine_chunks().dictionary_encode()
+    """Return an array whose entry i names the input in which conversation i was last seen.
+
+    For a generated row it names the input of the row that it answers.
+    """
+    names = pc.coalesce(plan.stored_origins(["source"])[0], ledger_lines(plan, ["file"])[0])
+    return names.combine_chunks().dictionary_encode()
+
+
+def first_words(hashes: pa.ChunkedArray) -> np.ndarray:
+    """Return the first 64 bits of each hash in a column of the ledger."""
+    values = hashes.cast(pa.binary(16)).combine_chunks()
+    words = np.frombuffer(values.buffers()[1] or b"", "<u8", 2 * len(values), 16 * values.offset)
+    return words[::2].copy()
 
 
 def ledger_lines(plan: Plan, columns: Sequence[str], indexes: np.ndarray | None = None) -> pa.Table:

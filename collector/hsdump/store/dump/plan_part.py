@@ -3,7 +3,7 @@
 Unit numbers and conversation indexes continue from one part to the next. Let n be a unit's number
 minus the part's `first_unit`. The unit's sizes are row n of UNITS. Its conversations are row group
 `n % units_per_file` of token file `n // units_per_file`, in the order in which a shard stores them.
-Row n of CATALOG is about conversation `first_index + n`.
+Row n of CATALOG and of ORIGINS is about conversation `first_index + n`.
 
 The LEDGER says what became of each input row, and only the last part's is current. It lists the
 input's rows in order, then the planned conversations that the input no longer has, so every index
@@ -23,6 +23,7 @@ PART = "part.json"
 UNITS = "units.parquet"
 CATALOG = "catalog.parquet"
 LEDGER = "ledger.parquet"
+ORIGINS = "origins.parquet"  # parts of 0.1 have none
 IMAGES = "images.sqlite"  # see image_places.py
 
 UNITS_SCHEMA = pa.schema(
@@ -46,6 +47,16 @@ IMAGE_TOKENS_SCHEMA = pa.schema(
 )
 CATALOG_SCHEMA = pa.schema(
     {"id": pa.string(), "unit": pa.int32(), "num_tokens": pa.int32(), "num_trained": pa.int32()}
+)
+ORIGINS_SCHEMA = pa.schema(
+    {
+        "group": pa.uint64(),  # see origins.py
+        "token_group": pa.uint64(),  # its deciding token opening, by which merges match groups
+        "source": pa.string(),  # this and the id are those of the row that a generated row answers
+        "source_id": pa.string(),
+        "turn_openings": pa.binary(),  # see openings.py; empty for a row of tokens or plain text
+        "token_openings": pa.binary(),
+    }
 )
 LEDGER_SCHEMA = pa.schema(
     {
@@ -121,6 +132,7 @@ class PlanPart(BaseModel):
     reading: int = 1  # the ROW_PARSER_VERSION that made the part: see prepare/plan/migration.py
     id_prefixes: dict[str, str] = {}  # under --ids-per-source, by the source's path
     images: ImageSetup | None = None  # None if its input has no usable image
+    has_origins: bool = False
     # The remaining fields summarize the ledger, and so the whole plan up to this part.
     counts: dict[str, int]  # by status
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
@@ -129,6 +141,10 @@ class PlanPart(BaseModel):
     shares: list[Share] = []
 
     @property
+    def token_files(self) -> list[str]:
+        return list(map(tokens_file, range(math.ceil(self.num_units / self.units_per_file))))
+
+    @property
     def file_names(self) -> list[str]:
-        tokens = map(tokens_file, range(math.ceil(self.num_units / self.units_per_file)))
-        return [PART, UNITS, CATALOG, LEDGER, *tokens, *([IMAGES] if self.images else [])]
+        optional = [ORIGINS] * self.has_origins + [IMAGES] * bool(self.images)
+        return [PART, UNITS, CATALOG, LEDGER, *self.token_files, *optional]

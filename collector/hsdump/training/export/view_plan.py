@@ -25,7 +25,9 @@ from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.audit import require_engine_record
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Survey
+from hsdump.store.dump.groups import groups_of
 from hsdump.store.dump.image_places import PlaceWriter, find_places, writing_places
+from hsdump.store.dump.origins import read_origins, write_origins
 from hsdump.store.dump.plan import Plan, building, commit_part, ledger_lines, part_folder
 from hsdump.store.dump.plan_part import PlannedInput, PlanPart
 from hsdump.store.dump.settings import DumpSettings
@@ -88,6 +90,7 @@ def write_view_plan(root: Path, sources: Sequence[ExportSource], settings: DumpS
     if not final.exists():
         with building(root) as temp:
             _write_ledger(temp, sources)
+            write_origins(_origins(sources), temp)
             with writing_places(temp / layout.IMAGES) as places:
                 units = _units(sources, part.shared_prefixes, places)
                 write_catalog(temp, 0, write_units(temp, units, 0, takes_images=bool(part.images)))
@@ -118,6 +121,7 @@ def _part(sources: Sequence[ExportSource], settings: DumpSettings) -> PlanPart:
         tokenizer=next(filter(None, (tokenizer_of(s.survey.plan) for s in sources)), None),
         images=next(filter(None, (s.survey.plan.images for s in sources)), None),
         reading=min(part.reading for source in sources for part in source.survey.plan.parts),
+        has_origins=True,
         counts={layout.PLANNED: count},
         reasons={},
         notes={},
@@ -145,6 +149,15 @@ def _write_ledger(folder: Path, sources: Sequence[ExportSource]) -> None:
                 "index": source.first_index + np.arange(len(lines)),
             }
             writer.write_table(pa.table(columns, schema), ROWS_PER_GROUP)
+
+
+def _origins(sources: Sequence[ExportSource]) -> pa.Table:
+    """Give each conversation the group that it has in the view."""
+    plans, tables = [source.survey.plan for source in sources], []
+    for source, plan, groups in zip(sources, plans, groups_of(plans), strict=True):
+        origins = read_origins(plan, layout.ORIGINS_SCHEMA.names)
+        tables.append(origins.set_column(0, "group", [groups]).take(source.indexes))
+    return pa.concat_tables(tables)
 
 
 def _units(
