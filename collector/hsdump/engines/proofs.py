@@ -16,12 +16,13 @@ from hsdump.common.dtypes import ELEMENTS
 from hsdump.common.errors import HsdumpError
 from hsdump.common.lazy import torch
 from hsdump.engines.trial import KEPT_TOKENS, Trial
-from hsdump.store.dump.engine_record import Proofs
+from hsdump.store.dump.engine_record import KnownState, Proofs
 from hsdump.store.states.layout import POST, PRE, slot_label
 from hsdump.store.states.norm import NormFit
 
 TOP_TOKENS = 5
 NUM_SHORT_PROMPTS = 3
+KNOWN_TOKENS = 256  # whose log-probabilities are kept, for the proof of the teacher
 # The state after the norm is what the model really computed, so its change between steps measures
 # the model's own rounding. A captured layer may change by ROUNDING_FACTOR times as much, kept
 # between a floor and a ceiling.
@@ -67,9 +68,26 @@ class Prover:
         if heads:
             proofs.head, proofs.head_tolerance = max(heads, key=_share_of_tolerance)
             self._check_norm_input(alone)
+            proofs.known_state = self._known_state(alone)
         steps = [self._step(alone, trial) for trial in others]
         proofs.step, proofs.step_tolerance = max(steps, key=_share_of_tolerance)
         return proofs
+
+    def _known_state(self, alone: Trial) -> KnownState:
+        """Keep the last token's state, with tokens from all over the range of its logits."""
+        assert alone.logits is not None
+        possible = np.flatnonzero(np.isfinite(alone.logits))
+        ranked = possible[np.argsort(-alone.logits[possible], kind="stable")]
+        spread = np.linspace(0, len(ranked) - 1, KNOWN_TOKENS - TOP_TOKENS).astype(int)
+        token_ids = np.union1d(ranked[:TOP_TOKENS], ranked[spread])
+        total = np.logaddexp.reduce(alone.logits[possible].astype(float))
+        return KnownState(
+            pre=alone.states[PRE][-1],
+            post=alone.states[POST][-1],
+            token_ids=token_ids,
+            logprobs=alone.logits[token_ids] - total,
+            dtype=self.dtype,
+        )
 
     def _check_rows(self, trial: Trial) -> None:
         for slot, states in trial.states.items():

@@ -35,7 +35,7 @@ class Description:
                 "engine": engine.engine,
                 "conditions": engine.conditions,
                 "skipped": engine.proofs.skipped,
-                **engine.proofs.model_dump(),
+                **engine.proofs.model_dump(exclude={"known_state"}),
             }
             for engine in self.engines
             if engine.proofs

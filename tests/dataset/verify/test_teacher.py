@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import hsdump
-from hsdump.common.options import ModelOptions
 from hsdump.dataset.states import StateReader
-from hsdump.dataset.verify.teacher_weights import load_teacher
+from hsdump.dataset.teacher.target import TargetFiles, has_norm
 from hsdump.store.dump.folder import Dump
 from support.commands import call
 from support.dumps import miswrite, shared_dump
@@ -114,13 +113,14 @@ def test_only_the_files_of_the_head_and_the_norm_are_read(tmp_path, family):
     }
     for file in set(files.values()) - outside_blocks:
         (tmp_path / file).unlink()
-    teacher = load_teacher(ModelOptions(model=tmp_path))
-    assert torch.equal(teacher.head.float(), model.get_output_embeddings().weight.float())
-    assert teacher.norms[0].weight.shape == teacher.head.shape[1:]
+    target = TargetFiles(str(tmp_path))
+    assert torch.equal(target.teacher().head.float(), model.get_output_embeddings().weight.float())
+    assert torch.equal(target.embeddings().float(), model.get_input_embeddings().weight.float())
+    assert target.norms()[0].weight.shape == target.embeddings().shape[1:]
 
 
 def test_the_teacher_knows_its_norm_also_if_the_config_hides_eps():
-    teacher = load_teacher(ModelOptions(model=tiny_model()))
+    norms = TargetFiles(str(tiny_model())).norms()
     norm = StateReader(Dump(shared_dump())).norm()
-    assert teacher.has_norm(norm) and teacher.has_norm(norm.model_copy(update={"eps": 1e-3}))
-    assert not teacher.has_norm(norm.model_copy(update={"bias": norm.weight}))
+    assert has_norm(norms, norm) and has_norm(norms, norm.model_copy(update={"eps": 1e-3}))
+    assert not has_norm(norms, norm.model_copy(update={"bias": norm.weight}))

@@ -14,10 +14,10 @@ from hsdump.common.errors import DamagedError, UsageError
 from hsdump.common.layers import resolve_layers
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
+from hsdump.dataset.teacher.target import TargetFiles, Teacher, has_norm
 from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.dataset.verify.reference_check import Source, sample_positions
 from hsdump.dataset.verify.result import VerifyResult
-from hsdump.dataset.verify.teacher_weights import Teacher, load_teacher
 from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Stored
 
@@ -41,18 +41,23 @@ class _TeacherInput:
 
 
 def check_teacher(source: Source, options: VerifyOptions, result: VerifyResult) -> None:
-    teacher = load_teacher(options.part(ModelOptions))
-    sample = _take_sample(source, options, result)
+    model = options.part(ModelOptions)
+    depth = read_model_facts(model).num_layers
+    target = TargetFiles(model.model, model.revision, options.lora_path)
+    teacher, norms = target.teacher(), target.norms()
+    if not norms:
+        raise UsageError(f"{model.model} has no final norm by a usual name: use --reference")
+    sample = _take_sample(source, depth, options, result)
     if not sample:
         result.faults.append(f"{source.root} has too few tokens for --teacher: raise --sample")
     elif sample.last.shape[1] != teacher.head.shape[1] or sample.tokens.max() >= len(teacher.head):
         result.faults.append(f"the states and tokens do not fit the head of {options.model}")
-    elif fault := _judge(teacher, sample, result):
+    elif fault := _judge(teacher, norms, sample, result):
         result.faults.append(fault)
 
 
 def _take_sample(
-    source: Source, options: VerifyOptions, result: VerifyResult
+    source: Source, depth: int, options: VerifyOptions, result: VerifyResult
 ) -> _TeacherInput | None:
     positions = sample_positions(source, options.sample) if len(source) else []
     parts = []
@@ -72,7 +77,6 @@ def _take_sample(
     if sum(len(part[0]) for part in parts) < MIN_TOKENS:
         return None
     last, aux, tokens = map(torch.cat, zip(*parts, strict=True))
-    depth = read_model_facts(options.part(ModelOptions)).num_layers
     layers = resolve_layers(options.layers, depth) if options.layers else source.layers or ()
     may_be_last = [slot for slot, layer in enumerate(layers) if layer == depth]
     return _TeacherInput(last, aux, tokens, is_normed, norm, may_be_last)
@@ -86,23 +90,21 @@ def _rows(stored: Stored, count: int) -> torch.Tensor:
     return rows[torch.linspace(0, len(rows) - 1, min(count, len(rows))).long()]
 
 
-def _judge(teacher: Teacher, sample: _TeacherInput, result: VerifyResult) -> str | None:
+def _judge(
+    teacher: Teacher, norms: list[FinalNorm], sample: _TeacherInput, result: VerifyResult
+) -> str | None:
     """Put the teacher's loss and accuracy into `result`, and describe a fault if there is one."""
 
     def losses(states: torch.Tensor) -> torch.Tensor:
         return _losses(teacher.logits(states), sample.tokens[:, 1])
 
     last = sample.last
-    if sample.norm and not teacher.has_norm(sample.norm):
+    if sample.norm and not has_norm(norms, sample.norm):
         return "the dump's final norm is not this model's: is --model right?"
-    fitting = next((norm for norm in teacher.norms if _is_output(norm, last)), None)
+    fitting = next((norm for norm in norms if _is_output(norm, last)), None)
     if fitting and not sample.is_normed:
         return "the last state is normed already, so a trainer would apply the final norm twice"
-    norm = (
-        sample.norm
-        or fitting
-        or min(teacher.norms, key=lambda n: float(losses(n.apply(last)).mean()))
-    )
+    norm = sample.norm or fitting or min(norms, key=lambda n: float(losses(n.apply(last)).mean()))
     post = last if sample.is_normed else norm.apply(last)
     logits = teacher.logits(post)
     own = _losses(logits, sample.tokens[:, 1])

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from hsdump.common.commit import commit_bytes, list_folder
 from hsdump.common.errors import DamagedError, HsdumpError, UsageError
+from hsdump.common.wire import Float32Array, Int32Array
 from hsdump.store.dump.names import ENGINES
 from hsdump.store.dump.record import DumpRecord
 from hsdump.store.states.norm import FinalNorm
@@ -21,13 +22,30 @@ from hsdump.store.states.norm import FinalNorm
 _LOG_NAME = re.compile(r"[0-9a-f]{16}\.json")
 
 
+class KnownState(BaseModel):
+    """A test prompt's last state, and the engine's log-probabilities for some next tokens.
+
+    `hsdump train` proves a trainer's teacher against it.
+    """
+
+    pre: Float32Array  # before the final norm
+    post: Float32Array
+    token_ids: Int32Array
+    logprobs: Float32Array
+    dtype: str  # in which the engine computed
+
+    def __eq__(self, other: object) -> bool:  # pydantic cannot compare arrays
+        return isinstance(other, KnownState) and self.model_dump() == other.model_dump()
+
+
 class Proofs(BaseModel):
-    """The errors that an engine's start-up proofs measured. All are None if it skipped them."""
+    """What an engine's start-up proofs measured. All is None if it skipped them."""
 
     head: float | None = None  # the largest error of a log-probability; None without a final state
     head_tolerance: float | None = None
     step: float | None = None  # the largest median change of a slot, as a share of its length
     step_tolerance: float | None = None
+    known_state: KnownState | None = None
 
     @property
     def skipped(self) -> bool:
