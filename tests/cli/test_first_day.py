@@ -87,15 +87,11 @@ def test_an_object_store_is_no_place_to_write(flags, capsys, line):
 
 
 @pytest.mark.parametrize("name", InputOptions(input_file=["any"]).column_flags())
-def test_a_column_flag_that_matches_no_row_is_reported(flags, capsys, name):
+def test_a_column_flag_that_matches_no_row_is_refused(flags, capsys, name):
     flag = "--" + name.replace("_", "-")
-    for _ in range(2):  # also when the plan is there already
-        assert (
-            f"no row has the column of {flag} 'uid'"
-            in call(capsys, "plan", *flags, flag, "uid").err
-        )
-    strict = call(capsys, "run", *flags, flag, "uid", "--strict", *EMBEDDED)
-    assert strict.status and flag in strict.errors[0] and hsdump.status("dump").dumped == 0
+    refused = call(capsys, "run", *flags, flag, "uid", *EMBEDDED)
+    assert refused.status == 2 and f"no row has the column of {flag} 'uid'" in refused.err
+    assert not os.path.exists("dump")
 
 
 def test_a_column_that_some_rows_have_makes_no_noise(flags, capsys, tmp_path):

@@ -189,11 +189,10 @@ def test_a_rows_settings_reach_the_prompt_and_unused_text_is_named(command, stub
         "generate", rows, "--base-url", stub.url, "--model", model, "--keep-order"
     )
     assert len(lines[1]["input_ids"]) - len(lines[0]["input_ids"]) == 2
-    assert capsys.readouterr().err.count("the field 'context' could change the text") == 1
+    assert capsys.readouterr().err.count("the field 'context', which is not used") == 1
 
 
-def test_a_column_flag_that_matches_no_row_is_reported(command, stub, capsys):
+def test_a_column_flag_that_matches_no_row_is_refused(command, stub, capsys):
     flags = "--base-url", stub.url, "--id-column", "uid"
-    assert command.status("generate", token_rows(2), *flags, "--strict") and not stub.count
-    assert command.status("generate", None, *flags) == 0
-    assert capsys.readouterr().err.count("no row has the column of --id-column 'uid'") == 2
+    assert command.status("generate", token_rows(2), *flags) == 2 and not stub.count
+    assert "no row has the column of --id-column 'uid'" in capsys.readouterr().err

@@ -67,7 +67,7 @@ def test_an_answer_with_weight_zero_is_not_trained(with_template, template, end)
     encoder = with_template(template)
     unwanted = ANSWER | {"weight": 0}
     assert trained_in(encoder, ASK, unwanted, AGAIN, LAST) == [f"The second answer.{end}"]
-    assert encode_row(encoder, {"messages": [ASK, unwanted]}).reason == "no_assistant"
+    assert encode_row(encoder, {"messages": [ASK, unwanted]}).reason == "marked_untrained"
 
 
 def test_tags_leave_the_text_as_it_is(with_template):

@@ -135,8 +135,13 @@ def test_ranges_that_are_not_trained(encode):
             {},
             "dropped_argument",
         ),
-        ("phi4_mini", [ASK | {"tools": "tide(port)"}, LAST], {}, "unused:turn.tools"),
-        ("qwen2_5", [ASK, LAST | {"function_calls": "f()"}], {}, "unused:turn.function_calls"),
+        ("phi4_mini", [ASK | {"tools": "tide(port)"}, LAST], {}, "unused_context:turn.tools"),
+        (
+            "qwen2_5",
+            [ASK, LAST | {"function_calls": "f()"}],
+            {},
+            "unused_context:turn.function_calls",
+        ),
         (
             "qwen2_5",
             [ASK, LAST],

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hsdump.store.dump.notes import subject
 from support.masks import TRL_TEMPLATES, encode_row, make_encoder, runs, save_byte_tokenizer
 
 TEMPLATES = "smollm2 qwen2_5 qwen3 gptoss gemma4 olmo3_instruct llama3_1_v2 phi4_mini"
@@ -26,9 +27,11 @@ class Row:
         self.pick = lambda *choices: draw(st.sampled_from(choices))
         self.markers = {}
         self.data = self.pick(self.messages, self.pairs, self.prompt, self.alpaca, self.plain)()
-        if self.pick(True, False) and (name := self.pick(*STRAYS.split())) not in self.data:
+        name = self.pick(*STRAYS.split())
+        is_taken = name in self.data or (name == "input" and "text" in self.data)  # as a prompt
+        if self.pick(True, False) and not is_taken:
             nested = self.pick(True, False)
-            text = self.text(False, f"unused:{'metadata.' * nested}{name}")
+            text = self.text(False, "metadata." * nested + name)
             is_used = not nested and name == "history" and "messages" not in self.data
             if is_used and "text" not in self.data and "conversation" not in self.data:
                 text = [[text, self.text(True)]]
@@ -63,7 +66,7 @@ class Row:
             text = [{"type": "text", "text": self.text(False), "train": False}, text]
         elif style == 5:
             name = self.pick("function_calls", "refusal", "aside")
-            flag[name] = self.text(on, f"unused:turn.{name}")
+            flag[name] = self.text(on, f"turn.{name}")
         return self.turn("assistant gpt", text, **flag)
 
     def tool_use(self):
@@ -128,9 +131,10 @@ def test_a_marker_is_on_its_side_or_reported(model, name):
         encoded = encode_row(encoder, row.data)
         ids, mask = encoded.input_ids, encoded.loss_mask
         sides = {on: "\0".join(runs(encoder.tokenizer, ids, mask, on)) for on in (False, True)}
+        noted = set(map(subject, encoded.notes))
         for marker, (is_trained, excuses) in row.markers.items():
             assert marker not in sides[not is_trained], (row.data, sides)
             count = sides[is_trained].count(marker)
-            assert count == 1 or (not count and excuses & set(encoded.notes)), (row.data, marker)
+            assert count == 1 or (not count and excuses & noted), (row.data, marker)
 
     check()

@@ -86,7 +86,7 @@ def test_every_form_gives_the_same_chat(load, row):
     chat = load(row)
     assert chat.messages == [{"role": "user", "content": f"{IMAGE_MARK}\nWhat?"}, ANSWER]
     assert [(i.hash, i.size) for i in chat.images] == [(image_hash(ONE), (96, 64))]
-    assert chat.unused == ()
+    assert chat.notes == ()
 
 
 def test_images_in_any_turn_keep_the_order_of_the_text(load):
@@ -112,7 +112,7 @@ def test_a_placeholder_is_text_in_a_row_that_has_no_column_of_images(load):
 
 def test_what_would_change_an_image_and_is_not_used_is_reported(load):
     part = {"type": "image", "image": "two.jpg", "max_pixels": 4096}
-    assert load(asking([part, WHAT])).unused == ("turn.content.max_pixels",)
+    assert load(asking([part, WHAT])).notes == ("unused:turn.content.max_pixels",)
 
 
 @pytest.mark.parametrize(

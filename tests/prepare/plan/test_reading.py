@@ -23,13 +23,13 @@ def tokenizer(weightless_model):
 
 def test_plain_text_gets_no_template_and_is_all_trained(job, tokenizer):
     rendered = "<s>user\nHi</s><s>assistant\nHello</s>"
-    job.plan([{"text": rendered}, chat("x", body="Once upon a time.")])
+    job.plan([{"text": rendered}, chat("x", body="Once upon a time.")], dismiss="body")
     first, second = job.conversations()
     assert (decode(tokenizer, first.input_ids), first.loss_mask.all()) == (rendered, True)
     assert not second.loss_mask.all()
     job.plan(text_column="Body")
-    assert [decode(tokenizer, c.input_ids) for c in job.conversations()] == ["Once upon a time."]
-    assert job.rows("reason") == [("empty",), (None,)]
+    texts = {decode(tokenizer, c.input_ids) for c in job.conversations()}
+    assert texts == {rendered, "Once upon a time."}
 
 
 def test_each_turn_is_dumped_as_the_model_saw_and_wrote_it(job, tokenizer):
@@ -85,30 +85,29 @@ def test_nothing_of_a_broken_array_is_planned(job, capsys):
 
 def test_an_unused_field_is_counted_and_an_error_under_strict(job, capsys):
     pair = {"prompt": "Why?", "response": "Because.", "license": "MIT"}
-    job.write([pair, pair | {"context": "Tides"}, pair | {"context": "Winds"}])
+    job.write([pair, pair | {"solution": "Tides"}, pair | {"solution": "Winds"}])
     assert main(job.argv()) == 0
     line = (
-        "In 2 rows: the field 'context' could change the text or the mask, and is not used. "
-        f"First at {job.input} row 1. Use it with --system-column context, or accept this with "
-        "--dismiss context"
+        "In 2 rows: the field 'solution' could change the text or the mask, and is not used. "
+        f"First at {job.input} row 1. Use it with --response-column solution, or accept this with "
+        "--dismiss solution"
     )
     assert line in capsys.readouterr().out
     for command in ("plan", "run"):
         assert main([command, *job.argv("--strict")[1:]]) == 1
         assert line in capsys.readouterr().err
-    for remedy in ("--dismiss", "--system-column"):
-        assert main(job.argv("--strict", remedy, "context")) == 0
-        assert "could change" not in "".join(capsys.readouterr())
+    assert main(job.argv("--strict", "--dismiss", "solution")) == 0
+    assert "could change" not in "".join(capsys.readouterr())
 
 
 def test_a_field_that_is_added_later_is_noticed(job):
     job.plan([chat("a")])
-    assert job.plan([chat("a", label=False)]).num_conversations == 1
-    assert list(status(job.root).notes) == ["unused:label"]
+    assert job.plan([chat("a", solution="b")]).num_conversations == 1
+    assert list(status(job.root).notes) == ["unused:solution"]
 
 
 def test_the_kinds_of_note_are_bounded(job):
-    job.plan([chat("a", meta={f"a,{n} prompt": "Hm."}) for n in range(35)])
+    job.plan([chat("a", meta={f"a,{n} answer": "Hm."}) for n in range(35)])
     assert [tally.count for tally in status(job.root).notes.values()] == [1] * 32 + [3]
     job.plan(dismiss="META")
     assert status(job.root).notes == {}

@@ -70,10 +70,55 @@ def test_flags_name_other_columns():
     row = {"chosen": [ASK, ANSWER], "apis": [FUNCTION], "prompt": "x", "response": "y"}
     chat = parse_row(row, options(messages_column="chosen", tools_column="apis"))
     assert chat == Chat([ASK, ANSWER], [{"type": "function", "function": FUNCTION}])
-    assert refusal(row, messages_column="typo").reason == "empty"
+    assert parse_row(row, options(messages_column="other")).messages[0]["content"] == "x"
     flags = options(input_ids_column="ids", loss_mask_column="mask")
     tokens = parse_row({"ids": [[5, 6]], "mask": [False, True]}, flags)
     assert (tokens.input_ids.tolist(), tokens.loss_mask.tolist()) == ([5, 6], [0, 1])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"prompt_column": "q", "response_column": "a"},
+        {"messages_column": "chat", "system_column": "s", "tools_column": "apis"},
+        {"input_ids_column": "ids", "loss_mask_column": "own", "id_column": "key"},
+        {"text_column": "body"},
+    ],
+)
+def test_a_row_without_a_flags_column_is_read_by_its_own_form(flags):
+    nulls = dict.fromkeys(flags.values())  # as in a table that holds several forms
+    for more in ({}, nulls):
+        row = {"id": 7, "prompt": "Why?", "output": "Because.", "system": "Be brief."} | more
+        assert parse_row(row, options(**flags)) == Chat([SYSTEM, ASK, ANSWER])
+        assert row_id(row, options(**flags)) == "7"
+        tokens = parse_row({"input_ids": [5, 6], "labels": [-100, 6]} | more, options(**flags))
+        assert tokens.loss_mask.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"turns": ["One?", "Two?"]}, {}),
+        ({"Turns": '["One?", "Two?"]'}, {}),
+        ({"prompt": ["One?", "Two?"]}, {}),
+        ({"asks": ["One?", "Two?"]}, {"prompt_column": "asks"}),
+    ],
+)
+def test_a_list_of_questions_is_a_turn_each(row, flags):
+    def texts(row, **how):
+        return [
+            (m["role"][0], m["content"]) for m in parse_row(row, options(**flags), **how).messages
+        ]
+
+    assert texts(row, need_answer=False) == [("u", "One?"), ("a", ""), ("u", "Two?"), ("a", "")]
+    answered = row | {"response": ["1.", "2."]}
+    assert texts(answered) == [("u", "One?"), ("a", "1."), ("u", "Two?"), ("a", "2.")]
+    assert refusal(row, **flags).reason == "no_assistant"
+    assert "1 answer(s) for 2" in refusal(row | {"response": "2."}, **flags).detail
+
+
+def test_several_answers_to_one_question_are_not_joined():
+    assert "2 answer(s) for 1" in refusal({"prompt": "Why?", "response": ["So.", "Thus."]}).detail
 
 
 def test_given_ids_win_unless_the_messages_are_asked_for():

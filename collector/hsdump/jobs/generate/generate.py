@@ -1,6 +1,5 @@
 """`hsdump generate`: rewriting conversations with the model's own replies and their tokens."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Generator, Iterator, Sequence
@@ -24,12 +23,13 @@ from hsdump.jobs.generate.progress import GenerationSummary
 from hsdump.jobs.generate.prompts import Prompter, prompt_settings
 from hsdump.jobs.generate.rewrite import Rewriter, TurnGroup
 from hsdump.jobs.generate.rows import Outcome, Row
+from hsdump.prepare.rows.columns import require_columns
 from hsdump.prepare.rows.conversation import Chat, RowError, Text, Tokens
 from hsdump.prepare.rows.ids import Ids, content_hash, content_id, database
 from hsdump.prepare.rows.rows import parse_row, row_id
 from hsdump.prepare.rows.sources import Source, find_sources
-from hsdump.prepare.rows.unused import columns_found, is_about_the_mask, report_unused
-from hsdump.store.dump.notes import is_dismissed, meaning, remedy, unused_note
+from hsdump.prepare.rows.train_flags import is_about_the_mask
+from hsdump.store.dump.notes import is_dismissed, meaning, remedy, subject
 
 # Each further request of a sample adds this to the seed, so that it draws new random numbers.
 _SEED_STRIDE = 2**40
@@ -96,13 +96,9 @@ class _GenerateJob(GenerationJob):
         await self._prompter.check(endpoint)
 
     def first_pass(self) -> Iterator[Row]:
-        unused = self._config.named_columns
-        for row in super().first_pass():
-            with contextlib.suppress(RowError):
-                for name in columns_found(row.record.load(), unused) if unused else ():
-                    del unused[name]
-            yield row
-        report_unused(unused, unused, strict=self._config.strict)
+        if not self._journal.num_done:  # a job that has begun goes on as it was
+            require_columns(self.sources, self._config.named_columns)
+        yield from super().first_pass()
 
     def rows(self) -> Generator[Row, None, None]:
         with database() as connection:
@@ -125,7 +121,7 @@ class _GenerateJob(GenerationJob):
     async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
         config, data = self._config, row.record.load()
         conversation, forcing = self._conversation(data), read_forcing(data, self._prompter)
-        self._report_unused(row, conversation.unused)
+        self._report_unused(row, conversation.notes)
         context = min(endpoint.context, config.max_seq_len or endpoint.context)
 
         async def sample(number: int) -> list[TurnGroup]:
@@ -157,10 +153,11 @@ class _GenerateJob(GenerationJob):
         assert not isinstance(parsed, Text)
         return parsed
 
-    def _report_unused(self, row: Row, paths: Sequence[str]) -> None:
+    def _report_unused(self, row: Row, notes: Sequence[str]) -> None:
         """Warn once of each unused field, except mask fields: the output has its own mask."""
-        paths = [p for p in paths if p not in FORCING_COLUMNS and not is_about_the_mask(p)]
-        for note in set(map(unused_note, paths)) - self._reported:
+        for note in set(notes) - self._reported:
+            if subject(note) in FORCING_COLUMNS or is_about_the_mask(subject(note)):
+                continue
             if len(self._reported) < ERRORS_SHOWN and not is_dismissed(note, self._config.dismiss):
                 self._reported.add(note)
                 log(f"warning: {row.place}: {meaning(note)}. {remedy(note)}")

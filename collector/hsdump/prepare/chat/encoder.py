@@ -16,8 +16,9 @@ from hsdump.prepare.chat.spans import Span
 from hsdump.prepare.chat.template import MAX_CACHED_TEMPLATES, Template
 from hsdump.prepare.chat.tokenized import Tokenized
 from hsdump.prepare.rows.conversation import Chat, Parsed, RowError, Text, Tokens
+from hsdump.prepare.rows.unused import unused_notes
 from hsdump.store.dump.image_setup import ImageSetup
-from hsdump.store.dump.notes import TRUNCATED, unused_note
+from hsdump.store.dump.notes import TRUNCATED, UNUSED, field_note
 from hsdump.store.states.conversation import UNPLANNED, Conversation
 
 MIN_TOKENS = 11
@@ -70,14 +71,16 @@ class Encoder(Renderer):
         return [results[position] for position in range(len(rows))]
 
     def _render(self, given: Chat | Text) -> Rendered:
-        unused = list(map(unused_note, given.unused))
         if isinstance(given, Text):
-            return Rendered(given.text, unused)
+            return Rendered(given.text, list(given.notes))
         template = self.template_for(given)
-        ignored = (name for name in given.settings if not template.reads(name))
-        unused += (unused_note(f"chat_template_kwargs.{name}") for name in ignored)
         chat, notes = fit(template, given)
-        return Rendered(template.render(chat.messages, chat.tools), unused + notes, chat)
+        text = template.render(chat.messages, chat.tools)
+        for name, value in given.settings.items():
+            if not template.reads(name):
+                path = f"chat_template_kwargs.{name}"
+                notes += unused_notes([(path, value)], text) or [field_note(UNUSED, path)]
+        return Rendered(text, [*given.notes, *notes], chat)
 
     def _make_masker(self, template: Template) -> Masker:
         return Masker(template, added_tokens(self.tokenizer), self.options)
@@ -98,7 +101,7 @@ class Encoder(Renderer):
             last_start = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0) == 1)[-1]
             mask = mask * (np.arange(len(mask)) >= last_start)
         self._check_length(len(tokens.input_ids))
-        return self._truncated(tokens.input_ids, mask, list(map(unused_note, tokens.unused)))
+        return self._truncated(tokens.input_ids, mask, list(tokens.notes))
 
     def _from_text(self, rendered: Rendered, tokens: Tokenized) -> Conversation:
         ids = self._ids(tokens)
@@ -135,6 +138,7 @@ class Encoder(Renderer):
                 "too_long",
                 f"{'' if is_exact else 'at least '}{count} tokens, over the limit of {limit}; "
                 "raise --max-seq-len, or use --on-too-long truncate",
+                count,
             )
 
     def _truncated(self, ids: np.ndarray, mask: np.ndarray, notes: list[str]) -> Conversation:
@@ -142,9 +146,8 @@ class Encoder(Renderer):
         limit = self.options.max_seq_len
         if len(ids) > limit:
             if not mask[:limit].any():
-                raise RowError(
-                    "too_long", f"nothing to train in the first {limit} tokens; raise --max-seq-len"
-                )
+                detail = f"nothing to train in the first {limit} tokens; raise --max-seq-len"
+                raise RowError("too_long", detail, len(ids))
             ids, mask, notes = ids[:limit].copy(), mask[:limit].copy(), [*notes, TRUNCATED]
         return Conversation(UNPLANNED, "", ids, mask, notes=tuple(notes))
 

@@ -7,10 +7,9 @@ from typing import Any
 from hsdump.prepare.chat.sentinels import CALL, REASONING, TEXT, Located
 from hsdump.prepare.chat.spans import turn_runs
 from hsdump.prepare.chat.template import Template
-from hsdump.prepare.rows.conversation import Chat, native_keys
+from hsdump.prepare.rows.conversation import Chat, native_keys, trained_turns
 from hsdump.prepare.rows.fields import leaves
-from hsdump.prepare.rows.unused import unused_fields
-from hsdump.store.dump.notes import unused_note
+from hsdump.prepare.rows.unused import unused_notes
 
 _PLAIN_WORD = re.compile("[A-Za-z0-9]+")  # no quoting or escaping changes such a word
 
@@ -18,23 +17,25 @@ _PLAIN_WORD = re.compile("[A-Za-z0-9]+")  # no quoting or escaping changes such 
 def left_out(
     template: Template, chat: Chat, text: str, located: Located, *, is_one_turn: bool
 ) -> list[str]:
-    """Return a note for each kind of loss. `is_one_turn` ignores all answers but the last."""
+    """Return a note for each kind of loss. With `is_one_turn`, only the last answer is trained."""
     shown = {(anchor.turn, anchor.kind) for anchor in located.anchors}
     calls = _call_texts(text, located)
     notes = {*_tool_notes(template, chat, text), *_native_field_notes(template, chat, text)}
-    for turn, message in enumerate(chat.messages):
+    # No answer rests on what comes after it.
+    last_turn = max(trained_turns(chat.messages), default=len(chat.messages))
+    for turn, message in enumerate(chat.messages[: last_turn + 1]):
         content = message["content"]
         if turn in located.unmarked:
             continue
         if message["role"] == "assistant":
-            if is_one_turn and turn < len(chat.messages) - 1:
-                continue
+            for number, call in enumerate(message.get("tool_calls", ())):
+                notes.update(_call_notes(call["function"], calls.get((turn, number))))
+            if is_one_turn and turn < last_turn:
+                continue  # the model, too, saw no more of its earlier answers than this
             thought, _, content = content.rpartition("</think>")
             has_thought = thought.replace("<think>", "").strip() or "reasoning_content" in message
             if has_thought and (turn, REASONING) not in shown:
                 notes.add("dropped_reasoning")
-            for number, call in enumerate(message.get("tool_calls", ())):
-                notes.update(_call_notes(call["function"], calls.get((turn, number))))
         if (turn, TEXT) not in shown and content.strip():
             notes.add("dropped_turn")
     return sorted(notes)
@@ -81,7 +82,7 @@ def _native_field_notes(template: Template, chat: Chat, text: str) -> Iterator[s
             ]
             if template.probe(without, chat.tools) == text:
                 spare = [(f"turn.{key}", message[key]) for message in holders]
-                yield from map(unused_note, unused_fields(spare, text))
+                yield from unused_notes(spare, text)
 
 
 def _has_all(text: str, values: Any) -> bool:

@@ -25,7 +25,7 @@ from hsdump.prepare.chat.sentinels import locate, no_mask, split_padding
 from hsdump.prepare.chat.spans import Span, derived_spans, tagged_spans, without_untrained
 from hsdump.prepare.chat.template import Template
 from hsdump.prepare.rows.conversation import Chat, RowError, is_answer, trained_turns
-from hsdump.store.dump.notes import meaning
+from hsdump.store.dump.notes import MARKED_UNTRAINED, meaning
 
 _Shape = tuple[tuple[str, str, bool, str], ...]  # per turn: role, padding, has text, padding
 
@@ -68,7 +68,7 @@ class Masker:
         wanted = trained_turns(chat.messages)
         turns = set(wanted[-1:] if self._train_on == "last" else wanted)
         if not turns:
-            raise RowError("no_assistant", "every answer is marked as not trained; remove the row")
+            raise RowError(MARKED_UNTRAINED, "every answer is marked as not to be trained")
         trains_all_answers = len(turns) == sum(map(is_answer, chat.messages))
         for turn in sorted(turns.intersection(located.unmarked)):
             if (

@@ -49,6 +49,8 @@ def find_changes(
         choices += _differences(before.columns, wanted.columns)
     elif wanted.mix.keys() & {"sample", "token_budget"}:
         choices.append("  the input has changed, and with it the rows that are drawn")
+    if withdrawn := sorted({*before.dismissed} - {*wanted.dismissed}):
+        choices.append(f"  --dismiss: {', '.join(withdrawn)} in the plan, and not now")
     return Changes(
         conflicts, choices + migration.reasons_to_replan(plan) + mix_changes(before, wanted)
     )

@@ -210,7 +210,7 @@ class Draw:
         share = pool.share
         for scanned in conversations:
             error = self._duplicate_error(source, scanned)
-            if not error and scanned.result.num_tokens:
+            if not error and scanned.result.token_hash and scanned.result.num_tokens:
                 size = 1 if self._mix.sample else scanned.result.num_tokens
                 pool.is_full = share.taken + size >= share.wanted
                 if share.taken + size > share.wanted:

@@ -1,7 +1,8 @@
 """Resuming plans that an earlier row parser made. No other module compares parser versions.
 
-A stored plan is never rewritten. Its conversations keep their tokens and masks, and the user is
-warned about the rows that the current parser would turn into other ones.
+A dump that version 1 or 2 began keeps the defaults of its day, under which version 3 reads rows as
+version 2 did. Version 1 gave some rows other masks. Its conversations keep those, and the user is
+told which rows differ.
 """
 
 import re
@@ -16,13 +17,25 @@ from hsdump.prepare.plan.processes import scanning
 from hsdump.prepare.plan.scanner import KnownRows, Scanner, ScanResult
 from hsdump.prepare.rows.conversation import Chat, Parsed
 from hsdump.prepare.rows.sources import Source
+from hsdump.store.dump.ownership import is_in_use
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.plan_part import ABSENT, SUPERSEDED, PlannedInput
 
 # Raise it when a release gives some rows other tokens or masks. part.json stores it as `reading`.
-ROW_PARSER_VERSION = 2
+ROW_PARSER_VERSION = 3
+_CURRENT_MASKS = 2  # the first version with today's masks. No earlier one had draws or --per-turn
+_CURRENT_DEFAULTS = 3  # the first that leaves rows out for their notes, and splits chats unasked
 
 _FILE_FINGERPRINT = re.compile(r".*/(?P<name_and_size>.*:\d+):\d+", re.DOTALL)  # path:size:mtime
+
+
+def keeps_old_defaults(plan: Plan) -> bool:
+    """Whether the dump was begun under an earlier release's defaults."""
+    return _has_old_defaults(plan) and is_in_use(plan.root)
+
+
+def _has_old_defaults(plan: Plan) -> bool:
+    return bool(plan.parts) and plan.parts[0].reading < _CURRENT_DEFAULTS
 
 
 def is_exempt_from_strict(plan: Plan) -> bool:
@@ -31,10 +44,8 @@ def is_exempt_from_strict(plan: Plan) -> bool:
 
 
 def reasons_to_replan(plan: Plan) -> list[str]:
-    """Return a line if the plan is empty, as the current parser may be able to use its rows."""
-    if _is_older(plan) and not plan.num_conversations:
-        return ["  an earlier release could use no row"]
-    return []
+    """Return a line if the plan was made under an earlier release's defaults."""
+    return ["  an earlier release planned it"] if _has_old_defaults(plan) else []
 
 
 def match_copied_files(plan: Plan, wanted: PlannedInput) -> PlannedInput:
@@ -106,7 +117,7 @@ def _compare_with_input(plan: Plan, sources: Sequence[Source], scanner: Scanner)
 
 def _unmatched_in_ledger(plan: Plan) -> Iterator[str]:
     """Yield the places of an earlier parser's conversations that no row of the input gives now."""
-    num_older = sum(p.num_conversations for p in plan.parts if p.reading < ROW_PARSER_VERSION)
+    num_older = sum(p.num_conversations for p in plan.parts if p.reading < _CURRENT_MASKS)
     if num_older and plan.parts[-1].counts.keys() & {ABSENT, SUPERSEDED}:
         for table in plan.ledger(["file", "row", "status", "index"]):
             for file, row, status, index in zip(*table.to_pydict().values(), strict=True):
@@ -115,8 +126,8 @@ def _unmatched_in_ledger(plan: Plan) -> Iterator[str]:
 
 
 def _is_older(plan: Plan) -> bool:
-    """Whether an earlier parser made the plan's current ledger."""
-    return bool(plan.parts) and plan.parts[-1].reading < ROW_PARSER_VERSION
+    """Whether a parser with other masks made the plan's current ledger."""
+    return bool(plan.parts) and plan.parts[-1].reading < _CURRENT_MASKS
 
 
 def _names_and_sizes(fingerprints: list[str]) -> list[str]:

@@ -23,7 +23,7 @@ from hsdump.prepare.rows.ids import Ids, database
 from hsdump.prepare.rows.sources import Source
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.image_places import writing_places
-from hsdump.store.dump.origins import Origin, OriginTable, write_origins
+from hsdump.store.dump.origins import OriginTable, write_origins
 from hsdump.store.dump.plan import Plan, part_folder, read_units
 from hsdump.store.dump.plan_part import PlannedInput, PlanPart, Share
 from hsdump.store.states.conversation import Conversation
@@ -66,7 +66,6 @@ class PartBuilder:
     def build(self, folder: Path) -> PlanPart:
         """Write the part's files into `folder`, which the caller commits."""
         first_index, first_unit = self.plan.num_conversations, len(self.plan.units)
-        columns_seen: set[str] = set()
         prefixes = id_prefixes(self.sources, self.plan) if self.mix.ids_per_source else {}
         by_source = [prefixes[source.path] for source in self.sources if prefixes]
         scanner = dataclasses.replace(self.scanner, id_prefixes=by_source)
@@ -82,14 +81,13 @@ class PartBuilder:
                 """Enter every row in the ledger, and yield the new ones with their image rank."""
                 for batch, results in scans:
                     for scanned in results:
-                        columns_seen.update(scanned.columns)
                         images = scanned.images if scanned.result.token_hash else ()
                         ranks = [places.add(*image) for image in images]
                         index_and_id = ledger.add(batch[0], scanned)
                         if index_and_id:
                             new = scanned.conversation or _tokenize_again(scanned, batch, scanner)
                             rank = ranks[0] if new.image_prompt else 0
-                            origins.add(new, Origin())
+                            origins.add(new, scanned.origin)
                             yield rank, new.numbered(*index_and_id)
 
             if self.share_prefixes:
@@ -114,7 +112,6 @@ class PartBuilder:
             reasons=ledger.reasons,
             notes=ledger.notes,
             tokenizer=self.scanner.encoder.tokenizer_hash,
-            unused_columns=[name for name in self.input.columns if name not in columns_seen],
             reading=migration.ROW_PARSER_VERSION,
             id_prefixes=prefixes,
             shares=shares,

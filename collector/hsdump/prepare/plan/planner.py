@@ -10,7 +10,7 @@ from hsdump.common.commit import remove_dead_temps
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.model_facts import ModelFacts, read_model_facts
 from hsdump.common.options import LoraOptions, ModelOptions
-from hsdump.common.terminal import log
+from hsdump.common.terminal import log, printable
 from hsdump.prepare.chat.encoder import Encoder
 from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.images.bytes import ImageLoader
@@ -20,14 +20,14 @@ from hsdump.prepare.plan.changes import find_changes, forget_plan, mix_changes
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.plan.part_builder import OvertakenError, PartBuilder
 from hsdump.prepare.plan.scanner import Scanner
+from hsdump.prepare.rows.columns import require_columns
 from hsdump.prepare.rows.options import ImageOptions, InputOptions, RowOptions
 from hsdump.prepare.rows.sources import Source, find_sources
-from hsdump.prepare.rows.unused import report_unused
 from hsdump.store.containers.probe import probe_file_system
 from hsdump.store.dump import names, ownership
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import require_planned
-from hsdump.store.dump.notes import TRUNCATED
+from hsdump.store.dump.notes import LEAVES_OUT, MARKED_UNTRAINED, TRUNCATED
 from hsdump.store.dump.options import OutputOptions, StateOptions, StorageOptions
 from hsdump.store.dump.plan import Plan, building, commit_part, part_folder
 from hsdump.store.dump.plan_part import ABSENT, PlannedInput, PlanPart
@@ -101,9 +101,14 @@ def make_plan(request: PlanSettings) -> Plan:
 
 def _require_no_notes(part: PlanPart) -> None:
     notes = {note: tally for note, tally in part.notes.items() if note != TRUNCATED}
-    if notes:
+    lines = describe_notes(notes) + [
+        f"  {tally.count:,} skipped. First at {tally.file} row {tally.row}: {tally.detail}"
+        for reason, tally in part.reasons.get("skipped", {}).items()
+        if reason in LEAVES_OUT and reason != MARKED_UNTRAINED
+    ]
+    if lines:
         heading = "rows hold something that is not used as it stands, and --strict is set:"
-        raise HsdumpError("\n".join([heading, *describe_notes(notes)]))
+        raise HsdumpError("\n".join([heading, *map(printable, lines)]))
 
 
 def _extend(
@@ -130,7 +135,8 @@ def _extend(
         dismissed=sorted(request.rows.dismiss),
         images=request.images.choice(),
     )
-    scanner = Scanner(request.inputs, encoder, facts, ImageLoader(request.images))
+    dismissed = ["*"] if migration.keeps_old_defaults(plan) else request.rows.dismiss
+    scanner = Scanner(request.inputs, encoder, facts, ImageLoader(request.images), dismissed)
     images = plan.images and encoder.image_setup
     changed = find_changes(plan, stored, settings, wanted, encoder.tokenizer_hash, images)
     if may_start_anew and changed.lines and not _has_fixed_settings(root):
@@ -143,10 +149,12 @@ def _extend(
         _require_records(root, stored, settings)
         if plan.parts and _covers(plan.parts[-1].input, migration.match_copied_files(plan, wanted)):
             settings.claim(root)
-            report_unused(plan.parts[-1].unused_columns, wanted.columns, strict=request.rows.strict)
             migration.warn_of_changed_rows(plan, sources, scanner)
             return plan
 
+    # A flag that the plan was made with may be for an input that this run does not name.
+    accepted = plan.parts[-1].input.columns.items() if plan.parts else ()
+    require_columns(sources, dict(pair for pair in wanted.columns.items() if pair not in accepted))
     can_share = FORMATS[settings.format].file_per_unit
     builder = PartBuilder(
         plan,
@@ -162,7 +170,6 @@ def _extend(
     probe_file_system(root)
     with building(root) as temp:
         part = builder.build(temp)
-        report_unused(part.unused_columns, wanted.columns, strict=request.rows.strict)
         _require_no_smaller_mix(plan, part)
         builder.check_not_overtaken()
         # The dump changes only from here on, so planning that fails leaves it as it was.

@@ -3,7 +3,7 @@
 import itertools
 import os
 import sqlite3
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from hsdump.common.model_facts import ModelFacts
 from hsdump.prepare.chat.encoder import Encoder
 from hsdump.prepare.images.bytes import ImageLoader
 from hsdump.prepare.plan.batches import BATCH_ROWS, Batch
+from hsdump.prepare.plan.row_origin import read_origin
 from hsdump.prepare.rows.conversation import (
     Chat,
     Parsed,
@@ -28,8 +29,9 @@ from hsdump.prepare.rows.ids import content_hash, default_id, hash_row
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.records import MAX_ROW_CHARS, Record
 from hsdump.prepare.rows.rows import parse_row, row_id
-from hsdump.prepare.rows.unused import columns_found
 from hsdump.store.dump.image_places import ImagePlace
+from hsdump.store.dump.notes import LEAVES_OUT, MARKED_UNTRAINED, kind_of, objection
+from hsdump.store.dump.origins import Origin
 from hsdump.store.dump.plan import Plan
 from hsdump.store.states.conversation import Conversation
 
@@ -41,7 +43,7 @@ class ScanResult(NamedTuple):
     """The ledger columns that depend only on a row's content, and not on its id or position."""
 
     token_hash: bytes | None = None  # None if the row cannot be used
-    num_tokens: int | None = None
+    num_tokens: int | None = None  # also of a row that is too long, or that a note leaves out
     num_trained: int | None = None
     notes: str | None = None
     reason: str | None = None  # why the row cannot be used
@@ -51,11 +53,16 @@ class ScanResult(NamedTuple):
     def of(cls, encoded: Conversation | RowError) -> "ScanResult":
         if isinstance(encoded, RowError):
             detail = encoded.detail.encode(errors="backslashreplace").decode()
-            return cls(reason=encoded.reason, detail=detail)
+            return cls(num_tokens=encoded.num_tokens, reason=encoded.reason, detail=detail)
         notes = ",".join(dict.fromkeys(encoded.notes)) or None
         return cls(
             encoded.token_hash, len(encoded), int(np.count_nonzero(encoded.loss_mask)), notes
         )
+
+    def judged(self, dismissed: Collection[str]) -> "ScanResult":
+        """Return this result, or that of a row left out if one of its notes says so."""
+        found = objection(self.notes.split(","), dismissed) if self.notes else None
+        return ScanResult.of(RowError(*found, self.num_tokens)) if found else self
 
 
 @dataclass(slots=True)
@@ -70,7 +77,7 @@ class Scanned:
     result: ScanResult = field(default_factory=ScanResult)
     conversation: Conversation | None = None  # None if the row is unusable, or among KnownRows
     images: Sequence[tuple[str, ImagePlace]] = ()  # each image's hash and place
-    columns: Sequence[str] = ()  # the column flags whose column the row has
+    origin: Origin = field(default_factory=Origin)
 
 
 class KnownRows:
@@ -107,12 +114,12 @@ class KnownRows:
 
     @staticmethod
     def _content_results(columns: dict[str, list]) -> Iterator[tuple]:
-        """Yield ledger lines without the reasons that came from a clash with another row."""
+        """Yield ledger lines without the reasons that another row or --dismiss may change."""
         for row_hash, *values in zip(*columns.values(), strict=True):
             result = ScanResult(*values)
             if result.token_hash:  # it was tokenized, so any reason is a clash
                 yield row_hash, *result._replace(reason=None, detail=None)
-            elif row_hash and result.reason not in ("duplicate_id", "changed"):
+            elif row_hash and result.reason not in ("duplicate_id", "changed", *LEAVES_OUT):
                 yield row_hash, *result
 
 
@@ -124,6 +131,7 @@ class Scanner:
     encoder: Encoder
     facts: ModelFacts
     image_loader: ImageLoader
+    dismissed: Collection[str] = ()  # the patterns of notes that leave no row out
     id_prefixes: Sequence[str] = ()  # by source number
     known: KnownRows | None = None
     spot_checks: bool = False  # tokenize one known chat per batch, to notice a changed tokenizer
@@ -136,13 +144,17 @@ class Scanner:
             to_encode = self._reuse_known(self.known, to_encode)
         for start in range(0, len(to_encode), BATCH_ROWS):  # --per-turn can make a batch large
             self._encode(to_encode[start : start + BATCH_ROWS])
+        for scanned, _ in rows:
+            scanned.result = scanned.result.judged(self.dismissed)
+            if scanned.result.reason:
+                scanned.conversation = None
         return [scanned for scanned, _ in rows]
 
     def content_key(self, record: Record) -> bytes:
         """Hash a row, whatever its file and position. Raises RowError if the row is invalid."""
         data = record.load()
         try:
-            return hash_row(row_id(data, self.options), self._parse(data))
+            return hash_row(row_id(data, self.options), self._parse(record, data))
         except RowError as error:
             if error.status == "invalid":
                 raise
@@ -152,22 +164,33 @@ class Scanner:
     def _named_columns(self) -> dict[str, str]:
         return self.options.named_columns
 
-    def _parse(self, data: dict[str, Any], native: Container[str] = ()) -> Parsed:
-        return parse_row(data, self.options, native=native, takes_images=self.facts.takes_images)
+    def _parse(self, record: Record, data: dict[str, Any], native: Container[str] = ()) -> Parsed:
+        return parse_row(
+            data,
+            self.options,
+            native=native,
+            takes_images=self.facts.takes_images,
+            dismissed=self.dismissed,
+            table_columns=record.table_columns,
+        )
 
     def _parse_record(self, source: int, record: Record) -> Iterator[tuple[Scanned, Parsed | None]]:
         """Yield each of a row's conversations, ready to encode. An unusable row gives one None."""
         scanned = Scanned(record.row)
         try:
             data = record.load()
-            scanned.columns = columns_found(data, self._named_columns)
             scanned.id = scanned.conversation_id = row_id(data, self.options)
             if self.id_prefixes and scanned.id is not None:
                 scanned.conversation_id = f"{self.id_prefixes[source]}:{scanned.id}"
-            parsed = self._parse(data, self.encoder.native_names)
+            parsed = self._parse(record, data, self.encoder.native_names)
+            marks = (note for note in parsed.notes if kind_of(note) == MARKED_UNTRAINED)
+            marked = objection(marks, self.dismissed)
+            if marked:  # whatever else is wrong with the row, its loss was asked for
+                raise RowError(*marked)
             if isinstance(parsed, Chat) and parsed.image_sources:
                 parsed = self._load_images(parsed, record, scanned)
             turns = self._split_turns(parsed)
+            scanned.origin = read_origin(data, parsed, is_split=len(turns) > 1)
         except RowError as error:
             scanned.result = ScanResult.of(error)
             yield scanned, None
@@ -175,8 +198,8 @@ class Scanner:
         row_hash = hash_row(scanned.id, parsed)
         if scanned.id is None:
             scanned.default_id = default_id(parsed, row_hash)
-        if parsed.unused:  # other unused fields give other notes
-            row_hash = content_hash([row_hash.hex(), parsed.unused])
+        if parsed.notes:  # a known result has them too
+            row_hash = content_hash([row_hash.hex(), parsed.notes])
         scanned.row_hash = row_hash
         if not turns:
             yield scanned, parsed
@@ -265,5 +288,6 @@ class Scanner:
                 "too_long",
                 f"{len(ids)} tokens, over the model's {facts.max_positions} positions; "
                 "use --on-too-long truncate",
+                len(ids),
             )
         return None

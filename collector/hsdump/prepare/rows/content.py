@@ -11,6 +11,7 @@ from hsdump.prepare.rows.image_fields import IMAGE_PARTS, take_part, text_only
 from hsdump.prepare.rows.tools import read_calls
 from hsdump.prepare.rows.train_flags import take_flags
 from hsdump.prepare.rows.unused import SpareField
+from hsdump.store.dump.notes import UNUSED, field_note
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning")
@@ -22,10 +23,8 @@ _MEDIA_PARTS = (*MEDIA_KEYS, "input_image", "input_audio", "video_url", "audio_u
 class Leftovers:
     """The fields of a row's turns that did not go into the chat."""
 
-    spare: list[SpareField] = field(
-        default_factory=list
-    )  # reported only if `unused_fields` says so
-    unused: list[str] = field(default_factory=list)  # paths that are always reported
+    spare: list[SpareField] = field(default_factory=list)  # for `unused_notes` to judge
+    notes: list[str] = field(default_factory=list)  # on those that are judged already
 
     def add(self, path: str, found: Fields) -> None:
         self.spare += [(f"{path}.{key}", value) for key, value in found.left.items()]
@@ -81,11 +80,11 @@ class Content:
             is_trained = take_flags(part)
             self._add_text(self._string(part, given, "text"), is_trained=is_trained is not False)
             if is_trained and not is_assistant:
-                self._leftovers.unused.append("turn.content.train")
+                self._leftovers.notes.append(field_note(UNUSED, "turn.content.train"))
         elif kind in IMAGE_PARTS:
             if not self._takes_images:
                 raise text_only(self._where, "an image")
-            self._images.append(take_part(part, self._leftovers.unused))
+            self._images.append(take_part(part, self._leftovers.notes))
             self._add_text(IMAGE_MARK)
         elif kind in _REASONING_PARTS and is_assistant:
             self.reasoning.append(self._string(part, given, *_REASONING_PARTS, "text"))
@@ -93,7 +92,7 @@ class Content:
             call = part.take(None, "value", "tool_call")
             if call is None:
                 call, part.left = part.left, {}
-            self.calls += read_calls(call, self._where, self._leftovers.unused)
+            self.calls += read_calls(call, self._where, self._leftovers.notes)
         elif kind == "tool_result" and not is_assistant:
             self.results.append(self._result(part))
         else:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hsdump.store.dump.notes import LEAVES_OUT
+
 Message = dict[str, Any]
 
 ImageSource = str | bytes  # a path, a URL or base64; or the file's bytes
@@ -17,7 +19,7 @@ RESULT_ROLES = (
     "environment",
 )  # of a tool's result; the second needs a template that has it
 BAD_IMAGE = "bad_image"
-_SKIPPED = frozenset({"too_short", "too_long", "no_assistant", "duplicate"})
+_SKIPPED = frozenset({"too_short", "too_long", "no_assistant", "duplicate", *LEAVES_OUT})
 _COMMON_KEYS = frozenset(
     {"role", "content", "name", "tool_call_id", "reasoning_content", "tool_calls"}
     | {"weight", "untrained"}
@@ -28,8 +30,9 @@ _BARE_WORD = re.compile(r"[\w.-]*")
 class RowError(Exception):
     """A row cannot be used. `reason` is a code; `detail` says what is wrong and what to do."""
 
-    def __init__(self, reason: str, detail: str) -> None:
+    def __init__(self, reason: str, detail: str, num_tokens: int | None = None) -> None:
         super().__init__(reason, detail)
+        self.num_tokens = num_tokens  # at least, where the row was tokenized
         self.reason = reason
         self.detail = detail
 
@@ -44,8 +47,8 @@ class RowError(Exception):
 
 @dataclass(frozen=True)
 class _Parsed:
-    # The row's fields that could change the text or the mask, and are not used.
-    unused: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
+    # On the row's fields that are not used: see store/dump/notes.py.
+    notes: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ MEDIA_KEYS = (*IMAGE_KEYS, "audio", "audios", "video", "videos")
 EMPTY: tuple[Any, ...] = (None, "", [])
 _MAX_PYTHON_CHARS = 2**21  # Python's parser takes about 500 bytes for an item of a list
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _TRUTH_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
@@ -111,6 +112,10 @@ def _from_python(text: str) -> Any:
             return parse_json(json.dumps(ast.literal_eval(text)))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, RowError):
         return None
+
+
+def name_words(name: str) -> list[str]:
+    return [word.lower() for word in _NAME_WORD.findall(name)]
 
 
 def truth(value: Any) -> bool | None:

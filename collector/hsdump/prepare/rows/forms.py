@@ -3,11 +3,13 @@
 import re
 import reprlib
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from itertools import zip_longest
+from typing import Any, ClassVar, TypeGuard
 
 from hsdump.prepare.rows.conversation import (
     IMAGE_MARK,
     Message,
+    RowError,
     Text,
     Tokens,
     is_answer,
@@ -44,6 +46,8 @@ class Columns(Fields):
 
     def with_answer(self, prompt: Turns, answer: Any) -> Turns:
         """Append an answer to a prompt. If the answer repeats the prompt, that counts once."""
+        if _are_texts(answer) and len(answer) > 1:
+            raise _count_mismatch(1, len(answer))
         turns = self.as_turns("assistant", answer)
         if len(turns) == 1:
             return prompt + turns
@@ -85,11 +89,51 @@ class MessagesForm(RowForm):
         if not turns or (is_answer(turns[-1]) and not options.response_column):
             return turns
         answer = columns.take(options.response_column, *ANSWER_COLUMNS)
+        if answer in EMPTY and options.response_column and columns.wants_answer:
+            raise RowError(
+                "no_assistant",
+                f"its {options.response_column!r} is empty; fill in or remove the row",
+            )
         if answer in EMPTY or not columns.wants_answer:
             return turns
         if turns[-1]["role"] == "assistant" and len(turns) > 1:
             columns.left[f"{name}.last_answer"] = turns.pop()
         return columns.with_answer(turns, answer)
+
+
+class QuestionsForm(RowForm):
+    """Rows that list a user's texts, as MT-bench's do, and perhaps as many answers."""
+
+    columns = ("turns",)
+
+    def read(self, columns: Columns, options: InputOptions) -> Turns | None:
+        if options.messages_column and not options.prompt_column:
+            return None
+        name = columns.name_of(options.prompt_column, "prompt", "instruction", *self.columns)
+        questions = name and columns.get(name)
+        if name in self.columns:  # in a prompt, a text that looks like a list is just that
+            questions = unpacked(questions)
+        if not _are_texts(questions) or (len(questions) == 1 and name not in self.columns):
+            return None
+        columns.take(name)
+        given = columns.take(options.response_column, *ANSWER_COLUMNS)
+        answers = [] if given in EMPTY or not columns.wants_answer else unpacked(given)
+        if answers and not _are_texts(answers):
+            answers = [given]
+        if answers and len(answers) != len(questions):
+            raise _count_mismatch(len(questions), len(answers))
+        turns = _history(columns)
+        for question, answer in zip_longest(questions, answers, fillvalue=""):
+            turns += columns.as_turns("user", question) + columns.as_turns("assistant", answer)
+        return turns
+
+
+def _are_texts(value: Any) -> TypeGuard[list[str]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(it, str) for it in value)
+
+
+def _count_mismatch(questions: int, answers: int) -> RowError:
+    return unsupported(f"{answers} answer(s) for {questions} question(s); give one for each")
 
 
 class PromptForm(RowForm):

@@ -14,6 +14,7 @@ from hsdump.prepare.rows.conversation import (
     unsupported,
 )
 from hsdump.prepare.rows.fields import EMPTY, IMAGE_KEYS, Fields, unpacked
+from hsdump.store.dump.notes import UNUSED, field_note
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
 MAX_IMAGES = 256  # in a row
@@ -41,13 +42,13 @@ def take_images(owner: Fields, where: str, is_allowed: bool) -> list[ImageSource
     return list(filter(None, map(_source, given if isinstance(given, list) else [given])))
 
 
-def take_part(part: Fields, unused: list[str]) -> ImageSource | None:
+def take_part(part: Fields, notes: list[str]) -> ImageSource | None:
     """Take an image part's source. None if the part only marks the place of a listed image."""
     source = _source(part.take(None, *_SOURCE_KEYS, "value"))
     left, part.left = part.left, {}
     # Other keys may change the image, as Qwen's max_pixels does in Qwen's own tools.
-    unused += [
-        f"turn.content.{key}"
+    notes += [
+        field_note(UNUSED, f"turn.content.{key}")
         for key, value in left.items()
         if value not in EMPTY and key not in {*_HARMLESS_KEYS, *_SOURCE_KEYS}
     ]

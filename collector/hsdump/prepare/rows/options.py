@@ -1,5 +1,6 @@
 """Options that say which inputs to read, and what their columns hold."""
 
+from collections.abc import Container
 from typing import Any, Self
 
 from pydantic import DirectoryPath, PositiveInt, model_validator
@@ -23,7 +24,7 @@ class InputOptions(Options):
     messages_column: str | None = None
     """The column that lists the turns. Default: messages, conversations or conversation."""
     prompt_column: str | None = None
-    """The column of user texts. Default: prompt, instruction or input."""
+    """The column of user texts. Default: prompt, instruction, input or turns."""
     response_column: str | None = None
     """The column of answers. Default: response, completion or output."""
     system_column: str | None = None
@@ -49,11 +50,19 @@ class InputOptions(Options):
         return self
 
     def column_flags(self) -> dict[str, str | None]:
-        return {name: value for name, value in self if name.endswith("_column")}
+        return {name: getattr(self, name) for name in _COLUMN_FLAGS}
 
     @property
     def named_columns(self) -> dict[str, str]:
         return {flag: name for flag, name in self.column_flags().items() if name is not None}
+
+    def only(self, flags: Container[str]) -> Self:
+        """Return these options without the other column flags."""
+        others = dict.fromkeys(name for name in self.named_columns if name not in flags)
+        return self.model_copy(update=others) if others else self
+
+
+_COLUMN_FLAGS = [name for name in InputOptions.model_fields if name.endswith("_column")]
 
 
 class ImageOptions(Options):
@@ -77,6 +86,6 @@ class RowOptions(Options):
     limit: PositiveInt | None = None
     """Take only the first N input rows, as a trial."""
     strict: bool = False
-    """Exit with 1 when a row is invalid or holds something unused, or a column flag fits no row."""
+    """Exit with 1 when a row is invalid or holds something that is not used."""
     dismiss: Names = []
-    """Do not report this unused field, or this note. Repeatable; * stands for any text."""
+    """Accept a field, a note or a reason to leave rows out. Repeatable; * stands for any text."""

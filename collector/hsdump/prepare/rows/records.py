@@ -1,6 +1,7 @@
 """One row as its file holds it. `Record.load` parses it, so that worker processes can do that."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,12 @@ Payload = str | dict[str, Any] | RowError
 DECODER = json.JSONDecoder(strict=False)
 
 
+class CsvRow(dict[str, Any]):
+    """The cells of a CSV record that are not empty, by column."""
+
+    header: Sequence[str] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     row: int  # from 0, among the non-blank rows of its source
@@ -28,6 +35,13 @@ class Record:
     def size(self) -> int:
         """The characters of a JSON row, or the bytes of the images in a table's row."""
         return len(self.payload) if isinstance(self.payload, str) else _num_bytes(self.payload)
+
+    @property
+    def table_columns(self) -> Sequence[str]:
+        """The columns of a table's row, with the empty ones that `load` omits."""
+        if isinstance(self.payload, CsvRow):
+            return self.payload.header
+        return list(self.payload) if isinstance(self.payload, dict) else ()
 
     def load(self) -> dict[str, Any]:
         """Return the row as a dict. Raises RowError."""

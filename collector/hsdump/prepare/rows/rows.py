@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Container
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from hsdump.prepare.rows.forms import (
     Columns,
     MessagesForm,
     PromptForm,
+    QuestionsForm,
     TextForm,
     Turns,
 )
@@ -31,11 +32,21 @@ from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.token_form import TokenizedForm
 from hsdump.prepare.rows.tools import drop_null_properties, read_tools
 from hsdump.prepare.rows.turns import TurnReader
-from hsdump.prepare.rows.unused import unused_fields
+from hsdump.prepare.rows.unused import unused_notes
+from hsdump.store.dump.notes import UNUSED, UNUSED_CONTEXT, field_note, kind_of, subject
 
 # In the order in which they are tried on a row.
-ROW_FORMS = TokenizedForm(), MessagesForm(), AlpacaForm(), PromptForm(), TextForm()
+ROW_FORMS = TokenizedForm(), MessagesForm(), QuestionsForm(), AlpacaForm(), PromptForm(), TextForm()
 _ID_COLUMNS = ("conversation_id", "uuid", "id")
+_SYSTEM_COLUMNS, _TOOLS_COLUMNS = ("system", "system_prompt"), ("tools", "functions", "tool_defs")
+# The columns that a flag replaces, and that are therefore no context of the answer.
+_REPLACED = {
+    "messages_column": (*MessagesForm.columns, "prompt"),
+    "prompt_column": (*MessagesForm.columns, "prompt"),
+    "system_column": _SYSTEM_COLUMNS,
+    "tools_column": _TOOLS_COLUMNS,
+}
+_FORM_FLAGS = {"messages_column", "prompt_column", "input_ids_column"}
 
 
 def known_columns(options: InputOptions | None = None) -> frozenset[str]:
@@ -48,7 +59,7 @@ def known_columns(options: InputOptions | None = None) -> frozenset[str]:
 def row_id(data: dict[str, Any], options: InputOptions) -> str | None:
     """Return the id that a row gives, as a string, or None."""
     columns = Fields(data)
-    names = [options.id_column] if options.id_column else _ID_COLUMNS
+    names = [options.id_column, *_ID_COLUMNS] if options.id_column else _ID_COLUMNS
     value = next((value for value in map(columns.get, names) if value is not None), None)
     if value is None:
         return None
@@ -66,13 +77,17 @@ def parse_row(
     need_answer: bool = True,
     use_ids: bool = True,
     takes_images: bool = False,
+    dismissed: Collection[str] = (),
+    table_columns: Sequence[str] = (),
 ) -> Parsed:
     """Parse a row in the first form that fits it. Raises RowError.
 
     Token ids win over messages, unless `use_ids` is off. `native` has the field and role names that
-    the chat template reads.
+    the chat template reads. `dismissed` has the --dismiss patterns, and `table_columns` the
+    record's columns, which may be empty in this row.
     """
-    columns = Columns(data, TurnReader(native, takes_images), need_answer)
+    columns = Columns(data, TurnReader(native, takes_images, dismissed), need_answer)
+    options = _fitting_flags(options, columns, [*data, *table_columns])
     forms = [TextForm()] if options.text_column else ROW_FORMS
     readings = (form.read(columns, options) for form in forms if use_ids or not form.is_tokenized)
     found = next((each for each in readings if each is not None), None)
@@ -92,16 +107,35 @@ def parse_row(
     if options.id_column:
         columns.take(options.id_column)
     if isinstance(found, Text):
-        return replace(found, unused=_unused(columns, found.text))
+        notes = unused_notes(columns.left.items(), found.text)
+        return replace(found, notes=_sorted_notes(notes, harmless=set(map(subject, notes))))
     chat = _chat(found, listed, columns, options)
     if need_answer and not any(map(is_answer, chat.messages)):
-        others = f", or --response-column name one of {list(chat.unused)}" if chat.unused else ""
+        unused = list(map(subject, chat.notes))
+        others = f", or --response-column name one of {unused}" if unused else ""
         raise RowError(
             "no_assistant",
             "no assistant turn has text or a tool call; `hsdump generate` can write the answers"
             + others,
         )
     return chat
+
+
+def _fitting_flags(options: InputOptions, columns: Columns, names: list[str]) -> InputOptions:
+    """Return the options with only the column flags that apply to this row.
+
+    A row whose named answer or mask is null lacks one. It must not fall back on the one that the
+    flag replaces, unless it has another form than the flags describe.
+    """
+    named = options.named_columns
+    if not named:
+        return options
+    fitting = {flag for flag, name in named.items() if columns.get(name) is not None}
+    if fitting >= _FORM_FLAGS & named.keys():
+        present = {name.strip().lower() for name in names}
+        replacing = named.keys() & {"response_column", "loss_mask_column"}
+        fitting |= {flag for flag in replacing if named[flag].strip().lower() in present}
+    return options.only(fitting)
 
 
 def _listed_images(columns: Columns) -> list[ImageSource] | None:
@@ -114,7 +148,7 @@ def _listed_images(columns: Columns) -> list[ImageSource] | None:
 def _chat(
     messages: Turns, listed: list[ImageSource] | None, columns: Columns, options: InputOptions
 ) -> Chat:
-    system = options.system_column, "system", "system_prompt"
+    system = options.system_column, *_SYSTEM_COLUMNS
     if messages[0]["role"] != "system" and columns.get(*system):
         messages = columns.reader.turn_of("system", columns.take(*system)) + messages
     images = tuple(pair_images(messages, listed))
@@ -122,11 +156,16 @@ def _chat(
     if tools:
         drop_null_properties(tools, messages)
     settings = _template_kwargs(columns)
-    return Chat(messages, tools, settings, images, unused=_unused(columns, [messages, tools]))
+    leftovers = columns.reader.leftovers
+    said = (message["content"] for message in messages if message["role"] != "system")
+    notes = unused_notes([*columns.left.items(), *leftovers.spare], [messages, tools], said)
+    replaced = [name for flag in options.named_columns for name in _REPLACED.get(flag, ())]
+    notes += leftovers.notes
+    return Chat(messages, tools, settings, images, notes=_sorted_notes(notes, harmless=replaced))
 
 
 def _given_tools(columns: Columns, options: InputOptions) -> Any:
-    given = unpacked(columns.take(options.tools_column, "tools", "functions", "tool_defs"))
+    given = unpacked(columns.take(options.tools_column, *_TOOLS_COLUMNS))
     if given or options.tools_column or "metadata" not in columns.left:
         return given
     metadata = Fields(columns.left["metadata"])
@@ -156,7 +195,13 @@ def _template_kwargs(columns: Columns) -> dict[str, Any]:
     return settings
 
 
-def _unused(columns: Columns, used: Any) -> tuple[str, ...]:
-    leftovers = columns.reader.leftovers
-    found = unused_fields([*columns.left.items(), *leftovers.spare], used)
-    return tuple(sorted({*found, *leftovers.unused}))
+def _sorted_notes(notes: list[str], harmless: Container[str]) -> tuple[str, ...]:
+    """Return one note for each field, the gravest. No answer rests on the `harmless` fields."""
+    by_field: dict[str, str] = {}
+    for note in notes:
+        name, kind = subject(note), kind_of(note)
+        if kind == UNUSED or (kind == UNUSED_CONTEXT and name in harmless):
+            by_field.setdefault(name, field_note(UNUSED, name))
+        else:
+            by_field[name] = note
+    return tuple(note for _, note in sorted(by_field.items()))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import log
 from hsdump.prepare.rows.conversation import RowError
-from hsdump.prepare.rows.records import MAX_ROW_CHARS, Payload
+from hsdump.prepare.rows.records import MAX_ROW_CHARS, CsvRow, Payload
 from hsdump.prepare.rows.text_stream import BrokenFileError
 
 _SEPARATORS = ",\t;|"
@@ -68,7 +68,9 @@ def _rows(reader: Any, header: _CsvRecord, name: str, lines_above: int) -> Itera
             )
             yield _bad_record(first_line, lines_above + reader.line_num, cause)
         else:
-            yield {column: cell for column, cell in zip(columns, cells, strict=False) if cell}
+            row = CsvRow(pair for pair in zip(columns, cells, strict=False) if pair[1])
+            row.header = columns
+            yield row
 
 
 def _find_header(head: list[str], known: Collection[str]) -> _CsvRecord:

@@ -8,7 +8,9 @@ from hsdump.prepare.rows.conversation import Tokens, unsupported
 from hsdump.prepare.rows.fields import EMPTY, unpacked
 from hsdump.prepare.rows.forms import Columns, RowForm
 from hsdump.prepare.rows.options import InputOptions
-from hsdump.prepare.rows.unused import is_about_the_mask, unused_fields
+from hsdump.prepare.rows.train_flags import is_about_the_mask
+from hsdump.prepare.rows.unused import unused_notes
+from hsdump.store.dump.notes import PACKED_SEQUENCES, SHIFTED_LABELS, field_note
 
 _IGNORE_INDEX, _MAX_ID = -100, 2**31 - 1
 
@@ -24,7 +26,7 @@ class TokenizedForm(RowForm):
         if given in EMPTY:
             return None
         ids = _integers(given, "input_ids", 0, _MAX_ID).astype(np.int32)
-        mask, unused = _mask(columns, options, ids)
+        mask, notes = _mask(columns, options, ids)
 
         unpadded = slice(None)
         attention = unpacked(columns.take("attention_mask"))
@@ -33,25 +35,27 @@ class TokenizedForm(RowForm):
             (attended,) = attention.nonzero()
             unpadded = slice(attended[0], attended[-1] + 1) if len(attended) else slice(0)
             if (attention[unpadded] != 1).any():
-                unused.append("attention_mask")
+                notes.append(field_note(PACKED_SEQUENCES, "attention_mask"))
         positions = _array(columns.get("position_ids"))
         if positions is not None and (np.diff(positions[unpadded]) != 1).any():
-            unused.append("position_ids")  # the row packs several sequences
+            notes.append(field_note(PACKED_SEQUENCES, "position_ids"))
 
         # Only other masks are reported: any text beside the ids is taken to be their source.
         other_masks = [
             (name, value)
             for name, value in columns.left.items()
-            if is_about_the_mask(name) and not _equals_mask(name, value, mask)
+            if is_about_the_mask(name)
+            and not _equals_mask(name, value, mask)
+            and not (options.loss_mask_column and _array(value) is not None)
         ]
-        unused += unused_fields(other_masks, None)
-        return Tokens(ids[unpadded], None if mask is None else mask[unpadded], unused=tuple(unused))
+        notes += unused_notes(other_masks, None)
+        return Tokens(ids[unpadded], None if mask is None else mask[unpadded], notes=tuple(notes))
 
 
 def _mask(
     columns: Columns, options: InputOptions, ids: np.ndarray
 ) -> tuple[np.ndarray | None, list[str]]:
-    """Return the row's mask, if it has one, and the fields to report as unused."""
+    """Return the row's mask, if it has one, and any note on it."""
     given = unpacked(columns.take(options.loss_mask_column, "loss_mask"))
     if given is not None:
         return _per_token(given, "loss_mask", ids, 0, 1).astype(np.uint8), []
@@ -59,9 +63,8 @@ def _mask(
         return None, []
     labels = _per_token(unpacked(columns.take("labels")), "labels", ids, _IGNORE_INDEX, _MAX_ID)
     mask = labels != _IGNORE_INDEX
-    # Labels that differ from the ids were shifted already, or use another ignore index than -100.
     differ_from_ids = (labels != ids)[mask].any()
-    return mask.astype(np.uint8), ["labels"] if differ_from_ids else []
+    return mask.astype(np.uint8), [field_note(SHIFTED_LABELS, "labels")] if differ_from_ids else []
 
 
 def _equals_mask(name: str, value: Any, mask: np.ndarray | None) -> bool:

@@ -8,17 +8,18 @@ from hsdump.prepare.rows.conversation import Message, unsupported
 from hsdump.prepare.rows.fields import Fields, check_unicode, unpacked
 from hsdump.prepare.rows.records import parse_json
 from hsdump.prepare.rows.unused import is_metadata
+from hsdump.store.dump.notes import UNUSED_CONTEXT, field_note
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 
-def read_calls(value: Any, where: str, unused: list[str]) -> list[dict[str, Any]]:
-    """Read tool calls. A key that is left over may be an argument, so it is added to `unused`."""
+def read_calls(value: Any, where: str, notes: list[str]) -> list[dict[str, Any]]:
+    """Read tool calls. A key that is left over may be an argument, so it adds to `notes`."""
     value = unpacked(value) or []
-    return [_call(call, where, unused) for call in (value if isinstance(value, list) else [value])]
+    return [_call(call, where, notes) for call in (value if isinstance(value, list) else [value])]
 
 
-def _call(given: Any, where: str, unused: list[str]) -> dict[str, Any]:
+def _call(given: Any, where: str, notes: list[str]) -> dict[str, Any]:
     call = Fields(given)
     function = Fields(call.take("function")) if "function" in call.found else call
     name = function.take("name")
@@ -26,7 +27,8 @@ def _call(given: Any, where: str, unused: list[str]) -> dict[str, Any]:
         raise unsupported(f"{where} has a tool call without a function name; add it")
     arguments = _arguments(function.take(None, "arguments", "parameters", "args", "input"))
     left = {key for key, value in (call.left | function.left).items() if value not in ("", [], {})}
-    unused += [f"turn.tool_calls.{key}" for key in left if not is_metadata(key)]
+    paths = (f"turn.tool_calls.{key}" for key in left if not is_metadata(key))
+    notes += (field_note(UNUSED_CONTEXT, path) for path in paths)
     call_id = call.get(None, "id", "call_id")
     with_id = {} if call_id is None else {"id": str(call_id)}
     return with_id | {"type": "function", "function": {"name": name, "arguments": arguments}}

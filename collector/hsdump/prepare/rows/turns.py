@@ -1,7 +1,7 @@
 """Converting the many ways to write turns to the messages of a `Chat`."""
 
 import reprlib
-from collections.abc import Container
+from collections.abc import Collection, Container
 from itertools import zip_longest
 from typing import Any
 
@@ -10,8 +10,9 @@ from hsdump.prepare.rows.conversation import IMAGE_MARK, Message, RowError, is_a
 from hsdump.prepare.rows.fields import Fields, check_unicode, unpacked
 from hsdump.prepare.rows.image_fields import add_to_turn, take_images
 from hsdump.prepare.rows.tools import read_calls
-from hsdump.prepare.rows.train_flags import take_flags, take_ranges
+from hsdump.prepare.rows.train_flags import take_ranges, take_turn_marks
 from hsdump.prepare.rows.unused import is_metadata
+from hsdump.store.dump.notes import UNUSED, field_note
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -56,9 +57,12 @@ def _role_name(turn: Fields) -> str | None:
 class TurnReader:
     """Reads one row's turns, and collects the settings and leftover fields among them."""
 
-    def __init__(self, native: Container[str], takes_images: bool) -> None:
+    def __init__(
+        self, native: Container[str], takes_images: bool, dismissed: Collection[str]
+    ) -> None:
         """Start a row. `native` has the field and role names that the chat template reads."""
         self._native, self.takes_images = native, takes_images
+        self._dismissed = dismissed
         self.leftovers = Leftovers()
         self.settings: dict[str, Any] = {}  # for the template
 
@@ -118,7 +122,7 @@ class TurnReader:
         messages = [
             m for r, text in texts.items() if text is not None for m in self.turn_of(r, text)
         ]
-        if take_flags(turn) is False and messages[-1]["role"] == "assistant":
+        if take_turn_marks(turn, self._dismissed) is False and messages[-1]["role"] == "assistant":
             messages[-1]["weight"] = 0
         return messages
 
@@ -155,11 +159,12 @@ class TurnReader:
             if value not in (None, ""):
                 message[key] = str(value)
         before = set(turn.left)
-        is_trained = take_flags(turn)
+        is_trained = take_turn_marks(turn, self._dismissed)
         if role == "assistant":
             message |= self._answer(turn, content, is_trained is not False, where)
         elif is_trained:  # only answers are trained, so these flags have no effect
-            self.leftovers.unused += [f"turn.{key}" for key in sorted(before - turn.left.keys())]
+            flags = sorted(before - turn.left.keys())
+            self.leftovers.notes += [field_note(UNUSED, f"turn.{key}") for key in flags]
         for key, value in list(turn.left.items()):
             # A list or an object on an answer may hold what the model did not write.
             fits = role != "assistant" or not isinstance(value, list | dict)
@@ -188,7 +193,7 @@ class TurnReader:
         distinct = dict.fromkeys(text for text in (reasoning, *content.reasoning) if text.strip())
         if distinct:
             extras["reasoning_content"] = "\n".join(distinct)
-        calls = read_calls(turn.take(None, *_CALL_KEYS), where, self.leftovers.unused)
+        calls = read_calls(turn.take(None, *_CALL_KEYS), where, self.leftovers.notes)
         calls += [call for call in content.calls if call not in calls]
         if calls:
             extras["tool_calls"] = calls

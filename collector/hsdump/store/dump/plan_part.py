@@ -137,7 +137,6 @@ class PlanPart(BaseModel):
     counts: dict[str, int]  # by status
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
     notes: dict[str, Tally]
-    unused_columns: list[str] = []  # the flags in `input.columns` whose column no row has
     shares: list[Share] = []
 
     @property
