@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 from hsdump.common.dtypes import element_name
 from hsdump.common.options import ModelOptions
-from hsdump.common.weights import weights_revision
+from hsdump.common.weights import learn_hashes, weights_revision
 from hsdump.engines.trial import TRIAL_ARG
 from hsdump.engines.vllm.channel import Channel, ServerInfo, new_key
 from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
@@ -50,6 +50,7 @@ class CaptureWorker(PlatformWorker):
         support.check_config(self.vllm_config, setup)
         super().load_model(*args, **kwargs)
 
+        learn_hashes(setup.weight_hashes)
         info = self._describe(setup)
         last = {info.num_layers} if setup.final_state else set()
         layers = tuple(sorted({*setup.layers, *last}))

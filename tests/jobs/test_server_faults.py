@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import sys
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ import torch
 from aiohttp import web
 
 import hsdump
-from hsdump.engines.vllm import client, engine
+from hsdump.engines.vllm import channel, client, engine
 from hsdump.engines.vllm import owned as servers
 from support import faulty_server
 from support.commands import row_statuses, state_files
@@ -177,6 +178,25 @@ def test_only_vllms_own_variable_supplies_a_key(job, monkeypatch):
     assert job.run().status == 2
     monkeypatch.setenv("VLLM_API_KEY", "right-key")
     assert job.run().status == 0
+
+
+@pytest.mark.parametrize("older", ["client", "server"])
+def test_a_client_and_a_server_of_different_releases_refuse_each_other(job, monkeypatch, older):
+    class FirstMeta(channel.Meta):
+        protocol: Literal[1] = 1
+
+    if older == "client":
+        monkeypatch.setattr("hsdump.engines.vllm.engine.Meta", FirstMeta)
+    else:  # which passes pydantic's words on
+
+        def read_meta(self, key):
+            return channel.read_message(self.meta_path(key), FirstMeta)
+
+        monkeypatch.setattr(channel.Channel, "read_meta", read_meta)
+    server = job.serve()
+    outcome = job.run()
+    assert outcome.status == 1 and "restart `hsdump serve`" in outcome.errors[0]
+    assert not server.prompts
 
 
 def test_a_key_never_goes_to_a_server_whose_log_is_kept(job):

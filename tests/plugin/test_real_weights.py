@@ -3,10 +3,12 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 import torch
 
+from hsdump.engines.vllm.serving import KEYED_ROUTES
 from support.commands import call, state_files
 from support.data import dump_rows, verify_strictly, write_jsonl
 from support.models import SMOL
@@ -88,8 +90,14 @@ def test_send_keeps_modelopts_folders_and_names(smol_server, tmp_path, capsys):
 def test_an_openai_client_on_the_one_file_protocol(smol_files, tmp_path):
     meta, out = tmp_path / "meta.json", tmp_path / "out"
     flags = "--legacy-meta-file", meta, "--api-key", "a-key", "--max-model-len", 1024
+    flags += "--middleware", KEYED_ROUTES  # as `serve` adds for a --host beyond loopback
     with serve(SMOL, *flags, "--max-num-batched-tokens", 128, "--max-num-seqs", 8) as server:
         client = openai.OpenAI(base_url=server.url, api_key="a-key")
+
+        asked = {"model": SMOL, "prompt": "Hello", "max_tokens": 1}
+        for route, status in ("/v1/completions", 401), ("/invocations", 404):
+            url = server.url.removesuffix("/v1") + route
+            assert httpx.post(url, json=asked, trust_env=False).status_code == status
 
         def send(name, *prompts):
             output = out / f"{name}.pt"

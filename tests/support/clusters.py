@@ -7,6 +7,10 @@ from support.data import token_rows, verify_strictly, write_jsonl
 from support.models import tiny_model
 from support.watching import file_stats
 
+OWN_USER = ["--map-root-user"] if os.geteuid() else []
+# Runs a command in a network namespace that has nothing but loopback.
+ISOLATED = ["unshare", *OWN_USER, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
 
 def with_system_programs():
     """An environment that also finds the programs which only root has on its PATH."""

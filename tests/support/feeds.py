@@ -51,18 +51,21 @@ class Feed:
 
 
 @contextlib.contextmanager
-def feed_in_thread(**settings):
-    from hsdump.jobs.feed.backends import DumpBackend, ModelBackend
-    from hsdump.jobs.feed.feed import serve
+def feed_in_thread(make_backend=None, waits=True, **settings):
+    from hsdump.jobs.feed.backends import backend_of
+    from hsdump.jobs.feed.connections import listen
     from hsdump.jobs.feed.options import FeedConfig
+    from hsdump.jobs.feed.server import serve
 
     config = FeedConfig(**{"port": free_port(), "memory": "16MiB"} | settings)
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(serve(config, (DumpBackend if config.dump else ModelBackend)(config)))
+    backend, feed = (make_backend or backend_of)(config), Feed(config.port)
+    loop, listener = asyncio.new_event_loop(), listen(config.host, config.port)
+    task = loop.create_task(serve(config, backend, listener))
+    task.add_done_callback(lambda _: listener.close())
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
     thread.start()
     try:
-        yield Feed(config.port).wait(lambda: not task.done() or task.result())
+        yield feed.wait(lambda: not task.done() or task.result()) if waits else feed
     finally:
         loop.call_soon_threadsafe(task.cancel)
         thread.join()

@@ -13,7 +13,7 @@ from hsdump.common.weights import weights_revision
 @dataclass(frozen=True)
 class ModelFacts:
     name: str  # a hub name, or a folder's absolute path
-    revision: str | None
+    named_revision: str | None  # --revision
     num_layers: int
     hidden_size: int
     vocab_size: int
@@ -22,6 +22,11 @@ class ModelFacts:
     multimodal: bool = False
     architecture: str = ""
     image_token: int | None = None  # the id of an image's placeholder tokens
+
+    @property
+    def revision(self) -> str | None:
+        """The identity of the weights. The first use may have to hash them."""
+        return weights_revision(self.name, self.named_revision)
 
     @property
     def takes_images(self) -> bool:
@@ -44,7 +49,7 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
     image_token = getattr(config, "image_token_id", getattr(config, "image_token_index", None))
     return ModelFacts(
         os.path.abspath(options.model) if os.path.isdir(options.model) else options.model,
-        weights_revision(options.model, options.revision),
+        options.revision,
         *sizes,
         getattr(text, "max_position_embeddings", None),
         dtype if dtype in ("fp16", "fp32") else "bf16",

@@ -18,17 +18,16 @@ import numpy as np
 import torch
 
 from hsdump.common.errors import EngineDownError, HsdumpError, UsageError, first_line
+from hsdump.common.listening import FEED_KEY_VARIABLE, feed_key_from_environment
 from hsdump.common.terminal import log
 from hsdump.dataset.feed_protocol import (
     IDENTITY_HEADER,
     IMAGE_REQUEST_TYPE,
     INFO_ROUTE,
-    KEY_VARIABLE,
     STATES_ROUTE,
     TOKEN_TYPE,
     FeedInfo,
     ImageRequest,
-    key_from_environment,
 )
 from hsdump.store.containers.mapping import fresh_tensor
 from hsdump.store.dump.folder import Dump
@@ -40,7 +39,12 @@ T = TypeVar("T")
 FIRST_CONTACT_SECONDS = 15  # a feed listens soon after its start, so more means a wrong address
 SILENT_SECONDS = 300  # then the request is sent again, in case the feed's machine is gone
 RETRY_SECONDS = 0.5
-_TRANSIENT = HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT
+_TRANSIENT = (
+    HTTPStatus.REQUEST_TIMEOUT,
+    HTTPStatus.BAD_GATEWAY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+    HTTPStatus.GATEWAY_TIMEOUT,
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class FeedMatch:
 
 
 class _RetryError(Exception):
-    """The feed answers, but it is still starting, or has restarted since it was checked."""
+    """The feed answers, but it is starting or busy, or has restarted since it was checked."""
 
 
 class FeedClient:
@@ -81,7 +85,7 @@ class FeedClient:
         except ValueError:
             raise UsageError(
                 "the feed's address must be like http://localhost:8000, with its key, if it has "
-                f"one, in ${KEY_VARIABLE}"
+                f"one, in ${FEED_KEY_VARIABLE}"
             ) from None
         self._is_secure, self._base = parts.scheme == "https", parts.path.rstrip("/")
         self._base, self.name = self._base.removesuffix("/v1"), f"the feed at {parts.netloc}"
@@ -126,9 +130,9 @@ class FeedClient:
         self, method: str, route: str, body: bytes | None, headers: dict[str, str]
     ) -> Iterator[http.client.HTTPResponse]:
         kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
-        if key := key_from_environment():
+        if key := feed_key_from_environment():
             if not (key.isascii() and key.isprintable()):  # the library's error would quote it
-                raise UsageError(f"${KEY_VARIABLE} must be printable ASCII")
+                raise UsageError(f"${FEED_KEY_VARIABLE} must be printable ASCII")
             headers = headers | {"Authorization": f"Bearer {key}"}
         connection = kind(*self._address, timeout=min(self._timeout, SILENT_SECONDS))
         with contextlib.closing(connection):
@@ -140,7 +144,7 @@ class FeedClient:
 
     def _raise_for(self, status: int, text: str, route: str) -> None:
         if status == HTTPStatus.UNAUTHORIZED:
-            raise UsageError(f"{self.name} refuses the key: set ${KEY_VARIABLE}")
+            raise UsageError(f"{self.name} refuses the key: set ${FEED_KEY_VARIABLE}")
         if status in _TRANSIENT:
             raise _RetryError(text)
         if route == INFO_ROUTE:

@@ -1,6 +1,5 @@
 """What a feed and its clients agree on. docs/feed.md describes it for other clients."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,13 +20,8 @@ from hsdump.store.states.stored import Encoded, Stored
 
 INFO_ROUTE, STATES_ROUTE = "/v1/feed", "/v1/states"
 IDENTITY_HEADER = "X-Feed-Identity"  # the `identity` that the client has checked
-KEY_VARIABLE = "HSDUMP_FEED_KEY"
 TOKEN_TYPE = np.dtype("<i4")
 IMAGE_REQUEST_TYPE = "application/vnd.hsdump.images+json"
-
-
-def key_from_environment() -> str:
-    return os.getenv(KEY_VARIABLE, "").strip()
 
 
 class ImageRequest(BaseModel):

@@ -10,6 +10,7 @@ from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts, read_model_facts
 from hsdump.common.tasks import num_cores
 from hsdump.common.terminal import log
+from hsdump.common.weights import hashes_of, same_weights
 from hsdump.engines.base import Engine
 from hsdump.engines.capture_options import ChannelOptions
 from hsdump.engines.options import EngineSettings
@@ -119,6 +120,7 @@ def _own_server(
         num_ranks=num_ranks,
         host_buffer=capture.host_buffer,
         images=images,
+        weight_hashes=hashes_of(settings.model.model, settings.servers.lora_path),
     )
     longest = facts.longest(settings.length.max_seq_len)
     # vLLM wants room for the sampled token too, though that token never enters the model.
@@ -193,7 +195,7 @@ def check_server(
 ) -> None:
     """Refuse a server that would not produce the states that the dump needs."""
     if info.revision and settings.revision:
-        same_model = info.revision == settings.revision
+        same_model = same_weights(info.revision, settings.revision)
     else:
         same_model = os.path.realpath(info.model) == os.path.realpath(settings.model)
     shape = settings.num_layers, settings.hidden_size
@@ -214,5 +216,5 @@ def check_server(
         raise UsageError(f"{name} takes no images: start it with `hsdump serve --images`")
     if images and info.images != images:
         raise UsageError(f"{name} has {info.images}, but the dump was planned with {images}")
-    if settings.lora and info.adapter_revision != settings.lora:
+    if settings.lora and not same_weights(info.adapter_revision, settings.lora):
         raise UsageError(f"{name} has another adapter under that name: {info.adapter}")

@@ -5,13 +5,13 @@ from hsdump.common.options import given_values, split
 from hsdump.common.terminal import log
 from hsdump.engines.vllm.flags import without_flag
 from hsdump.jobs.config import RunConfig, SubmitConfig
-from hsdump.jobs.job import Job, RunResult
+from hsdump.jobs.job import Job, RunResult, plan_with_known_weights
 from hsdump.jobs.launchers import local, ray, slurm
 from hsdump.jobs.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.jobs.launchers.slurm import Submission
 from hsdump.jobs.options import MetricsOptions
 from hsdump.jobs.watching import Monitor, serving_job_metrics
-from hsdump.prepare.plan.planner import PlanSettings, make_plan
+from hsdump.prepare.plan.planner import PlanSettings
 from hsdump.prepare.plan.report import PlanReport, report_plan
 from hsdump.store.dump.command import remember_command
 
@@ -30,7 +30,7 @@ def plan(config: RunConfig) -> PlanReport:
     settings = split(PlanSettings, given_values(config))
     # `vllm_flags` spells each flag in full, so `remember_command` can find and drop the secrets.
     flags = without_flag(config.vllm_flags, "--model")
-    made = make_plan(settings)
+    made = plan_with_known_weights(settings)
     remember_command(made, given_values(config) | {"vllm_args": flags})
     return report_plan(made.root, settings.model)
 

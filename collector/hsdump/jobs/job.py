@@ -15,6 +15,7 @@ from hsdump.common.errors import HsdumpError
 from hsdump.common.options import given_values
 from hsdump.common.tasks import interruptible
 from hsdump.common.terminal import format_bytes, log
+from hsdump.common.weights import hashes_of, keep_hashes, recall_hashes
 from hsdump.engines.selection import check_vllm_flags
 from hsdump.engines.vllm.command import warn_of_unused
 from hsdump.engines.vllm.flags import without_flag
@@ -27,6 +28,7 @@ from hsdump.store.dump.audit import audit
 from hsdump.store.dump.command import remember_command
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.options import ShareOptions
+from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.space import check_space
 from hsdump.store.dump.status import Status, describe, describe_notes, describe_share, status
 from hsdump.training.export.card import finish_dump
@@ -63,12 +65,21 @@ class RunResult:
     advice: str  # how to read the dump, or the trainer's flags for it
 
 
+def plan_with_known_weights(settings: PlanSettings) -> Plan:
+    """Make the plan. The dump keeps the weights' hashes, so that no node reads them again."""
+    root = settings.output.output_dir
+    recall_hashes(root)
+    plan = make_plan(settings)
+    keep_hashes(root, hashes_of(settings.model.model, settings.lora.lora_path))
+    return plan
+
+
 def plan_job(job: Job) -> Dump:
     """Make or extend the plan, and show its warnings before any GPU time is spent."""
     flags = job.worker.engines.servers.vllm_flags
     warn_of_unused(flags)
     with interruptible():
-        plan = make_plan(job.planning)
+        plan = plan_with_known_weights(job.planning)
     last = plan.parts[-1]
     short = (share for share in last.shares if share.is_short)
     warnings = [*describe_notes(last.notes), *map(describe_share, short)]

@@ -246,7 +246,8 @@ def test_callers_wait_while_a_dead_trainers_files_fill_the_memory(dump, monkeypa
     ],
 )
 def test_a_feed_that_cannot_work_does_not_start(dump, plan, feed, capsys, words, message):
-    outcome = call(capsys, "feed", *words.format(dump=dump, plan=plan, port=feed.port).split())
+    words = words.format(dump=dump, plan=plan, port=feed.port).split()
+    outcome = call(capsys, "feed", "--port", free_port(), *words)
     assert outcome.status == 2 and message in outcome.err
 
 

@@ -18,6 +18,7 @@ import pytest
 import hsdump
 from hsdump.jobs.activity import live_workers
 from support.clusters import (
+    ISOLATED,
     assert_whole_and_right,
     job_flags,
     shards,
@@ -29,9 +30,7 @@ from support.models import edited_model, tiny_model
 from support.watching import WAIT_SECONDS, is_gone, kill_all, wait_until
 
 pytestmark = pytest.mark.slow
-OWN_USER = ["--map-root-user"] if os.geteuid() else []
 SAME_USER = ["--user", "--preserve-credentials"] if os.geteuid() else []
-ISOLATED = ["unshare", *OWN_USER, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 # Gives the namespace's host an address that Ray takes for a network's. It leads nowhere.
 NAMED = 'ip address add 192.0.2.1 dev lo && hostname 192.0.2.1 && exec "$@"'
 WITH_ADDRESS = ["unshare", "--uts", "sh", "-c", NAMED, "sh"]

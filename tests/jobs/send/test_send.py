@@ -23,14 +23,14 @@ ROWS = [chat(f"Answer number {number}.") for number in range(3)]
 def send(tmp_path, capsys):
     tokenizer = save_model(tmp_path / "tokenizer")
 
-    def send(rows=ROWS, seed=0, root=tmp_path / "out", **info):
+    def send(rows=ROWS, seed=0, root=tmp_path / "out", flags=(), **info):
         server = FaultyServer(tiny_model(seed=seed), tmp_path / "channel" / "default", **info)
         with contextlib.ExitStack() as stack:
             return call(
                 capsys,
                 *("send", "--base-url", stack.enter_context(serve_app(server.app()))),
                 *("--input-file", write_jsonl(tmp_path / "in.jsonl", rows), "--output-dir", root),
-                *("--channel-dir", tmp_path / "channel", "--model-card", tokenizer),
+                *("--channel-dir", tmp_path / "channel", "--model-card", tokenizer, *flags),
             )
 
     return send
@@ -101,3 +101,18 @@ def test_a_row_of_4000_tokens_is_dumped_and_notes_are_printed(send):
     sent = send([token_row("long", [7] * 4000), thought], max_model_len=8193)
     assert sent.out.startswith("2 rows: 2 dumped.")
     assert "In 1 row: " in sent.out and "reasoning" in sent.out and "in.jsonl, row 1" in sent.out
+
+
+def test_a_missing_input_file_leaves_the_job_unfinished(send, tmp_path):
+    (tmp_path / "inputs").mkdir()
+    write_jsonl(tmp_path / "inputs" / "train-00001-00002.jsonl", ROWS)
+    sent = send(flags=["--input-file", tmp_path / "inputs", "--num-shards", 2])
+    assert sent.status == 1 and "3 dumped" in sent.out and "1 input files were missing" in sent.out
+
+
+def test_a_folder_of_the_first_release_resumes_and_gains_the_full_hash(send, tmp_path):
+    send(ROWS[:2])
+    record = json.loads((path := tmp_path / "out" / "hsdump-send.json").read_text())
+    path.write_text(json.dumps(record | {"model": record["model"].partition("+")[0]}))
+    assert send().out.startswith("3 rows: 1 dumped, 2 dumped before.")
+    assert json.loads(path.read_text()) == record

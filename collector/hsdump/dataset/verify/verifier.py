@@ -10,7 +10,7 @@ from hsdump.common.errors import DamagedError, UsageError
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import log
-from hsdump.common.weights import weights_revision
+from hsdump.common.weights import same_weights, weights_revision
 from hsdump.dataset.dump_source import DumpSource
 from hsdump.dataset.folder_source import FolderSource
 from hsdump.dataset.verify.dump_check import check_dump
@@ -101,7 +101,7 @@ def _with_recorded_model(options: VerifyOptions, settings: DumpSettings) -> Veri
     recorded = settings.revision
     if os.path.isdir(model):
         fingerprints = [recorded or "", weights_revision(model) or ""]
-        if all(f.startswith("files:") for f in fingerprints) and len(set(fingerprints)) > 1:
+        if all(f.startswith("files:") for f in fingerprints) and not same_weights(*fingerprints):
             log(f"warning: the files in {model} are not those that made this dump")
     elif model == settings.model and recorded and not recorded.startswith("files:"):
         revision = revision or recorded

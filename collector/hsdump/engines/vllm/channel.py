@@ -69,7 +69,7 @@ class Meta(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    protocol: Literal[1] = 1
+    protocol: Literal[2] = 2  # raise it whenever a client could mislead an older plugin
     order: Order | None  # None asks for the server's info: a probe
     instance: str | None = None  # the server that the order is meant for
     lora: str | None = None
@@ -79,6 +79,16 @@ class Answer(Receipt):
     """The contents of KEY.receipt."""
 
     server: ServerInfo | None = None  # in the answer to a probe
+
+
+def explain_refusal(detail: str) -> str:
+    """Give the remedy if a plugin, of this release or any other, refuses a meta file's protocol."""
+    if " is malformed: protocol: " not in detail:
+        return detail
+    return (
+        "the client and the server are of different releases of hsdump: restart `hsdump serve` "
+        "from the client's release"
+    )
 
 
 def new_key() -> str:
@@ -130,7 +140,10 @@ class Channel:
         self._write(self.meta_path(key), meta.model_dump_json().encode())
 
     def read_meta(self, key: str) -> Meta:
-        return read_message(self.meta_path(key), Meta)
+        try:
+            return read_message(self.meta_path(key), Meta)
+        except ChannelError as error:
+            raise ChannelError(explain_refusal(str(error))) from None
 
     def answer(self, key: str, answer: Answer) -> None:
         self._write(self.receipt_path(key), answer.model_dump_json().encode())

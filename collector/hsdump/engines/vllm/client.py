@@ -15,6 +15,7 @@ from pydantic import SecretStr
 
 from hsdump.common.errors import EngineDownError, HsdumpError, UsageError
 
+KEY_VARIABLE = "VLLM_API_KEY"
 PASSING_STATUSES = {408, 429, 502, 503, 504}
 RETRIES = 4
 FIRST_BACKOFF_SECONDS = 0.25
@@ -50,7 +51,7 @@ class Client:
         self.timeout = timeout
         self._socket_path, self._explain = socket_path, explain
         key = api_key.get_secret_value() if api_key else None
-        key = (key or os.getenv("VLLM_API_KEY") or "").strip()
+        key = (key or os.getenv(KEY_VARIABLE) or "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key and not parts.username else {}
         self._rank_header: dict[str, str] = {}
         self._last_reply = 0.0

@@ -29,6 +29,7 @@ from hsdump.engines.vllm.channel import (
     Channel,
     Meta,
     ServerInfo,
+    explain_refusal,
     new_key,
 )
 from hsdump.engines.vllm.client import Client, RefusedError
@@ -282,7 +283,8 @@ class VllmRank:
                     "user and with the same --channel-dir and --meta-channel-id"
                 ) from None
         if answer.server is None:
-            raise HsdumpError(f"{self.name}: {answer.error.detail if answer.error else 'no info'}")
+            detail = explain_refusal(answer.error.detail) if answer.error else "no info"
+            raise HsdumpError(f"{self.name}: {detail}")
         return answer.server
 
 

@@ -46,6 +46,7 @@ KNOWN = {
         "--grpc",
         "--headless",
         "--hf-token",
+        "--host",
         "--kv-cache-memory-bytes",
         "--kv-sharing-fast-prefill",
         "--master-addr",
@@ -64,6 +65,7 @@ KNOWN = {
         "--tool-call-parser",
         "--trust-remote-code",
         "--ubatch-size",
+        "--uds",
         "--worker-cls",
     ],
 }

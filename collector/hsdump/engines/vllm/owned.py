@@ -5,7 +5,6 @@ import contextlib
 import math
 import os
 import re
-import resource
 import shutil
 import signal
 import subprocess
@@ -19,6 +18,7 @@ from typing import IO
 
 from hsdump.common.errors import EngineDownError
 from hsdump.common.options import ModelOptions
+from hsdump.common.tasks import raise_open_file_limit
 from hsdump.common.terminal import log
 from hsdump.engines.vllm.base import RemoteServer, Server
 from hsdump.engines.vllm.command import (
@@ -182,9 +182,7 @@ async def open_servers(
     options: ServerOptions, make_own: Callable[[], Iterable[OwnedServer]]
 ) -> AsyncIterator[list[Server]]:
     """Yield the servers unstarted, since a finished job needs none. Owned ones stop on exit."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # every request in flight holds a socket
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    raise_open_file_limit()  # every request in flight holds a socket
     remote = [RemoteServer(url, options) for url in dict.fromkeys(options.base_url)]
     servers: Iterable[Server] = remote or make_own()
     async with contextlib.AsyncExitStack() as stack:

@@ -27,6 +27,7 @@ class PluginSetup(BaseModel):
     legacy_meta_file: Path | None = None  # turns on ModelOpt's protocol
     num_ranks: int = 1  # the data-parallel size, which vLLM hides from a dense model's workers
     images: ImageSetup | None = None
+    weight_hashes: dict[str, str] = {}  # so that the plugin does not hash the weights again
 
     def graph_key(self) -> dict[str, object]:
         """The settings that change the compiled graph, for the key of vLLM's compile cache."""

@@ -1,22 +1,30 @@
 """`hsdump serve`: the command line of a vLLM server with the plugin set up."""
 
 import json
+import os
 from pathlib import Path
 from typing import Self
 
 from pydantic import model_validator
 
+from hsdump.common.listening import OpenPortOptions, is_loopback
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
+from hsdump.common.weights import hashes_of
 from hsdump.engines.capture_options import CaptureOptions, ChannelOptions
 from hsdump.engines.options import ServedImageOptions
 from hsdump.engines.vllm.channel import Channel
+from hsdump.engines.vllm.client import KEY_VARIABLE
 from hsdump.engines.vllm.command import serve_command, serve_environment
-from hsdump.engines.vllm.flags import flag_count, normalise
+from hsdump.engines.vllm.flags import flag_count, flag_value, normalise
 from hsdump.engines.vllm.plugin_setup import PluginSetup
 
+KEYED_ROUTES = "hsdump_vllm.keyed_routes.OnlyKeyedRoutes"
 
-class ServeConfig(ServedImageOptions, ChannelOptions, CaptureOptions, ModelOptions):
+
+class ServeConfig(
+    OpenPortOptions, ServedImageOptions, ChannelOptions, CaptureOptions, ModelOptions
+):
     first_flags = ("layers", "no_final_state")
 
     legacy_meta_file: Path | None = None
@@ -33,7 +41,9 @@ class ServeConfig(ServedImageOptions, ChannelOptions, CaptureOptions, ModelOptio
 
 def server_process(config: ServeConfig) -> tuple[list[str], dict[str, str]]:
     """Return the server's command and environment."""
-    flags, facts = normalise(config.vllm_args), read_model_facts(config)
+    flags = normalise(config.vllm_args)
+    flags += _guard_port(config, flags)
+    facts = read_model_facts(config)
     setup = PluginSetup(
         layers=config.layer_ids(facts.num_layers),
         final_state=not config.no_final_state,
@@ -43,8 +53,24 @@ def server_process(config: ServeConfig) -> tuple[list[str], dict[str, str]]:
         legacy_meta_file=config.legacy_meta_file and config.legacy_meta_file.absolute(),
         num_ranks=flag_count(flags, "--data-parallel-size"),
         images=config.image_setup(config, facts),
+        weight_hashes=hashes_of(config.model),
     )
     if config.mm_processor_kwargs and not config.images:  # it is vLLM's flag too
         flags += ["--mm-processor-kwargs", json.dumps(config.mm_processor_kwargs)]
     args = [*setup.default_flags(), *flags, *setup.required_flags(flags, facts)]
     return serve_command(config, args), serve_environment(args) | setup.environment()
+
+
+def _guard_port(config: ServeConfig, flags: list[str]) -> list[str]:
+    """Refuse to listen on the network without a key. With one, return flags that enforce it."""
+    host = flag_value(flags, "--host")
+    has_no_port = any(flag_value(flags, name) is not None for name in ("--uds", "--headless"))
+    if host is None or has_no_port or is_loopback(host):
+        return []
+    key = flag_value(flags, "--api-key")
+    if key is None:  # even an empty flag hides the variable from vLLM
+        key = os.getenv(KEY_VARIABLE)
+    if key:
+        return ["--middleware", KEYED_ROUTES]
+    config.allow_without_key(host, KEY_VARIABLE)
+    return []

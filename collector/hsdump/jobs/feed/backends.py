@@ -15,6 +15,7 @@ from hsdump.dataset.states import readable_slots, require_layers
 from hsdump.engines.base import Engine
 from hsdump.engines.options import EngineSettings
 from hsdump.engines.selection import check_vllm_flags, make_engines, own_servers, uses_vllm
+from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.command import warn_of_unused
 from hsdump.engines.vllm.owned import open_servers
 from hsdump.jobs.feed.dump_engine import DumpEngine
@@ -37,6 +38,7 @@ class Backend(ABC):
     shares_prefixes: bool
     images: ImageSetup | None
     image_token: int | None = None  # only where states are computed from pixels
+    servers: Sequence[Server] = ()  # the vLLM servers behind its engines
 
     @abstractmethod
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
@@ -63,11 +65,11 @@ class ModelBackend(Backend):
         self.shares_prefixes = not config.no_shared_prefixes
 
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
-        engines, servers = self._engines, []
+        engines = self._engines
         if uses_vllm(engines):
             own = partial(own_servers, engines, None, generates=False, images=self.images)
-            servers = await stack.enter_async_context(open_servers(engines.servers, own))
-        return make_engines(engines, self.settings, self.images, servers)
+            self.servers = await stack.enter_async_context(open_servers(engines.servers, own))
+        return make_engines(engines, self.settings, self.images, self.servers)
 
 
 class DumpBackend(Backend):
@@ -105,3 +107,7 @@ class DumpBackend(Backend):
 
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
         return [self._engine]
+
+
+def backend_of(config: FeedConfig) -> Backend:
+    return DumpBackend(config) if config.dump else ModelBackend(config)

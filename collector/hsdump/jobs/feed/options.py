@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import Field, PositiveFloat, SecretStr, model_validator
 
 from hsdump.common.layers import Layers
-from hsdump.common.options import LoadOptions, Name, Options, Size, flag
+from hsdump.common.listening import OpenPortOptions, feed_key_from_environment
+from hsdump.common.options import LoadOptions, Name, Size, flag
 from hsdump.engines.capture_options import CaptureOptions, ChannelOptions
 from hsdump.engines.options import (
     EngineOptions,
@@ -20,11 +21,11 @@ from hsdump.prepare.chat.options import LengthOptions
 from hsdump.store.codecs import CodecName
 
 
-class FeedOptions(Options):
+class FeedOptions(OpenPortOptions):
     help_group = "Serving"
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """The address to listen on."""
+    """The address to listen on. One beyond loopback needs a key, or --no-key."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """The port to listen on."""
     api_key: SecretStr | None = None
@@ -37,6 +38,16 @@ class FeedOptions(Options):
     """How the states are held and sent. Default: the model's type, or as the dump reads."""
     no_shared_prefixes: bool = False
     """Compute each conversation in full."""
+    caller_timeout: PositiveFloat = 30
+    """Seconds after which a caller that has stopped sending or reading is dropped."""
+    served_model_name: Name | None = None
+    """The name at /v1/models, which must be speculators' verifier's. Default: the model's."""
+
+    @property
+    def key(self) -> str:
+        """The key that callers must send. It is empty if there is none."""
+        given = self.api_key and self.api_key.get_secret_value().strip()
+        return given or feed_key_from_environment()
 
 
 class FeedConfig(

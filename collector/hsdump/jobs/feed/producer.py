@@ -9,12 +9,16 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from hsdump.common.commit import remove_dead_temps
 from hsdump.common.errors import HsdumpError, UsageError
+from hsdump.common.tasks import run_all
 from hsdump.common.terminal import format_bytes, log
 from hsdump.dataset.feed_protocol import FeedInfo
-from hsdump.engines.base import Engine
+from hsdump.engines.base import PROBE_TOKENS, Engine
 from hsdump.engines.vllm.channel import new_key
 from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.driver import Driver
@@ -29,6 +33,9 @@ from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.writer.order import MISSING_ROWS, Fault, Order
+
+WATCH_SECONDS = 2
+STARTING = "its engines are starting"
 
 
 class NoStatesError(HsdumpError):
@@ -45,6 +52,7 @@ class Producer:
         self.backend, self.settings = backend, backend.settings
         self.progress = DumpProgress(quiet=True)
         self.is_ready = False
+        self._became_ready = asyncio.Event()
         self.num_recomputed = 0
         self._memory, self._folder = memory, folder
         self._queue = _WorkQueue()
@@ -56,6 +64,34 @@ class Producer:
         """Drive the engines until a signal or the deadline. Raise once no engine is left."""
         self._driver = _EndlessDriver(engines, options, self.progress, self._accept)
         await self._driver.drive(self._queue)
+
+    async def wait_until_ready(self) -> None:
+        await self._became_ready.wait()
+
+    async def why_unavailable(self) -> str | None:
+        """Say why a new conversation would not be computed now, or return None if it would."""
+        if not self.is_ready:
+            return STARTING
+        if not self._driver.is_open:
+            return "it is stopping"
+        if not self._driver.engines_up or not await self._has_live_server():
+            return "its engines are restarting"
+        return None
+
+    async def revive_idle_engines(self) -> None:
+        """Restart servers that died with no work in flight. The driver notices only by sending."""
+        await self.wait_until_ready()
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if self._driver.engines_up and not await self._has_live_server():
+                uncached = np.random.default_rng().choice(np.array(PROBE_TOKENS, np.int32), 8)
+                with contextlib.suppress(NoStatesError):
+                    async with self.states(Request.of(uncached[: self.settings.max_seq_len])):
+                        pass
+
+    async def _has_live_server(self) -> bool:
+        servers = self.backend.servers
+        return not servers or any(await run_all(server.client.healthy() for server in servers))
 
     @contextlib.asynccontextmanager
     async def states(self, request: Request, extra_bytes: int = 0) -> AsyncIterator[Lease]:
@@ -120,11 +156,25 @@ class Producer:
             self._folder, self._memory, row_bytes, file_bytes, shares_prefixes=shares
         )
         self.is_ready = True
+        self._loop.call_soon_threadsafe(self._became_ready.set)
         log(f"The feed is ready, with {format_bytes(self._memory)} for states.")
 
 
 class _EndlessDriver(Driver):
     max_failure_streak = math.inf  # a failure goes to its caller, and must not end the feed
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.engines_up: set[Engine] = set()
+
+    async def start(self, server: Engine) -> None:
+        await super().start(server)
+        self.engines_up.add(server)
+
+    async def restart(self, server: Engine) -> None:
+        self.engines_up.discard(server)
+        await super().restart(server)
+        self.engines_up.add(server)
 
     @property
     def expects_more(self) -> bool:

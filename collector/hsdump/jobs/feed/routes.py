@@ -5,7 +5,7 @@ import contextlib
 import hmac
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,43 +23,72 @@ from hsdump.dataset.feed_protocol import (
     ImageRequest,
 )
 from hsdump.engines.in_flight import InFlightLimit
+from hsdump.jobs.feed.connections import Connections
 from hsdump.jobs.feed.online_files import OnlineFiles
-from hsdump.jobs.feed.producer import NoStatesError, Producer
+from hsdump.jobs.feed.options import FeedConfig
+from hsdump.jobs.feed.producer import STARTING, NoStatesError, Producer
 from hsdump.jobs.feed.request import Request, with_images
+from hsdump.jobs.feed.transfers import json_when_done, read_body, send_file
 from hsdump.jobs.prometheus import counter, gauge, metrics_text
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.states.layout import PRE
 
-MAX_WAITING = 4096  # callers that wait for memory; further ones get a 503
-SEND_SECONDS = 120  # for each piece of a reply, or a stalled caller would pin its rows forever
+MODELS_ROUTE, COMPLETIONS_ROUTE = "/v1/models", "/v1/completions"
 MAX_REQUEST_IMAGE_BYTES = 64 << 20  # as base64
 MAX_HELD_IMAGE_BYTES = 256 << 20  # over all requests; further bodies wait unread in their sockets
+IMAGE_LINE_TIMEOUTS = 1.5  # how long they wait there; it must outlast the stalled ones ahead
 _JSON_TOKEN_BYTES, _JSON_OTHER_BYTES = 16, 4096
 
 
 class Routes:
     def __init__(
-        self, producer: Producer, online_files: OnlineFiles, model_name: str, key: str
+        self,
+        producer: Producer,
+        online_files: OnlineFiles,
+        connections: Connections,
+        config: FeedConfig,
     ) -> None:
-        self._producer, self._online_files, self._model_name = producer, online_files, model_name
-        self._authorization = key and f"Bearer {key}".encode(errors="surrogateescape")
+        self._producer, self._online_files, self._connections = producer, online_files, connections
+        self._model_name = config.served_model_name or config.model or producer.settings.model
+        self._authorization = config.key and f"Bearer {config.key}".encode(errors="surrogateescape")
+        self._patience = config.caller_timeout
+        self._num_callers = 0
         self._served: Counter[str] = Counter()
-        self._image_limit = InFlightLimit(MAX_WAITING)
+        self._image_limit = InFlightLimit(connections.max_callers)
 
     def application(self) -> web.Application:
         largest = _JSON_OTHER_BYTES + _JSON_TOKEN_BYTES * self._producer.settings.max_seq_len
-        application = web.Application(middlewares=[self._check_request], client_max_size=largest)
+        middlewares = [self._count_caller, self._check_request]
+        application = web.Application(middlewares=middlewares, client_max_size=largest)
         application.add_routes(
             [
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
                 web.get(INFO_ROUTE, self._info),
                 web.post(STATES_ROUTE, self._states),
-                web.get("/v1/models", self._models),
-                web.post("/v1/completions", self._completion),
+                web.get(MODELS_ROUTE, self._models),
+                web.post(COMPLETIONS_ROUTE, self._completion),
             ]
         )
         return application
+
+    @web.middleware
+    async def _count_caller(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        with self._connections.handling(request.transport):
+            is_caller = request.method == "POST"
+            if is_caller:
+                self._require_room()
+            self._num_callers += is_caller
+            try:
+                return await handler(request)
+            finally:
+                self._num_callers -= is_caller
+
+    def _require_room(self) -> None:
+        if self._num_callers >= self._connections.max_callers:
+            reply = web.HTTPServiceUnavailable(text="too many callers are waiting")
+            reply.force_close()
+            raise reply
 
     @web.middleware
     async def _check_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -72,16 +101,15 @@ class Routes:
             request = request.clone(client_max_size=largest)
         if (request.content_length or 0) > request.client_max_size:  # before any of it is read
             raise self._too_long()
-        if not self._producer.is_ready:
-            raise web.HTTPServiceUnavailable(text="its engines are starting")
-        if request.method == "POST" and self._producer.cache.num_waiting >= MAX_WAITING:
-            raise web.HTTPServiceUnavailable(text="too many callers are waiting")
-        try:
-            return await handler(request)
-        except NoStatesError as error:
-            raise web.HTTPUnprocessableEntity(text=str(error)) from None
+        # speculators' client drops a sample at a 503, so its routes wait for the engines.
+        if not self._producer.is_ready and request.path not in (MODELS_ROUTE, COMPLETIONS_ROUTE):
+            raise web.HTTPServiceUnavailable(text=STARTING)
+        return await handler(request)
 
     async def _health(self, request: web.Request) -> web.Response:
+        self._require_room()
+        if reason := await self._producer.why_unavailable():
+            raise web.HTTPServiceUnavailable(text=reason)
         return web.Response()
 
     async def _metrics(self, request: web.Request) -> web.Response:
@@ -96,11 +124,17 @@ class Routes:
         return web.json_response({"object": "list", "data": [card]})
 
     async def _states(self, request: web.Request) -> web.StreamResponse:
-        if request.content_type == IMAGE_REQUEST_TYPE:
-            size = request.content_length or request.client_max_size
-            async with self._image_limit.admit(size, MAX_HELD_IMAGE_BYTES):
-                return await self._answer(request, self._image_request)
-        return await self._answer(request, self._text_request)
+        if request.content_type != IMAGE_REQUEST_TYPE:
+            return await self._answer(request, self._text_request)
+        size = request.content_length or request.client_max_size
+        async with contextlib.AsyncExitStack() as stack:
+            try:  # an upload that has stalled cannot be told from a sound one while it waits here
+                async with asyncio.timeout(IMAGE_LINE_TIMEOUTS * self._patience):
+                    admission = self._image_limit.admit(size, MAX_HELD_IMAGE_BYTES)
+                    await stack.enter_async_context(admission)
+            except TimeoutError:
+                raise web.HTTPServiceUnavailable(text="too many images are waiting") from None
+            return await self._answer(request, self._image_request)
 
     def _text_request(self, body: bytes) -> Request:
         if len(body) % TOKEN_TYPE.itemsize:
@@ -125,12 +159,12 @@ class Routes:
     async def _answer(
         self, request: web.Request, parse: Callable[[bytes], Request]
     ) -> web.StreamResponse:
-        info, body = self._producer.info, await request.read()
+        info, body = self._producer.info, await read_body(request, self._patience)
         if request.headers.get(IDENTITY_HEADER, info.identity) != info.identity:
             raise web.HTTPConflict(text="it was restarted with other settings")
         wanted = parse(body)
         input_ids = wanted.conversation.input_ids
-        async with self._producer.states(wanted) as lease:
+        async with _as_reply(), self._producer.states(wanted) as lease:
             response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
             response.content_length = len(input_ids) * info.layout.row_bytes
             response.force_close()  # so that a reply which is cut short never looks whole
@@ -140,34 +174,37 @@ class Routes:
                     for segment, count in lease.pieces:
                         extent = segment.offsets[tensor.name], count * tensor.part.row_bytes
                         with segment.path.open("rb") as file:
-                            await _send_file(request, file, *extent)
+                            await send_file(request, file, *extent, self._patience)
                 self._served.update(conversations=1, tokens=len(input_ids))
         return response
 
-    async def _completion(self, request: web.Request) -> web.Response:
-        if PRE not in self._producer.info.layout.slots:
-            raise web.HTTPBadRequest(text="this feed lacks the last state before the norm")
+    async def _completion(self, request: web.Request) -> web.StreamResponse:
         try:
-            prompt = json.loads(await request.read())["prompt"]
+            prompt = json.loads(await read_body(request, self._patience))["prompt"]
             if not isinstance(prompt, list) or any(type(token) is not int for token in prompt):
                 raise TypeError
             tokens = np.array(prompt, np.int64)
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             raise web.HTTPBadRequest(text="expected JSON with token ids as `prompt`") from None
+        return await json_when_done(request, self._complete(tokens), self._patience)
+
+    async def _complete(self, tokens: np.ndarray) -> dict[str, Any]:
+        await self._producer.wait_until_ready()
+        if PRE not in self._producer.info.layout.slots:
+            raise web.HTTPBadRequest(text="this feed lacks the last state before the norm")
         tokens = self._check_text_tokens(tokens, self._online_files.size_of(len(tokens)))
-        path = await self._online_files.write(tokens)
+        async with _as_reply():
+            path = await self._online_files.write(tokens)
         self._served.update(conversations=1, tokens=len(tokens))
-        choice = {"index": 0, "text": "", "finish_reason": "length", "prompt_token_ids": prompt}
-        return web.json_response(
-            {
-                "id": path.stem,
-                "object": "text_completion",
-                "created": 0,
-                "model": self._model_name,
-                "choices": [choice],
-                "kv_transfer_params": {"hidden_states_path": str(path)},
-            }
-        )
+        choice = {"index": 0, "text": "", "finish_reason": "length"}
+        return {
+            "id": path.stem,
+            "object": "text_completion",
+            "created": 0,
+            "model": self._model_name,
+            "choices": [choice | {"prompt_token_ids": tokens.tolist()}],
+            "kv_transfer_params": {"hidden_states_path": str(path)},
+        }
 
     def _check_text_tokens(self, tokens: np.ndarray, extra_bytes: int = 0) -> np.ndarray:
         image_token = self._producer.backend.image_token
@@ -211,9 +248,10 @@ class Routes:
         yield gauge("feed_waiting", "Callers that wait for memory", cache.num_waiting)
 
 
-async def _send_file(request: web.Request, file: Any, offset: int, count: int) -> None:
-    """Send part of a file with sendfile, so that no state passes through Python."""
-    if not request.transport or request.transport.is_closing():
-        raise ConnectionError
-    async with asyncio.timeout(SEND_SECONDS):
-        await asyncio.get_running_loop().sendfile(request.transport, file, offset, count)
+@contextlib.asynccontextmanager
+async def _as_reply() -> AsyncIterator[None]:
+    """Turn a conversation's lack of states into a 422."""
+    try:
+        yield
+    except NoStatesError as error:
+        raise web.HTTPUnprocessableEntity(text=str(error)) from None

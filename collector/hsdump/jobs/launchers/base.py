@@ -7,7 +7,7 @@ from typing import Any
 
 from hsdump.common.errors import UsageError
 from hsdump.common.options import given_values, split
-from hsdump.common.weights import weights_revision
+from hsdump.common.weights import recall_hashes, same_weights, weights_revision
 from hsdump.engines.vllm.flags import without_flag
 from hsdump.jobs.work import Backlog
 from hsdump.jobs.worker import WorkerSettings
@@ -41,6 +41,7 @@ def receive_settings(
     """Undo `portable_settings` on the worker's node, and check that it has the planned weights."""
     settings = split(WorkerSettings, values)
     dump, engines = Dump(settings.output.output_dir), settings.engines
+    recall_hashes(dump.root)
     recorded = [
         (engines.model.model, dump.settings.revision),
         (engines.servers.lora_path, dump.settings.lora),
@@ -49,7 +50,7 @@ def receive_settings(
         if folder and os.path.isabs(folder):
             if not os.path.isdir(folder):
                 raise UsageError(f"{folder} is missing on this node: put it on shared storage")
-            if revision and weights_revision(folder) != revision:
+            if revision and not same_weights(weights_revision(folder), revision):
                 raise UsageError(
                     f"the weights in {folder} are not those that {dump.root} was planned with: "
                     "restore them, or use another --output-dir"

@@ -11,6 +11,7 @@ import xxhash
 
 from hsdump.common.commit import list_folder, remove_dead_temps
 from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.weights import same_weights, sampled_part
 from hsdump.engines.vllm.channel import ServerInfo
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.containers.checksums import Stamp
@@ -41,7 +42,8 @@ class _SendRecord(DumpRecord, extra="allow"):
         return cls.model_validate(states | info.record.overrides)
 
     def conflict(self, wanted: Self, root: Path) -> str | None:
-        if self.model_dump() == wanted.model_dump():
+        has_same_flags = self.model_dump(exclude={"model"}) == wanted.model_dump(exclude={"model"})
+        if has_same_flags and same_weights(self.model, wanted.model):
             return None
         return (
             f"{root} holds states of {self.model_dump_json()}, but the server makes "
@@ -51,6 +53,7 @@ class _SendRecord(DumpRecord, extra="allow"):
 
 def settings_hash_of(info: ServerInfo) -> str:
     record = _SendRecord.of(info).model_dump()
+    record["model"] = sampled_part(info.revision) or info.model
     return xxhash.xxh3_64_hexdigest(json.dumps(record, sort_keys=True).encode())
 
 
@@ -78,7 +81,9 @@ def claim_folder(root: Path, info: ServerInfo) -> None:
             )
     remove_dead_temps(root)
     probe_file_system(root)
-    _SendRecord.of(info).claim(root)
+    wanted = _SendRecord.of(info)
+    if wanted.claim(root).model != wanted.model:  # release 0.1 hashed only samples of the weights
+        wanted.save(root, replace=True)
 
 
 def check_existing(path: Path, name: str, tokens: Conversation | None, info: ServerInfo) -> None:

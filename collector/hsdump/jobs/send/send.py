@@ -80,7 +80,8 @@ async def _send(config: SendConfig) -> SendResult:
         finally:
             progress.close()
     result.rows.update(dumped=progress.conversations, failed=progress.failed)
-    result.complete = not (stopped or config.past_deadline or result.rows["failed"])
+    has_gaps = result.rows["failed"] or result.missing_files
+    result.complete = not (stopped or config.past_deadline or has_gaps)
     return result
 
 
@@ -96,7 +97,7 @@ def _input_files(config: SendConfig, result: SendResult) -> list[tuple[Path, str
         if path.is_file():
             files.append((path, name))
         else:
-            log(f"{path} does not exist, and is passed over.")
+            log(f"{path} does not exist, so its rows are not dumped.")
             result.missing_files += 1
     if not files:
         raise UsageError(f"{config.input_file} holds none of this process's shards")

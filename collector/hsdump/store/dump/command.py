@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from hsdump.common.commit import commit_if_changed
 from hsdump.common.errors import HsdumpError
 from hsdump.common.terminal import is_secret_flag, log
+from hsdump.common.weights import code_hash
 from hsdump.store.dump.ownership import starts_like
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.settings import DumpSettings
@@ -36,6 +38,8 @@ _ENGINE_CHOICE = {"engine", "base_url", "vllm_args"}
 _ENGINE = {*_ENGINE_CHOICE, "meta_channel_id", "channel_dir"}
 # These can run code, send a key away or reach a host, so a copied dump must not set them.
 _TRUSTED = _ENGINE - {"engine"} | {"trust_remote_code", "fetch_images"}
+# vLLM's flags that take code from another repository or revision than the model's.
+_OTHER_CODE_FLAG = re.compile(r"--(tokenizer(?![-_]mode)|.*revision|hf.config.path|config\b)")
 _KEPT = {"revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss"}
 _KEPT |= {"weights", "seed", "drop_duplicates", *_SAMPLE_SIZE, *_PATHS, *_ENGINE, *_TRUSTED}
 
@@ -56,6 +60,8 @@ def remember_command(plan: Plan, given: Mapping[str, Any]) -> None:
         values["vllm_args"] = _without_secrets(values["vllm_args"])
     with contextlib.suppress(HsdumpError, OSError):
         document = {"hsdump_command": 1, "made_for": _made_for(plan), "home": _home(plan.root)}
+        if _trust_in(values):
+            document["trusted_code"] = _code_of(given["model"], DumpSettings.of(plan.root).revision)
         data = json.dumps(document | {"settings": values}, indent=2).encode()
         if values["input_file"] and (not path.exists() or starts_like(path.read_bytes(), _START)):
             commit_if_changed(plan.root, path, data + b"\n")
@@ -78,6 +84,7 @@ def own_settings(root: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         values.pop("revision", None)
     if any(given.get(name) for name in _ENGINE_CHOICE):
         values = {name: value for name, value in values.items() if name not in _ENGINE}
+    _withdraw_trust_from_other_code(root, settings, values, given)
     if given.keys() & _SAMPLE_SIZE:
         for name in _SAMPLE_SIZE - given.keys():
             values.pop(name, None)
@@ -96,6 +103,33 @@ def may_fetch_images(root: Path) -> bool:
     return bool(_recall(root).get("fetch_images"))
 
 
+def _withdraw_trust_from_other_code(
+    root: Path, settings: DumpSettings, recalled: dict[str, Any], given: Mapping[str, Any]
+) -> None:
+    """Keep a recalled --trust-remote-code only for the very code for which it was given."""
+    trusted = recalled.pop("trusted_code", None)
+    names = _trust_in(recalled)
+    if not names or given.get("trust_remote_code"):
+        return
+    trusted = trusted or _code_of(settings.model, settings.revision)  # release 0.1 recorded none
+    wanted = recalled | dict(given)
+    names_other_code = _OTHER_CODE_FLAG.search(str(given.get("vllm_args")))
+    if names_other_code or _code_of(wanted["model"], wanted.get("revision")) != trusted:
+        log(f"{root} trusts other code than this, so give these again: {', '.join(names)}.")
+        for name in names:
+            del recalled[name]
+
+
+def _trust_in(values: Mapping[str, Any]) -> list[str]:
+    """Name the settings that let a model run its own code."""
+    names = ["trust_remote_code"] if values.get("trust_remote_code") else []
+    return names + ["vllm_args"] * ("--trust-remote-code" in values.get("vllm_args", ()))
+
+
+def _code_of(model: str, revision: str | None) -> str:
+    return code_hash(model) if os.path.isdir(model) else f"{model}@{revision}"
+
+
 def _recall(root: Path) -> dict[str, Any]:
     """Read the settings in command.json. None apply if it is lost, damaged or another dump's."""
     try:
@@ -103,6 +137,7 @@ def _recall(root: Path) -> dict[str, Any]:
         if document["made_for"] != _made_for(Plan(root)):
             return {}
         values = {n: v for n, v in document["settings"].items() if _is_kept(n) or n == "lora_name"}
+        values["trusted_code"] = document.get("trusted_code")
         is_home = document["home"] == _home(root)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from hsdump.common.commit import commit_bytes, list_folder
 from hsdump.common.errors import DamagedError, HsdumpError, UsageError
+from hsdump.common.weights import same_weights, sampled_part
 from hsdump.common.wire import Float32Array, Int32Array
 from hsdump.store.dump.names import ENGINES
 from hsdump.store.dump.record import DumpRecord
@@ -75,7 +76,8 @@ class EngineRecord(DumpRecord):
 
     def hash_for_stamps(self, settings: Any) -> str:
         """Hash a dump's settings together with what this engine adds to them."""
-        own = self.model_dump(mode="json", include={"revision", "overrides", "norm"})
+        own = self.model_dump(mode="json", include={"overrides", "norm"})
+        own["revision"] = sampled_part(self.revision)
         return xxhash.xxh3_64_hexdigest(json.dumps([settings, own], sort_keys=True).encode())
 
     def conflict(self, wanted: Self, root: Path) -> str | None:
@@ -100,7 +102,7 @@ class EngineRecord(DumpRecord):
             for name, value in self.conditions.items()
             if wanted.conditions.get(name, value) != value
         ]
-        if self.revision and wanted.revision and self.revision != wanted.revision:
+        if self.revision and wanted.revision and not same_weights(self.revision, wanted.revision):
             lines.append(
                 f"  the model's weights: {self.revision} {here}, {wanted.revision} {there}"
             )
@@ -124,10 +126,11 @@ def admit_engine(root: Path, record: EngineRecord) -> EngineRecord:
 
 def log_engine(root: Path, record: EngineRecord) -> None:
     """Add a record to engines/, unless one of the same kind is there."""
-    kind = record.engine, sorted(record.conditions.items()), record.proofs and record.proofs.skipped
+    skipped = record.proofs and record.proofs.skipped
+    kind = record.engine, record.revision, sorted(record.conditions.items()), skipped
     path = root / ENGINES / f"{xxhash.xxh3_64_hexdigest(repr(kind).encode())}.json"
     if not path.exists():
-        own = record.model_dump(include={"engine", "overrides", "conditions", "proofs"})
+        own = record.model_dump(include={"engine", "revision", "overrides", "conditions", "proofs"})
         commit_bytes(root, path, EngineRecord(**own).as_bytes())
 
 

@@ -12,7 +12,7 @@ from pydantic import ConfigDict
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
 from hsdump.common.options import flag
-from hsdump.common.weights import weights_revision
+from hsdump.common.weights import same_weights, sampled_part, weights_revision
 from hsdump.store.codecs import CodecName
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.record import DumpRecord
@@ -89,9 +89,11 @@ class DumpSettings(DumpRecord):
 
     def hash_for_stamps(self, engine: EngineRecord) -> str:
         """Hash everything that decides the states of given tokens."""
-        own = self.model_dump(include={"format", "lora", "layers", "final_state", "dtype"})
+        own = self.model_dump(include={"format", "layers", "final_state", "dtype"})
+        own["lora"] = sampled_part(self.lora)
         own |= self.model_dump(include={"mm_processor_kwargs"}, exclude_defaults=True)
-        return engine.hash_for_stamps([own, self.hidden_size, self.revision or engine.revision])
+        revision = sampled_part(self.revision or engine.revision)
+        return engine.hash_for_stamps([own, self.hidden_size, revision])
 
     @classmethod
     def exist_in(cls, root: Path) -> bool:
@@ -133,8 +135,10 @@ class DumpSettings(DumpRecord):
         ignored = {"format_version", "lora_path"}
         if self.revision is None or wanted.revision is None:  # planned without weights
             ignored.add("revision")
-        elif self.revision == wanted.revision:  # the same weights, wherever they are mounted
-            ignored.add("model")
+        elif same_weights(self.revision, wanted.revision):  # wherever they are mounted
+            ignored |= {"model", "revision"}
+        if same_weights(self.lora, wanted.lora):
+            ignored.add("lora")
         return [
             f"  {_LABELS.get(name, flag(name))}: {json.dumps(value)} in the dump, "
             f"{json.dumps(theirs[name])} now"

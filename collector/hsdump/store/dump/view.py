@@ -20,6 +20,7 @@ from pydantic import BaseModel
 from tqdm import tqdm
 
 from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.weights import same_weights
 from hsdump.store.dump import plan_part
 from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump
@@ -32,6 +33,7 @@ from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.conversation import Conversation
 
 VIEW_VERSION = 1
+_HASHED = _WEIGHTS, _ADAPTER = "the model's revision or weights", "the LoRA adapter"
 LAYERS = "the layers"  # a key of `Provenance.facts`
 _STATE_SETTINGS = {"format", "dtype", "lora", "layers", "final_state"}
 
@@ -65,13 +67,13 @@ class Provenance:
     ) -> None:
         self.name, self.model, self.engine, self.tokenizer = name, settings.model, engine, tokenizer
         self.images = images
-        self.revision = settings.revision or (engine and engine.revision)
+        self.revision = settings.revision or (engine.revision if engine else None)
         self.facts = {
-            "the model's revision or weights": self.revision,
+            _WEIGHTS: self.revision,
             "the model's depth": settings.num_layers,
             "the model's width": settings.hidden_size,
             "the model's vocabulary": settings.vocab_size,
-            "the LoRA adapter": settings.lora or "none",
+            _ADAPTER: settings.lora or "none",
             "the tokenizer": tokenizer,
             "images": images and str(images),
             LAYERS: ",".join(map(str, settings.layers)) or "none",
@@ -86,12 +88,12 @@ class Provenance:
         )
 
     def differences(self, other: "Provenance") -> Iterator[str]:
-        has_same_weights = self.revision and self.revision == other.revision
-        if self.model != other.model and not has_same_weights:
+        if self.model != other.model and not same_weights(self.revision, other.revision):
             yield f"  the model: {self.model} in the first, {other.model} in the second"
         for name, value in self.facts.items():
             theirs = other.facts[name]
-            if None not in (value, theirs) and value != theirs:
+            is_same = same_weights(str(value), str(theirs)) if name in _HASHED else value == theirs
+            if None not in (value, theirs) and not is_same:
                 yield f"  {name}: {value} in the first, {theirs} in the second"
         for one, two in (self, other), (other, self):  # a missing norm shows only one way round
             if not (one.engine and two.engine):
