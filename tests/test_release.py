@@ -76,8 +76,8 @@ def test_the_same_input_gives_the_same_dump_and_a_half_done_one_resumes(work, tm
     assert hsdump.verify(whole).faults == []
     assert dump_case(work, tmp_path / "fresh", case).complete
     assert_same_dump(tmp_path / "fresh", whole)
-    assert format_version(tmp_path / "fresh") == (2 if case.startswith("shards") else 1)
-    for name in ("dump.json", "engine.json"):  # so that the release can resume ours of version 1
+    assert format_version(tmp_path / "fresh") == 3
+    for name in ("dump.json", "engine.json"):
         ours, theirs = (
             json.loads((root / name).read_text()) for root in (tmp_path / "fresh", whole)
         )
@@ -98,7 +98,7 @@ def test_a_dump_of_version_1_gets_new_shards_and_keeps_its_views(work, tmp_path)
     assert 0 < len(hsdump.open(tmp_path / "view")) < 4 and hsdump.status(root).pending
     assert format_version(root) == 1  # reading changes nothing
 
-    assert dump_case(work, root, "shards.bf16").complete and format_version(root) == 2
+    assert dump_case(work, root, "shards.bf16").complete and format_version(root) == 3
     for name in state_bytes(root):
         assert TensorFile(root / name).facts["format_version"] == (1 if name in old else 2)
     assert len(list(hsdump.open(tmp_path / "view"))) == 4 and hsdump.verify(tmp_path / "view").ok

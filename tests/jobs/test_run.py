@@ -142,7 +142,8 @@ def test_a_run_that_dumps_nothing_never_exits_0(run, rows):
 
 def test_invalid_rows_fail_the_run_only_under_strict(run):
     rows = [*ROWS[:2], {"id": "bad"}]
-    assert (run(rows=rows).status, run("--strict", rows=rows).status) == (0, 1)
+    flags = [], ["--dismiss", "empty"], ["--dismiss", "empty", "--strict"]
+    assert [run(*each, rows=rows).status for each in flags] == [1, 0, 1]
 
 
 def test_a_nan_fails_its_row_and_no_other(run, tmp_path, capsys):

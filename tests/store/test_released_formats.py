@@ -86,7 +86,7 @@ def test_the_reader_on_the_format_page_agrees_with_ours(dump):
         assert_same(item, found[index])
 
 
-@pytest.mark.parametrize(("name", "version"), [("v2/shards", 3), ("v1/modelopt", 2)])
+@pytest.mark.parametrize(("name", "version"), [("v2/shards", 4), ("v1/modelopt", 4)])
 def test_a_newer_version_of_a_format_is_refused(name, version, tmp_path):
     path = shutil.copytree(DUMPS / name, tmp_path / "dump") / "dump.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": version}))

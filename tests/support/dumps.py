@@ -16,7 +16,6 @@ import hsdump
 from hsdump.dataset.states import StateReader
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.plan import Plan
-from hsdump.store.formats import FORMATS
 from hsdump.store.formats.base import Place
 from hsdump.store.writer.order import Order
 from hsdump.store.writer.writer import UnitWriter
@@ -86,8 +85,7 @@ def miswrite(source, root, change, **settings):
     `settings` replace those in dump.json, so that it can claim layers that it does not hold.
     """
     reader, plan = StateReader(Dump(source)), Plan(source)
-    version = FORMATS[settings.get("format", reader.dump.settings.format)].newest_version
-    reader.dump.settings.model_copy(update=settings | {"format_version": version}).claim(root)
+    reader.dump.settings.model_copy(update=settings).claim(root)
     plan.copy_to(root)
     shutil.copy(source / "engine.json", root)
     dump = Dump(root)

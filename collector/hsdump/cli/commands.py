@@ -33,10 +33,18 @@ def run(config: hsdump.SubmitConfig, args: Namespace) -> int:
 
 
 def plan(config: hsdump.SubmitConfig, args: Namespace) -> int:
-    from hsdump.prepare.plan.report import describe_plan, plan_as_json
+    from hsdump.common.options import ModelOptions
+    from hsdump.prepare.plan.losses import TooMuchLostError
+    from hsdump.prepare.plan.report import describe_plan, plan_as_json, report_plan
 
-    report = hsdump.plan(config.run_config)
+    loss = None
+    try:
+        report = hsdump.plan(config.run_config)
+    except TooMuchLostError as error:  # the plan is written, so its report still helps
+        report, loss = report_plan(config.output_dir, config.part(ModelOptions)), error
     print(json.dumps(plan_as_json(report)) if args.json else describe_plan(report))
+    if loss:
+        raise loss
     status = report.status
     if status.rows == status.skipped + status.invalid:
         log("error: no row could be planned" + ("" if status.rows else ": the input has no rows"))

@@ -17,6 +17,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--json", action="store_true", help="Print the counts as one object.")
     output.add_argument("--rows", action="store_true", help="Print a JSON line per input row.")
     output.add_argument(
+        "--removed",
+        action="store_true",
+        help="Print a JSON line per row that has left its input, with the files of its states.",
+    )
+    output.add_argument(
         "--watch", action="store_true", help="Follow the job: workers' rates and the time left."
     )
     for name, field in MetricsOptions.model_fields.items():
@@ -26,12 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hsdump.store.dump.status import describe, row_statuses, status
+    from hsdump.store.dump.status import describe, removed_rows, row_statuses, status
 
     if args.watch or args.metrics_port:
         _follow(args)
-    elif args.rows:
-        for line in row_statuses(args.dump):
+    elif args.rows or args.removed:
+        for line in (row_statuses if args.rows else removed_rows)(args.dump):
             print(json.dumps(line))
     elif args.json:
         print(json.dumps(status(args.dump).counts()))
@@ -43,8 +48,8 @@ def execute(args: argparse.Namespace) -> int:
 def _follow(args: argparse.Namespace) -> None:
     from hsdump.jobs.watching import Monitor, serving_job_metrics, watch
 
-    if args.json or args.rows:
-        raise UsageError("--metrics-port keeps running, so it takes neither --json nor --rows")
+    if args.json or args.rows or args.removed:
+        raise UsageError("--metrics-port keeps running, so it takes no --json, --rows or --removed")
     options = MetricsOptions(metrics_port=args.metrics_port, metrics_host=args.metrics_host)
     monitor = Monitor(args.dump)
     monitor.snapshot()  # refuses a folder that is no dump

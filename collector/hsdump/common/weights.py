@@ -16,10 +16,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import xxhash
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from hsdump.common.commit import commit_bytes
 from hsdump.common.errors import HsdumpError, UsageError
@@ -32,7 +32,7 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 512
 _HASH_THREADS, _READ_BYTES, _ANNOUNCED_BYTES = 8, 8 << 20, 4 << 30
 _MAX_REMEMBERED = 256
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_HASHES = TypeAdapter(dict[str, str])
+_HASHES = TypeAdapter(dict[str, Annotated[str, Field(pattern="^[0-9a-f]+$")]])
 
 _known: dict[str, str] = {}  # full hashes by their files' signature
 
@@ -94,7 +94,8 @@ def recall_hashes(root: Path) -> None:
 def keep_hashes(root: Path, hashes: Mapping[str, str]) -> None:
     """Add full hashes to those that a folder keeps. A failure only costs time later."""
     kept = _read_hashes(root)
-    if hashes.items() - kept.items():
+    is_foreign = not kept and (root / HASHES_FILE).exists()
+    if hashes.items() - kept.items() and not is_foreign:
         latest = dict([*kept.items(), *hashes.items()][-_MAX_REMEMBERED:])
         with contextlib.suppress(HsdumpError, OSError):
             commit_bytes(root, root / HASHES_FILE, json.dumps(latest).encode(), replace=True)

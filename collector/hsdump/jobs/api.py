@@ -11,6 +11,7 @@ from hsdump.jobs.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.jobs.launchers.slurm import Submission
 from hsdump.jobs.options import MetricsOptions
 from hsdump.jobs.watching import Monitor, serving_job_metrics
+from hsdump.prepare.plan.losses import require_small_losses
 from hsdump.prepare.plan.planner import PlanSettings
 from hsdump.prepare.plan.report import PlanReport, report_plan
 from hsdump.store.dump.command import remember_command
@@ -26,12 +27,16 @@ def run(config: RunConfig) -> RunResult:
 
 
 def plan(config: RunConfig) -> PlanReport:
-    """Tokenize and plan, with no GPU and no weights. A run with these settings uses the plan."""
+    """Tokenize and plan, with no GPU and no weights. A run with these settings uses the plan.
+
+    Raises HsdumpError if the plan, which is written, loses much of an input.
+    """
     settings = split(PlanSettings, given_values(config))
     # `vllm_flags` spells each flag in full, so `remember_command` can find and drop the secrets.
     flags = without_flag(config.vllm_flags, "--model")
     made = plan_with_known_weights(settings)
     remember_command(made, given_values(config) | {"vllm_args": flags})
+    require_small_losses(made, config.dismiss)
     return report_plan(made.root, settings.model)
 
 

@@ -23,6 +23,7 @@ from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.generate.options import RegenerateOptions
 from hsdump.jobs.work import Backlog
 from hsdump.jobs.worker import WorkerSettings
+from hsdump.prepare.plan.losses import require_small_losses
 from hsdump.prepare.plan.planner import PlanSettings, make_plan
 from hsdump.store.dump.audit import audit
 from hsdump.store.dump.command import remember_command
@@ -75,7 +76,7 @@ def plan_with_known_weights(settings: PlanSettings) -> Plan:
 
 
 def plan_job(job: Job) -> Dump:
-    """Make or extend the plan, and show its warnings before any GPU time is spent."""
+    """Make or extend the plan. If it loses much of an input, stop before any GPU time is spent."""
     flags = job.worker.engines.servers.vllm_flags
     warn_of_unused(flags)
     with interruptible():
@@ -86,6 +87,7 @@ def plan_job(job: Job) -> Dump:
     if warnings:
         log("\n".join(["warning:", *warnings]))
     remember_command(plan, given_values(job) | {"vllm_args": without_flag(flags, "--model")})
+    require_small_losses(plan, job.planning.rows.dismiss)
     return Dump(job.root)
 
 

@@ -88,6 +88,7 @@ class Backlog:
         self.plan = self.survey.plan
         self.wanted = np.full(self.plan.num_conversations, only is None)
         self.wanted[list(only or [])] = True
+        self.wanted &= ~self.plan.removed
         self._tokens_left = tokens_by_unit(self.plan, self.wanted & ~self.survey.dumped)
         self._failures: dict[int, dict[int, Failure]] = defaultdict(dict)
         for index, failure in self.survey.failures.items():

@@ -108,7 +108,7 @@ def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, 
 def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
     """Describe a dump, counting only the conversations in `indexes` if given. Reads no states."""
     survey = dump.survey()
-    chosen = slice(None) if indexes is None else indexes
+    chosen = Member(dump, indexes).indexes_in(survey.plan)
     catalog = survey.plan.catalog(["num_tokens", "num_trained"])
     lengths, trained = (column.to_numpy()[chosen] for column in catalog.columns)
     dumped = survey.dumped[chosen]

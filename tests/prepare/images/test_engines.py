@@ -85,7 +85,7 @@ def test_an_image_that_changed_after_planning_fails_its_row_alone(tmp_path, engi
     files["gone"].unlink()
     write_jsonl(given["input_file"], [*rows[:3], chat("edited", picture(8), ASK), rows[4]])
 
-    assert not hsdump.run(config).complete
+    assert not hsdump.run(config.model_copy(update={"input_file": []})).complete  # as planned
     assert hsdump.open(root).ids == ["kept", "held"]
     failures = Dump(root).survey().failures
     assert {f.reason for f in failures.values()} == {"bad_image"} and failures.keys() == {0, 1, 3}

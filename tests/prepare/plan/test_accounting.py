@@ -26,18 +26,21 @@ def test_statuses_add_up(weightless_model, tmp_path_factory, inputs, random):
     for rows in [*inputs, random.sample(inputs[-1], len(inputs[-1]))]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(ledger, "ROWS_PER_GROUP", 4)
-            plan = job.plan(rows, max_seq_len=100, shard_size=40 * ROW_BYTES)
+            flags = {"max_seq_len": 100, "shard_size": 40 * ROW_BYTES}
+            plan = job.plan(rows, keep_removed=random.random() < 0.3, **flags)
         conversations = [(c.index, c.id, c.input_ids.tolist()) for c in job.conversations()]
         assert conversations[: len(known)] == known
         known = conversations
         names = [name for _, name, _ in known]
-        assert [index for index, _, _ in known] == list(range(len(set(names))))
+        assert [index for index, _, _ in known] == list(range(len(known)))
+        live = {name: index for index, name, _ in known if not plan.removed[index]}
+        assert len(live) == (~plan.removed).sum()
         assert plan.catalog()["id"].to_pylist() == names
         for unit in range(committed, random.randint(committed, len(plan.units))):
             failing = [c.index for c in plan.read_unit(unit) if random.random() < 0.3]
             job.commit(unit, failing)
-            failed |= {names[index] for index in failing}
-            dumped |= {c.id for c in plan.read_unit(unit)} - failed
+            failed |= set(failing)
+            dumped |= {c.index for c in plan.read_unit(unit)} - failed
             committed += 1
 
         now, lines = status(job.root), job.rows()
@@ -48,13 +51,13 @@ def test_statuses_add_up(weightless_model, tmp_path_factory, inputs, random):
         assert Counter(line["reason"] for line in lines if line["reason"]) == {
             reason: tally.count for each in now.reasons.values() for reason, tally in each.items()
         }
-        assert now.tokens == sum(len(ids) for _, name, ids in known if name in dumped)
+        assert now.tokens == sum(len(ids) for i, _, ids in known if i in dumped & {*live.values()})
         listed = [line["conversation_id"] for line in lines if line["conversation_id"] is not None]
         changed = {line["id"] for line in lines if line["reason"] == "changed"}
-        assert len(listed) == len(set(listed)) and set(listed) | changed == set(names)
+        assert len(listed) == len(set(listed)) and set(listed) | changed == set(live)
         for line in lines:
-            assert (line["status"] == "dumped") == (line["conversation_id"] in dumped)
-            assert (line["status"] == "failed") == (line["conversation_id"] in failed)
+            assert (line["status"] == "dumped") == (live.get(line["conversation_id"]) in dumped)
+            assert (line["status"] == "failed") == (live.get(line["conversation_id"]) in failed)
 
 
 def test_the_summary_names_failures_and_what_the_template_did(job):

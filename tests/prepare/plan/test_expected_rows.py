@@ -72,6 +72,7 @@ def test_status_reason_id_and_mask(path, tmp_path, capsys, monkeypatch):
     model, template = expected[0].get("model", SMOL), expected[0].get("template")
     flags = ["--model", model, "--input-file", path, "--output-dir", "dump", "--max-seq-len", "512"]
     flags += ["--chat-template", str(TRL_TEMPLATES / template)] if template else []
+    flags += [f"--dismiss={row['reason']}" for row in expected if row["reason"]]
     (report,) = lines("plan", "--json", *flags, *expected[0].get("flags", []))
     assert set(os.listdir()) == {"dump", *OWN_TEMPLATES}
     assert list(report["notes"]) == ["dropped_reasoning"] * path.endswith("/reasoning_qwen3.jsonl")

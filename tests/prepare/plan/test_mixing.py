@@ -179,7 +179,7 @@ def test_ids_per_source(job, tmp_path, monkeypatch):
 def test_the_report_has_each_source(job, files, capsys):
     paths = files(a=[tokens([1] * 20), {}], b=[tokens([2] * 30, [0] * 25 + [1] * 5)])
     job.input = paths[0]
-    assert main(job.argv("--input-file", paths[1], "--json")) == 0
+    assert main(job.argv("--input-file", paths[1], "--json", "--dismiss", "empty")) == 0
     report = json.loads(capsys.readouterr().out)
     keys = "name", "rows", "conversations", "tokens", "trained_tokens", "bytes"
     assert report["sources"] == [
@@ -187,7 +187,7 @@ def test_the_report_has_each_source(job, files, capsys):
         dict(zip(keys, (str(paths[1]), 1, 1, 30, 5, 30 * (ROW_BYTES + 5)), strict=True)),
     ]
     assert (report["rows"], report["reasons"]["invalid"]["empty"]["row"]) == (3, 1)
-    assert main(job.argv("--input-file", paths[1])) == 0
+    assert main(job.argv("--input-file", paths[1], "--dismiss", "empty")) == 0
     assert f"1 30 5 4.0 kB {paths[1]}" in " ".join(capsys.readouterr().out.split())
 
 

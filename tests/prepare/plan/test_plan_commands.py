@@ -25,10 +25,10 @@ ESCAPES = "\x1b[2J\x07\r\x9b\u202e"
 @pytest.mark.parametrize(
     ("rows", "flags", "exit_status"),
     [
-        ([chat("a"), "broken"], [], 0),
-        ([chat("a"), "broken"], ["--strict"], 1),
-        ([chat("a"), chat("")], ["--strict"], 0),
-        ([chat(""), "broken"], [], 1),
+        ([*[chat("a")] * 19, "broken"], [], 0),
+        ([*[chat("a")] * 19, "broken"], ["--strict"], 1),
+        ([*[chat("a")] * 19, chat("")], ["--strict"], 0),
+        ([chat(""), "broken"], ["--dismiss", "*"], 1),
         ([], [], 1),
         ([chat("a")], ["--layers", "99"], 2),
     ],
@@ -90,8 +90,8 @@ def test_control_characters_never_reach_the_terminal(job, capsys):
     job.write([chat(ESCAPES, id=ESCAPES), chat("b", id=ESCAPES), {ESCAPES + "\ud800": 1}])
     root = str(job.root)
     commands = ["status", root], ["status", root, "--rows"], ["show", root, ESCAPES]
-    for argv in (job.argv(), *commands, ["show", root, "--json"]):
-        assert main(argv) == 0
+    for argv in (job.argv(), job.argv("--dismiss", "*"), *commands, ["show", root, "--json"]):
+        assert main(argv) == (argv == job.argv())
         output = "".join(capsys.readouterr())
         assert "[2J" in output and not set(output) & set("\x1b\x07\r\x9b\u202e")
 

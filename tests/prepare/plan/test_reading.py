@@ -140,12 +140,13 @@ def test_an_older_plan_is_kept_with_a_warning_of_the_rows_that_differ(job, monke
     flagged = {"id": "b", "messages": [ASK, ANSWER | {"loss": False}, AGAIN, LAST]}
     as_the_first_release_planned(job, monkeypatch, [chat("a"), flagged])
     before = [c.token_hash for c in job.conversations()]
-    grown = [chat("a"), flagged, chat("c")]
-    for given, num_parts in ((None, 1), (grown[:2], 1), (grown, 2), (None, 2)):
-        assert len(job.plan(given).parts) == num_parts
-        said = capsys.readouterr().err
-        assert "1 of its rows now give other" in said and f"{job.input} row 1." in said
-        assert [c.token_hash for c in job.conversations()][:2] == before
+    assert len(job.plan().parts) == 1
+    said = capsys.readouterr().err
+    assert "1 of its rows now give other" in said and f"{job.input} row 1." in said
+    assert [c.token_hash for c in job.conversations()] == before
+    job.input.touch()
+    assert job.plan().removed.tolist() == [False, True, False]
+    assert "now give other" not in capsys.readouterr().err
 
 
 def test_an_older_plan_that_reads_the_same_is_resumed_in_silence(job, monkeypatch, capsys):
@@ -156,7 +157,6 @@ def test_an_older_plan_that_reads_the_same_is_resumed_in_silence(job, monkeypatc
 
 
 def test_an_older_plan_of_no_usable_row_is_made_anew(job):
-    """The two inputs have one name and size, so they count as the same file for an older plan."""
     assert job.plan([{"txet": "Once upon a time."}]).num_conversations == 0
     mark_as_first_release(job)
     assert job.plan([{"text": "Once upon a time."}]).num_conversations == 1

@@ -11,7 +11,7 @@ from hsdump.common.errors import UsageError
 from hsdump.prepare.plan.part_builder import PartBuilder
 from hsdump.prepare.rows.sources import Source
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.dump.status import describe, status
+from hsdump.store.dump.status import status
 from support.plans import MAX_POSITIONS, TEMPLATE, VOCAB_SIZE, Job, chat, save_model, tokens
 
 A, B, C = (chat(name, id=name) for name in "abc")
@@ -75,7 +75,7 @@ def test_tools_whose_keys_have_moved_are_other_tokens(tmp_path, columns):
     job, tool = Job(model, tmp_path), {"name": "f", "description": "d"}
     job.plan([chat("x", tools=[tool], **columns)])
     job.plan([chat("x", tools=[dict(reversed(tool.items()))], **columns)])
-    assert job.rows("status", "reason") == [("invalid", "changed")]
+    assert job.rows("status") == [("pending",)] and status(job.root).removed == 1
 
 
 def test_a_given_id_that_looks_made_up_takes_no_row_away(job, tmp_path):
@@ -94,51 +94,11 @@ def test_saving_the_rows_as_parquet_adds_nothing(job, tmp_path, encoded):
     assert job.rows("file") == [(str(tmp_path / "rows.parquet"),)] * 3
 
 
-@pytest.mark.parametrize(
-    "edited",
-    [
-        tokens(range(1, 21), id="t"),
-        tokens(range(20), [0] + [1] * 19, id="t"),
-        tokens(range(5), id="t"),
-        {"id": "t"},
-    ],
-    ids=["tokens", "mask", "now too short", "now empty"],
-)
-def test_an_edited_row_is_reported_and_the_dump_keeps_its_version(job, edited):
-    original = tokens(range(20), id="t")
-    job.plan([original, A])
-    job.commit(0)
-    for rows in ([edited, A], [edited, A, B]):  # it stays reported
-        job.plan(rows)
-        assert job.rows("status", "reason")[:2] == [("invalid", "changed"), ("dumped", None)]
-        now = status(job.root)
-        assert (now.rows, now.dumped, now.invalid) == (len(rows), 1, 1)
-    assert "give the row a new id" in describe(now)
-    assert job.conversations()[0].input_ids.tolist() == original["input_ids"]
-    job.plan([original, A, B])
-    assert job.rows("status") == [("dumped",), ("dumped",), ("pending",)]
-
-
-def test_removed_rows_stay_under_their_old_position(job):
-    job.plan([A, B, C])
-    job.plan([C])
-    assert job.rows("id", "row") == [("c", 0), ("a", 0), ("b", 1)]
-    assert "not in the latest: 2 rows" in describe(status(job.root))
-    assert job.plan([B, A, C]).num_conversations == 3
-    assert status(job.root).absent == 0
-
-
 def test_a_duplicate_is_planned_once_the_unusable_first_row_is_gone(job):
     job.plan([tokens(range(5), id="a"), A, B])
     assert job.rows("reason") == [("too_short",), ("duplicate_id",), (None,)]
     job.plan([A, B])
     assert [c.id for c in job.conversations()] == ["b", "a"]
-
-
-def test_a_planned_row_keeps_its_id_when_its_duplicate_moves_ahead(job):
-    job.plan([A, chat("other", id="a")])
-    job.plan([chat("other", id="a"), A, A])
-    assert job.rows("reason") == [("changed",), (None,), ("duplicate_id",)]
 
 
 def test_other_column_flags_read_the_file_again(job):

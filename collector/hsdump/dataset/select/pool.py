@@ -31,7 +31,7 @@ class Pool:
         members = _each_dump_once([member for root in roots for member in members_of(root)])
         require_alike([member.dump for member in members])
         plans = [member.dump.plan() for member in members]
-        if empty := [plan.root for plan in plans if not plan.num_conversations]:
+        if empty := [plan.root for plan in plans if plan.removed.all()]:
             raise UsageError(f"{empty[0]} has no planned conversation: see `hsdump status`")
         if len(members) > 1 and _ids_collide(members, plans):
             prefixes = _prefixes([member.dump for member in members])

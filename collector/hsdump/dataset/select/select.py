@@ -45,6 +45,8 @@ def select(config: SelectConfig) -> SelectResult:
     root = config.output_dir.absolute()
     _check_folder(root, config)
     whole = Pool.of(config.dumps, _columns(config))
+    if not len(whole):
+        raise UsageError("every conversation of the view has been removed from its input")
     pool, left_out = _narrow(whole, config)
     pools = {root: pool}
     if config.holdout:

@@ -57,7 +57,8 @@ def _check_units(
             planned = {c.index: c for c in plan.read_unit(unit)}
         except DamagedError as error:
             return Findings([str(error)])
-        return _check_unit(dump, unit, commits.get(unit, []), planned, record, chosen)
+        own = commits.get(unit, [])
+        return _check_unit(dump, unit, own, planned, record, chosen, plan.plan.removed)
 
     total, faulty = Findings(), dict[int, list[Path]]()
     for unit, found in zip(units, check_all(check, units, options.workers, "unit"), strict=True):
@@ -87,10 +88,11 @@ def _check_unit(
     planned: Planned,
     record: EngineRecord | None,
     chosen: np.ndarray,
+    removed: np.ndarray,
 ) -> Findings:
     """Check a whole unit, since a repair redoes it all. Count only the chosen conversations."""
     findings, norm = Findings(), record.norm if record else None
-    present = dump.format.check_unit(unit, commits, planned, norm, findings)
+    present = dump.format.check_unit(unit, commits, planned, norm, findings, removed)
     findings.num_conversations = int(chosen[list(present)].sum())
     audited = audit_unit(dump, unit, commits, planned, record)
     # If both checks fault a file, keep the full check's message, which says more.

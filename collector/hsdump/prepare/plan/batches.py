@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
@@ -22,6 +22,7 @@ Batch = tuple[int, list[Record]]  # a source's number, and some of its rows
 class RowReader:
     sources: Sequence[Source]
     check: Callable[[], None] = lambda: None  # called every few seconds; it may raise to stop
+    rows_read: dict[int, int] = field(default_factory=dict)  # how far, by source number
 
     @property
     def files(self) -> list[str]:
@@ -41,6 +42,7 @@ class RowReader:
                 if wanted_rows:
                     records = _select(records, wanted_rows(number))
                 for batch in _batched(source.name, itertools.islice(records, limit)):
+                    self.rows_read[number] = max(self.rows_read.get(number, 0), batch[-1].row + 1)
                     yield number, batch
                     bar.update(len(batch))
                     if limit is not None:

@@ -47,10 +47,10 @@ def find_changes(
     choices = []
     if before.fingerprints == wanted.fingerprints:
         choices += _differences(before.columns, wanted.columns)
+        if withdrawn := sorted({*before.dismissed} - {*wanted.dismissed}):
+            choices.append(f"  --dismiss: {', '.join(withdrawn)} in the plan, and not now")
     elif wanted.mix.keys() & {"sample", "token_budget"}:
         choices.append("  the input has changed, and with it the rows that are drawn")
-    if withdrawn := sorted({*before.dismissed} - {*wanted.dismissed}):
-        choices.append(f"  --dismiss: {', '.join(withdrawn)} in the plan, and not now")
     return Changes(
         conflicts, choices + migration.reasons_to_replan(plan) + mix_changes(before, wanted)
     )

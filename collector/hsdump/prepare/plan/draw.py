@@ -21,9 +21,10 @@ from fractions import Fraction
 import xxhash
 
 from hsdump.prepare.plan.batches import Batch, RowReader
-from hsdump.prepare.plan.ledger import duplicate, duplicate_id
+from hsdump.prepare.plan.ledger import duplicate
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.plan.processes import scanning
+from hsdump.prepare.plan.roster import duplicate_id
 from hsdump.prepare.plan.scanner import Scanned, Scanner, ScanResult
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.ids import Ids
@@ -223,7 +224,7 @@ class Draw:
         files, token_hash = self._reader.files, scanned.result.token_hash
         holder = None
         if scanned.conversation_id is not None:
-            holder = self._ids.take(scanned.conversation_id, source, scanned.row)
+            holder = self._ids.take(f"{source} {scanned.conversation_id}", source, scanned.row)
         if self._mix.drop_duplicates and token_hash:
             original = self._token_hashes.holder(token_hash.hex())
             # The row that a planned conversation was made from is no duplicate of it.

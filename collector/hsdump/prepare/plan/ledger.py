@@ -4,25 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow.compute as pc
 
+from hsdump.prepare.plan.losses import LossCounter
 from hsdump.prepare.plan.part_files import table_of
+from hsdump.prepare.plan.roster import Roster, place_of
 from hsdump.prepare.plan.scanner import Scanned
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.ids import Holder, Ids
 from hsdump.store.dump.notes import NOTES, OTHER_FIELDS, is_dismissed
 from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_part import ABSENT, LEDGER_SCHEMA, PLANNED, SUPERSEDED, Tally
+from hsdump.store.dump.plan_part import LEDGER_SCHEMA, PLANNED, REMOVED, Tally
 
 ROWS_PER_GROUP = 16384
 _MAX_NOTE_KINDS = 32
-# Whether this input has a conversation of an earlier part: not so far, with other tokens, or yes.
-_UNSEEN, _CHANGED, _SEEN = range(3)
-_CHANGED_DETAIL = (
-    "the dump has this id with other tokens or another mask, and keeps that version; give the row "
-    "a new id, or use another --output-dir"
-)
 
 
 class LedgerLine(NamedTuple):
@@ -44,7 +39,7 @@ class LedgerLine(NamedTuple):
 
 
 class Ledger:
-    """Takes scanned rows in input order, settles clashes between them, and writes their lines."""
+    """Takes scanned rows in input order, and writes their lines."""
 
     def __init__(
         self,
@@ -52,14 +47,14 @@ class Ledger:
         plan: Plan,
         files: Sequence[str],
         dismissed: Sequence[str],
-        ids: Ids,
+        roster: Roster,
         token_hashes: Ids | None,
+        losses: LossCounter,
     ) -> None:
         """Start a ledger that follows `plan`. With `token_hashes`, duplicates are dropped."""
         self._writer, self._plan, self._files, self._dismissed = writer, plan, files, dismissed
-        self._ids, self._token_hashes = ids, token_hashes
+        self._roster, self._token_hashes, self._losses = roster, token_hashes, losses
         self._lines: list[tuple] = []
-        self._seen = np.full(plan.num_conversations, _UNSEEN, np.uint8)  # by index
         self.next_index = plan.num_conversations
         self.counts: Counter[str] = Counter()
         self.reasons: dict[str, dict[str, Tally]] = {}
@@ -67,32 +62,24 @@ class Ledger:
 
     def add(self, source: int, scanned: Scanned) -> tuple[int, str] | None:
         """Write a row's line. If the row is a new conversation, return its index and id."""
-        name, row, result = scanned.conversation_id, scanned.row, scanned.result
-        holder = None
-        if name is not None:
-            holder = self._ids.take(name, source, row)
-        elif scanned.default_id and not result.reason:
-            name, holder = self._ids.take_numbered(scanned.default_id, source, row)
-
-        index, error = None, None
-        if holder:
-            error = self._check_taken_id(holder, result.token_hash)
-            if not error:
-                index = holder.planned_index
-        elif result.reason:
+        row, result = scanned.row, scanned.result
+        name, index, error = self._roster.seat(source, scanned)
+        if result.reason and not error:
             error = RowError(result.reason, result.detail or "")
 
         if self._token_hashes and result.token_hash:
             original = self._token_hashes.holder(result.token_hash.hex())
             is_in_plan = index is not None or (error and error.reason == "changed")
-            if original and not is_in_plan:
+            if original and not is_in_plan and self._stays(original):
                 error = duplicate(self._files, original)
             elif not error:
                 self._token_hashes.take(result.token_hash.hex(), source, row)
 
-        if not holder and not error:
+        is_new = index is None and not error
+        if is_new:
             index = self.next_index
             self.next_index += 1
+        self._losses.add(source, scanned, error)
         self._write(
             LedgerLine(
                 self._files[source],
@@ -110,39 +97,30 @@ class Ledger:
                 result.token_hash,
             )
         )
-        if holder or index is None or name is None:
-            return None
-        return index, name
+        return (index, name) if is_new and index is not None and name is not None else None
 
     def finish(self) -> None:
         """Add the planned conversations that this input lacks, each with its last known place."""
-        if (self._seen != _SEEN).any():
-            for table in self._plan.ledger():
-                planned = table.filter(pc.is_valid(table["index"]))
-                seen = self._seen[planned["index"].to_numpy()]
-                missing = planned.filter(seen != _SEEN).to_pydict()
-                for state, *values in zip(seen[seen != _SEEN], *missing.values(), strict=True):
-                    status = SUPERSEDED if state == _CHANGED else ABSENT
-                    self._write(LedgerLine(*values)._replace(status=status))
+        statuses, inputs = self._roster.without_rows()
+        for table in self._plan.ledger() if statuses.any() else ():
+            planned = table.filter(pc.is_valid(table["index"]))
+            missing = planned.filter(statuses[planned["index"].to_numpy()].astype(bool))
+            for values in zip(*missing.to_pydict().values(), strict=True):
+                line = LedgerLine(*values)
+                status, detail = (str(each[line.planned_index]) for each in (statuses, inputs))
+                self._write(line._replace(status=status, detail=detail))
         self._flush()
 
-    def _check_taken_id(self, holder: Holder, token_hash: bytes | None) -> RowError | None:
-        """Return the error of a row whose id is taken, or None if the plan has this very row."""
-        index = holder.planned_index
-        if index is not None and self._seen[index] != _SEEN:
-            if token_hash == holder.digest:  # also when another row with its id now precedes it
-                self._seen[index] = _SEEN
-                return None
-            if self._seen[index] == _UNSEEN:
-                self._seen[index] = _CHANGED
-                return RowError("changed", _CHANGED_DETAIL)
-        return duplicate_id(self._files, holder)
+    def _stays(self, original: Holder) -> bool:
+        """Whether the row or the conversation that has a duplicate's tokens is in the new plan."""
+        index = original.planned_index
+        return original.row is not None or (index is not None and self._roster.stands_in(index))
 
     def _write(self, line: LedgerLine) -> None:
         self.counts[line.status] += 1
         if line.reason:
             _tally(self.reasons.setdefault(line.status, {}), line.reason, line)
-        elif line.notes:
+        elif line.notes and line.status != REMOVED:
             for note in line.notes.split(","):
                 if not is_dismissed(note, self._dismissed):
                     is_listed = note in self.notes or note in NOTES
@@ -158,17 +136,8 @@ class Ledger:
         self._lines = []
 
 
-def duplicate_id(files: Sequence[str], holder: Holder) -> RowError:
-    remedy = "give each row its own, or use --ids-per-source if each file's are unique"
-    return RowError("duplicate_id", f"{_place(files, holder)} has the same id; {remedy}")
-
-
 def duplicate(files: Sequence[str], holder: Holder) -> RowError:
-    return RowError("duplicate", f"{_place(files, holder)} has the same tokens and mask")
-
-
-def _place(files: Sequence[str], holder: Holder) -> str:
-    return "the dump" if holder.source is None else f"{files[holder.source]} row {holder.row}"
+    return RowError("duplicate", f"{place_of(files, holder)} has the same tokens and mask")
 
 
 def _tally(tallies: dict[str, Tally], key: str, line: LedgerLine) -> None:

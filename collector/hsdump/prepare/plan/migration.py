@@ -1,11 +1,10 @@
 """Resuming plans that an earlier row parser made. No other module compares parser versions.
 
 A dump that version 1 or 2 began keeps the defaults of its day, under which version 3 reads rows as
-version 2 did. Version 1 gave some rows other masks. Its conversations keep those, and the user is
-told which rows differ.
+version 2 did. Version 1 gave some rows other masks. While its input is unchanged, its conversations
+keep those, and the user is told which rows differ.
 """
 
-import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,14 +18,11 @@ from hsdump.prepare.rows.conversation import Chat, Parsed
 from hsdump.prepare.rows.sources import Source
 from hsdump.store.dump.ownership import is_in_use
 from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_part import ABSENT, SUPERSEDED, PlannedInput
 
 # Raise it when a release gives some rows other tokens or masks. part.json stores it as `reading`.
 ROW_PARSER_VERSION = 3
 _CURRENT_MASKS = 2  # the first version with today's masks. No earlier one had draws or --per-turn
 _CURRENT_DEFAULTS = 3  # the first that leaves rows out for their notes, and splits chats unasked
-
-_FILE_FINGERPRINT = re.compile(r".*/(?P<name_and_size>.*:\d+):\d+", re.DOTALL)  # path:size:mtime
 
 
 def keeps_old_defaults(plan: Plan) -> bool:
@@ -46,20 +42,6 @@ def is_exempt_from_strict(plan: Plan) -> bool:
 def reasons_to_replan(plan: Plan) -> list[str]:
     """Return a line if the plan was made under an earlier release's defaults."""
     return ["  an earlier release planned it"] if _has_old_defaults(plan) else []
-
-
-def match_copied_files(plan: Plan, wanted: PlannedInput) -> PlannedInput:
-    """Return `wanted` with an older plan's fingerprints, if the files' names and sizes match.
-
-    Otherwise a copied or touched file would be planned again, and a row without an id could be
-    added a second time, with its new mask. `warn_of_changed_rows` notices if the rows do differ.
-    """
-    if not _is_older(plan):
-        return wanted
-    stored = plan.parts[-1].input.fingerprints
-    if _names_and_sizes(stored) != _names_and_sizes(wanted.fingerprints):
-        return wanted
-    return wanted.model_copy(update={"fingerprints": stored})
 
 
 def known_rows(connection: sqlite3.Connection, path: Path, plan: Plan) -> KnownRows:
@@ -86,10 +68,9 @@ class _OlderKnownRows(KnownRows):
 
 def warn_of_changed_rows(plan: Plan, sources: Sequence[Source], scanner: Scanner) -> None:
     """Warn if the current parser disagrees with an older plan, which must cover these sources."""
-    if _is_older(plan):
-        places = _compare_with_input(plan, sources, scanner)
-    else:
-        places = _unmatched_in_ledger(plan)
+    if not _is_older(plan):
+        return
+    places = _compare_with_input(plan, sources, scanner)
     try:
         first = next(places, None)
         count = 1 + sum(1 for _ in places)
@@ -99,8 +80,8 @@ def warn_of_changed_rows(plan: Plan, sources: Sequence[Source], scanner: Scanner
     if first:
         log(
             f"warning: an earlier release planned {plan.root}, and {count:,} of its rows now give "
-            f"other tokens or masks, or were edited. First at {first}. The dump keeps what was "
-            "planned; to plan them anew, use another --output-dir"
+            f"other tokens or masks. First at {first}. The dump keeps what was planned while its "
+            "input is unchanged; to have those rows redone, `touch` the input"
         )
 
 
@@ -115,20 +96,6 @@ def _compare_with_input(plan: Plan, sources: Sequence[Source], scanner: Scanner)
                     yield f"{sources[source].name} row {scanned.row}"
 
 
-def _unmatched_in_ledger(plan: Plan) -> Iterator[str]:
-    """Yield the places of an earlier parser's conversations that no row of the input gives now."""
-    num_older = sum(p.num_conversations for p in plan.parts if p.reading < _CURRENT_MASKS)
-    if num_older and plan.parts[-1].counts.keys() & {ABSENT, SUPERSEDED}:
-        for table in plan.ledger(["file", "row", "status", "index"]):
-            for file, row, status, index in zip(*table.to_pydict().values(), strict=True):
-                if status in (ABSENT, SUPERSEDED) and index < num_older:
-                    yield f"{file} row {row}"
-
-
 def _is_older(plan: Plan) -> bool:
     """Whether a parser with other masks made the plan's current ledger."""
     return bool(plan.parts) and plan.parts[-1].reading < _CURRENT_MASKS
-
-
-def _names_and_sizes(fingerprints: list[str]) -> list[str]:
-    return [_FILE_FINGERPRINT.sub(r"\g<name_and_size>", each) for each in fingerprints]

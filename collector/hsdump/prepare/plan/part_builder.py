@@ -2,13 +2,18 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+import os
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.plan import migration
 from hsdump.prepare.plan.batches import Batch, RowReader
 from hsdump.prepare.plan.draw import Draw, Scan
+from hsdump.prepare.plan.inputs import EarlierInputs
 from hsdump.prepare.plan.ledger import Ledger
+from hsdump.prepare.plan.losses import LossCounter
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.plan.part_files import (
     UNITS_PER_FILE,
@@ -17,6 +22,7 @@ from hsdump.prepare.plan.part_files import (
     write_units,
 )
 from hsdump.prepare.plan.processes import scanning
+from hsdump.prepare.plan.roster import Roster, stem_of
 from hsdump.prepare.plan.scanner import Scanned, Scanner
 from hsdump.prepare.plan.units import pack, sort_on_disk
 from hsdump.prepare.rows.ids import Ids, database
@@ -30,14 +36,14 @@ from hsdump.store.states.conversation import Conversation
 
 
 def id_prefixes(sources: Sequence[Source], plan: Plan) -> dict[str, str]:
-    """Return each source's prefix for --ids-per-source, by its path.
+    """Return the prefix of each source's ids, by its path, for where they need one.
 
-    A source keeps the prefix that the plan has for it. Any other gets the shortest end of its path
-    that is free, so a file that has moved usually gets its old prefix back.
+    An input that still exists keeps the prefix that the plan has for it. Any other gets the
+    shortest free end of its path, so a file that has moved usually gets its old prefix back.
     """
     paths = [source.path for source in sources]
     earlier = plan.parts[-1].id_prefixes if plan.parts else {}
-    prefixes = {path: earlier[path] for path in paths if path in earlier}
+    prefixes = {path: own for path, own in earlier.items() if path in paths or os.path.exists(path)}
     taken = set(prefixes.values())
     for path in paths:
         if path not in prefixes:
@@ -66,15 +72,18 @@ class PartBuilder:
     def build(self, folder: Path) -> PlanPart:
         """Write the part's files into `folder`, which the caller commits."""
         first_index, first_unit = self.plan.num_conversations, len(self.plan.units)
-        prefixes = id_prefixes(self.sources, self.plan) if self.mix.ids_per_source else {}
-        by_source = [prefixes[source.path] for source in self.sources if prefixes]
-        scanner = dataclasses.replace(self.scanner, id_prefixes=by_source)
+        prefixes = id_prefixes(self.sources, self.plan)
+        by_source = [prefixes[source.path] for source in self.sources]
+        scanner = self.scanner
+        if self.mix.ids_per_source:
+            scanner = dataclasses.replace(scanner, id_prefixes=by_source)
+        reader = RowReader(self.sources, self.check_not_overtaken)
+        losses = LossCounter(self.sources, self._reasons_asked_for(), draws=self.mix.draws)
         origins = OriginTable(self.plan)
         with contextlib.ExitStack() as stack:
-            ledger = self._ledger(folder, stack)
-            scans, shares = self._scans(
-                self._with_known_rows(scanner, folder, stack), folder, stack
-            )
+            roster, ledger = self._ledger(by_source, losses, folder, stack)
+            with_known_rows = self._with_known_rows(scanner, folder, stack)
+            scans, shares = self._scans(reader, with_known_rows, folder, stack)
             places = stack.enter_context(writing_places(folder / layout.IMAGES))
 
             def new_conversations() -> Iterator[tuple[int, Conversation]]:
@@ -98,6 +107,9 @@ class PartBuilder:
             unit_of = write_units(
                 folder, units, first_index, takes_images=scanner.facts.takes_images
             )
+            by_input = losses.losses(scanner.options.input_file, reader.rows_read)
+            if self.input.limit or self.mix.draws:
+                _vouch_for_rows_not_taken(roster, reader, with_known_rows)
             ledger.finish()
         write_catalog(folder, first_index, unit_of + first_unit)
         part = PlanPart(
@@ -113,8 +125,10 @@ class PartBuilder:
             notes=ledger.notes,
             tokenizer=self.scanner.encoder.tokenizer_hash,
             reading=migration.ROW_PARSER_VERSION,
+            inputs={source.name: source.identity for source in self.sources},
             id_prefixes=prefixes,
             shares=shares,
+            losses=by_input,
             images=scanner.encoder.image_setup if places.is_used else None,
             has_origins=True,
         )
@@ -125,6 +139,14 @@ class PartBuilder:
     def check_not_overtaken(self) -> None:
         if part_folder(self.plan.root, self.num_parts).exists():
             raise OvertakenError
+
+    def _reasons_asked_for(self) -> set[str]:
+        """Return the reasons for which a flag leaves rows out."""
+        tokens, positions = self.scanner.encoder.options, self.scanner.facts.max_positions
+        is_chosen = tokens.max_seq_len != TokenOptions().max_seq_len
+        is_below_models = tokens.max_seq_len <= (positions or tokens.max_seq_len)
+        has_own_limit = (is_chosen and is_below_models) or tokens.on_too_long == "truncate"
+        return {"duplicate", "too_long"} if has_own_limit else {"duplicate"}
 
     def _with_known_rows(
         self, scanner: Scanner, folder: Path, stack: contextlib.ExitStack
@@ -139,10 +161,10 @@ class PartBuilder:
         return dataclasses.replace(scanner, known=known, spot_checks=not has_both_hashes)
 
     def _scans(
-        self, scanner: Scanner, folder: Path, stack: contextlib.ExitStack
+        self, reader: RowReader, scanner: Scanner, folder: Path, stack: contextlib.ExitStack
     ) -> tuple[Iterator[Scan], list[Share]]:
         """Return the scanned batches and a draw's shares, which fill as the batches are read."""
-        reader, limit = RowReader(self.sources, self.check_not_overtaken), self.input.limit
+        limit = self.input.limit
         if not self.mix.draws:
             batches = reader.batches("Planning", limit=limit)
             return stack.enter_context(scanning(scanner, batches)), []
@@ -150,25 +172,47 @@ class PartBuilder:
         draw = Draw(connection, self.mix, reader, scanner, self._planned_token_hashes())
         return stack.enter_context(contextlib.closing(draw.scans(limit))), draw.shares
 
-    def _ledger(self, folder: Path, stack: contextlib.ExitStack) -> Ledger:
+    def _ledger(
+        self,
+        prefixes: Sequence[str],
+        losses: LossCounter,
+        folder: Path,
+        stack: contextlib.ExitStack,
+    ) -> tuple[Roster, Ledger]:
         connection = stack.enter_context(database(folder / "ids.sqlite"))
         token_hashes = None
         if self.mix.drop_duplicates:
             token_hashes = Ids(connection, self._planned_token_hashes(), table="token_hashes")
         writer = stack.enter_context(parquet_writer(folder / layout.LEDGER, layout.LEDGER_SCHEMA))
         files = [source.name for source in self.sources]
-        ids = Ids(connection, self._planned("conversation_id", "index", "token_hash"))
-        return Ledger(writer, self.plan, files, self.input.dismissed, ids, token_hashes)
+        plan, wanted = self.plan, self.input
+        inputs = EarlierInputs(plan, self.sources, self.scanner.options.input_file)
+        roster = Roster(connection, plan, inputs, files, prefixes, keep_removed=wanted.keep_removed)
+        return roster, Ledger(writer, plan, files, wanted.dismissed, roster, token_hashes, losses)
 
     def _planned_token_hashes(self) -> Iterator[tuple[str, int, bytes]]:
-        if self.mix.drop_duplicates:
-            for token_hash, index, row_hash in self._planned("token_hash", "index", "row_hash"):
-                yield token_hash.hex(), index, row_hash
+        columns = "token_hash", "index", "row_hash"
+        for table in self.plan.ledger(columns) if self.mix.drop_duplicates else ():
+            lines = zip(*table.drop_null().to_pydict().values(), strict=True)
+            for token_hash, index, row_hash in lines:
+                if not self.plan.removed[index]:
+                    yield token_hash.hex(), index, row_hash
 
-    def _planned(self, *columns: str) -> Iterator[tuple]:
-        """Yield these ledger columns for each conversation that is planned already."""
-        for table in self.plan.ledger(columns):
-            yield from zip(*table.drop_null().to_pydict().values(), strict=True)
+
+def _vouch_for_rows_not_taken(roster: Roster, reader: RowReader, scanner: Scanner) -> None:
+    """Read the whole input for the planned rows that a limit or a draw has passed over."""
+    if stems := roster.missing_stems():
+        scan = functools.partial(_scan_only, scanner, stems)
+        with scanning(scan, reader.batches("Comparing")) as scans:
+            for _, results in scans:
+                for scanned in results:
+                    roster.vouch(scanned)
+
+
+def _scan_only(scanner: Scanner, stems: Collection[str], batch: Batch) -> list[Scanned]:
+    source, records = batch
+    rows = {scanned.row for scanned in scanner.identify(batch) if stem_of(scanned) in stems}
+    return scanner((source, [record for record in records if record.row in rows]))
 
 
 def _tokenize_again(scanned: Scanned, batch: Batch, scanner: Scanner) -> Conversation:

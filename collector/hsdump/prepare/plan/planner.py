@@ -26,13 +26,13 @@ from hsdump.prepare.rows.sources import Source, find_sources
 from hsdump.store.containers.probe import probe_file_system
 from hsdump.store.dump import names, ownership
 from hsdump.store.dump.engine_record import EngineRecord
-from hsdump.store.dump.folder import require_planned
+from hsdump.store.dump.folder import Dump, require_planned
 from hsdump.store.dump.notes import LEAVES_OUT, MARKED_UNTRAINED, TRUNCATED
 from hsdump.store.dump.options import OutputOptions, StateOptions, StorageOptions
 from hsdump.store.dump.plan import Plan, building, commit_part, part_folder
-from hsdump.store.dump.plan_part import ABSENT, PlannedInput, PlanPart
+from hsdump.store.dump.plan_part import ABSENT, REMOVED, PlannedInput, PlanPart
 from hsdump.store.dump.settings import DumpSettings, ExportRecord, other_settings, state_settings
-from hsdump.store.dump.status import describe_notes
+from hsdump.store.dump.status import describe_notes, describe_removed
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec
 
@@ -94,6 +94,7 @@ def make_plan(request: PlanSettings) -> Plan:
             plan = _extend(root, request, sources, facts, may_start_anew)
             break
         may_start_anew = False
+    Dump(root).hide_removed()
     if request.rows.strict and not migration.is_exempt_from_strict(plan):
         _require_no_notes(plan.parts[-1])
     return plan
@@ -125,6 +126,12 @@ def _extend(
     settings = _dump_settings(request, facts, encoder, date)
     if not sources:
         return _stored_plan(plan, settings, has_template=bool(request.tokens.chat_template))
+    for dump in filter(None, (source.dump for source in sources)):
+        if dump.root.resolve() == root.resolve():
+            raise UsageError(
+                f"--input-file {dump.root} is the dump itself: use another --output-dir"
+            )
+        dump.require_tokenizer(facts.name, facts.vocab_size, encoder.tokenizer_hash)
     wanted = PlannedInput(
         fingerprints=[source.fingerprint for source in sources],
         columns=request.inputs.named_columns,
@@ -133,6 +140,7 @@ def _extend(
         limit=request.rows.limit,
         mix=request.mix.choice(),
         dismissed=sorted(request.rows.dismiss),
+        keep_removed=request.rows.keep_removed,
         images=request.images.choice(),
     )
     dismissed = ["*"] if migration.keeps_old_defaults(plan) else request.rows.dismiss
@@ -147,7 +155,7 @@ def _extend(
     else:
         replaced = None
         _require_records(root, stored, settings)
-        if plan.parts and _covers(plan.parts[-1].input, migration.match_copied_files(plan, wanted)):
+        if plan.parts and _covers(plan.parts[-1].input, wanted):
             settings.claim(root)
             migration.warn_of_changed_rows(plan, sources, scanner)
             return plan
@@ -184,9 +192,11 @@ def _extend(
         settings.claim(root)
         if not commit_part(temp, part_folder(root, len(plan.parts))):
             raise OvertakenError
-    plan = Plan(root)
-    migration.warn_of_changed_rows(plan, sources, scanner)
-    return plan
+    if part.counts.get(REMOVED, 0) > plan.removed.sum():
+        log(
+            f"{describe_removed(part.counts[REMOVED]).strip()}, and --keep-removed takes them back."
+        )
+    return Plan(root)
 
 
 def _require_no_smaller_mix(plan: Plan, new: PlanPart) -> None:

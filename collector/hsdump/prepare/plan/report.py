@@ -21,8 +21,8 @@ from hsdump.store.codecs import CODECS
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.notes import meaning, remedy
 from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_part import SUPERSEDED
-from hsdump.store.dump.space import bytes_free, bytes_needed
+from hsdump.store.dump.plan_part import REMOVED, SUPERSEDED
+from hsdump.store.dump.space import bytes_free, bytes_needed, tokens_by_unit
 from hsdump.store.dump.status import Status, describe, status
 
 _BAR_WIDTH = 40
@@ -64,7 +64,7 @@ def report_plan(root: Path, model: ModelOptions) -> PlanReport:
     return PlanReport(
         status=status(plan.root),
         num_units=len(plan.units),
-        lengths=_histogram(plan.catalog(["num_tokens"])[0].to_numpy()),
+        lengths=_histogram(plan.catalog(["num_tokens"])[0].to_numpy()[~plan.removed]),
         dtype=dump.settings.dtype,
         bytes_needed={
             d: bytes_needed(dump.settings, survey.plan, ~survey.dumped, d) for d in CODECS
@@ -77,11 +77,14 @@ def report_plan(root: Path, model: ModelOptions) -> PlanReport:
 
 def _sources(plan: Plan, total_bytes: int) -> list[SourceReport]:
     units = plan.units
-    bytes_per_row = total_bytes / max(units.num_stored_rows.sum(), 1)
-    bytes_per_token = bytes_per_row * units.num_stored_rows / units.num_tokens  # by unit
+    num_tokens = tokens_by_unit(plan, ~plan.removed)
+    num_stored = np.minimum(num_tokens, units.num_stored_rows)
+    bytes_per_row = total_bytes / max(num_stored.sum(), 1)
+    bytes_per_token = bytes_per_row * num_stored / np.maximum(num_tokens, 1)  # by unit
     unit_of = plan.catalog(["unit"])[0].to_numpy()
     reports: dict[str, SourceReport] = {}
-    for table in plan.ledger(["file", "status", "index", "num_tokens", "num_trained"]):
+    for lines in plan.ledger(["file", "status", "index", "num_tokens", "num_trained"]):
+        table = lines.filter(pc.not_equal(lines["status"], REMOVED))
         files = table["file"].combine_chunks().dictionary_encode()
         file_of_line, num_files = files.indices.to_numpy(), len(files.dictionary)
         is_row = pc.not_equal(table["status"], SUPERSEDED).to_numpy()
@@ -105,7 +108,7 @@ def _sources(plan: Plan, total_bytes: int) -> list[SourceReport]:
 
 def plan_as_json(report: PlanReport) -> dict[str, Any]:
     status = report.status
-    totals = "planned_tokens", "trained_tokens", "stored_rows", "absent", "lost"
+    totals = "planned_tokens", "trained_tokens", "stored_rows", "absent", "lost", "removed"
     sizes = "num_units", "lengths", "dtype", "bytes_needed", "bytes_free"
     return status.counts() | {
         **{name: getattr(status, name) for name in totals},

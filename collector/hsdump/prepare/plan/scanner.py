@@ -150,6 +150,11 @@ class Scanner:
                 scanned.conversation = None
         return [scanned for scanned, _ in rows]
 
+    def identify(self, batch: Batch) -> Iterator[Scanned]:
+        """Yield what a call would, with the ids but without tokenizing."""
+        source, records = batch
+        return (scanned for record in records for scanned, _ in self._parse_record(source, record))
+
     def content_key(self, record: Record) -> bytes:
         """Hash a row, whatever its file and position. Raises RowError if the row is invalid."""
         data = record.load()

@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from hsdump.common.errors import UsageError
@@ -15,10 +15,9 @@ from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import log, printable
 from hsdump.prepare.chat.loading import load_tokenizer
 from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.plan_part import REMOVED
 from hsdump.store.states.conversation import Conversation
 
-_FIRST_WINDOW_TOKENS, _MAX_WINDOW_TOKENS = 2**16, 2**25
-_ROW_OVERHEAD_TOKENS = 200  # a row's Python objects take as much memory as this many tokens
 _CONTEXT_TOKENS = 4
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 
@@ -35,33 +34,18 @@ class PlannedRow:
 
 
 def planned_conversations(plan: Plan, only_id: str | None = None) -> Iterator[PlannedRow]:
-    """Yield conversations in input order, reading each unit once per window of ledger lines."""
-    unit_of = plan.catalog(["unit"])[0].to_numpy()
-    for window in _windows(_planned_lines(plan, only_id)):
-        indexes = {line["index"] for line in window}
-        units = map(plan.read_unit, np.unique(unit_of[list(indexes)]).tolist())
-        found = {c.index: c for c in itertools.chain.from_iterable(units) if c.index in indexes}
-        yield from (PlannedRow(line["file"], line["row"], found[line["index"]]) for line in window)
-
-
-def _planned_lines(plan: Plan, only_id: str | None) -> Iterator[dict[str, Any]]:
-    for table in plan.ledger(["file", "row", "index", "num_tokens", "conversation_id"]):
+    """Yield conversations in input order, without those that were removed from their input."""
+    tables = []
+    for table in plan.ledger(["file", "row", "index", "conversation_id", "status"]):
         ids = table["conversation_id"]
         wanted = pc.is_valid(ids) if only_id is None else pc.equal(ids, only_id)
-        yield from table.filter(wanted).to_pylist()
-
-
-def _windows(lines: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    """Group ledger lines into windows that start small, so that output begins at once."""
-    window, num_tokens, max_tokens = [], 0, _FIRST_WINDOW_TOKENS
-    for line in lines:
-        window.append(line)
-        num_tokens += line["num_tokens"] + _ROW_OVERHEAD_TOKENS
-        if num_tokens >= max_tokens:
-            yield window
-            window, num_tokens, max_tokens = [], 0, min(2 * max_tokens, _MAX_WINDOW_TOKENS)
-    if window:
-        yield window
+        wanted = pc.and_(wanted, pc.not_equal(table["status"], REMOVED))
+        tables.append(table.select(["file", "row", "index"]).filter(wanted))
+    if tables:
+        files, rows, indexes = pa.concat_tables(tables).columns
+        conversations = plan.read_in_order(indexes.to_numpy())
+        for file, row, conversation in zip(files, rows, conversations, strict=True):
+            yield PlannedRow(file.as_py(), row.as_py(), conversation)
 
 
 def decode_runs(conversation: Conversation, model: ModelOptions) -> list[TextRun]:

@@ -129,14 +129,20 @@ class Ids:
         self, stem: str, source: int, row: int, first_number: int = 1
     ) -> tuple[str, Holder | None]:
         """Take the first of `stem`, `stem-1`, `stem-2`... that no earlier row has."""
-        name, key = stem, (_key(stem),)
-        holder = self.take(name, source, row)
-        while holder and holder.row is not None:
+        for name in self.numbered(stem, first_number):
+            holder = self.take(name, source, row)
+            if not holder or holder.row is None:
+                break
+        return name, holder
+
+    def numbered(self, stem: str, first_number: int = 1) -> Iterator[str]:
+        """Yield `stem`, which must be taken to go on, and then the numbers not yet tried for it."""
+        yield stem
+        key = (_key(stem),)
+        while True:
             self._run(f"UPDATE {self._table} SET repeats=repeats+1 WHERE key=?", key)
             (repeats,) = self._run(f"SELECT repeats FROM {self._table} WHERE key=?", key).fetchone()
-            name = f"{stem}-{first_number + repeats - 1}"
-            holder = self.take(name, source, row)
-        return name, holder
+            yield f"{stem}-{first_number + repeats - 1}"
 
 
 def _key(name: str) -> bytes:

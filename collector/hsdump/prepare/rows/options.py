@@ -12,7 +12,7 @@ class InputOptions(Options):
     help_group = "Input"
 
     input_file: Names
-    """A file, folder, glob or Hugging Face dataset. Repeatable."""
+    """A file, folder, glob, Hugging Face dataset, dump or view. Repeatable."""
     dataset_config: str | None = None
     """The config (subset) of a Hugging Face dataset."""
     dataset_split: str | None = None
@@ -87,5 +87,7 @@ class RowOptions(Options):
     """Take only the first N input rows, as a trial."""
     strict: bool = False
     """Exit with 1 when a row is invalid or holds something that is not used."""
+    keep_removed: bool = False
+    """Keep the planned form of rows that have since been removed from their input, or edited."""
     dismiss: Names = []
     """Accept a field, a note or a reason to leave rows out. Repeatable; * stands for any text."""

@@ -1,4 +1,4 @@
-"""Expanding `--input-file` into sources: the files and datasets that rows are read from."""
+"""Expanding `--input-file` into sources: the files, datasets and dumps that rows are read from."""
 
 import glob
 import itertools
@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import log, printable
@@ -15,6 +16,12 @@ from hsdump.prepare.rows.files import file_fingerprint, file_rows
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.records import Record
 from hsdump.prepare.rows.rows import known_columns
+from hsdump.store.dump.names import HALVES, VIEW
+
+if TYPE_CHECKING:
+    from hsdump.prepare.rows.dump_rows import DumpRows
+
+SUBSET_MARK = "\t"  # in an identity, between a dataset and its config and split
 
 _DATA_FILE = re.compile(
     r"\.(jsonl?|ndjson|jsonlines|[ct]sv)(\.(gz|gzip|zst|zstd|bz2|xz))?$"
@@ -24,27 +31,37 @@ _DATA_FILE = re.compile(
 _METADATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|_success", re.IGNORECASE
 )
-_DUMP_OR_VIEW_FILES = ("dump.json", "view.json")
+_DUMP_OR_VIEW_FILES = ("dump.json", VIEW)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
 class Source:
-    """One input file, or one Hugging Face dataset with all its files."""
+    """One input file, one Hugging Face dataset with all its files, or one dump or view."""
 
     name: str  # as the user would recognise it
     fingerprint: str  # changes when the content may have
     _files: Sequence[Path]
     _columns: Collection[str]  # the names that identify the header of a CSV file
     input: int = 0  # which --input-file it came from
+    subset: str = ""  # a dataset's config and split, if a flag names one
+    dump: "DumpRows | None" = None
 
     @property
     def path(self) -> str:
         """The name, made absolute if it is a local path."""
-        return os.path.abspath(self.name) if os.path.exists(self.name) else self.name
+        path = os.path.abspath(self.name) if os.path.exists(self.name) else self.name
+        return os.fsencode(path).decode(errors="backslashreplace")
+
+    @property
+    def identity(self) -> str:
+        """What a later run must name for this to be the same input, whatever it then holds."""
+        return self.path + (self.subset and SUBSET_MARK + self.subset)
 
     def records(self) -> Iterator[Record]:
         rows = itertools.count()
+        for data in self.dump or ():
+            yield Record(next(rows), data)
         for file in self._files:
             for row, payload in enumerate(file_rows(file, self._columns)):
                 yield Record(next(rows), payload, (file, row))
@@ -82,6 +99,8 @@ def _has_dataset_flags(options: InputOptions) -> bool:
 
 
 def _expand(name: str, options: InputOptions) -> list[Source]:
+    if _is_dump_or_view(Path(name)) or os.path.exists(Path(name, HALVES[0], VIEW)):
+        return [_dump(name, options)]
     if os.path.isdir(name):
         return _folder(name, options)
     if os.path.lexists(name):
@@ -95,7 +114,22 @@ def _expand(name: str, options: InputOptions) -> list[Source]:
 
 def _dataset(name: str, options: InputOptions) -> Source:
     fingerprint, paths = hub.open_dataset(name, options)
-    return Source(name, fingerprint, paths, known_columns(options))
+    subset = f"{options.dataset_config or ''}/{options.dataset_split or ''}".strip("/")
+    return Source(name, fingerprint, paths, known_columns(options), subset=subset)
+
+
+def _dump(name: str, options: InputOptions) -> Source:
+    from hsdump.prepare.rows.dump_rows import DumpRows  # it imports Arrow
+
+    every = (Path(each).expanduser() for each in options.input_file)
+    rows = DumpRows(Path(name), list(filter(_is_dump_or_view, every)))
+    return Source(
+        os.fsencode(name).decode(errors="backslashreplace"), rows.fingerprint, [], (), dump=rows
+    )
+
+
+def _is_dump_or_view(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in _DUMP_OR_VIEW_FILES)
 
 
 def _glob(pattern: str, options: InputOptions) -> list[Source]:
@@ -132,7 +166,7 @@ def _folder(name: str, options: InputOptions, *, may_be_empty: bool = False) -> 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Yield the files and dataset folders under a folder, except those of a dump or a view."""
-    if folder.resolve() in seen or any((folder / name).exists() for name in _DUMP_OR_VIEW_FILES):
+    if folder.resolve() in seen or _is_dump_or_view(folder):
         return
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):

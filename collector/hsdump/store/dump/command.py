@@ -40,7 +40,7 @@ _ENGINE = {*_ENGINE_CHOICE, "meta_channel_id", "channel_dir"}
 _TRUSTED = _ENGINE - {"engine"} | {"trust_remote_code", "fetch_images"}
 # vLLM's flags that take code from another repository or revision than the model's.
 _OTHER_CODE_FLAG = re.compile(r"--(tokenizer(?![-_]mode)|.*revision|hf.config.path|config\b)")
-_KEPT = {"revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss"}
+_KEPT = {"revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss", "keep_removed"}
 _KEPT |= {"weights", "seed", "drop_duplicates", *_SAMPLE_SIZE, *_PATHS, *_ENGINE, *_TRUSTED}
 
 

@@ -1,7 +1,8 @@
 """A dump's folder: its settings, its format, and which conversations it holds.
 
 A conversation counts as dumped when a commit of its unit lists it, and its file exists. A record in
-failures/ only says why a conversation is not dumped.
+failures/ only says why a conversation is not dumped. One that was removed from its input is neither
+dumped, lost nor failed, whatever is on the disk.
 """
 
 import functools
@@ -20,6 +21,7 @@ from hsdump.common.tasks import check_all
 from hsdump.store.dump.names import FAILURES
 from hsdump.store.dump.ownership import refuse_view, starts_like
 from hsdump.store.dump.plan import Plan
+from hsdump.store.dump.plan_part import REMOVED
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.formats import FORMATS
 from hsdump.store.formats.base import Format
@@ -76,14 +78,20 @@ class Dump:
             if reading is None:
                 unreadable.append(unit)
             else:
-                listed[unit], unit_bytes = reading
+                indexes, unit_bytes = reading
+                listed[unit] = indexes[~plan.removed[indexes]]
                 size += unit_bytes
                 dumped[listed[unit]] = True
         lost[self.format.lost(listed, plan)] = True
-        lost |= np.isin(units, unreadable)
+        lost |= np.isin(units, unreadable) & ~plan.removed
         dumped &= ~lost
-        failures = self._list_failures(units, dumped)
+        failures = self._list_failures(units, ~dumped & ~plan.removed)
         return Survey(plan, committed, size, failures, units, dumped, lost)
+
+    def hide_removed(self) -> None:
+        """Make the trainer's files agree with a plan in which rows were removed or came back."""
+        if any(part.counts.get(REMOVED) for part in self.plan().parts):
+            self.format.publish(self.plan)
 
     def failure(self, unit: int, index: int) -> Failure | None:
         """Read why a conversation failed. Return None if hsdump has written no such record."""
@@ -109,11 +117,11 @@ class Dump:
     def _failure_path(self, unit: int, index: int) -> Path:
         return self._failures / f"{unit}-{index}.json"
 
-    def _list_failures(self, units: np.ndarray, dumped: np.ndarray) -> dict[int, Failure]:
+    def _list_failures(self, units: np.ndarray, lacking: np.ndarray) -> dict[int, Failure]:
         failures = {}
         for match in filter(None, map(_FAILURE_NAME.fullmatch, list_folder(self._failures))):
             unit, index = map(int, match.groups())
-            is_undumped = index < len(units) and units[index] == unit and not dumped[index]
+            is_undumped = index < len(units) and units[index] == unit and lacking[index]
             if is_undumped and (failure := self.failure(unit, index)):
                 failures[index] = failure
         return failures

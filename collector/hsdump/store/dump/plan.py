@@ -12,6 +12,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.conversation import Conversation, Image, ImagePrompt
 
 _PART_NAME = re.compile(r"\d{4}")
+_FIRST_WINDOW_TOKENS, _MAX_WINDOW_TOKENS = 2**16, 2**25
+_ROW_OVERHEAD_TOKENS = 200  # a row's Python objects take as much memory as this many tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,17 @@ class Plan:
             ),
         )
 
+    @cached_property
+    def removed(self) -> np.ndarray:
+        """A mask of the conversations that were removed from their input. Nothing may use them."""
+        removed = np.zeros(self.num_conversations, bool)
+        if self.parts and self.parts[-1].counts.get(layout.REMOVED):
+            for table in self.ledger(["status", "index"]):
+                with _reading(self.root / PLAN):
+                    lines = table.filter(pc.equal(table["status"], layout.REMOVED))
+                    removed[lines["index"].to_numpy()] = True
+        return removed
+
     @property
     def images(self) -> ImageSetup | None:
         """The image processor's setup, or None if the plan has no images."""
@@ -87,6 +101,26 @@ class Plan:
         with self._unit_table(unit) as table:
             (at,) = np.flatnonzero(table["index"].to_numpy() == index)
             return _conversation(**table.slice(at, 1).to_pylist()[0])
+
+    def read_in_order(self, indexes: np.ndarray) -> Iterator[Conversation]:
+        """Yield these conversations, reading each unit once for a window of them.
+
+        The windows start small, so that the first conversation comes at once.
+        """
+        units, lengths = (c.to_numpy()[indexes] for c in self.catalog(["unit", "num_tokens"]))
+        sizes = np.cumsum(lengths.astype(np.int64) + _ROW_OVERHEAD_TOKENS)
+        start, size = 0, _FIRST_WINDOW_TOKENS
+        while start < len(indexes):
+            stop = int(sizes.searchsorted(sizes[start] + size))
+            wanted, found = pa.array(indexes[start:stop]), {}
+            for unit in np.unique(units[start:stop]).tolist():
+                with self._unit_table(unit) as table:
+                    rows = table.filter(pc.is_in(table["index"], wanted)).to_pylist()
+                    found.update({row["index"]: _conversation(**row) for row in rows})
+            with _reading(self.root / PLAN):
+                window = [found[index] for index in wanted.to_pylist()]
+            yield from window
+            start, size = stop, min(2 * size, _MAX_WINDOW_TOKENS)
 
     def catalog(self, columns: Sequence[str] = layout.CATALOG_SCHEMA.names) -> pa.Table:
         """Return a table whose row i is about conversation i."""

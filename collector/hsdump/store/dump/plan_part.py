@@ -7,8 +7,9 @@ Row n of CATALOG and of ORIGINS is about conversation `first_index + n`.
 
 The LEDGER says what became of each input row, and only the last part's is current. It lists the
 input's rows in order, then the planned conversations that the input no longer has, so every index
-occurs exactly once. With --sample or --token-budget it lists only the rows that were drawn. With
---per-turn it has a line for each conversation of a row.
+occurs exactly once. The `detail` of those conversations is their input's identity. With --sample or
+--token-budget it lists only the rows that were drawn. A row that is split by turn has a line for
+each conversation.
 """
 
 import math
@@ -80,6 +81,7 @@ LEDGER_SCHEMA = pa.schema(
 PLANNED = "planned"
 ABSENT = "absent"  # planned from an earlier input, and not in the latest
 SUPERSEDED = "superseded"  # absent, and a `changed` row of the latest input has its id
+REMOVED = "removed"  # its input no longer has it in this form, so nothing may use it
 
 
 def tokens_file(number: int) -> str:
@@ -93,6 +95,16 @@ class Tally(BaseModel):
     file: str
     row: int
     detail: str | None = None
+
+
+class Loss(BaseModel):
+    """What one --input-file loses for one reason that no flag has asked for."""
+
+    input: str
+    reason: str
+    rows: Tally
+    share_of_rows: float
+    share_of_tokens: float  # of those that are known; a row that cannot be parsed has none
 
 
 class Share(BaseModel):
@@ -115,6 +127,7 @@ class PlannedInput(BaseModel):
     limit: int | None
     mix: dict[str, Any] = {}
     dismissed: list[str] = []
+    keep_removed: bool = False
     images: dict[str, Any] = {}  # the options that say where images are looked for
 
 
@@ -130,7 +143,8 @@ class PlanPart(BaseModel):
     shared_prefixes: bool
     tokenizer: str | None = None  # the tokenizer's hash, if one was recorded
     reading: int = 1  # the ROW_PARSER_VERSION that made the part: see prepare/plan/migration.py
-    id_prefixes: dict[str, str] = {}  # under --ids-per-source, by the source's path
+    inputs: dict[str, str] = {}  # each source's identity, by its name in the ledger
+    id_prefixes: dict[str, str] = {}  # for ids that clash and --ids-per-source, by source's path
     images: ImageSetup | None = None  # None if its input has no usable image
     has_origins: bool = False
     # The remaining fields summarize the ledger, and so the whole plan up to this part.
@@ -138,6 +152,7 @@ class PlanPart(BaseModel):
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
     notes: dict[str, Tally]
     shares: list[Share] = []
+    losses: list[Loss] = []
 
     @property
     def token_files(self) -> list[str]:

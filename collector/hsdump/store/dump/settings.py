@@ -17,8 +17,9 @@ from hsdump.store.codecs import CodecName
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.record import DumpRecord
 from hsdump.store.formats import FORMATS, FormatName
-from hsdump.store.formats.contents import FORMAT_VERSION
 from hsdump.store.states.layout import POST, StateSpec
+
+DUMP_VERSION = 3  # of the folder and its plan; a file of states names its own version
 
 _LABELS = {
     "revision": "the model's revision or weights",
@@ -108,8 +109,8 @@ class DumpSettings(DumpRecord):
     @classmethod
     def parse(cls, data: bytes, root: Path) -> Self:
         document = json.loads(data)
-        version, name = document["format_version"], str(document.get("format"))
-        if version > (FORMATS[name].newest_version if name in FORMATS else FORMAT_VERSION):
+        version = document["format_version"]
+        if version > DUMP_VERSION:
             raise UsageError(f"{root} has format version {version}: upgrade hsdump to open it")
         return cls.model_validate(document)
 
@@ -153,7 +154,7 @@ def state_settings(
     """Make a new dump's settings. `token_settings` are those that decide tokens and masks."""
     resolved = FORMATS[format].resolve(spec)
     return DumpSettings(
-        format_version=resolved.newest_version,
+        format_version=DUMP_VERSION,
         format=resolved.name,
         model=facts.name,
         revision=facts.revision,

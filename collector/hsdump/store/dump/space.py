@@ -17,7 +17,8 @@ from hsdump.store.formats import FORMATS
 
 
 def tokens_by_unit(plan: Plan, chosen: np.ndarray) -> np.ndarray:
-    """Count each unit's tokens in the conversations that the mask `chosen` selects."""
+    """Count each unit's tokens in the conversations that `chosen` marks, and are not removed."""
+    chosen = chosen & ~plan.removed
     units, lengths = (c.to_numpy()[chosen] for c in plan.catalog(["unit", "num_tokens"]).columns)
     return np.bincount(units, lengths, len(plan.units)).astype(np.int64)
 

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hsdump.common.terminal import format_bytes, printable
 from hsdump.store.dump.folder import Dump, Survey
 from hsdump.store.dump.notes import meaning, remedy
-from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_part import ABSENT, PLANNED, SUPERSEDED, Share, Tally
+from hsdump.store.dump.plan import Plan, ledger_lines
+from hsdump.store.dump.plan_part import ABSENT, PLANNED, REMOVED, SUPERSEDED, Share, Tally
+from hsdump.store.dump.space import tokens_by_unit
+from hsdump.store.formats.base import Place
 
 STATUSES = ("dumped", "pending", "skipped", "invalid", "failed")
 
@@ -37,6 +40,7 @@ class Status:
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
     notes: dict[str, Tally]  # what is not used or was left out, and truncations
     lost: int = 0  # pending rows that were dumped, but whose files are gone or damaged
+    removed: int = 0  # conversations whose rows were removed or edited; they are not among `rows`
     shares: list[Share] = field(default_factory=list)  # of a sample or a token budget
 
     def counts(self) -> dict[str, int]:
@@ -50,7 +54,8 @@ def status(root: str | os.PathLike[str]) -> Status:
     last = plan.parts[-1] if plan.parts else None
     counts, reasons = (last.counts, dict(last.reasons)) if last else ({}, {})
     dumped = int(survey.dumped.sum())
-    tokens = int(plan.catalog(["num_tokens"])[0].to_numpy()[survey.dumped].sum(dtype="int64"))
+    lengths, trained = (c.to_numpy() for c in plan.catalog(["num_tokens", "num_trained"]))
+    planned_tokens = tokens_by_unit(plan, ~plan.removed)
     if counts.get(SUPERSEDED):  # their rows are counted as `changed`
         for table in plan.ledger(["status", "index"]):
             hidden = table.filter(pc.equal(table["status"], SUPERSEDED))
@@ -67,15 +72,16 @@ def status(root: str | os.PathLike[str]) -> Status:
         skipped=skipped,
         invalid=invalid,
         failed=failed,
-        tokens=tokens,
+        tokens=int(lengths[survey.dumped].sum(dtype="int64")),
         bytes=survey.bytes,
-        planned_tokens=int(plan.units.num_tokens.sum()),
-        trained_tokens=int(plan.units.num_trained.sum()),
-        stored_rows=int(plan.units.num_stored_rows.sum()),
+        planned_tokens=int(planned_tokens.sum()),
+        trained_tokens=int(trained[~plan.removed].sum(dtype="int64")),
+        stored_rows=int(np.minimum(plan.units.num_stored_rows, planned_tokens).sum()),
         absent=counts.get(ABSENT, 0),
         reasons=reasons,
         notes=last.notes if last else {},
         lost=int(survey.lost.sum()),
+        removed=counts.get(REMOVED, 0),
         shares=last.shares if last else [],
     )
 
@@ -86,7 +92,8 @@ def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
     plan, is_dumped = survey.plan, survey.dumped
     columns = ["file", "row", "id", "status", "reason", "conversation_id", "detail", "index"]
     for table in plan.ledger(columns):
-        for line in table.filter(pc.not_equal(table["status"], SUPERSEDED)).to_pylist():
+        is_no_row = pc.is_in(table["status"], pa.array([SUPERSEDED, REMOVED]))
+        for line in table.filter(pc.invert(is_no_row)).to_pylist():
             index = line.pop("index")
             if line["status"] == ABSENT:
                 line["detail"] = "planned from an earlier input, and not in the latest"
@@ -95,6 +102,24 @@ def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
             elif index is not None:
                 line["status"] = "dumped" if is_dumped[index] else "pending"
             yield line
+
+
+def removed_rows(root: Path) -> Iterator[dict[str, Any]]:
+    """Yield the lines of `hsdump status --removed`."""
+    dump = Dump(root)
+    plan = dump.plan()
+    indexes, units = np.flatnonzero(plan.removed), plan.catalog(["unit"])[0].to_numpy()
+    lines = ledger_lines(plan, ["file", "row", "id", "conversation_id"], indexes)
+    for index, line in zip(indexes.tolist(), lines.to_pylist(), strict=True):
+        files = dump.format.files_with(Place(int(units[index]), index, line["conversation_id"]))
+        yield line | {"states": list(map(str, files))}
+
+
+def describe_removed(count: int) -> str:
+    return (
+        f"  Removed from the input or edited there, and no longer used: {_rows(count)}. "
+        "`hsdump status --removed` lists the files of their old states"
+    )
 
 
 def describe(status: Status) -> str:
@@ -109,6 +134,8 @@ def describe(status: Status) -> str:
         lines.append(f"  Pending again, as their files are gone or damaged: {_rows(status.lost)}")
     if status.absent:
         lines.append(f"  Kept from an earlier input, and not in the latest: {_rows(status.absent)}")
+    if status.removed:
+        lines.append(describe_removed(status.removed))
     lines.append(
         f"{status.planned_tokens:,} tokens planned, {status.trained_tokens:,} of them trained; "
         f"{status.tokens:,} dumped, in {format_bytes(status.bytes)}"

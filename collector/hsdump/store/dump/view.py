@@ -130,8 +130,10 @@ class Member:
     id_prefix: str = ""  # keeps the ids of a merge apart
 
     def indexes_in(self, plan: Plan) -> np.ndarray:
-        """Return `indexes`, or all of the plan's if that is None."""
-        return np.arange(plan.num_conversations) if self.indexes is None else self.indexes
+        """Return `indexes`, or all of the plan's, without those removed from their input."""
+        if self.indexes is None:
+            return np.flatnonzero(~plan.removed)
+        return np.asarray(self.indexes[~plan.removed[self.indexes]])
 
     def mask_in(self, plan: Plan) -> np.ndarray:
         """Mark the plan's conversations that the view takes."""

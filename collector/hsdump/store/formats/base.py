@@ -43,6 +43,9 @@ class PlanTables(Protocol):
     @property
     def units(self) -> Sized: ...
 
+    @property
+    def removed(self) -> np.ndarray: ...
+
     def catalog(self, columns: Sequence[str]) -> Any: ...
 
     def read_unit(self, number: int) -> list[Conversation]: ...
@@ -141,7 +144,7 @@ class Format(ABC):
         """Commit a pass whose files are all written. A shard is its own commit."""
 
     def publish(self, open_plan: Callable[[], PlanTables]) -> None:  # noqa: B027
-        """Make what is committed visible to the trainer. Several workers may do so at once."""
+        """Show the trainer what is committed and not removed. Several workers may do so at once."""
 
     # What is committed
 
@@ -173,6 +176,11 @@ class Format(ABC):
     def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
         """Find the committed indexes whose files are gone. No file of states is opened."""
         return []
+
+    def files_with(self, place: Place) -> list[Path]:
+        """List the files that hold a conversation's states, even if it is removed."""
+        passes = self.passes(place.unit)
+        return [p for p in passes if place.conversation_index in self.committed_indexes(p)]
 
     @abstractmethod
     def committed_indexes(self, commit: Path) -> list[int]: ...
@@ -250,8 +258,12 @@ class Format(ABC):
         planned: Planned,
         norm: FinalNorm | None,
         findings: Findings,
+        removed: np.ndarray,
     ) -> set[int]:
-        """Check every byte of a unit's files. Return the indexes that its readable commits list."""
+        """Check every byte of a unit's files. Return the indexes that its readable commits list.
+
+        `removed` is the plan's. A conversation that it marks need have no file.
+        """
 
     def check_folder(self, open_plan: Callable[[], PlanTables], findings: Findings) -> None:  # noqa: B027
         """Check the files that belong to no unit. `publish` must rebuild the damaged ones."""

@@ -20,7 +20,7 @@ from hsdump.store.states.conversation import Ranges
 from hsdump.store.states.layout import Layout, StateSpec, count_last
 from hsdump.store.states.stored import MismatchError, check_spec, decode
 
-FORMAT_VERSION = 2  # the highest version of any format
+FORMAT_VERSION = 2  # the highest version of any file of states
 
 
 @dataclass(frozen=True)

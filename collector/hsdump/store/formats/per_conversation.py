@@ -1,14 +1,17 @@
 """The base of the trainers' formats, which have one file for each conversation.
 
-A pass's commit is a small JSON marker in units/, written after all the files of the pass.
+A pass's commit is a small JSON marker in units/, written after all the files of the pass. The
+trainers load whatever they find, so the file of a conversation that was removed from its input is
+moved to removed/.
 """
 
+import contextlib
 import json
 import operator
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -16,7 +19,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 import xxhash
 
-from hsdump.common.commit import commit_bytes, list_folder, storage_errors, sync
+from hsdump.common.commit import commit_bytes, list_folder, make_folder, storage_errors, sync
 from hsdump.common.errors import DamagedError
 from hsdump.store.formats.base import Format, Place, Planned, PlanTables, check_planned
 from hsdump.store.formats.contents import Contents, Output
@@ -27,8 +30,10 @@ from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Stored
 
 T = TypeVar("T")
-SAMPLES = "data"
+SAMPLES, REMOVED = "data", "removed"
+_REMOVED_FILE = re.compile(r"(\d+)\.removed")  # after its index; no trainer loads this ending
 _NOT_PLANNED = "is not in the plan, yet the trainer would load it"
+STILL_LOADED = "was removed from its input, yet the trainer would load it"
 _PORTABLE_ID = re.compile(r"[a-z0-9][a-z0-9_.-]{0,99}")
 
 
@@ -89,6 +94,21 @@ class FilePerConversation(Format):
         document = {"indexes": [c.index for c in conversations], "bytes": size}
         commit_bytes(self.root, marker, json.dumps(document).encode())
 
+    def publish(self, open_plan: Callable[[], PlanTables]) -> None:
+        """Move the files of removed conversations away, and bring back those that have returned."""
+        hidden = numbered_files(self.root / REMOVED, _REMOVED_FILE)  # before the plan, which grows
+        plan = open_plan()
+        returned = [i for i in hidden if i < len(plan.removed) and not plan.removed[i]]
+        move_files((path, self.removed_path(i)) for i, path in self._exposed(plan).items())
+        move_files((hidden[i], path) for i, path in self._written_paths(plan, returned).items())
+
+    def removed_path(self, index: int) -> Path:
+        return self.root / REMOVED / f"{index}.removed"
+
+    def files_with(self, place: Place) -> list[Path]:
+        paths = self.path(place), self.removed_path(place.conversation_index)
+        return list(filter(Path.exists, paths))
+
     def dumped(self, unit: int, commits: Sequence[Path], planned: Planned) -> set[int]:
         listed = self.indexes_in(commits) & planned.keys()
         return {index for index in listed if self._exists(Place(unit, index, planned[index].id))}
@@ -123,12 +143,14 @@ class FilePerConversation(Format):
         planned: Planned,
         norm: FinalNorm | None,
         findings: Findings,
+        removed: np.ndarray,
     ) -> set[int]:
         present = self._check_markers(commits, planned, findings)
         for index, conversation in planned.items():
             place = Place(unit, index, conversation.id)
             path = self.path(place)
-            if index in present or path.exists():  # a run also reuses uncommitted files
+            # A run also reuses uncommitted files.
+            if not removed[index] and (index in present or path.exists()):
                 with findings.checking(path):
                     findings.num_bytes += self._with_path(place, self.check_file)
                     stored = self._load_checked(place, norm)
@@ -172,10 +194,24 @@ class FilePerConversation(Format):
         # The files are listed before the plan is read, since a running job may extend it.
         names = names_under(self.root, (self.suffix, *self.endings))
         folders = set(map(os.path.dirname, names))
-        unit_folders = set(map(_unit_folder, range(len(open_plan().units))))
+        plan = open_plan()
+        findings.unfinished += (f"{path} {STILL_LOADED}" for path in self._exposed(plan).values())
+        unit_folders = set(map(_unit_folder, range(len(plan.units))))
         for folder in sorted(folders - unit_folders):
             for name in self._samples_in(folder):
                 findings.add_foreign(self.root / name, _NOT_PLANNED)
+
+    def _exposed(self, plan: PlanTables) -> dict[int, Path]:
+        """Find the removed conversations whose files are still where they were written."""
+        paths = self._written_paths(plan, np.flatnonzero(plan.removed).tolist())
+        return {index: path for index, path in paths.items() if path.exists()}
+
+    def _written_paths(self, plan: PlanTables, indexes: list[int]) -> dict[int, Path]:
+        if not indexes:
+            return {}
+        units, ids = plan.catalog(["unit", "id"]).take(indexes).to_pydict().values()
+        places = map(Place, units, indexes, ids)
+        return {place.conversation_index: self.root / self.file_name(place) for place in places}
 
     def _check_markers(
         self, commits: Sequence[Path], planned: Planned, findings: Findings
@@ -215,6 +251,26 @@ class FilePerConversation(Format):
 
 def _unit_folder(unit: int) -> str:
     return f"{SAMPLES}/{unit:07d}"
+
+
+def numbered_files(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
+    matches = filter(None, map(pattern.fullmatch, list_folder(folder)))
+    return {int(match[1]): folder / match[0] for match in matches}
+
+
+def move_files(moves: Iterable[tuple[Path, Path]]) -> None:
+    """Move each file to its new path, unless another worker has moved it, and sync the folders."""
+    folders = set()
+    for old, new in moves:
+        with storage_errors(new):
+            if new.parent not in folders:
+                make_folder(new.parent)
+            with contextlib.suppress(FileNotFoundError):
+                old.replace(new)
+        folders |= {old.parent, new.parent}
+    for folder in folders:
+        with storage_errors(folder), contextlib.suppress(FileNotFoundError):
+            sync(folder)
 
 
 def names_under(root: Path, endings: str | tuple[str, ...]) -> Iterator[str]:

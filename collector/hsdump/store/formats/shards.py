@@ -212,6 +212,7 @@ class Shards(Format):
         planned: Planned,
         norm: FinalNorm | None,
         findings: Findings,
+        removed: np.ndarray,
     ) -> set[int]:
         present: set[int] = set()
         for commit in commits:

@@ -2,29 +2,22 @@
 
 speculators names a file after its row and needs consecutive rows, so a writer cannot know the
 name. It puts the file in incoming/. Then `publish` gives it a row, writes that Arrow row, moves the
-file, and last lists the Arrow file. Any worker can repeat any of these steps.
+file, and last lists the Arrow file. Any worker can repeat any of these steps. If a row is
+removed from its input, all rows are taken back and numbered anew.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from hsdump.common.commit import (
     commit_bytes,
     commit_if_changed,
-    list_folder,
-    make_folder,
-    storage_errors,
-    sync,
 )
 from hsdump.common.errors import RESTORE, DamagedError, UsageError
 from hsdump.common.lazy import pyarrow as pa
@@ -35,102 +28,33 @@ from hsdump.store.containers.safetensors import TensorFile
 from hsdump.store.formats import arrow_dataset
 from hsdump.store.formats.base import ForeignFolder, Place, PlanTables
 from hsdump.store.formats.contents import Contents, EncodedStates, check_facts, safetensors_contents
-from hsdump.store.formats.per_conversation import FilePerConversation
+from hsdump.store.formats.per_conversation import (
+    STILL_LOADED,
+    FilePerConversation,
+    move_files,
+    numbered_files,
+)
+from hsdump.store.formats.speculators_rows import (
+    ADDITIONS,
+    ARROW_FILE,
+    INCOMING,
+    INCOMING_SUFFIX,
+    PUBLISHED,
+    ROW_FILE,
+    RowNumbers,
+    incoming_name,
+    unpublish_if,
+)
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.states.findings import Findings
 from hsdump.store.states.layout import PRE, Layout, Plane, StateSpec
 from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Stored, check_tokens
 
-INCOMING, PUBLISHED, ADDITIONS = "incoming", "hidden_states", "rows"
-INCOMING_SUFFIX = ".hs"  # matches no glob of the trainer's
-
 PIECE_TOKENS = 2**24  # an Arrow file, built in memory, takes 5 bytes a token
-_ROW_FILE = re.compile(r"hs_(0|[1-9]\d*)\.safetensors")
-_ARROW_FILE, _ADDITION = re.compile(r"data-(\d{7})\.arrow"), re.compile(r"(\d{7})\.json")
+_ADDITION = re.compile(r"(\d{7})\.json")
 _COLUMNS = "input_ids", "loss_mask", "seq_len"
 OpenPlan = Callable[[], PlanTables]
-
-
-def incoming_name(index: int) -> str:
-    return f"{INCOMING}/{index}{INCOMING_SUFFIX}"
-
-
-class RowNumbers:
-    """Maps conversation indexes to rows of speculators' dataset. Threads may share one.
-
-    The mapping only grows. Each addition is a file in rows/ that lists the conversations of the
-    next rows. Additions are numbered without gaps, and the first writer of a number wins, so
-    workers agree.
-    """
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.additions: list[np.ndarray] = []
-        self.num_rows = 0
-        self._rows = np.empty(0, np.int64)  # by conversation index; -1 for none
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowNumbers, (self.root,)
-
-    def path(self, index: int) -> Path:
-        """Give a conversation's current path. `publish` moves it once: if it is gone, ask again."""
-        incoming = self.root / incoming_name(index)
-        if self.row(index) is None:
-            if incoming.exists():
-                return incoming
-            self.refresh()
-        row = self.row(index)
-        if row is None:
-            return incoming
-        published = self.published_path(row)
-        return incoming if not published.exists() and incoming.exists() else published
-
-    def row(self, index: int) -> int | None:
-        """Give a conversation's row as of the last `refresh`, or None."""
-        rows = self._rows
-        return int(rows[index]) if index < len(rows) and rows[index] >= 0 else None
-
-    def published_path(self, row: int) -> Path:
-        return self.root / PUBLISHED / f"hs_{row}.safetensors"
-
-    def refresh(self) -> None:
-        with self._lock:
-            while (indexes := self._read(len(self.additions))) is not None:
-                lacking = int(indexes.max()) + 1 - len(self._rows)
-                if lacking > 0:
-                    room = np.full(max(lacking, len(self._rows)), -1)
-                    self._rows = np.concatenate([self._rows, room])
-                self._rows[indexes] = np.arange(self.num_rows, self.num_rows + len(indexes))
-                self.num_rows += len(indexes)
-                self.additions.append(indexes)
-
-    def propose(self, indexes: Sequence[int]) -> None:
-        """Assign the next rows to these indexes, unless another worker was first."""
-        document = {"first_row": self.num_rows, "indexes": list(indexes)}
-        commit_bytes(self.root, self._path(len(self.additions)), json.dumps(document).encode())
-        self.refresh()
-
-    def _path(self, number: int) -> Path:
-        return self.root / ADDITIONS / f"{number:07d}.json"
-
-    def _read(self, number: int) -> np.ndarray | None:
-        path = self._path(number)
-        has_next = self._path(number + 1).exists()  # asked first: another worker may add both
-        try:
-            document = json.loads(path.read_bytes())
-            indexes = np.array(document["indexes"], np.int64)
-            known = indexes[indexes < len(self._rows)]
-            is_new = indexes.min() >= 0 and (self._rows[known] < 0).all()
-            if document["first_row"] == self.num_rows and is_new:
-                return indexes
-        except FileNotFoundError:
-            if not has_next:
-                return None
-        except (ValueError, KeyError, TypeError, OverflowError):
-            pass
-        raise DamagedError(f"{path} is damaged or missing: {RESTORE}")
 
 
 class Speculators(FilePerConversation):
@@ -169,14 +93,19 @@ class Speculators(FilePerConversation):
 
     def lost(self, listed: Mapping[int, np.ndarray], plan: PlanTables) -> list[int]:
         # incoming/ is listed first, so that a file that moves meanwhile is not missed.
-        incoming, published = set(_incoming(self.root)), _numbered(self.root / PUBLISHED, _ROW_FILE)
+        incoming, published = (
+            set(_incoming(self.root)),
+            numbered_files(self.root / PUBLISHED, ROW_FILE),
+        )
         self.rows.refresh()
         moved = (i for indexes in listed.values() for i in indexes.tolist() if i not in incoming)
         return [index for index in moved if self.rows.row(index) not in published]
 
     def publish(self, open_plan: OpenPlan) -> None:
-        numbers = RowNumbers(self.root)  # a copy that no other thread refreshes before `propose`
-        numbers.refresh()
+        # These numbers are a copy, which no other thread refreshes before `propose`.
+        numbers = unpublish_if(self.root, lambda indexes: len(_removed(open_plan(), indexes)) > 0)
+        self.rows = RowNumbers(self.root)
+        super().publish(open_plan)
         self._number_committed(open_plan, numbers)
         listed = 0
         # Another worker may add rows meanwhile, and our state.json may then replace its newer one.
@@ -223,8 +152,8 @@ class Speculators(FilePerConversation):
         # The row numbers are read last, since a running job writes them first.
         root, waiting = self.root, _incoming(self.root)
         state = arrow_dataset.read_state(root)
-        rows, pieces = _numbered(root / PUBLISHED, _ROW_FILE), _numbered(root, _ARROW_FILE)
-        additions = _numbered(root / ADDITIONS, _ADDITION)
+        rows, pieces = numbered_files(root / PUBLISHED, ROW_FILE), numbered_files(root, ARROW_FILE)
+        additions = numbered_files(root / ADDITIONS, _ADDITION)
         numbers = RowNumbers(root)
         numbers.refresh()
         count = len(numbers.additions)
@@ -242,9 +171,11 @@ class Speculators(FilePerConversation):
         findings.unfinished += [f"{root / name} is missing" for name in missing]
         if count and not missing and arrow_dataset.count_pieces(state) < count:
             findings.unfinished.append(f"{root / arrow_dataset.STATE_FILE} lacks the last rows")
-        planned = len(open_plan().catalog(["unit"])) if waiting else 0
+        plan = open_plan()
+        for row in _removed(plan, numbers.indexes).tolist():
+            findings.unfinished.append(f"{numbers.published_path(row)} {STILL_LOADED}")
         for index in waiting:
-            if index >= planned:
+            if index >= len(plan.removed):
                 findings.add_foreign(root / incoming_name(index), "is not in the plan")
         if waiting:
             findings.unfinished.append(
@@ -302,9 +233,9 @@ def _incoming(root: Path) -> list[int]:
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
-def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
-    matches = filter(None, map(pattern.fullmatch, list_folder(folder)))
-    return {int(match[1]): folder / match[0] for match in matches}
+def _removed(plan: PlanTables, indexes: np.ndarray) -> np.ndarray:
+    """Find the rows whose conversations were removed from their input."""
+    return np.flatnonzero(np.isin(indexes, np.flatnonzero(plan.removed)))
 
 
 def _write_arrow_files(open_plan: OpenPlan, numbers: RowNumbers) -> None:
@@ -335,16 +266,11 @@ def _arrow_tables(
 
 def _move_files(numbers: RowNumbers) -> None:
     rows = {index: numbers.row(index) for index in _incoming(numbers.root)}
-    moves = {index: row for index, row in rows.items() if row is not None}
-    if not moves:
-        return
-    with storage_errors(numbers.root / PUBLISHED):
-        make_folder(numbers.root / PUBLISHED)
-        for index, row in moves.items():
-            with contextlib.suppress(FileNotFoundError):  # another worker has moved it
-                (numbers.root / incoming_name(index)).replace(numbers.published_path(row))
-        sync(numbers.root / PUBLISHED)
-        sync(numbers.root / INCOMING)
+    move_files(
+        (numbers.root / incoming_name(index), numbers.published_path(row))
+        for index, row in rows.items()
+        if row is not None
+    )
 
 
 def _to_table(conversations: Sequence[Conversation]) -> pa.Table:

@@ -28,7 +28,7 @@ from hsdump.store.writer.writer import UnitWriter
 from hsdump.training.export.card import finish_dump
 from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.setup import create_export
-from hsdump.training.export.view_plan import ExportSource, survey_sources
+from hsdump.training.export.view_plan import ExportSource, copies_plan, survey_sources
 
 ReadStates = Callable[[Conversation], dict[str, torch.Tensor]]  # by slot
 
@@ -51,16 +51,19 @@ class ExportResult:
 
 def export(config: ExportConfig) -> ExportResult:
     """Write what the source has and the output lacks. A damaged unit is left out and reported."""
-    sources = survey_sources(members_of(config.dump))
+    members, whole = members_of(config.dump), copies_plan(config.dump, config.output_dir)
+    sources = survey_sources(members, whole=whole)
     if not any(source.survey.committed for source in sources):
         empty = sources[0].member.dump.root
         raise UsageError(f"{empty} holds no states yet: fill it with `hsdump run`")
-    target = create_export(config, sources)
+    if not any(len(source.indexes) for source in sources):
+        raise UsageError(f"every conversation of {config.dump} has been removed from its input")
+    target = create_export(config, sources, whole=whole)
     units = np.concatenate([source.new_units() for source in sources])  # of each conversation
     share = list(filter(config.takes, range(units.max() + 1)))
     audit(target, share)
     survey, count = target.survey(), len(units)
-    in_share, before = np.isin(units, share), survey.dumped[:count]
+    in_share, before = np.isin(units, share) & ~survey.plan.removed[:count], survey.dumped[:count]
     available = np.concatenate([_committed(source) for source in sources])
     wanted = np.zeros(len(survey.dumped), bool)  # a run may have added to the export's plan
     wanted[:count] = in_share & available & ~before
@@ -134,7 +137,8 @@ class _Copier:
         if faults := audit_unit(dump, old_unit, commits, planned, source.record).faults:
             raise DamagedError(faults[0])
         committed = dump.format.indexes_in(commits)
-        renamed = source.renamed([c for c in planned.values() if c.index in committed])
+        kept = {index for index in committed if not source.survey.plan.removed[index]}
+        renamed = source.renamed([c for c in planned.values() if c.index in kept])
         wanted = {new.index: new for new in renamed.values()}
         originals = {new.index: planned[old_index] for old_index, new in renamed.items()}
         given_up: set[int] = set()

@@ -14,7 +14,7 @@ from hsdump.store.dump.engine_record import EngineRecord, log_engine, logged_eng
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.ownership import has_states, is_view, require_dump_or_empty, require_vouched
-from hsdump.store.dump.settings import DumpSettings, ExportRecord
+from hsdump.store.dump.settings import DUMP_VERSION, DumpSettings, ExportRecord
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec, slot_label
 from hsdump.store.states.norm import FinalNorm
@@ -23,7 +23,7 @@ from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.view_plan import ExportSource, write_view_plan
 
 
-def create_export(config: ExportConfig, sources: Sequence[ExportSource]) -> Dump:
+def create_export(config: ExportConfig, sources: Sequence[ExportSource], *, whole: bool) -> Dump:
     """Create the output folder, or check that it is an earlier attempt at the same export."""
     dumps, origin = [source.member.dump for source in sources], config.dump.absolute()
     record = next(source.record for source in sources if source.record)
@@ -38,10 +38,10 @@ def create_export(config: ExportConfig, sources: Sequence[ExportSource]) -> Dump
             require_vouched(root, DumpSettings.file_name, settings, record)
     settings.claim(root)
     remove_dead_temps(root)
-    if is_view(origin):
-        write_view_plan(root, sources, settings)
-    else:
+    if whole:
         sources[0].survey.plan.copy_to(root)
+    else:
+        write_view_plan(root, sources, settings)
     if has_states(root) and not EngineRecord.load(root):
         require_vouched(root, record.file_name, settings, record)
     record.claim(root)
@@ -50,7 +50,9 @@ def create_export(config: ExportConfig, sources: Sequence[ExportSource]) -> Dump
     histories = dict.fromkeys(map(_dtypes_so_far, dumps))
     dtypes = [dtype for history in histories for dtype in history]
     ExportRecord(source=printable(str(origin)), earlier_dtypes=dtypes).claim(root)
-    return Dump(root)
+    dump = Dump(root)
+    dump.hide_removed()
+    return dump
 
 
 def _dtypes_so_far(dump: Dump) -> tuple[str, ...]:
@@ -88,7 +90,7 @@ def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings
     default_dtype = source.dtype if format.takes(source.spec.codec) else "bf16"
     spec = StateSpec(layers, final_state, config.dtype or default_dtype, source.hidden_size)
     resolved = format.resolve(spec)
-    own = {"format": resolved.name, "format_version": resolved.newest_version}
+    own = {"format": resolved.name, "format_version": DUMP_VERSION}
     return source.model_copy(update=asdict(spec) | own)
 
 

@@ -1,6 +1,7 @@
 """The plan of an export: how it numbers its sources' conversations, and the plan files of a view.
 
-A view's export plans only the chosen conversations, grouped into units as in their dumps.
+A view's export plans only the chosen conversations, grouped into units as in their dumps. So does
+the export of a dump with removed rows, which leaves nothing of them, not even their tokens.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,7 @@ from hsdump.store.dump.folder import Survey
 from hsdump.store.dump.groups import groups_of
 from hsdump.store.dump.image_places import PlaceWriter, find_places, writing_places
 from hsdump.store.dump.origins import read_origins, write_origins
+from hsdump.store.dump.ownership import is_view
 from hsdump.store.dump.plan import Plan, building, commit_part, ledger_lines, part_folder
 from hsdump.store.dump.plan_part import PlannedInput, PlanPart
 from hsdump.store.dump.settings import DumpSettings
@@ -70,12 +72,21 @@ class ExportSource:
         }
 
 
-def survey_sources(members: Sequence[Member]) -> list[ExportSource]:
+def copies_plan(origin: Path, root: Path) -> bool:
+    """Whether the export in `root` gets a copy of its source's plan, and so can follow it."""
+    if is_view(origin):
+        return False
+    source = Plan(origin)
+    return not source.removed.any() or Plan(root).parts[:1] == source.parts[:1]
+
+
+def survey_sources(members: Sequence[Member], *, whole: bool) -> list[ExportSource]:
+    """Survey the dumps. With `whole`, removed conversations keep their numbers too."""
     sources, first_index, first_unit = [], 0, 0
     for member in members:
         survey = member.dump.survey()
         require_engine_record(member.dump.root)
-        indexes = member.indexes_in(survey.plan)
+        indexes = np.arange(len(survey.units)) if whole else member.indexes_in(survey.plan)
         units, record = np.unique(survey.units[indexes]), EngineRecord.load(member.dump.root)
         sources.append(
             ExportSource(member, survey, record, indexes, units, first_index, first_unit)
@@ -98,7 +109,10 @@ def write_view_plan(root: Path, sources: Sequence[ExportSource], settings: DumpS
             (temp / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
             commit_part(temp, final)
     if Plan(root).parts[0].input.fingerprints != part.input.fingerprints:
-        raise UsageError(f"{root} holds another plan: use another --output-dir")
+        raise UsageError(
+            f"{root} holds another plan, or rows have been added or removed since it was made: "
+            "use another --output-dir"
+        )
 
 
 def _part(sources: Sequence[ExportSource], settings: DumpSettings) -> PlanPart:
@@ -145,6 +159,7 @@ def _write_ledger(folder: Path, sources: Sequence[ExportSource]) -> None:
             prefix, ids = source.member.id_prefix, lines["conversation_id"]
             columns = dict(zip(schema.names, lines.columns, strict=True)) | {
                 "status": pa.repeat(layout.PLANNED, len(lines)),
+                "detail": pa.nulls(len(lines), pa.string()),
                 "conversation_id": pc.binary_join_element_wise(prefix, ids, ""),
                 "index": source.first_index + np.arange(len(lines)),
             }
