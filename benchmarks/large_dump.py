@@ -13,6 +13,7 @@ whose groups all differ, which is the most that a merge can have to join.
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
@@ -26,6 +27,7 @@ from types import SimpleNamespace
 
 LENGTH, PER_UNIT, NUM_FAILURES = 2000, 32, 100
 MODEL = {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "vocab_size": 151936}
+PLAN_STATUS = "status before anything is dumped"
 SELECTS = {
     "select": "",
     "select --sample": "--sample 10000",
@@ -178,8 +180,8 @@ def child(case, folder):
     os.stat = counted_stat
     from hsdump.cli.main import main
 
-    if case == "status":
-        assert main(["status", dump, "--json"]) == 0
+    if case in ("status", PLAN_STATUS):
+        assert main(["status", dump if case == "status" else str(folder / "copy"), "--json"]) == 0
         report()
     if case in SELECTS:
         os.chdir(folder)
@@ -207,7 +209,7 @@ def main():
     print(f"{count:,} conversations in {count // PER_UNIT:,} units")
     with tempfile.TemporaryDirectory() as folder:
         times = {}
-        for case in ("build", "status", *SELECTS, "resume"):
+        for case in ("build", "status", PLAN_STATUS, *SELECTS, "resume"):
             argv = [
                 sys.executable,
                 __file__,
@@ -223,9 +225,9 @@ def main():
                 wall, load = time.perf_counter() - start, os.getloadavg()[0]
                 print(f"{case}: {wall:.1f} s wall at load average {load:.1f}\n{output}", flush=True)
                 times[case] = wall, float(output.splitlines()[-1].split()[0])
-        for case in SELECTS:
-            wall, cpu = (own / base for own, base in zip(times[case], times["status"], strict=True))
-            print(f"{case}: {wall:.2f} of status's time by the clock, {cpu:.2f} by CPU time")
+        for case, peer in itertools.product(SELECTS, ("status", PLAN_STATUS)):
+            wall, cpu = (own / base for own, base in zip(times[case], times[peer], strict=True))
+            print(f"{case}: {wall:.2f} of {peer} by the clock, {cpu:.2f} by CPU time")
 
 
 if __name__ == "__main__":

@@ -96,6 +96,15 @@ def test_a_row_that_was_removed_before_its_turn_is_never_computed(tmp_path):
     assert (result.complete, result.conversations) == (True, len(CLEANED))
 
 
+def test_a_damaged_shard_of_removed_rows_alone_can_be_repaired(tmp_path):
+    root = tmp_path / "dump"
+    hsdump.run(config(root, ROWS[:1]))
+    hsdump.run(config(root, ROWS[1:2]))
+    os.truncate(Dump(root).format.commit_path(0), 100)
+    assert hsdump.verify(root, repair=True).set_aside
+    assert hsdump.run(config(root, ROWS[1:2])).complete
+
+
 @pytest.fixture
 def not_yet_hidden(tmp_path, monkeypatch):
     """A speculators dump whose planner was killed right after it removed two rows."""

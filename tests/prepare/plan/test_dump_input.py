@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import hsdump
 from hsdump.common.errors import UsageError
+from hsdump.prepare.rows.dump_rows import DumpRows
 from hsdump.store.dump.groups import groups_of
 from hsdump.store.dump.plan import Plan, source_names
 from support.data import write_jsonl
@@ -69,3 +71,9 @@ def test_another_tokenizer_and_the_dump_itself_are_refused(job, again, tmp_path)
     assert not again.root.exists()
     with pytest.raises(UsageError, match="is the dump itself"):
         job.plan(input_file=job.root)
+
+
+def test_conversations_with_images_are_refused():
+    root = Path(__file__).parents[2] / "fixtures" / "dumps" / "v2" / "images"
+    with pytest.raises(UsageError, match="has images, which its tokens do not hold"):
+        list(DumpRows(root, [root]))

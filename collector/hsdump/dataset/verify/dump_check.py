@@ -50,7 +50,9 @@ def _check_units(
 ) -> tuple[bool, dict[int, list[Path]]]:
     """Return whether the records can be trusted over the files, and each unit's faulty files."""
     dump, chosen = member.dump, member.mask_in(plan.plan)
-    record, units = EngineRecord.load(dump.root), member.units_in(plan.plan)
+    record = EngineRecord.load(dump.root)
+    # A run checks a unit even if all its conversations are removed, so a repair must reach it.
+    units = list(range(plan.num_units)) if member.indexes is None else member.units_in(plan.plan)
 
     def check(unit: int) -> Findings:
         try:
