@@ -101,6 +101,7 @@ def test_nothing_set(read):
         ("model: m\ninput_file:\n\t- a", r"character '\\t' .* \(line 3,"),
         ("model: m\nchat_template_kwargs:\n\xa0\xa0revision: 1", "line 3 has a no-break space"),
         ("model: \xa0m", "line 1 has a no-break space"),
+        ("vllm_args: --a --seed\xa01", "line 1 has a no-break space"),
         ("vllm_args:\n- --seed 1", "line 2 has a flag and its value in one item"),
         ("vllm_args:\n- --seed: 1", "line 2 has a flag and its value in one item"),
         ("model: [", "line 1"),

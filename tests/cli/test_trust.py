@@ -36,7 +36,7 @@ def test_a_folder_is_trusted_wherever_it_is_until_its_code_changes(resume, tmp_p
     assert not resume() and resume(trust_remote_code=True)
 
 
-@pytest.mark.parametrize("flag", ["--tokenizer", "--code_revision", "--hf-config-path"])
+@pytest.mark.parametrize("flag", ["--code_revision", "--hf-config-path"])
 def test_no_flag_of_vllms_brings_other_code_under_that_trust(resume, flag):
     assert not resume(vllm_args=[flag, "other"])
 

@@ -15,13 +15,14 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "inputs"
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 
 
-def save_byte_tokenizer(folder, *, markers=(), adds_bos=False, template=None):
-    """One token for each byte or marker, so a mask is exact to the character."""
+def save_byte_tokenizer(folder, *, markers=(), adds_bos=False, template=None, merges=()):
+    """One token for each byte, marker or merge, so a mask is exact to the character."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({char: at for at, char in enumerate(alphabet)}, []))
+    vocabulary = {text: at for at, text in enumerate([*alphabet, *map("".join, merges)])}
+    backend = Tokenizer(models.BPE(vocabulary, list(merges)))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<s>", "</s>", *markers])

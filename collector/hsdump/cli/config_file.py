@@ -87,7 +87,7 @@ def _read(path: Path) -> dict[str, Any]:
         if name == "vllm_args":
             values[name] = _vllm_args(loader, node)
         elif name == "trainer_args" and isinstance(node, yaml.ScalarNode):
-            values[name] = shlex.split(_value(loader, node) or "")
+            values[name] = _split_line(loader, node)
         else:
             values[name] = _value(loader, node, is_path=bool(_PATH_KEY.fullmatch(name)))
     return values
@@ -103,10 +103,17 @@ def _value(loader: _Loader, node: yaml.Node, *, is_path: bool = False) -> Any:
     return os.path.expanduser(node.value) if is_path else node.value  # as a shell would have
 
 
+def _split_line(loader: _Loader, node: yaml.Node) -> list[str]:
+    text = _value(loader, node) or ""
+    if "\xa0" in text:  # it would join a flag to its value
+        raise ValueError(f"line {node.start_mark.line + 1} has a no-break space; type a plain one")
+    return shlex.split(text)
+
+
 def _vllm_args(loader: _Loader, node: yaml.Node) -> list[str]:
     """Read vLLM's flags from one line, a list of words, or a mapping of flags to values."""
     if isinstance(node, yaml.ScalarNode):
-        return shlex.split(_value(loader, node) or "")
+        return _split_line(loader, node)
     if isinstance(node, yaml.SequenceNode):
         return [word for item in node.value for word in _listed_words(loader, item)]
     words = []

@@ -14,10 +14,19 @@ from hsdump.engines.vllm.options import ServerOptions
 from hsdump.jobs.generate.options import RegenerateOptions
 from hsdump.jobs.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.jobs.options import DriverOptions, MetricsOptions
+from hsdump.jobs.vllm_template import with_vllm_template
 from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.rows.options import ImageOptions, InputOptions, RowOptions
 from hsdump.store.dump.options import OutputOptions, ShareOptions, StorageOptions
+
+
+def _was_begun_by_0_1(folder: Any) -> bool:
+    """Whether the folder's dump keeps that release's defaults, and so ignores vLLM's template."""
+    from hsdump.prepare.plan.migration import keeps_old_defaults
+    from hsdump.store.dump.plan import Plan
+
+    return isinstance(folder, str | os.PathLike) and keeps_old_defaults(Plan(Path(folder)))
 
 
 def _with_dump_settings(given: dict[str, Any]) -> dict[str, Any]:
@@ -72,6 +81,8 @@ class RunConfig(
     else:
 
         def __init__(self, /, **values):
+            if values.get("vllm_args") and not _was_begun_by_0_1(values.get("output_dir")):
+                values = with_vllm_template(values)
             super().__init__(**_with_dump_settings(values))
 
     @model_validator(mode="after")

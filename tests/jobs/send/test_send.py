@@ -11,10 +11,12 @@ from support.commands import call
 from support.data import token_row, write_jsonl
 from support.dumps import copy_dump, cut
 from support.faulty_server import WIDTH, FaultyServer
+from support.masks import TRL_TEMPLATES
 from support.models import tiny_model
 from support.plans import chat, save_model
 from support.servers import serve_app
 from support.spoiling import contents
+from support.twin_chats import AGAIN, ANSWER, ASK, LAST
 
 ROWS = [chat(f"Answer number {number}.") for number in range(3)]
 
@@ -101,6 +103,17 @@ def test_a_row_of_4000_tokens_is_dumped_and_notes_are_printed(send):
     sent = send([token_row("long", [7] * 4000), thought], max_model_len=8193)
     assert sent.out.startswith("2 rows: 2 dumped.")
     assert "In 1 row: " in sent.out and "reasoning" in sent.out and "in.jsonl, row 1" in sent.out
+
+
+def test_rows_are_left_out_and_split_as_in_a_plan(send, tmp_path):
+    rows = [{"messages": [ASK, ANSWER, AGAIN, LAST]}, chat("Wrong answer.", label=False)]
+    qwen3 = "--chat-template", TRL_TEMPLATES / "qwen3.jinja"
+    for outcome in ("dumped", "dumped before"):
+        sent = send(rows, flags=qwen3)
+        assert sent.out.startswith(f"3 rows: 2 {outcome}, 1 skipped (marked_untrained).")
+    as_0_1 = send(rows, root=tmp_path / "old", flags=(*qwen3, "--no-per-turn", "--dismiss", "*"))
+    assert as_0_1.out.startswith("2 rows: 2 dumped.")
+    assert send(rows, root=tmp_path / "old", flags=qwen3).out.startswith("2 rows: 2 dumped before.")
 
 
 def test_a_missing_input_file_leaves_the_job_unfinished(send, tmp_path):

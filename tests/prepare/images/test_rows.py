@@ -178,6 +178,13 @@ def test_limits_are_checked_before_decoding(load, tmp_path, monkeypatch):
     assert "20,971,520 bytes" in refusal(load, asking("<image>", image="huge.png")).detail
 
 
+def test_a_row_has_no_more_pixels_than_vllm_decodes_for_a_request(load):
+    Image.new("1", (2000, 2000)).save(page := io.BytesIO(), "PNG")
+    fitting, over = (asking("<image>" * n, images=[page.getvalue()] * n) for n in (44, 45))
+    assert len(load(fitting).images) == 44
+    assert "178,956,970 pixels together" in refusal(load, over).detail
+
+
 def test_a_url_is_fetched_only_when_allowed_and_its_query_is_never_shown(load):
     asked = []
 

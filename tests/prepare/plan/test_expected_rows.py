@@ -75,22 +75,25 @@ def test_status_reason_id_and_mask(path, tmp_path, capsys, monkeypatch):
     flags += [f"--dismiss={row['reason']}" for row in expected if row["reason"]]
     (report,) = lines("plan", "--json", *flags, *expected[0].get("flags", []))
     assert set(os.listdir()) == {"dump", *OWN_TEMPLATES}
-    assert list(report["notes"]) == ["dropped_reasoning"] * path.endswith("/reasoning_qwen3.jsonl")
+    assert not report["notes"]
 
     rows = lines("status", "dump", "--rows")
     assert [(r["file"], r["row"], r["id"], r["status"], r["reason"]) for r in rows] == [
         (path, r["row"], r["id"], r["status"].replace("ok", "pending"), r["reason"])
         for r in expected
+        for _ in range(r.get("split_into", 1))
     ]
     tokenizer = make_encoder(model).tokenizer
     usable = [row for row in expected if row["status"] == "ok"]
     shown = lines("show", "dump", "--json")
-    assert len({line["id"] for line in shown}) == len(usable)
-    for want, got in zip(usable, shown, strict=True):
-        assert (got["file"], got["row"]) == (path, want["row"])
-        assert want["id"] in (None, got["id"])
-        rest = under = "\0".join(runs(tokenizer, got["input_ids"], got["loss_mask"]))
-        outside = "\0".join(runs(tokenizer, got["input_ids"], got["loss_mask"], value=0))
+    assert len({line["id"] for line in shown}) == sum(row.get("split_into", 1) for row in usable)
+    for want in usable:
+        got = [line for line in shown if (line["file"], line["row"]) == (path, want["row"])]
+        suffixes = [f":t{turn}" for turn in range(want.get("split_into", 0))] or [""]
+        assert want["id"] is None or [g["id"] for g in got] == [want["id"] + s for s in suffixes]
+        ids, mask = ([n for line in got for n in line[key]] for key in ("input_ids", "loss_mask"))
+        rest = under = "\0".join(runs(tokenizer, ids, mask))
+        outside = "\0".join(runs(tokenizer, ids, mask, value=0))
         for text in want["trained"]:
             assert text in rest
             rest = rest.partition(text)[2]

@@ -21,6 +21,7 @@ CASES = [  # a row, its reason, and the field or note that takes it back
     (chat("a", loss_mask=[0, 1]), "unclear_mark", "loss_mask"),
     (chat("b", context="Under the pot."), "unused_context", "context"),
     (chat("c", chat_template_kwargs={"documents": ["Tides"]}), "unused_context", "*.documents"),
+    ({"prompt": " ", "response": "Under the pot."}, "empty_prompt", "empty_*"),
     (chat("d", tools=ROWS["tool"]["tools"]), "dropped_tools", "dropped_tools"),
     ({"messages": [ASK, CALLING, RESULT, LAST]}, "dropped_tool_call", "dropped_*"),
     ({"input_ids": IDS, "labels": [*IDS[1:], -100]}, "shifted_labels", "labels"),

@@ -131,7 +131,7 @@ def as_the_first_release_planned(job, monkeypatch, given):
 
     with monkeypatch.context() as patch:
         patch.setattr(Scanner, "_parse_record", without_flags)
-        job.plan()
+        job.plan(per_turn=False)
     mark_as_first_release(job)
     job.commit(0)
 

@@ -188,7 +188,8 @@ def test_parquet_and_arrow(read):
     assert read(as_bytes(write_ipc, table, opener=pa.ipc.new_file)) == ROWS
     stream = as_bytes(write_ipc, table, opener=pa.ipc.new_stream)
     assert read(stream) == ROWS
-    assert read(stream[:-40]) == [*ROWS[:2], "bad_json"]
+    with pytest.raises(UsageError, match="cut or corrupt"):
+        read(stream[:-40])
 
 
 def test_arrow_adds_no_keys_to_a_tool_call(read):
@@ -198,11 +199,11 @@ def test_arrow_adds_no_keys_to_a_tool_call(read):
     assert read(as_bytes(pq.write_table, pa.table({"arguments": pairs}))) == rows[:1]
 
 
-@pytest.mark.slow  # the quick tier also runs on datasets 3.0, which cannot write such a file
+@pytest.mark.slow  # the quick tier also runs on an old datasets, which cannot write such a file
 def test_fields_of_mixed_types_as_datasets_stores_them(read):
     import datasets
 
-    rows = [{"turns": [{"content": "Why?"}, {"content": [{"type": "text", "text": "So."}]}]}]
+    rows = [{"turns": [{"content": "Why?"}, {"content": [{"text": "So.", "meant": None}]}]}]
     table = datasets.Dataset.from_list(rows, on_mixed_types="use_json").data.table
     assert read(as_bytes(pq.write_table, table)) == rows
     assert read(as_bytes(write_ipc, table, opener=pa.ipc.new_stream)) == rows
@@ -211,4 +212,5 @@ def test_fields_of_mixed_types_as_datasets_stores_them(read):
 def test_a_damaged_row_group_costs_only_its_rows(read):
     raw = as_bytes(pq.write_table, pa.Table.from_pylist(ROWS), row_group_size=2)
     assert read(raw[:4] + b"\xff" * 30 + raw[34:]) == ["bad_json", "bad_json", *ROWS[2:]]
-    assert read(raw[:-20]) == ["bad_json"]
+    with pytest.raises(UsageError, match="cut or corrupt"):
+        read(raw[:-20])

@@ -1,9 +1,14 @@
+import bz2
+import gzip
 import json
+import lzma
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from hsdump.common.errors import UsageError
@@ -61,12 +66,57 @@ def ids(*names, **flags):
 
 
 def test_a_folder_gives_its_data_files_in_order(capsys):
-    data = ["d/a.JSONL", "d/b.json", "d/sub/c.jsonl.gz"]
+    data = ["d/a.JSONL", "d/b.json", "d/b.json.1", "d/part-00000", "d/sub/c.jsonl.gz"]
     write(*data, "d/README.md", "d/.hidden.jsonl", "d/.git/x.json", "d/notes.txt")
     write("d/dump/dump.json", "d/dump/plan.parquet", "d/view/view.json")
+    write("d/version", text="1.0")
     os.symlink("..", "d/sub/loop")
     assert [source.name for source in find("d")] == data
-    assert "1 file(s) not named as data, such as d/notes.txt" in capsys.readouterr().err
+    assert "2 file(s) not named as data, such as d/notes.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("read", "passed_over"),
+    [
+        ("train.jsonl", "test.jsonl validation.jsonl"),
+        ("data/Train-00000-of-00001.jsonl extra.jsonl", "data/TEST-00000-of-00001.jsonl.gz"),
+        ("gsm_train.jsonl train_sft/0.jsonl", "gsm_test.jsonl test_sft/0.jsonl"),
+        ("chat.jsonl unit_test_writing.jsonl web_dev/a.jsonl", "val/0.jsonl eval_set.jsonl"),
+        ("test_run/train.jsonl latest.jsonl", "test_run/dev.jsonl"),
+        ("test-0.jsonl test-1.jsonl", ""),
+    ],
+)
+def test_a_folder_with_splits_gives_its_training_files(capsys, read, passed_over):
+    read, passed_over = ([f"test/{n}" for n in each.split()] for each in (read, passed_over))
+    write(*read, *passed_over)
+    assert ids("test") == sorted(read)
+    assert ("of validation and test splits" in capsys.readouterr().err) == bool(passed_over)
+    assert sorted(ids("test/**/*.jsonl*")) == sorted(ids("test", *passed_over))
+
+
+def test_a_folder_with_splits_and_none_for_training_is_refused():
+    write("d/test.jsonl", "d/dev.jsonl")
+    with pytest.raises(UsageError, match="has no train split"):
+        find("d")
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+def test_a_limit_gives_no_row_of_a_file_whose_checksum_fails(compress):
+    text = "".join(json.dumps({"id": n, "text": "word " * 20}) + "\n" for n in range(3000))
+    packed = bytearray(compress(text.encode()))
+    packed[-6] ^= 1
+    Path("a.jsonl").write_bytes(packed)
+    (source,) = find_sources(InputOptions(input_file="a.jsonl"), 1)
+    with pytest.raises(UsageError, match="cut or corrupt"):
+        next(source.records(checked=True))
+
+
+def test_a_parquet_page_whose_checksum_fails_gives_no_row():
+    table = pa.table({"id": ["the first", "the second"]})
+    how = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    pq.write_table(table, "a.parquet", write_page_checksum=True, **how)
+    Path("a.parquet").write_bytes(Path("a.parquet").read_bytes().replace(b"first", b"fixst"))
+    assert ids("a.parquet") == ["bad_json"] * 2
 
 
 def test_globs_and_files_named_twice():
@@ -157,6 +207,38 @@ def test_a_dataset_from_save_to_disk(datasets):
 def test_a_name_that_is_neither_a_file_nor_a_dataset(datasets):
     with pytest.raises(UsageError, match="nobody/nothing is no file or folder"):
         find("nobody/nothing")
+
+
+def carded(file, settings):
+    lines = "".join(f"  {line}\n" for line in [f"data_files: {file}", *settings])
+    write("d/README.md", text=f"---\nconfigs:\n- config_name: a\n{lines}---\n")
+    (source,) = find("d")
+    return [record.load() for record in source.records()]
+
+
+def test_a_cards_filters_and_columns_count(datasets):
+    os.mkdir("d")
+    table = pa.table({"id": ["a", "b"], "ok": [True, False], "secret": ["x", "y"]})
+    pq.write_table(table, "d/a.parquet")
+    assert carded("a.parquet", ["columns: [id]"]) == [{"id": "a"}, {"id": "b"}]
+    pq.write_table(table, "d/b.parquet")
+    splits = "[{split: train, path: a.parquet}, {split: test, path: b.parquet}]"
+    assert carded(splits, ["filters: [[ok, '==', true]]"]) == table.to_pylist()[:1]
+
+
+@pytest.mark.parametrize(
+    ("file", "data", "setting"),
+    [
+        ("a.csv", b"id,text\n007,'caf\xc3\xa9, noir'\n", 'quotechar: "\'"'),
+        ("a.csv", b"id:text\n007:caf\xc3\xa9, noir\n", "sep: ':'"),
+        ("a.csv", b"id;text\n007;caf\xe9, noir\n", "encoding: latin-1\n  sep: ';'"),
+        ("a.jsonl", b'{"id": "007", "text": "caf\xe9, noir"}\n', "encoding: latin-1"),
+    ],
+)
+def test_a_cards_settings_for_text_count(datasets, file, data, setting):
+    os.mkdir("d")
+    Path("d", file).write_bytes(data)
+    assert carded(file, [setting]) == [{"id": "007", "text": "café, noir"}]
 
 
 def test_two_folders_that_the_library_converts_do_not_share_its_cache(datasets):

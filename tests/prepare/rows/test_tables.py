@@ -80,8 +80,10 @@ def test_a_broken_record_costs_only_itself(read, line, cause):
     assert broken.startswith("bad_csv: line 3: ") and cause in broken
 
 
-def test_a_lost_quote_or_a_cut_is_reported(read):
-    assert "lines 6 to 7: unexpected end" in read(CLEAN + 'a,"b\nc,d')[-1]
+def test_a_lost_quote_or_a_cut_refuses_the_file(read):
+    for rest, cause in ("c,d", "unexpected end"), ('c,"d"\ne,f', "',' expected"):
+        with pytest.raises(UsageError, match=f"lines 6 to 7: {cause}"):
+            read(CLEAN + 'a,"b\n' + rest)
     with pytest.raises(UsageError, match="cut or corrupt"):
         read(gzip.compress(CLEAN.encode())[:-12])
 

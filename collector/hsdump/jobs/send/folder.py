@@ -86,15 +86,15 @@ def claim_folder(root: Path, info: ServerInfo) -> None:
         wanted.save(root, replace=True)
 
 
-def check_existing(path: Path, name: str, tokens: Conversation | None, info: ServerInfo) -> None:
-    """Raise a DamagedError unless this file holds the conversation. `tokens` may be unknown."""
+def check_existing(path: Path, name: str, forms: list[Conversation], info: ServerInfo) -> None:
+    """Raise a DamagedError unless this file holds the conversation, in one of any `forms`."""
     if not path.is_file():
         raise DamagedError(f"{path} is not a file")
     if stamp := Stamp.read(path):
         if stamp.settings_hash != settings_hash_of(info):
             raise MismatchError(f"{path} was made with other layers or another model")
-        if tokens:
-            if stamp.contents != contents_hash([tokens]):
+        if forms:
+            if stamp.contents not in (contents_hash([form]) for form in forms):
                 raise MismatchError(f"{path} holds other tokens than this row has now")
             return
     # ModelOpt's script tokenizes in its own way, so its files' tokens are not compared.

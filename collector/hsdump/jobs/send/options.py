@@ -4,16 +4,18 @@ from pathlib import Path
 
 from pydantic import PositiveInt, SecretStr
 
-from hsdump.common.options import Name, OutputPath
+from hsdump.common.options import Name, Names, OutputPath
 from hsdump.engines.capture_options import ChannelOptions
 from hsdump.engines.options import ProofOptions
 from hsdump.engines.vllm.options import Url
 from hsdump.jobs.options import DriverOptions
-from hsdump.prepare.chat.options import TemplateOptions
+from hsdump.prepare.chat.options import TemplateOptions, TurnOptions
 from hsdump.store.dump.options import ShareOptions
 
 
-class SendConfig(DriverOptions, ProofOptions, ChannelOptions, ShareOptions, TemplateOptions):
+class SendConfig(
+    DriverOptions, ProofOptions, ChannelOptions, ShareOptions, TurnOptions, TemplateOptions
+):
     first_flags = ("model", "base_url")
 
     input_file: Path
@@ -32,5 +34,7 @@ class SendConfig(DriverOptions, ProofOptions, ChannelOptions, ShareOptions, Temp
     """Longer conversations are skipped."""
     debug_max_num_conversations: PositiveInt | None = None
     """Take only the first N rows of each input file."""
+    dismiss: Names = []
+    """Send the rows that this field or reason leaves out. Repeatable; * stands for any text."""
     trust_remote_code: bool = False
     """Let the tokenizer's repository run its own Python code."""

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -31,11 +31,14 @@ from hsdump.jobs.send.options import SendConfig
 from hsdump.jobs.work import Work
 from hsdump.prepare.chat.encoder import Encoder
 from hsdump.prepare.chat.options import TokenOptions
-from hsdump.prepare.rows.conversation import RowError
+from hsdump.prepare.rows.conversation import Parsed, RowError
+from hsdump.prepare.rows.files import require_intact
 from hsdump.prepare.rows.options import InputOptions
+from hsdump.prepare.rows.records import Record
 from hsdump.prepare.rows.rows import parse_row, row_id
 from hsdump.prepare.rows.sources import read_records
 from hsdump.store.dump.engine_record import EngineRecord
+from hsdump.store.dump.notes import is_dismissed, objection
 from hsdump.store.formats.torch_files import ModelOpt
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.states.layout import StateSpec
@@ -146,51 +149,83 @@ class _UnitReader:
         with storage_errors(root / folder):
             make_folder(root / folder)
         names = Names(list_folder(root / folder))
+        require_intact(path)  # rows are sent before its checksum is reached
         records = itertools.islice(read_records(path), self._config.debug_max_num_conversations)
         batch: dict[str, Conversation] = {}
         for record in records:
             place = f"{path}, row {record.row}"
-            try:
-                data = record.load()
-                # ModelOpt's script ignores an `id` column, and our names must match its files.
-                given = row_id({k: data[k] for k in data if k.lower() != "id"}, self._columns)
-                conversation_id = f"{record.row:08d}" if given is None else given
-                name = names.take(conversation_id)
-                if name in names.existing:
-                    self._check(root / folder / name, conversation_id, data, place)
-                    self._result.rows["dumped before"] += 1
-                else:
-                    conversation = self._encode(record.row, conversation_id, data, place)
+            with self._reporting(place):
+                for name, conversation in self._missing(record, place, root / folder, names):
                     batch[f"{folder}/{name}"] = conversation
-            except RowError as error:
-                self._report(place, f"{error.status} ({error.reason})", error.detail)
-            except DamagedError as error:
-                self._report(place, "failed", f"{error}. Move it away to have it dumped again")
-            if len(batch) == UNIT_CONVERSATIONS:
+            if len(batch) >= UNIT_CONVERSATIONS:
                 yield _FilesWork(root, self._info, batch)
                 batch = {}
         if batch:
             yield _FilesWork(root, self._info, batch)
 
-    def _encode(
-        self, index: int, conversation_id: str, data: dict[str, Any], place: str
-    ) -> Conversation:
-        parsed = parse_row(data, self._columns, native=self._encoder.native_names)
+    def _missing(
+        self, record: Record, place: str, folder: Path, names: Names
+    ) -> Iterator[tuple[str, Conversation]]:
+        """Yield a row's conversations that have no file yet, each with its file's name."""
+        data = record.load()
+        # ModelOpt's script ignores an `id` column, and our names must match its files.
+        given = row_id({k: data[k] for k in data if k.lower() != "id"}, self._columns)
+        whole_id = f"{record.row:08d}" if given is None else given
+        whole_name = names.take(whole_id)
+        if whole_name in names.existing:
+            self._check_whole(folder / whole_name, whole_id, data)
+            return
+        for suffix, part in self._encoder.split(self._parse(data, self._config.dismiss)).items():
+            with self._reporting(place):
+                name = names.take(whole_id + suffix) if suffix else whole_name
+                conversation = self._encode(part, place).numbered(record.row, whole_id + suffix)
+                if name in names.existing:
+                    self._check(folder / name, conversation.id, [conversation])
+                else:
+                    yield name, conversation
+
+    def _parse(self, data: dict[str, Any], dismissed: Sequence[str]) -> Parsed:
+        native = self._encoder.native_names
+        return parse_row(data, self._columns, native=native, dismissed=dismissed)
+
+    def _encode(self, parsed: Parsed, place: str) -> Conversation:
         (encoded,) = self._encoder.encode([parsed])
         if isinstance(encoded, RowError):
             raise encoded
+        left_out = objection(encoded.notes, self._config.dismiss)
+        if left_out:
+            raise RowError(*left_out)
         for note in dict.fromkeys(encoded.notes):
-            self._result.notes[note] += 1
-            self._result.examples.setdefault(note, place)
-        return Conversation(index, conversation_id, encoded.input_ids, encoded.loss_mask)
+            if not is_dismissed(note, self._config.dismiss):
+                self._result.notes[note] += 1
+                self._result.examples.setdefault(note, place)
+        return encoded
 
-    def _check(self, path: Path, conversation_id: str, data: dict[str, Any], place: str) -> None:
-        tokens = None
-        with contextlib.suppress(RowError):  # as under a lower --max-seq-len than before
-            tokens = self._encode(0, conversation_id, data, place)
+    def _check_whole(self, path: Path, whole_id: str, data: dict[str, Any]) -> None:
+        """Check a file that has all of a row, in today's form or in that of release 0.1."""
+        forms: list[Parsed | None] = []
+        with contextlib.suppress(RowError):
+            forms.append(self._parse(data, ["*"]))
+            forms.append(self._encoder.split(self._parse(data, self._config.dismiss)).get(""))
+        encoded = self._encoder.encode(list(filter(None, forms)))
+        # There may be none, as under a lower --max-seq-len than before.
+        usable = (each for each in encoded if isinstance(each, Conversation))
+        self._check(path, whole_id, [each.numbered(0, whole_id) for each in usable])
+
+    def _check(self, path: Path, conversation_id: str, forms: list[Conversation]) -> None:
         if self._encoder.uses_date and not self._config.template_date:
-            tokens = None  # the template printed another date when the file was written
-        check_existing(path, conversation_id, tokens, self._info)
+            forms = []  # the template printed another date when the file was written
+        check_existing(path, conversation_id, forms, self._info)
+        self._result.rows["dumped before"] += 1
+
+    @contextlib.contextmanager
+    def _reporting(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except RowError as error:
+            self._report(place, f"{error.status} ({error.reason})", error.detail)
+        except DamagedError as error:
+            self._report(place, "failed", f"{error}. Move it away to have it dumped again")
 
     def _report(self, place: str, outcome: str, detail: str) -> None:
         self._result.rows[outcome] += 1

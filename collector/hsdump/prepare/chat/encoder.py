@@ -1,7 +1,8 @@
 """Turning parsed rows into conversations: token ids and a loss mask."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -12,39 +13,56 @@ from hsdump.prepare.chat.loading import added_tokens
 from hsdump.prepare.chat.masker import Masker
 from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.chat.renderer import Renderer
+from hsdump.prepare.chat.served import Rendered, ServedForms
 from hsdump.prepare.chat.spans import Span
 from hsdump.prepare.chat.template import MAX_CACHED_TEMPLATES, Template
 from hsdump.prepare.chat.tokenized import Tokenized
-from hsdump.prepare.rows.conversation import Chat, Parsed, RowError, Text, Tokens
+from hsdump.prepare.rows.conversation import Chat, Parsed, RowError, Text, Tokens, trained_turns
+from hsdump.prepare.rows.records import MAX_ROW_CHARS
 from hsdump.prepare.rows.unused import unused_notes
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.notes import TRUNCATED, UNUSED, field_note
 from hsdump.store.states.conversation import UNPLANNED, Conversation
 
 MIN_TOKENS = 11
-
-
-@dataclass(frozen=True)
-class Rendered:
-    """A row's text, ready to tokenize."""
-
-    text: str
-    notes: list[str]  # see store/dump/notes.py
-    chat: Chat | None = None  # the chat that gave the text; None for a row of plain text
+_MAX_PER_TURN_SIZE = 8 * MAX_ROW_CHARS  # in all the conversations of a row that is split
+_TEMPLATE_CHARS_PER_TURN = 64  # an estimate of what a template prints around a turn
 
 
 class Encoder(Renderer):
     """Tokenizes rows and masks them as `options` say. ImageEncoder extends it to images."""
 
-    def __init__(self, model: ModelOptions, options: TokenOptions) -> None:
+    def __init__(self, model: ModelOptions, options: TokenOptions, *, as_0_1: bool = False) -> None:
+        """With `as_0_1`, --per-turn only cuts chats, as in the release that began some dumps."""
         super().__init__(model, options)
-        self.options = options
+        self.options, self._as_0_1 = options, as_0_1
         self._masker = lru_cache(maxsize=MAX_CACHED_TEMPLATES)(self._make_masker)
+        self._served = ServedForms(self, self._masker)
 
     @cached_property
     def image_setup(self) -> ImageSetup | None:
         """The image processor's setup, or None if the model takes no images."""
         return None
+
+    def split(self, row: Parsed) -> dict[str, Parsed]:
+        """Return what to encode for a row, as --per-turn says, by the suffix of its id.
+
+        Raises RowError.
+        """
+        per_turn, train_on = self.options.per_turn, self.options.train_on
+        if per_turn is False or train_on == "all" or isinstance(row, Text):
+            return {"": row}
+        if isinstance(row, Tokens):
+            is_split = per_turn and train_on != "last" and not self._as_0_1
+            return _by_trained_run(row) if is_split else {"": row}
+        turns = trained_turns(row.messages)[-1 if train_on == "last" else 0 :]
+        if not turns:
+            return {"": row}
+        if not per_turn:
+            whole = self._served.whole(row, turns)
+            if whole or len(turns) == 1:
+                return {"": whole or row.up_to(turns[0])}
+        return _by_turn(row, turns)
 
     def encode(self, rows: Sequence[Parsed]) -> list[Conversation | RowError]:
         """Return each row's conversation, without an index or id yet, or why it has none.
@@ -64,6 +82,10 @@ class Encoder(Renderer):
         texts = [each.text for each in rendered.values()]
         tokenized = self.text_tokenizer(texts, self.options.max_seq_len) if texts else []
         for position, tokens in zip(rendered, tokenized, strict=True):
+            text, seam = rendered[position].text, rendered[position].seam
+            # Past the tokens that were made, the seam is beyond --max-seq-len too.
+            if seam and tokens.covering(seam, seam + 1)[0] < len(tokens.ids):
+                tokens = self.text_tokenizer.whole(text, seam)
             try:
                 results[position] = self._from_text(rendered[position], tokens)
             except RowError as error:
@@ -74,13 +96,19 @@ class Encoder(Renderer):
         if isinstance(given, Text):
             return Rendered(given.text, list(given.notes))
         template = self.template_for(given)
-        chat, notes = fit(template, given)
-        text = template.render(chat.messages, chat.tools)
+        if given.is_one_turn and not self._as_0_1:
+            rendered = self._served.last_answer(given)
+        else:
+            chat, notes = fit(template, given)
+            rendered = Rendered(
+                chat.text or template.render(chat.messages, chat.tools), notes, chat
+            )
+        notes = [*given.notes, *rendered.notes]
         for name, value in given.settings.items():
             if not template.reads(name):
                 path = f"chat_template_kwargs.{name}"
-                notes += unused_notes([(path, value)], text) or [field_note(UNUSED, path)]
-        return Rendered(text, [*given.notes, *notes], chat)
+                notes += unused_notes([(path, value)], rendered.text) or [field_note(UNUSED, path)]
+        return replace(rendered, notes=notes)
 
     def _make_masker(self, template: Template) -> Masker:
         return Masker(template, added_tokens(self.tokenizer), self.options)
@@ -106,11 +134,17 @@ class Encoder(Renderer):
     def _from_text(self, rendered: Rendered, tokens: Tokenized) -> Conversation:
         ids = self._ids(tokens)
         self._check_length(len(ids), is_exact=tokens.is_whole)
-        chat = rendered.chat
-        if chat is None:
+        if rendered.chat is None:
             return self._truncated(ids, np.ones(len(ids), np.uint8), rendered.notes)
+        spans, notes = self._spans(rendered, rendered.chat)
+        return self._truncated(ids, self._mask(tokens, ids, spans), notes)
+
+    def _spans(self, rendered: Rendered, chat: Chat) -> tuple[list[Span], list[str]]:
+        """Return the trained spans, and all the notes."""
+        if rendered.spans is not None:
+            return rendered.spans, rendered.notes
         spans, notes = self._masker(self.template_for(chat)).spans(chat, rendered.text)
-        return self._truncated(ids, self._mask(tokens, ids, spans), rendered.notes + notes)
+        return spans, rendered.notes + notes
 
     def _mask(
         self,
@@ -150,6 +184,40 @@ class Encoder(Renderer):
                 raise RowError("too_long", detail, len(ids))
             ids, mask, notes = ids[:limit].copy(), mask[:limit].copy(), [*notes, TRUNCATED]
         return Conversation(UNPLANNED, "", ids, mask, notes=tuple(notes))
+
+
+def _by_turn(chat: Chat, turns: list[int]) -> dict[str, Parsed]:
+    turn_chars = (len(m["content"]) + _TEMPLATE_CHARS_PER_TURN for m in chat.messages)
+    chars_up_to = list(itertools.accumulate(turn_chars))
+    _check_split_size(sum(chars_up_to[turn] for turn in turns), "characters")
+    answers_up_to = list(itertools.accumulate(m["role"] == "assistant" for m in chat.messages))
+    return {f":t{answers_up_to[turn] - 1}": chat.up_to(turn) for turn in turns}
+
+
+def _by_trained_run(tokens: Tokens) -> dict[str, Parsed]:
+    """Split a row of tokens after each run of trained ones, if it has several."""
+    mask = np.zeros(0) if tokens.loss_mask is None else tokens.loss_mask
+    edges = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0, append=0))
+    if len(edges) <= 2:
+        return {"": tokens}
+    _check_split_size(edges[1::2].sum(), "tokens")
+    return {
+        f":t{number}": replace(
+            tokens,
+            input_ids=tokens.input_ids[:end],
+            loss_mask=(np.arange(end) >= start).astype(np.uint8),
+        )
+        for number, (start, end) in enumerate(edges.reshape(-1, 2))
+    }
+
+
+def _check_split_size(size: int, unit: str) -> None:
+    if size > _MAX_PER_TURN_SIZE:
+        raise RowError(
+            "too_large",
+            f"a conversation for each answer makes over {_MAX_PER_TURN_SIZE:,} {unit} of it; "
+            "shorten the row, or give --no-per-turn",
+        )
 
 
 def token_range(tokens: Tokenized, ids: np.ndarray, span: Span) -> slice:

@@ -10,14 +10,13 @@ from hsdump.prepare.chat.template import Template
 from hsdump.prepare.rows.conversation import Chat, native_keys, trained_turns
 from hsdump.prepare.rows.fields import leaves
 from hsdump.prepare.rows.unused import unused_notes
+from hsdump.store.dump.notes import DROPPED_REASONING
 
 _PLAIN_WORD = re.compile("[A-Za-z0-9]+")  # no quoting or escaping changes such a word
 
 
-def left_out(
-    template: Template, chat: Chat, text: str, located: Located, *, is_one_turn: bool
-) -> list[str]:
-    """Return a note for each kind of loss. With `is_one_turn`, only the last answer is trained."""
+def left_out(template: Template, chat: Chat, text: str, located: Located) -> list[str]:
+    """Return a note for each kind of loss."""
     shown = {(anchor.turn, anchor.kind) for anchor in located.anchors}
     calls = _call_texts(text, located)
     notes = {*_tool_notes(template, chat, text), *_native_field_notes(template, chat, text)}
@@ -30,12 +29,12 @@ def left_out(
         if message["role"] == "assistant":
             for number, call in enumerate(message.get("tool_calls", ())):
                 notes.update(_call_notes(call["function"], calls.get((turn, number))))
-            if is_one_turn and turn < last_turn:
+            if chat.is_one_turn and turn < last_turn:
                 continue  # the model, too, saw no more of its earlier answers than this
             thought, _, content = content.rpartition("</think>")
             has_thought = thought.replace("<think>", "").strip() or "reasoning_content" in message
             if has_thought and (turn, REASONING) not in shown:
-                notes.add("dropped_reasoning")
+                notes.add(DROPPED_REASONING)
         if (turn, TEXT) not in shown and content.strip():
             notes.add("dropped_turn")
     return sorted(notes)

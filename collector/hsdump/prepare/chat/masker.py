@@ -14,7 +14,7 @@ same "shape", and the spans that were found once for a shape are reused.
 import re
 from bisect import bisect_right
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 
@@ -27,7 +27,7 @@ from hsdump.prepare.chat.template import Template
 from hsdump.prepare.rows.conversation import Chat, RowError, is_answer, trained_turns
 from hsdump.store.dump.notes import MARKED_UNTRAINED, meaning
 
-_Shape = tuple[tuple[str, str, bool, str], ...]  # per turn: role, padding, has text, padding
+Shape = tuple[tuple[str, str, bool, str], ...]  # per turn: role, padding, has text, padding
 
 _GAP = re.compile(r"Zq8(\d+)Q")
 _MAX_SHAPE_TURNS = 64
@@ -44,6 +44,16 @@ class _Outline:
     notes: list[str]
 
 
+def sample_chat(shape: Shape) -> Chat:
+    """Return a chat of this shape, with a gap's name as each text."""
+    return Chat(
+        [
+            {"role": role, "content": before + (f"Zq8{turn}Q" if has_text else "") + after}
+            for turn, (role, before, has_text, after) in enumerate(shape)
+        ]
+    )
+
+
 class Masker:
     """Finds the trained spans of chats, for one template and one --train-on rule."""
 
@@ -52,21 +62,29 @@ class Masker:
     ) -> None:
         self._template = template
         self._frame = Frame(template, added_tokens)
-        self._per_turn = options.per_turn
-        self._train_on = "last" if options.per_turn else options.train_on
+        self._train_on = options.train_on
         self._outline = lru_cache(maxsize=1024)(self._make_outline)
 
     def spans(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
         """Return the trained spans of the chat's render `text`, and notes on what `text` lacks."""
         return self._from_outline(chat, text) or self._from_sentinels(chat, text)
 
+    @property
+    def header(self) -> str:
+        return self._frame.header
+
+    def shape_of(self, chat: Chat, text: str) -> Shape | None:
+        """Return the chat's shape, if its render `text` is like that of any other such chat."""
+        filled = self._filled_outline(chat, text)
+        return filled[0] if filled else None
+
     def _from_sentinels(self, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
         located = locate(self._template, chat, text)
-        notes = left_out(self._template, chat, text, located, is_one_turn=self._per_turn)
+        notes = left_out(self._template, chat, text, located)
         if self._train_on == "all":
             return [], notes  # the encoder trains every token, even a BOS that the text lacks
         wanted = trained_turns(chat.messages)
-        turns = set(wanted[-1:] if self._train_on == "last" else wanted)
+        turns = set(wanted[-1:] if chat.is_one_turn or self._train_on == "last" else wanted)
         if not turns:
             raise RowError(MARKED_UNTRAINED, "every answer is marked as not to be trained")
         trains_all_answers = len(turns) == sum(map(is_answer, chat.messages))
@@ -93,6 +111,16 @@ class Masker:
 
     def _from_outline(self, chat: Chat, text: str) -> tuple[list[Span], list[str]] | None:
         """Return the spans of the chat's shape, or None unless its outline gives `text`."""
+        filled = self._filled_outline(chat, text)
+        if not filled:
+            return None
+        _, outline, pieces = filled
+        starts = [0, *accumulate(map(len, pieces))]
+        edges = [starts[piece] + offset for piece, offset in outline.edges]
+        return list(zip(edges[::2], edges[1::2], strict=True)), outline.notes
+
+    def _filled_outline(self, chat: Chat, text: str) -> tuple[Shape, _Outline, list[str]] | None:
+        """Return the chat's shape, its outline, and the outline's pieces with the chat's texts."""
         if chat.tools or len(chat.messages) > _MAX_SHAPE_TURNS:
             return None
         shape, cores = [], []
@@ -102,25 +130,18 @@ class Masker:
                 return None
             shape.append((message["role"], before, bool(core), after))
             cores.append(core)
-        outline = self._outline(tuple(shape))
+        outline = self._outline(tuple(shape), chat.is_one_turn)
         if outline is None:
             return None
         pieces = outline.pieces.copy()
         pieces[1::2] = [cores[turn] for turn in outline.turns]
-        if "".join(pieces) != text:
-            return None
-        starts = [0, *accumulate(map(len, pieces))]
-        edges = [starts[piece] + offset for piece, offset in outline.edges]
-        return list(zip(edges[::2], edges[1::2], strict=True)), outline.notes
+        return (tuple(shape), outline, pieces) if "".join(pieces) == text else None
 
-    def _make_outline(self, shape: _Shape) -> _Outline | None:
-        messages = [
-            {"role": role, "content": before + (f"Zq8{turn}Q" if has_text else "") + after}
-            for turn, (role, before, has_text, after) in enumerate(shape)
-        ]
+    def _make_outline(self, shape: Shape, is_one_turn: bool) -> _Outline | None:
+        sample = replace(sample_chat(shape), is_one_turn=is_one_turn)
         try:
-            text = self._template.render(messages)
-            spans, notes = self._from_sentinels(Chat(messages), text)
+            text = self._template.render(sample.messages)
+            spans, notes = self._from_sentinels(sample, text)
         except RowError:
             return None
         pieces = _GAP.split(text)

@@ -32,6 +32,13 @@ class LengthOptions(Options):
     """The most tokens in a conversation."""
 
 
+class TurnOptions(Options):
+    help_group = "Tokens and masks"
+
+    per_turn: bool | None = None
+    """A conversation for each answer, as the model saw and wrote it. Default: where they differ."""
+
+
 class ProcessorOptions(Options):
     help_group = "Images"
 
@@ -39,13 +46,11 @@ class ProcessorOptions(Options):
     """JSON for the model's image processor, such as '{"max_pixels": 1003520}'."""
 
 
-class TokenOptions(ProcessorOptions, LengthOptions, TemplateOptions):
+class TokenOptions(ProcessorOptions, TurnOptions, LengthOptions, TemplateOptions):
     help_group = "Tokens and masks"
 
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """What the loss mask covers: every assistant turn, the last one, or every token."""
-    per_turn: bool = False
-    """Make a conversation of each assistant turn, as the model saw and wrote that turn."""
     on_too_long: Literal["skip", "truncate"] = "skip"
     """What happens to a longer conversation."""
 

@@ -4,6 +4,7 @@ Templates document nothing about themselves, so hsdump learns what it needs from
 tiny chats whose texts, such as "probeuser", are easy to find in the render.
 """
 
+import copy
 import datetime
 import json
 import re
@@ -69,6 +70,7 @@ class Template:
             raise UsageError(f"--chat-template-kwargs cannot set {reserved[0]!r}; remove it")
         self._tokenizer = tokenizer
         self._kwargs = kwargs
+        self._switches: dict[str, bool] = {}
         self._source = _date_macro(source, date) + source
         self.has_tags = bool(_TAG.search(source))
         if self.has_tags:
@@ -107,6 +109,23 @@ class Template:
     def reads(self, setting: str) -> bool:
         """Whether the template mentions a kwarg of this name."""
         return bool(re.search(rf"\b{re.escape(setting)}\b", self._source))
+
+    def is_set(self, setting: str) -> bool:
+        return setting in self._kwargs
+
+    def has_switch(self, name: str) -> bool:
+        """Whether the generation prompt depends on a true or false kwarg of this name."""
+        if name not in self._switches:
+            self._switches[name] = self.reads(name) and self._changes_prompt(name)
+        return self._switches[name]
+
+    def _changes_prompt(self, name: str) -> bool:
+        prompts = set()
+        for value in (False, True):
+            switched = copy.copy(self)
+            switched._kwargs = self._kwargs | {name: value}
+            prompts.add(str(switched.probe([PROBE_USER], prompt=True)))
+        return len(prompts) > 1 and "" not in prompts
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool, **marks: Any) -> str:
         return self._tokenizer.apply_chat_template(

@@ -4,13 +4,14 @@ import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 # A generous bound: ordinary text has about four characters per token.
 _CHARS_PER_TOKEN = 16
 # A cut in the text can change the tokens just before it.
 _CUT_MARGIN = 256
+_SEAM_CHARS = 48  # on either side of a place, enough to show how it is tokenized
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,42 @@ class TextTokenizer:
             start = self.whole(text[:cut])
         return Tokenized(start.ids, start.covering, is_whole=cut >= len(text))
 
-    def whole(self, text: str) -> Tokenized:
+    def whole(self, text: str, seam: int | None = None) -> Tokenized:
+        """Tokenize all of a text. No token reaches across a `seam`, and no span may."""
+        if seam:
+            return self._in_two(text, seam)
         if isinstance(text, Decoded):
             added = text[text.ends[-1] :]
             return Tokenized(text.ids + (self.whole(added).ids if added else []), text.covering)
         return self._tokenize([text])[0]
+
+    def precedes(self, prompt: str, text: str, start: int) -> bool:
+        """Whether the tokens of `text` before its character `start` are just those of `prompt`."""
+        if not isinstance(text, Decoded):
+            skipped = max(min(len(prompt), start) - _SEAM_CHARS, 0)
+            prompt, text = prompt[skipped:], text[skipped : start + _SEAM_CHARS]
+            start -= skipped
+        tokens = self.whole(text)
+        return tokens.ids[: tokens.covering(start, start + 1)[0]] == self.whole(prompt).ids
+
+    def _in_two(self, text: str, seam: int) -> Tokenized:
+        head, tail = self.whole(text[:seam]), self.whole(self._lead + text[seam:])
+        num_lead = len(self.whole(self._lead).ids)
+
+        def covering(start: int, end: int) -> tuple[int, int]:
+            if end <= seam:
+                return head.covering(start, end)
+            moved = len(self._lead) - seam
+            first, stop = tail.covering(start + moved, end + moved)
+            return first + len(head.ids) - num_lead, stop + len(head.ids) - num_lead
+
+        return Tokenized(head.ids + tail.ids[num_lead:], covering)
+
+    @cached_property
+    def _lead(self) -> str:
+        """A text to put before a continuation, if the tokenizer would begin that with a blank."""
+        joined = self._tokenizer.decode(self.whole("a").ids + self.whole("b").ids)
+        return "" if joined == "ab" else "\n"
 
     def with_one_bos(self, ids: list[int]) -> list[int]:
         """Remove a repeated BOS, or add a missing one if the tokenizer itself would add it."""

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.client
 import io
+import math
 import os
 import time
 import urllib.request
@@ -21,6 +22,7 @@ from hsdump.prepare.rows.options import ImageOptions
 
 MAX_BYTES = 20 * 2**20
 MAX_PIXELS = 50_000_000
+MAX_ROW_PIXELS = 178_956_970  # what vLLM decodes for one request, at four bytes each
 FETCH_SECONDS = 30
 # Not all that Pillow knows: some of its readers start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
@@ -178,8 +180,16 @@ class ImageLoader:
 
     def load(self, chat: Chat, input_file: Path) -> Chat:
         folders = list(filter(None, [self._options.image_root, input_file.parent]))
-        images = tuple(self._load(source, folders) for source in chat.image_sources)
-        return replace(chat, images=images, image_sources=())
+        images, num_pixels = [], 0
+        for source in chat.image_sources:
+            images.append(self._load(source, folders))
+            num_pixels += math.prod(images[-1].size)
+            if num_pixels > MAX_ROW_PIXELS:
+                raise bad_image(
+                    f"its images have over {MAX_ROW_PIXELS:,} pixels together, which is all that "
+                    "vLLM decodes for one request; scale them down, or split the row"
+                )
+        return replace(chat, images=tuple(images), image_sources=())
 
     def _load(self, source: ImageSource, folders: list[Path]) -> LoadedImage:
         path = find_file(str(source), folders) if is_path(source) else None

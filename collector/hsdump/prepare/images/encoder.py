@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from hsdump.common.options import ModelOptions
-from hsdump.prepare.chat.encoder import Encoder, Rendered, token_range
+from hsdump.prepare.chat.encoder import Encoder, token_range
 from hsdump.prepare.chat.loading import is_mistral_common
 from hsdump.prepare.chat.options import TokenOptions
+from hsdump.prepare.chat.served import Rendered
 from hsdump.prepare.chat.spans import Span
 from hsdump.prepare.chat.template import Template
 from hsdump.prepare.chat.tokenized import Tokenized
@@ -144,8 +145,10 @@ def _truncate_prompt(
 class ImageEncoder(Encoder):
     """An encoder that also takes chats with images. Other rows are encoded as by `Encoder`."""
 
-    def __init__(self, model: ModelOptions, options: TokenOptions, image_token: int) -> None:
-        super().__init__(model, options)
+    def __init__(
+        self, model: ModelOptions, options: TokenOptions, image_token: int, *, as_0_1: bool = False
+    ) -> None:
+        super().__init__(model, options, as_0_1=as_0_1)
         self._image_token = image_token
 
     @cached_property
@@ -198,18 +201,19 @@ class ImageEncoder(Encoder):
             return super()._from_text(rendered, tokens)
         if not tokens.is_whole:  # so far over the limit that only its start was tokenized
             self._check_length(len(tokens.ids), is_exact=False)
-            tokens = self.text_tokenizer.whole(rendered.text)
+            tokens = self.text_tokenizer.whole(rendered.text, rendered.seam)
         template, prompt_ids = self.template_for(chat), self._ids(tokens)
         assert isinstance(template, ImageTemplate)
 
         places = template.placeholders(rendered.text, len(chat.images))
         expansions = [self._processor.expand(image.size) for image in chat.images]
         expanded = ExpandedText(rendered.text, places, expansions)
-        expanded_tokens = self.text_tokenizer.whole(expanded.text)
+        seam = rendered.seam and expanded.shift_span((0, rendered.seam))[1]
+        expanded_tokens = self.text_tokenizer.whole(expanded.text, seam)
         ids = self._ids(expanded_tokens)
         self._check_length(len(ids))
 
-        spans, notes = self._masker(template).spans(chat, rendered.text)
+        spans, notes = self._spans(rendered, chat)
         image_spans = [template.with_delimiters(rendered.text, *place) for place in places]
         trained, never = map(expanded.shift_span, spans), map(expanded.shift_span, image_spans)
         mask = self._mask(expanded_tokens, ids, trained, never)
@@ -220,7 +224,7 @@ class ImageEncoder(Encoder):
         prompt = ImagePrompt(
             prompt_ids, expanded.images(chat.images, ranges, ids == self._image_token)
         )
-        conversation = self._truncated(ids, mask, rendered.notes + notes)
+        conversation = self._truncated(ids, mask, notes)
         if TRUNCATED not in conversation.notes:
             return replace(conversation, image_prompt=prompt)
         # Ending on a trained token ensures that the cut is not inside an image.

@@ -38,7 +38,7 @@ class RowReader:
         last_check = time.monotonic()
         with tqdm(desc=title, unit=" rows", disable=None, leave=False) as bar:
             for number, source in enumerate(self.sources):
-                records = source.records()
+                records = source.records(checked=limit is not None)
                 if wanted_rows:
                     records = _select(records, wanted_rows(number))
                 for batch in _batched(source.name, itertools.islice(records, limit)):

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hsdump.common.commit import remove_dead_temps
@@ -78,7 +78,11 @@ def make_plan(request: PlanSettings) -> Plan:
     """Return a plan that covers the input, adding a part if the dump's does not."""
     root = request.output.output_dir.absolute()
     has_input = bool(request.inputs.input_file) or not DumpSettings.exist_in(root)
-    sources = find_sources(request.inputs) if has_input else []
+    as_0_1 = migration.keeps_old_defaults(Plan(root))
+    if as_0_1 and request.tokens.per_turn is None:
+        request = replace(request, tokens=request.tokens.model_copy(update={"per_turn": False}))
+    num_needed = _num_rows_needed(request, Plan(root))
+    sources = find_sources(request.inputs, num_needed, as_0_1=as_0_1) if has_input else []
     num_weights, num_inputs = len(request.mix.weights), len(request.inputs.input_file)
     if sources and num_weights not in (0, num_inputs):
         raise UsageError(
@@ -98,6 +102,13 @@ def make_plan(request: PlanSettings) -> Plan:
     if request.rows.strict and not migration.is_exempt_from_strict(plan):
         _require_no_notes(plan.parts[-1])
     return plan
+
+
+def _num_rows_needed(request: PlanSettings, plan: Plan) -> int | None:
+    """Return how many of an input's first rows planning reads, or None if it may read all."""
+    limits = [request.rows.limit, *(part.input.limit for part in plan.parts)]
+    draws = request.mix.draws or any(part.shares for part in plan.parts)
+    return None if draws or None in limits else max(filter(None, limits))
 
 
 def _require_no_notes(part: PlanPart) -> None:
@@ -122,7 +133,8 @@ def _extend(
     """Keep, extend or replace the dump's plan. Raises OvertakenError if another process does so."""
     plan, stored = Plan(root), DumpSettings.load(root)
     date = request.tokens.template_date or _template_date(plan) or datetime.date.today()
-    encoder = _make_encoder(request, facts, date)
+    as_0_1 = migration.keeps_old_defaults(plan)
+    encoder = _make_encoder(request, facts, date, as_0_1)
     settings = _dump_settings(request, facts, encoder, date)
     if not sources:
         return _stored_plan(plan, settings, has_template=bool(request.tokens.chat_template))
@@ -143,7 +155,7 @@ def _extend(
         keep_removed=request.rows.keep_removed,
         images=request.images.choice(),
     )
-    dismissed = ["*"] if migration.keeps_old_defaults(plan) else request.rows.dismiss
+    dismissed = ["*"] if as_0_1 else request.rows.dismiss
     scanner = Scanner(request.inputs, encoder, facts, ImageLoader(request.images), dismissed)
     images = plan.images and encoder.image_setup
     changed = find_changes(plan, stored, settings, wanted, encoder.tokenizer_hash, images)
@@ -256,16 +268,18 @@ def _covers(done: PlannedInput, wanted: PlannedInput) -> bool:
     return far_enough and done == wanted.model_copy(update={"limit": done.limit})
 
 
-def _make_encoder(request: PlanSettings, facts: ModelFacts, date: datetime.date) -> Encoder:
+def _make_encoder(
+    request: PlanSettings, facts: ModelFacts, date: datetime.date, as_0_1: bool
+) -> Encoder:
     tokens, limit = request.tokens, request.tokens.max_seq_len
     if tokens.on_too_long == "truncate":
         limit = facts.longest(limit)
     tokens = tokens.model_copy(update={"template_date": date, "max_seq_len": limit})
     if facts.image_token is not None:
-        return ImageEncoder(request.model, tokens, facts.image_token)
+        return ImageEncoder(request.model, tokens, facts.image_token, as_0_1=as_0_1)
     if tokens.mm_processor_kwargs:
         raise UsageError(f"{request.model.model} takes no images: drop --mm-processor-kwargs")
-    return Encoder(request.model, tokens)
+    return Encoder(request.model, tokens, as_0_1=as_0_1)
 
 
 def _dump_settings(

@@ -1,6 +1,5 @@
 """Parsing and tokenizing rows: the part of planning that any core can do for any row."""
 
-import itertools
 import os
 import sqlite3
 from collections.abc import Collection, Container, Iterator, Sequence
@@ -22,21 +21,17 @@ from hsdump.prepare.rows.conversation import (
     Parsed,
     RowError,
     bad_image,
-    trained_turns,
     unsupported,
 )
 from hsdump.prepare.rows.ids import content_hash, default_id, hash_row
 from hsdump.prepare.rows.options import InputOptions
-from hsdump.prepare.rows.records import MAX_ROW_CHARS, Record
+from hsdump.prepare.rows.records import Record
 from hsdump.prepare.rows.rows import parse_row, row_id
 from hsdump.store.dump.image_places import ImagePlace
 from hsdump.store.dump.notes import LEAVES_OUT, MARKED_UNTRAINED, kind_of, objection
 from hsdump.store.dump.origins import Origin
 from hsdump.store.dump.plan import Plan
 from hsdump.store.states.conversation import Conversation
-
-_MAX_PER_TURN_CHARS = 8 * MAX_ROW_CHARS  # in all the conversations that --per-turn makes of a row
-_TEMPLATE_CHARS_PER_TURN = 64  # an estimate of what a template prints around a turn
 
 
 class ScanResult(NamedTuple):
@@ -67,7 +62,7 @@ class ScanResult(NamedTuple):
 
 @dataclass(slots=True)
 class Scanned:
-    """What the scanner found out about a row, or with --per-turn about one of its conversations."""
+    """What the scanner found out about a row, or about one of its turns if it is split."""
 
     row: int
     id: str | None = None  # as the row gives it
@@ -142,7 +137,7 @@ class Scanner:
         to_encode = [(scanned, parsed) for scanned, parsed in rows if parsed is not None]
         if self.known:
             to_encode = self._reuse_known(self.known, to_encode)
-        for start in range(0, len(to_encode), BATCH_ROWS):  # --per-turn can make a batch large
+        for start in range(0, len(to_encode), BATCH_ROWS):  # split rows can make a batch large
             self._encode(to_encode[start : start + BATCH_ROWS])
         for scanned, _ in rows:
             scanned.result = scanned.result.judged(self.dismissed)
@@ -194,7 +189,7 @@ class Scanner:
                 raise RowError(*marked)
             if isinstance(parsed, Chat) and parsed.image_sources:
                 parsed = self._load_images(parsed, record, scanned)
-            turns = self._split_turns(parsed)
+            turns = self.encoder.split(parsed)
             scanned.origin = read_origin(data, parsed, is_split=len(turns) > 1)
         except RowError as error:
             scanned.result = ScanResult.of(error)
@@ -206,15 +201,16 @@ class Scanner:
         if parsed.notes:  # a known result has them too
             row_hash = content_hash([row_hash.hex(), parsed.notes])
         scanned.row_hash = row_hash
-        if not turns:
-            yield scanned, parsed
-        for suffix, chat in turns.items():
+        if "" in turns:
+            yield scanned, turns[""]
+            return
+        for suffix, part in turns.items():
             turn = replace(scanned, row_hash=content_hash([row_hash.hex(), suffix]))
             if turn.conversation_id is not None:
                 turn.conversation_id += suffix
             if turn.default_id is not None:
                 turn.default_id += suffix
-            yield turn, chat
+            yield turn, part
 
     def _load_images(self, chat: Chat, record: Record, scanned: Scanned) -> Chat:
         """Return the chat with its images loaded, and note in `scanned` where they are."""
@@ -225,23 +221,6 @@ class Scanner:
             for number, image in enumerate(chat.images)
         ]
         return chat
-
-    def _split_turns(self, parsed: Parsed) -> dict[str, Chat]:
-        """With --per-turn, return the chat up to each trained answer, by the suffix of its id."""
-        if not (self.encoder.options.per_turn and isinstance(parsed, Chat)):
-            return {}
-        messages, turns = parsed.messages, trained_turns(parsed.messages)
-        if self.encoder.options.train_on == "last":
-            turns = turns[-1:]
-        turn_chars = (len(m["content"]) + _TEMPLATE_CHARS_PER_TURN for m in messages)
-        chars_up_to = list(itertools.accumulate(turn_chars))
-        if sum(chars_up_to[turn] for turn in turns) > _MAX_PER_TURN_CHARS:
-            raise RowError(
-                "too_large",
-                f"--per-turn makes over {_MAX_PER_TURN_CHARS:,} characters of it; split the row",
-            )
-        answers_up_to = list(itertools.accumulate(m["role"] == "assistant" for m in messages))
-        return {f":t{answers_up_to[turn] - 1}": parsed.up_to(turn) for turn in turns}
 
     def _reuse_known(
         self, known: KnownRows, rows: list[tuple[Scanned, Parsed]]

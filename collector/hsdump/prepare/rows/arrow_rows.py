@@ -4,25 +4,34 @@ import mmap
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hsdump.common.errors import UsageError
 from hsdump.prepare.rows.conversation import RowError, unsupported
-from hsdump.prepare.rows.records import Payload, parse_json
+from hsdump.prepare.rows.records import JsonObject, Payload, parse_json
 
 _BATCH_ROWS = 64
 
 
+def _open_parquet(stream: BinaryIO) -> Any:
+    return pq.ParquetFile(
+        stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
+
+
 def parquet_rows(path: Path) -> Iterator[Payload]:
-    """Yield a Parquet file's rows. Each row of a damaged row group is a RowError."""
+    """Yield a Parquet file's rows. Each row of a damaged row group is a RowError.
+
+    Raises UsageError if its index is damaged, as then nothing shows how many rows are lost.
+    """
     with path.open("rb") as stream:
         try:
-            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            file = _open_parquet(stream)
         except (pa.ArrowException, OSError) as error:
-            yield _damage(error, "all its rows are lost")
-            return
+            raise UsageError(f"cannot use {path}: {_damage(error)}") from None
         for group in range(file.num_row_groups):
             left = file.metadata.row_group(group).num_rows
             try:
@@ -30,14 +39,14 @@ def parquet_rows(path: Path) -> Iterator[Payload]:
                     yield from _table_rows(batch)
                     left -= len(batch)
             except (pa.ArrowException, OSError) as error:
-                lost = _damage(error, "this row is lost")
-                yield from (RowError(lost.reason, lost.detail) for _ in range(left))
+                detail = _damage(error)
+                yield from (RowError("bad_json", detail) for _ in range(left))
 
 
 def parquet_rows_at(path: Path, rows: Sequence[int]) -> Iterator[Payload]:
     """Yield these ascending rows of a Parquet file, reading only their row groups."""
     with path.open("rb") as stream:
-        file, start = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False), 0
+        file, start = _open_parquet(stream), 0
         for group in range(file.num_row_groups):
             stop = start + file.metadata.row_group(group).num_rows
             wanted = [row - start for row in rows if start <= row < stop]
@@ -71,7 +80,7 @@ def _ipc_batches(source: Any, is_stream: bool) -> Iterable[Any]:
 
 
 def ipc_rows(path: Path, *, is_stream: bool) -> Iterator[Payload]:
-    """Yield an Arrow file's rows. If it is damaged, one RowError stands for the rest."""
+    """Yield an Arrow file's rows. Raises UsageError on reaching any damage."""
     with path.open("rb") as stream:
         try:
             for batch in _ipc_batches(stream, is_stream):
@@ -79,7 +88,7 @@ def ipc_rows(path: Path, *, is_stream: bool) -> Iterator[Payload]:
                 for start in range(0, len(batch), _BATCH_ROWS):
                     yield from _table_rows(batch.slice(start, _BATCH_ROWS))
         except (pa.ArrowException, OSError) as error:
-            yield _damage(error, "any rows from here on are lost")
+            raise UsageError(f"cannot use {path}: {_damage(error)}") from None
 
 
 def _table_rows(table: Any) -> list[Payload]:
@@ -102,7 +111,7 @@ def _json_decoder(kind: Any) -> Callable[[Any], Any] | None:
     `datasets` stores a field of mixed types as Arrow's JSON type, which arrives as text.
     """
     if getattr(kind, "extension_name", None) == "arrow.json":
-        return lambda text: None if text is None else parse_json(text)
+        return lambda text: None if text is None else _with_own_nulls(parse_json(text))
     if pa.types.is_struct(kind):
         inner = {field.name: decode for field in kind if (decode := _json_decoder(field.type))}
         if inner:
@@ -112,9 +121,13 @@ def _json_decoder(kind: Any) -> Callable[[Any], Any] | None:
     return None
 
 
-def _damage(error: Exception, loss: str) -> RowError:
+def _with_own_nulls(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_own_nulls, value))
+    return JsonObject(value) if isinstance(value, dict) else value
+
+
+def _damage(error: Exception) -> str:
     if getattr(error, "errno", None):
         raise error  # the disk's fault, not the content's: another try may succeed
-    return RowError(
-        "bad_json", f"the file is cut or corrupt ({error}), and {loss}; copy or download it again"
-    )
+    return f"the file is cut or corrupt ({error}); copy or download it again"

@@ -75,12 +75,15 @@ class Chat(_Parsed):
     settings: dict[str, Any] = field(default_factory=dict)  # the row's own template kwargs
     image_sources: tuple[ImageSource, ...] = ()  # one for each IMAGE_MARK, as the row gives it
     images: tuple[LoadedImage, ...] = ()  # the same, once they are loaded
+    is_one_turn: bool = False  # only its last turn is trained, as the model saw and wrote that
+    text: str | None = field(default=None, compare=False)  # its render, if that is known already
 
     def up_to(self, turn: int) -> "Chat":
-        """Return the chat that ends with this turn."""
+        """Return the chat that ends with this turn, and trains only that."""
         messages = self.messages[: turn + 1]
         num_images = sum(m["content"].count(IMAGE_MARK) for m in messages) if self.images else 0
-        return replace(self, messages=messages, images=self.images[:num_images])
+        images = self.images[:num_images]
+        return replace(self, messages=messages, images=images, is_one_turn=True, text=None)
 
     @property
     def has_tools(self) -> bool:

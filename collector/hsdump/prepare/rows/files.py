@@ -1,5 +1,7 @@
 """Reading one local file. Its first bytes decide the format; only CSV and TSV go by the name."""
 
+import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +11,7 @@ from hsdump.common.errors import UsageError
 from hsdump.prepare.rows.json_rows import split_rows
 from hsdump.prepare.rows.records import Payload
 from hsdump.prepare.rows.table_rows import table_rows
-from hsdump.prepare.rows.text_stream import BrokenFileError, read_text
+from hsdump.prepare.rows.text_stream import BrokenFileError, is_compressed, read_text
 
 _ARROW_MAGICS = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
@@ -31,7 +33,7 @@ def file_stamp(path: Path) -> str:
 def file_rows(path: Path, columns: Collection[str]) -> Iterator[Payload]:
     """Iterate over a file's rows. The names in `columns` identify the header of a CSV file.
 
-    Raises UsageError on reaching damage that makes the rest of a text file unreadable.
+    Raises UsageError on reaching damage that hides how many rows are lost.
     """
     magic = _magic(path)
     if not magic.startswith(_ARROW_MAGICS):
@@ -41,6 +43,36 @@ def file_rows(path: Path, columns: Collection[str]) -> Iterator[Payload]:
     if magic.startswith(b"PAR1"):
         return parquet_rows(path)
     return ipc_rows(path, is_stream=not magic.startswith(b"ARROW1"))
+
+
+def holds_rows(path: Path) -> bool:
+    """Whether a file begins like Parquet, Arrow or JSON rows, whatever its name."""
+    try:
+        magic = _magic(path)
+        if magic.startswith(_ARROW_MAGICS):
+            return True
+        with contextlib.closing(read_text(path, magic)) as chunks:
+            return bool(_JSON_START.match(next(chunks, "")))
+    except (UsageError, BrokenFileError):
+        return False
+
+
+def require_intact(path: Path) -> None:
+    """Read a compressed file to its checksum, which alone shows whether its first rows are right.
+
+    Raises UsageError. It is for a caller that uses rows before it has read them all.
+    """
+    _read_to_end(path, file_stamp(path))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_to_end(path: Path, stamp: str) -> None:
+    magic = _magic(path)
+    try:
+        for _ in read_text(path, magic) if is_compressed(magic) else ():
+            pass
+    except BrokenFileError as error:
+        raise UsageError(f"cannot use {path}: {error}") from None
 
 
 def arrow_rows_at(path: Path, rows: Sequence[int]) -> Iterator[Payload] | None:

@@ -1,29 +1,40 @@
 """Finding the files of a Hugging Face dataset, on the Hub or in a local folder."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from hsdump.common.errors import UsageError
+from hsdump.common.terminal import log
 from hsdump.prepare.rows.files import file_fingerprint, file_stamp
 from hsdump.prepare.rows.options import InputOptions
-
-DatasetFiles = tuple[str, list[Path]]  # a fingerprint, and the files that hold the rows
+from hsdump.prepare.rows.rows import known_columns
+from hsdump.prepare.rows.table_rows import SEPARATORS
 
 _CARD_WITH_CONFIGS = re.compile(rb"---\s*\n(?:(?!---).*\n)*?configs:")
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|lz4)\b")
-# The formats that hsdump reads itself, unless the dataset card sets one of these keys.
-_PARSING_KEYS = {
-    "json": ("field",),
-    "csv": ("names", "column_names", "encoding", "escapechar", "quoting", "comment"),
-    "parquet": (),
-    "arrow": (),
+# The formats that hsdump reads itself, if the card's settings change no row.
+_OWN_FORMATS = ("json", "csv", "parquet", "arrow")
+_HARMLESS_SETTINGS = {"name", "version", "data_dir", "data_files", "description", "features"}
+_HARMLESS_SETTINGS |= {"batch_size", "block_size", "chunksize", "use_threads"}
+_SEPARATOR_SETTINGS = ("sep", "delimiter")
+# The only settings that release 0.1 obeyed.
+_SETTINGS_OF_0_1 = {
+    "json": {"field"},
+    "csv": {"names", "column_names", "encoding", "escapechar", "quoting", "comment"},
 }
 _MAX_CSV_COLUMNS = 256
+
+
+class DatasetFiles(NamedTuple):
+    fingerprint: str
+    paths: list[Path]  # of the files that hold the rows
+    is_partial: bool = False  # they hold only the dataset's first rows
 
 
 def is_dataset_folder(folder: Path) -> bool:
@@ -38,9 +49,14 @@ def _is_saved(folder: Path) -> bool:
     )
 
 
-def open_dataset(name: str, options: InputOptions) -> DatasetFiles:
+def open_dataset(
+    name: str, options: InputOptions, *, limit: int | None, as_0_1: bool
+) -> DatasetFiles:
+    """Find a dataset's files. With a `limit`, download little more than that many rows."""
     try:
-        return _open_saved(name, options) if _is_saved(Path(name)) else _open_named(name, options)
+        if _is_saved(Path(name)):
+            return _open_saved(name, options)
+        return _open_named(name, options, None if as_0_1 else limit, as_0_1)
     except UsageError:
         raise
     except Exception as error:  # `datasets`, the hub's client and Arrow share no base class
@@ -61,7 +77,7 @@ def _open_saved(name: str, options: InputOptions) -> DatasetFiles:
     return _from_dataset(dataset)
 
 
-def _open_named(name: str, options: InputOptions) -> DatasetFiles:
+def _open_named(name: str, options: InputOptions, limit: int | None, as_0_1: bool) -> DatasetFiles:
     import datasets
 
     # A bare folder name such as "json" or "text" would be taken for one of the library's loaders.
@@ -76,30 +92,60 @@ def _open_named(name: str, options: InputOptions) -> DatasetFiles:
     splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
     split = _choose_split(name, splits, options.dataset_split) if splits else options.dataset_split
     files = list(splits.get(split or "", ()))
-    manager = datasets.DownloadManager()
-    paths = [Path(file) for file in manager.download(files)]
-    if paths and not _needs_conversion(builder, paths):
+    split = split or "train"
+    if not any("://" in file for file in files):
+        limit = None
+    if files and not _needs_conversion(builder, files, as_0_1):
         # In `datasets`, one broken row would fail them all, and "0042" would become a number.
-        return _with_fingerprint(paths)
-    # The library's cache tells local datasets apart only by their folders' names and cards.
-    settings: dict[str, Any] = {}
-    if paths and Path(name).is_dir():
-        cache = Path(datasets.config.HF_DATASETS_CACHE)
-        settings["cache_dir"] = str(cache / _hash(map(file_stamp, paths)))
+        if limit:
+            from hsdump.prepare.rows.hub_trial import download_starts
+
+            starts = download_starts(files, limit, known_columns(options))
+            return _with_fingerprint(starts)._replace(is_partial=True)
+        return _with_fingerprint(list(map(Path, datasets.DownloadManager().download(files))))
+
     if builder.name == "csv":
-        settings |= {"converters": dict.fromkeys(range(_MAX_CSV_COLUMNS), str), "na_filter": False}
-    builder = load(**settings)
-    builder.download_and_prepare()
-    return _from_dataset(builder.as_dataset(split or "train"))
+        as_text = dict.fromkeys(range(_MAX_CSV_COLUMNS), str)
+        load = partial(load, converters=as_text, na_filter=False)
+    if limit and builder.name.endswith("folder"):  # a file's row is made from its metadata file
+        log(f"{name} keeps each image in a file, so even --limit needs all of its split")
+        limit = None
+
+    def convert(chosen: list[str]) -> Any:
+        # The library would download all splits, and its cache knows a folder only by its name.
+        stamps = (file if "://" in file else file_stamp(Path(file)) for file in chosen)
+        own_cache = str(Path(datasets.config.HF_DATASETS_CACHE, _hash(stamps)))
+        where: dict[str, Any] = {"cache_dir": own_cache, "data_files": {split: chosen}}
+        builder = load(**where) if chosen else load()
+        builder.download_and_prepare(verification_mode="no_checks")  # of all the files' sizes
+        return builder.as_dataset(split)
+
+    count = 1
+    while limit and count < len(files):
+        start = convert(files[:count])
+        if len(start) >= limit:
+            return _from_dataset(start)._replace(is_partial=True)
+        count *= 2
+    return _from_dataset(convert(files))
 
 
-def _needs_conversion(builder: Any, paths: list[Path]) -> bool:
+def _needs_conversion(builder: Any, files: list[str], as_0_1: bool) -> bool:
     """Whether only `datasets` can read the files: for their format, or for the card's settings."""
-    return (
-        builder.name not in _PARSING_KEYS
-        or any(getattr(builder.config, key, None) for key in _PARSING_KEYS[builder.name])
-        or any(_ARCHIVE.search(path.name) for path in paths)
-    )
+    settings = {
+        field.name
+        for field in dataclasses.fields(builder.config)
+        if _changes_rows(field.name, getattr(builder.config, field.name), field.default)
+    }
+    if as_0_1:
+        settings &= _SETTINGS_OF_0_1.get(builder.name, set())
+    is_archive = any(_ARCHIVE.search(file.rpartition("/")[2]) for file in files)
+    return builder.name not in _OWN_FORMATS or bool(settings) or is_archive
+
+
+def _changes_rows(setting: str, value: Any, default: Any) -> bool:
+    if setting in _SEPARATOR_SETTINGS and value in tuple(SEPARATORS):
+        return False  # the header shows it
+    return setting not in _HARMLESS_SETTINGS and value != default
 
 
 def _choose_split(name: str, splits: Collection[str], wanted: str | None) -> str:
@@ -122,4 +168,4 @@ def _from_dataset(dataset: Any) -> DatasetFiles:
 
 
 def _with_fingerprint(paths: list[Path]) -> DatasetFiles:
-    return _hash(map(file_fingerprint, paths)), paths
+    return DatasetFiles(_hash(map(file_fingerprint, paths)), paths)

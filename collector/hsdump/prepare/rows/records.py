@@ -19,6 +19,10 @@ Payload = str | dict[str, Any] | RowError
 DECODER = json.JSONDecoder(strict=False)
 
 
+class JsonObject(dict[str, Any]):
+    """An object that a table holds as JSON text. Unlike those of a struct, its nulls are meant."""
+
+
 class CsvRow(dict[str, Any]):
     """The cells of a CSV record that are not empty, by column."""
 
@@ -108,6 +112,9 @@ def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
             if isinstance(value, str) or name.strip().lower() in _BINARY_FIELDS:
                 return value
             return value.decode(errors="surrogateescape")
+        if isinstance(value, JsonObject):
+            chars += len(str(value))
+            return dict(value)
         if not isinstance(value, dict | list):
             return value if isinstance(value, int | float | None) else str(value)
         if depth > MAX_DEPTH:

@@ -14,6 +14,7 @@ from hsdump.prepare.rows.conversation import (
     Text,
     Tokens,
     is_answer,
+    native_keys,
     unsupported,
 )
 from hsdump.prepare.rows.fields import EMPTY, IMAGE_KEYS, Fields, check_unicode, truth, unpacked
@@ -33,7 +34,14 @@ from hsdump.prepare.rows.token_form import TokenizedForm
 from hsdump.prepare.rows.tools import drop_null_properties, read_tools
 from hsdump.prepare.rows.turns import TurnReader
 from hsdump.prepare.rows.unused import unused_notes
-from hsdump.store.dump.notes import UNUSED, UNUSED_CONTEXT, field_note, kind_of, subject
+from hsdump.store.dump.notes import (
+    EMPTY_PROMPT,
+    UNUSED,
+    UNUSED_CONTEXT,
+    field_note,
+    kind_of,
+    subject,
+)
 
 # In the order in which they are tried on a row.
 ROW_FORMS = TokenizedForm(), MessagesForm(), QuestionsForm(), AlpacaForm(), PromptForm(), TextForm()
@@ -161,6 +169,9 @@ def _chat(
     notes = unused_notes([*columns.left.items(), *leftovers.spare], [messages, tools], said)
     replaced = [name for flag in options.named_columns for name in _REPLACED.get(flag, ())]
     notes += leftovers.notes
+    given = [m for m in messages if m["role"] != "assistant"]
+    if given and not images and not any(m["content"].strip() or native_keys(m) for m in given):
+        notes.append(EMPTY_PROMPT)
     return Chat(messages, tools, settings, images, notes=_sorted_notes(notes, harmless=replaced))
 
 

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import log, printable
 from hsdump.prepare.rows import hub
-from hsdump.prepare.rows.files import file_fingerprint, file_rows
+from hsdump.prepare.rows.files import file_fingerprint, file_rows, holds_rows, require_intact
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.records import Record
 from hsdump.prepare.rows.rows import known_columns
+from hsdump.prepare.rows.splits import training_files
 from hsdump.store.dump.names import HALVES, VIEW
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ _DATA_FILE = re.compile(
     r"|\.(parquet|pq|arrow|feather)$",
     re.IGNORECASE,
 )
+# Such a file is data if its content is: part-00000, rows.jsonl.1 or rows.gz.
+_UNTYPED_FILE = re.compile(r"[^.]*|.*\.(\d+|gz|gzip|zst|zstd|bz2|xz)", re.IGNORECASE)
 _METADATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|_success", re.IGNORECASE
 )
@@ -46,6 +49,7 @@ class Source:
     input: int = 0  # which --input-file it came from
     subset: str = ""  # a dataset's config and split, if a flag names one
     dump: "DumpRows | None" = None
+    _num_fetched: int | None = None  # if its files were downloaded only up to so many rows
 
     @property
     def path(self) -> str:
@@ -58,11 +62,17 @@ class Source:
         """What a later run must name for this to be the same input, whatever it then holds."""
         return self.path + (self.subset and SUBSET_MARK + self.subset)
 
-    def records(self) -> Iterator[Record]:
+    def records(self, *, checked: bool = False) -> Iterator[Record]:
+        """Iterate over the rows. A caller that may stop early asks that checksums come first."""
+        return itertools.islice(self._records(checked and not self._num_fetched), self._num_fetched)
+
+    def _records(self, checked: bool) -> Iterator[Record]:
         rows = itertools.count()
         for data in self.dump or ():
             yield Record(next(rows), data)
         for file in self._files:
+            if checked:
+                require_intact(file)
             for row, payload in enumerate(file_rows(file, self._columns)):
                 yield Record(next(rows), payload, (file, row))
 
@@ -78,11 +88,17 @@ def read_records(path: str | Path) -> Iterator[Record]:
     return file_source(path).records()
 
 
-def find_sources(options: InputOptions) -> list[Source]:
-    """Return each source once: in the order given, and by name within a folder or glob."""
-    sources: dict[str, Source] = {}
+def find_sources(
+    options: InputOptions, num_needed: int | None = None, *, as_0_1: bool = False
+) -> list[Source]:
+    """Return each source once: in the order given, and by name within a folder or glob.
+
+    Of a remote dataset, little more than the first `num_needed` rows is downloaded. `as_0_1` finds
+    what that release found, for work that it began: all splits of a folder, and no card's filters.
+    """
+    finder, sources = _Finder(options, num_needed, as_0_1), dict[str, Source]()
     for number, name in enumerate(options.input_file):
-        for source in _expand(os.path.expanduser(name), options):
+        for source in finder.expand(os.path.expanduser(name)):
             sources.setdefault(source.fingerprint, replace(source, input=number))
     if not sources:
         raise UsageError("--input-file is required")
@@ -98,24 +114,71 @@ def _has_dataset_flags(options: InputOptions) -> bool:
     return bool(options.dataset_config or options.dataset_split or options.dataset_revision)
 
 
-def _expand(name: str, options: InputOptions) -> list[Source]:
-    if _is_dump_or_view(Path(name)) or os.path.exists(Path(name, HALVES[0], VIEW)):
-        return [_dump(name, options)]
-    if os.path.isdir(name):
-        return _folder(name, options)
-    if os.path.lexists(name):
-        return [file_source(name, options)]
-    if any(mark in name for mark in "*?["):
-        return _glob(name, options)
-    if _HUB_NAME.fullmatch(name) and not _DATA_FILE.search(name):
-        return [_dataset(name, options)]
-    raise UsageError(f"--input-file {name!r}: no such file or folder")
+@dataclass(frozen=True)
+class _Finder:
+    options: InputOptions
+    num_needed: int | None
+    as_0_1: bool
 
+    def expand(self, name: str) -> list[Source]:
+        if _is_dump_or_view(Path(name)) or os.path.exists(Path(name, HALVES[0], VIEW)):
+            return [_dump(name, self.options)]
+        if os.path.isdir(name):
+            return self._folder(name)
+        if os.path.lexists(name):
+            return [file_source(name, self.options)]
+        if any(mark in name for mark in "*?["):
+            return self._glob(name)
+        if _HUB_NAME.fullmatch(name) and not _DATA_FILE.search(name):
+            return [self._dataset(name)]
+        raise UsageError(f"--input-file {name!r}: no such file or folder")
 
-def _dataset(name: str, options: InputOptions) -> Source:
-    fingerprint, paths = hub.open_dataset(name, options)
-    subset = f"{options.dataset_config or ''}/{options.dataset_split or ''}".strip("/")
-    return Source(name, fingerprint, paths, known_columns(options), subset=subset)
+    def _dataset(self, name: str) -> Source:
+        options = self.options
+        found = hub.open_dataset(name, options, limit=self.num_needed, as_0_1=self.as_0_1)
+        return Source(
+            name,
+            found.fingerprint,
+            found.paths,
+            known_columns(options),
+            subset=f"{options.dataset_config or ''}/{options.dataset_split or ''}".strip("/"),
+            _num_fetched=self.num_needed if found.is_partial else None,
+        )
+
+    def _glob(self, pattern: str) -> list[Source]:
+        sources = []
+        for name in sorted(glob.glob(pattern, recursive=True)):
+            if not os.path.isdir(name):
+                if not _METADATA.fullmatch(os.path.basename(name)):
+                    sources.append(file_source(name, self.options))
+            elif "**" not in pattern:  # `**` has already matched the files inside
+                sources += self._folder(name, may_be_empty=True)
+        if not sources:
+            raise UsageError(f"--input-file {pattern!r} matches no file")
+        return sources
+
+    def _folder(self, name: str, *, may_be_empty: bool = False) -> list[Source]:
+        if _has_dataset_flags(self.options) or hub.is_dataset_folder(Path(name)):
+            return [self._dataset(name)]
+        paths, others = list[Path](), list[Path]()
+        for path in _walk(Path(name), set()):
+            (paths if self._is_data(path) else others).append(path)
+        if not paths and not may_be_empty:
+            raise UsageError(
+                f"{name} holds no JSON, CSV, TSV, Parquet or Arrow file; name the files"
+            )
+        if others:
+            first = printable(str(others[0]))
+            log(f"Passed over {len(others)} file(s) not named as data, such as {first}")
+        return [
+            self._dataset(str(path)) if path.is_dir() else file_source(path, self.options)
+            for path in (paths if self.as_0_1 else training_files(Path(name), paths))
+        ]
+
+    def _is_data(self, path: Path) -> bool:
+        if path.is_dir() or _DATA_FILE.search(path.name):
+            return True
+        return not self.as_0_1 and bool(_UNTYPED_FILE.fullmatch(path.name)) and holds_rows(path)
 
 
 def _dump(name: str, options: InputOptions) -> Source:
@@ -130,38 +193,6 @@ def _dump(name: str, options: InputOptions) -> Source:
 
 def _is_dump_or_view(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in _DUMP_OR_VIEW_FILES)
-
-
-def _glob(pattern: str, options: InputOptions) -> list[Source]:
-    sources = []
-    for name in sorted(glob.glob(pattern, recursive=True)):
-        if not os.path.isdir(name):
-            if not _METADATA.fullmatch(os.path.basename(name)):
-                sources.append(file_source(name, options))
-        elif "**" not in pattern:  # `**` has already matched the files inside
-            sources += _folder(name, options, may_be_empty=True)
-    if not sources:
-        raise UsageError(f"--input-file {pattern!r} matches no file")
-    return sources
-
-
-def _folder(name: str, options: InputOptions, *, may_be_empty: bool = False) -> list[Source]:
-    if _has_dataset_flags(options) or hub.is_dataset_folder(Path(name)):
-        return [_dataset(name, options)]
-    sources = []
-    others: list[str] = []
-    for path in _walk(Path(name), set()):
-        if path.is_dir():
-            sources.append(_dataset(str(path), options))
-        elif _DATA_FILE.search(path.name):
-            sources.append(file_source(path, options))
-        else:
-            others.append(str(path))
-    if not sources and not may_be_empty:
-        raise UsageError(f"{name} holds no JSON, CSV, TSV, Parquet or Arrow file; name the files")
-    if others:
-        log(f"Passed over {len(others)} file(s) not named as data, such as {printable(others[0])}")
-    return sources
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

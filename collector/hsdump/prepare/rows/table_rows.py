@@ -12,7 +12,7 @@ from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.records import MAX_ROW_CHARS, CsvRow, Payload
 from hsdump.prepare.rows.text_stream import BrokenFileError
 
-_SEPARATORS = ",\t;|"
+SEPARATORS = ",\t;|"
 _MAX_TITLE_LINES = 20
 _BLANK = " \t\xa0\ufeff\x1a\x00"
 
@@ -30,7 +30,7 @@ def table_rows(chunks: Iterator[str], name: str, known: Collection[str]) -> Iter
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = _lines(chunks)
     for num_blank, first in enumerate(lines):
-        if first.strip(_BLANK + _SEPARATORS + "\n"):
+        if first.strip(_BLANK + SEPARATORS + "\n"):
             head = [first, *itertools.islice(lines, _MAX_TITLE_LINES)]
             header = _find_header(head, known)
             if header.lines.start:
@@ -54,7 +54,12 @@ def _rows(reader: Any, header: _CsvRecord, name: str, lines_above: int) -> Itera
             cells = next(reader, None)
         except csv.Error as error:
             cause = f"{error}; quote the whole cell, and double each quote inside it"
-            yield _bad_record(first_line, lines_above + reader.line_num, cause)
+            error_row = _bad_record(first_line, lines_above + reader.line_num, cause)
+            if (
+                lines_above + reader.line_num > first_line
+            ):  # a lost quote may hide any number of rows
+                raise BrokenFileError(error_row.detail) from None
+            yield error_row
             continue
         if cells is None:
             return
@@ -75,7 +80,7 @@ def _rows(reader: Any, header: _CsvRecord, name: str, lines_above: int) -> Itera
 
 def _find_header(head: list[str], known: Collection[str]) -> _CsvRecord:
     """Return the first record with the most known column names, under its best separator."""
-    records = [record for separator in _SEPARATORS for record in _parse(head, separator)]
+    records = [record for separator in SEPARATORS for record in _parse(head, separator)]
     # A wrong separator does not see a cell's quotes, and takes the cell's lines for records.
     inside_a_cell = {line for record in records for line in record.lines[1:]}
 

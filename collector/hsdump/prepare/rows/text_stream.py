@@ -4,7 +4,7 @@ import bz2
 import gzip
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,11 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {  # by a file's first byte
 }
 
 
-def read_text(path: Path, magic: bytes) -> Iterator[str]:
+def is_compressed(magic: bytes) -> bool:
+    return magic.startswith(tuple(_DECOMPRESSORS))
+
+
+def read_text(path: Path, magic: bytes) -> Generator[str, None, None]:
     """Yield the text of a file that starts with the bytes `magic`. Raises BrokenFileError.
 
     Bytes that are not UTF-8 become lone surrogates, so they spoil only their own row.

@@ -14,7 +14,9 @@ MARKED_UNTRAINED = "marked_untrained"
 UNCLEAR_MARK = "unclear_mark"
 SHIFTED_LABELS = "shifted_labels"
 PACKED_SEQUENCES = "packed_sequences"
+EMPTY_PROMPT = "empty_prompt"
 NOT_AS_SERVED = "not_as_served"
+DROPPED_REASONING = "dropped_reasoning"
 TRUNCATED = "truncated"
 
 # Each kind with its meaning, in which {} stands for the field. The first that a row has counts.
@@ -24,6 +26,7 @@ LEAVES_OUT = {
     SHIFTED_LABELS: "the {} are not the input_ids, so they are shifted or ignore more than -100",
     PACKED_SEQUENCES: "the field {} shows that the row is not one sequence",
     UNUSED_CONTEXT: "the answer may rest on the field {}, which is not used",
+    EMPTY_PROMPT: "the user says nothing that the answer could rest on",
     "dropped_tool_call": "the chat template left out a tool call",
     "dropped_argument": "the chat template left out a call's name or an argument",
     "dropped_tools": "the chat template left out the tools",
@@ -32,7 +35,7 @@ LEAVES_OUT = {
 }
 NOTES = LEAVES_OUT | {
     UNUSED: "the field {} could change the text or the mask, and is not used",
-    "dropped_reasoning": "the chat template left out reasoning",
+    DROPPED_REASONING: "the chat template left out reasoning",
     "tagged_result": "a tool's result had the tags that the template adds, and they were taken off",
     TRUNCATED: "cut to --max-seq-len",
 }
@@ -54,7 +57,8 @@ _ADVICE = {
     MARKED_UNTRAINED: "Remove the rows",
     SHIFTED_LABELS: "Give unshifted labels or a loss_mask",
     PACKED_SEQUENCES: "Give each sequence its own row",
-    NOT_AS_SERVED: "Write the answers with `hsdump generate`, give other --chat-template-kwargs",
+    DROPPED_REASONING: "Keep it with another --chat-template or --chat-template-kwargs",
+    NOT_AS_SERVED: "Write the answers with `hsdump generate`",
 }
 
 

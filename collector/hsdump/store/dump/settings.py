@@ -75,7 +75,7 @@ class DumpSettings(DumpRecord):
     train_on: str = "assistant"
     max_seq_len: int = 8192
     on_too_long: str = "skip"
-    per_turn: bool = False
+    per_turn: bool | None = False  # None: for the chats that need it
     ids_per_source: bool = False
     mm_processor_kwargs: dict[str, Any] = {}
 
