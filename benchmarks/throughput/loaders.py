@@ -20,7 +20,7 @@ import hsdump
 from hsdump.dataset.dump_source import DumpSource
 from hsdump.store.states.layout import PRE
 from hsdump.training.data import Samples
-from hsdump.training.trainers.speculators import _sample
+from hsdump.training.trainers.speculators import to_sample
 
 WORKERS, PREFETCH, BATCH_TOKENS, LOCK_POLL_SECONDS = 12, 4, 8192, 0.1
 _KEYS = "input_ids", "hidden_states", "verifier_last_hidden_states"
@@ -35,7 +35,7 @@ def plan(server: Server, workload: Workload) -> Path:
 
 def from_feed(url: str, server: Server, workload: Workload, _: Path, rate: float = np.inf) -> Pass:
     """The dataset of `hsdump train speculators --feed`."""
-    samples = Samples(DumpSource(plan(server, workload), feed=url), PRE, _sample)
+    samples = Samples(DumpSource(plan(server, workload), feed=url), PRE, to_sample)
     return _consume(samples, workload, rate)
 
 

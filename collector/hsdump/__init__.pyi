@@ -25,4 +25,7 @@ from .store.dump.status import status as status
 from .training.export.export import export as export
 from .training.export.options import ExportConfig as ExportConfig
 from .training.export.options import VocabConfig as VocabConfig
+from .training.options import TrainConfig as TrainConfig
+from .training.train import TrainResult as TrainResult
+from .training.train import train as train
 from .training.vocab import vocab as vocab

@@ -89,12 +89,14 @@ def train_and_kill(words):
     from hsdump.cli.main import main
     from hsdump.training.trainers import speculators
 
-    feed, model, convert = psutil.Process(int(words[0])), words[1], speculators._sample
+    feed, model, convert = psutil.Process(int(words[0])), words[1], speculators.to_sample
     with torch.random.fork_rng():
         reference, count = AutoModel.from_pretrained(model).eval(), 0
 
     def watched(item):
         nonlocal count
+        if "conversation_id" not in item:  # the proof of the teacher
+            return convert(item)
         if (count := count + 1) == 3:
             max(feed.children(recursive=True), key=lambda each: each.create_time()).kill()
         elif count == 14:
@@ -108,5 +110,5 @@ def train_and_kill(words):
             print(item["conversation_id"], error, file=seen)
         return convert(item)
 
-    with mock.patch.object(speculators, "_sample", watched):
+    with mock.patch.object(speculators, "to_sample", watched):
         return main(words[2:])

@@ -53,6 +53,7 @@ FAMILIES = {
     },
     # From here on, every expert is used: rounding makes a random router choose others.
     "mistral": {"head_dim": 32, "sliding_window": 64},
+    "phi": {},
     "phi3": {},
     "apertus": {},
     "olmo2": {},

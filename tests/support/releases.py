@@ -111,7 +111,7 @@ def _class_lines(name, kind):
         return
     if hasattr(kind, "model_fields"):
         for setting, field in kind.model_fields.items():
-            default = "" if field.is_required() else f" = {json.dumps(field.default)}"
+            default = "" if field.is_required() else f" = {json.dumps(field.default, default=str)}"
             yield f"{name}.{setting}{default}"
     elif dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import re
+import shutil
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -24,8 +25,9 @@ _PRELOADED = (
     "speculators.train.cli",
     "specforge.launch",
     "specforge.algorithms.eagle3.model",
-    "modelopt.torch.speculative",
+    "modelopt.recipe",
     "transformers.trainer",
+    *(f"hsdump.training.trainers.{name}_run" for name in ("speculators", "specforge", "modelopt")),
 )
 
 
@@ -39,8 +41,6 @@ def target_model(folder):
         for name in "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding":
             weights[f"mtp.{name}.weight"] = torch.ones(128)
         weights["mtp.fc.weight"] = torch.eye(128, 256)
-        index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "model.safetensors")}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index))  # for SpecForge
 
     source = tiny_model("qwen3", dtype="float32", num_hidden_layers=DEPTH)
     save_byte_tokenizer(edited_model(source, folder, add_mtp))
@@ -97,7 +97,7 @@ def _hsdump(words):
     return main(words)
 
 
-def _speculators(words):
+def stock_speculators(words):
     from speculators.train import cli
     from speculators.train.config import TrainConfig
 
@@ -136,7 +136,7 @@ def _modelopt(words):
 
 _PROGRAMS = {
     "hsdump": _hsdump,
-    "speculators": _speculators,
+    "speculators": stock_speculators,
     "specforge": _specforge,
     "modelopt": _modelopt,
 }
@@ -151,13 +151,7 @@ def modelopt_words(recipe, steps=4):
     mode = "eagle" if recipe == "eagle3" else "dflash"
     shape = "num_attention_heads=4", "num_key_value_heads=2", "intermediate_size=256", "head_dim=32"
     training = [f"max_steps={steps}", "output_dir=out", "logging_steps=1", "warmup_steps=0"]
-    training += [
-        "bf16=false",
-        "tf32=false",
-        "report_to=none",
-        "training_seq_len=128",
-        "save_steps=2",
-    ]
+    training += ["bf16=false", "tf32=false", "report_to=none", "save_steps=2"]
     own = [f"{mode}_use_torch_compile=false", *(f"{mode}_architecture_config.{s}" for s in shape)]
     if mode == "dflash":
         own += ["dflash_mask_token_id=0", "dflash_num_anchors=8", "dflash_use_flex_attention=false"]
@@ -166,6 +160,31 @@ def modelopt_words(recipe, steps=4):
         *(f"training.{setting}" for setting in training),
         *(f"{mode}.{setting}" for setting in own),
     ]
+
+
+def train_words(trainer, dump, *words, flags=()):
+    """A short EAGLE-3 run into out/. `flags` are hsdump's, and `words` the trainer's."""
+    own = {
+        "speculators": [*SPECULATORS, "--epochs", 1, "--ttt-steps", 1],
+        "specforge": [*SPECFORGE, "training.ttt_length=1"],
+        "modelopt": [] if "--config" in words else modelopt_words("eagle3", 2),
+    }
+    script = ["--script", MODELOPT_SCRIPT] if trainer == "modelopt" else []
+    return "train", trainer, dump, *script, *flags, "--", *own[trainer], *words
+
+
+def with_tokenizer(source, folder):
+    """A copy of a tiny model. Its weights stay as Transformers saved them."""
+    return save_byte_tokenizer(shutil.copytree(source, folder))
+
+
+def draft_config(folder, model, architecture, **more):
+    """The override that gives SpecForge a drafter of the model's sizes."""
+    values = json.loads((model / "config.json").read_text())
+    values |= {"architectures": [architecture], "num_hidden_layers": 1, "num_target_layers": DEPTH}
+    values |= {"layer_types": ["full_attention"]} | more
+    (folder / "draft.json").write_text(json.dumps(values))
+    return f"model.draft_model_config={folder / 'draft.json'}"
 
 
 def modelopt_losses(folder):

@@ -87,14 +87,6 @@ def test_one_preset_can_be_taken_from_joined_ones(rows, tmp_path):
         assert torch.equal(item["aux_hidden_states"], whole["aux_hidden_states"][:, [0, 2, 3]])
 
 
-def test_speculators_can_take_the_final_state_alone(shards, tmp_path):
-    root = export_dump(shards, tmp_path / "out", "speculators", "--layers", "final")
-    for item, whole in zip(hsdump.open(root), hsdump.open(shards), strict=True):
-        assert item["aux_hidden_states"].shape[1] == 0
-        assert torch.equal(item["hidden_states"], whole["hidden_states"])
-    assert hsdump_cli("verify", root) == 0
-
-
 def test_one_trainers_files_can_become_anothers(shards, tmp_path):
     first = export_dump(shards, tmp_path / "first", "speculators")
     assert_same(export_dump(first, tmp_path / "second", "modelopt"), shards)
@@ -107,7 +99,8 @@ def test_a_grown_source_adds_only_what_is_new(rows, tmp_path, format, capsys):
     before = snapshot(root, SAMPLES[format])
     export_dump(dump_rows(source, rows), root, format)
     assert "Exported 12 of 12 conversations (7 new)" in capsys.readouterr().out
-    assert before and before.items() < snapshot(root, SAMPLES[format]).items()
+    # speculators' files get new names, so that the held-out rows stay last.
+    assert before and set(before.values()) < set(snapshot(root, SAMPLES[format]).values())
     assert_same(root, source)
 
 

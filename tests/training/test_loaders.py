@@ -83,10 +83,14 @@ def test_the_check_tells_a_neighbouring_layer(shards, rows, tmp_path):
 def test_the_flags_carry_the_model_and_the_length_limit(rows, tmp_path):
     source = dump_rows(tmp_path / "shards", rows, "--max-seq-len", 300)
     model = str(tiny_model(dtype="float32"))
+    longest = max(len(row["input_ids"]) for row in rows)
+    padded = longest + -longest % 16
     recipe = modelopt_recipe(export_dump(source, tmp_path / "a", "modelopt"))
-    assert (recipe.model.model_name_or_path, recipe.training.training_seq_len) == (model, 300)
+    assert (recipe.model.model_name_or_path, recipe.training.training_seq_len) == (model, padded)
+    assert recipe.eagle.eagle_export_rope_scaling["original_max_position_embeddings"] == padded
     config = specforge_config(export_dump(source, tmp_path / "b", "specforge"))
-    assert (config.model.target_model_path, config.data.max_length) == (model, 300)
+    teacher = str(tmp_path / "b/teacher")  # SpecForge cannot read a model without an index
+    assert (config.model.target_model_path, config.data.max_length) == (teacher, 300)
     flags = " ".join(saved_flags(export_dump(source, tmp_path / "c", "speculators")))
     assert f"--verifier-name-or-path {model} " in flags
     assert "--total-seq-len 300 " in flags

@@ -15,8 +15,17 @@ from hsdump.common.errors import DamagedError
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.plan import Plan
 from hsdump.store.formats import speculators
-from support.data import token_row
-from support.trainer_dumps import dump_rows, flip_bit, hsdump_cli, items, poisoned, poisoned_model
+from support.data import token_row, token_rows
+from support.trainer_dumps import (
+    dump_rows,
+    export_dump,
+    flip_bit,
+    hsdump_cli,
+    items,
+    poisoned,
+    poisoned_model,
+    saved_flags,
+)
 from support.watching import snapshot
 
 FORMAT = "--format", "speculators"
@@ -33,7 +42,7 @@ def published_ids(root):
 
 
 def assert_settled(root, rows):
-    assert published_ids(root) == [row["id"] for row in rows]
+    assert sorted(published_ids(root)) == sorted(row["id"] for row in rows)
     assert len(list(root.glob("hidden_states/*"))) == len(rows)
     assert not list(root.glob("incoming/*"))
 
@@ -61,7 +70,7 @@ def unpublished(unpublished_original, tmp_path, monkeypatch):
 def test_skips_failures_and_appended_input_leave_no_gap(rows, tmp_path):
     model, root = poisoned_model(tmp_path / "model"), tmp_path / "dump"
     first = [rows[0], token_row("long", [40] * 300), poisoned(rows[1]), {"id": "bad"}, *rows[2:6]]
-    flags = *FORMAT, "--max-seq-len", 200
+    flags = *FORMAT, "--max-seq-len", 200, "--dismiss", "empty"
     assert_settled(dump_rows(root, first, *flags, model=model, status=1), [rows[0], *rows[2:6]])
     dump_rows(root, [*rows[6:], *first], *flags, model=model, status=1)
     assert_settled(root, [rows[0], *rows[2:]])
@@ -70,10 +79,31 @@ def test_skips_failures_and_appended_input_leave_no_gap(rows, tmp_path):
 def test_a_later_share_gets_later_rows(rows, tmp_path):
     share = "--num-shards", 2, "--shard-id-begin", 1
     early = published_ids(dump_rows(tmp_path / "dump", rows, *FORMAT, *share))
-    by_id = {row["id"]: row for row in rows}
-    late = [row for row in rows if row["id"] not in early]
-    assert early and late
-    assert_settled(dump_rows(tmp_path / "dump", rows, *FORMAT), [*map(by_id.get, early), *late])
+    assert 0 < len(early) < len(rows)
+    assert_settled(dump_rows(tmp_path / "dump", rows, *FORMAT), rows)
+    assert published_ids(tmp_path / "dump")[: len(early)] == early
+
+
+def halves(root):
+    """The conversations that stock speculators trains on and validates on, given the flags."""
+    ids, flags = published_ids(root), saved_flags(root)
+    cut = int(len(ids) * float(flags[flags.index("--train-data-ratio") + 1]))
+    return set(ids[:cut]), set(ids[cut:])
+
+
+def test_the_last_rows_are_a_fair_holdout_also_after_growth_and_in_an_export(tmp_path):
+    chats = token_rows(40, lengths=(12, 14))
+    chats += [row | {"id": f"twin-{row['id']}"} for row in chats[:20]]
+    root = tmp_path / "dump"
+    dump_rows(root, chats, *FORMAT, "--num-shards", 2, "--shard-id-begin", 1)
+    _, held_before = halves(dump_rows(root, chats, *FORMAT))
+    train, held = halves(dump_rows(root, token_rows(4, seed=1), *FORMAT))
+    assert len(train | held) == 64 and held_before < held and len(held) < 16
+    for side in train, held:
+        assert {name.startswith("s1-") for name in side} == {True, False}
+        assert all((f"c{n}" in side) == (f"twin-c{n}" in side) for n in range(20))
+    assert halves(export_dump(root, tmp_path / "export", "speculators")) == (train, held)
+    assert hsdump_cli("verify", root) == 0
 
 
 def test_a_repair_redoes_one_conversation_into_its_old_row(rows, tmp_path):
@@ -103,7 +133,8 @@ def test_files_are_found_before_and_after_they_move(unpublished, rows):
     assert len(items(unpublished)) == len(rows)
     assert publish(unpublished) == len(rows)
     assert [locate(index).stat().st_ino for index in range(len(rows))] == inodes
-    assert locate(3) == unpublished / "hidden_states" / "hs_3.safetensors"
+    row = published_ids(unpublished).index(rows[3]["id"])
+    assert locate(3) == unpublished / "hidden_states" / f"hs_{row}.safetensors"
     settled = snapshot(unpublished)
     publish(unpublished)
     assert snapshot(unpublished) == settled
@@ -111,9 +142,11 @@ def test_files_are_found_before_and_after_they_move(unpublished, rows):
 
 def test_a_unit_without_its_marker_waits(unpublished, rows):
     Dump(unpublished).format.commit_path(0).unlink()
-    waiting = len(Plan(unpublished).read_unit(0))
-    assert publish(unpublished) == len(rows) - waiting
-    assert published_ids(unpublished) == [row["id"] for row in rows[waiting:]]
+    plan = Plan(unpublished)
+    is_trained = plan.holdout_ranks(speculators.HOLDOUT) >= 0  # the others wait for all units
+    ready = [row["id"] for index, row in enumerate(rows) if is_trained[index]]
+    ready = set(ready) - {each.id for each in plan.read_unit(0)}
+    assert publish(unpublished) == len(ready) and set(published_ids(unpublished)) == ready
 
 
 class Killed(BaseException):

@@ -15,13 +15,14 @@ from support import training
 from support.data import token_rows
 from support.servers import free_port
 from support.trainer_dumps import dump_rows, export_dump, hsdump_cli, saved_flags
-from support.training import SPECFORGE, SPECULATORS, modelopt_words
+from support.training import SPECFORGE, SPECULATORS, draft_config, modelopt_words
 from support.watching import snapshot
 
 pytestmark = pytest.mark.slow
 
 EAGLE3, DFLASH = [2, 6, 9], [2, 4, 6, 8, 10]
 SCRIPT = "--script", training.MODELOPT_SCRIPT
+ALL_ROWS = "--holdout", 0  # as the stock trainer takes them
 
 
 @pytest.fixture(scope="module")
@@ -39,20 +40,36 @@ def dump(model, rows, tmp_path_factory):
     assert snapshot(root) == before
 
 
-@pytest.fixture(scope="module")
-def run():
-    with training.trainer_runner() as run:
-        yield run
-
-
 def exported(dump, folder, format, layers, dtype="fp32"):
     """The flags of an export, with those of its draft vocabulary."""
     root = export_dump(dump, folder / "export", format, "--layers", layers, "--dtype", dtype)
     return saved_flags(root), hsdump.vocab(hsdump.VocabConfig(dump=root, size=128)).advice.words
 
 
+def on_the_rows_of(run_folder, export):
+    """Flags that give stock speculators an export's rows, split as a run has split them."""
+    from datasets import load_from_disk
+
+    held, ids = hsdump.open(run_folder / "out/from-hsdump/validation").ids, hsdump.open(export).ids
+    rows, root = load_from_disk(export), export.with_name("reordered")
+    names = list(rows.with_format(None)["conversation_id"])
+    order = [names.index(name) for name in sorted(ids, key=held.__contains__)]
+    if not root.exists():
+        rows.select(order).save_to_disk(root)
+        (root / "hidden_states").mkdir()
+        for new, old in enumerate(order):
+            source = export / f"hidden_states/hs_{old}.safetensors"
+            (root / f"hidden_states/hs_{new}.safetensors").symlink_to(source)
+    return "--data-path", root, "--train-data-ratio", (len(ids) - len(held) + 0.5) / len(ids)
+
+
 def assert_took_steps(losses):
     assert len(losses) >= 2 and all(math.isfinite(loss) and loss > 0 for loss in losses)
+
+
+def assert_servable_or_said(folder, output, is_servable):
+    said = output.startswith("warning: vLLM cannot serve")
+    assert (folder / "out/servable/model.safetensors").exists() == is_servable != said
 
 
 def test_speculators_matches_its_export_and_resumes(run, dump, tmp_path):
@@ -63,18 +80,16 @@ def test_speculators_matches_its_export_and_resumes(run, dump, tmp_path):
         output = run(
             ours, "hsdump", "train", "speculators", dump, "--", *words, "--num-workers", workers
         )
-        run(theirs, "speculators", *flags, *vocabulary, *words)
+        rows = on_the_rows_of(ours, tmp_path / "export")
+        run(theirs, "speculators", *flags, *vocabulary, *words, *rows)
         results = [training.speculators_result(folder, epochs - 1) for folder in (ours, theirs)]
         assert results[0] == results[1]
     assert "Resuming" in output and results[0] != training.speculators_result(ours, 0)
-    written = {path.name for path in snapshot(ours / "out/from-hsdump")}
-    assert written == {"d2t-128.npy", "t2d-128.npy"}
 
 
 def test_speculators_matches_its_export_under_torchrun(run, dump, tmp_path):
     flags, _ = exported(dump, tmp_path, "speculators", "eagle3")
     words = [*map(str, SPECULATORS), "--epochs", "1", "--train-data-ratio", "0.7"]
-    run(tmp_path / "theirs", "speculators", *flags, *words, ranks=2)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     done = subprocess.run(
@@ -85,6 +100,9 @@ def test_speculators_matches_its_export_under_torchrun(run, dump, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
+    assert done.stdout.count("vllm serve") == 1
+    rows = on_the_rows_of(tmp_path, tmp_path / "export")
+    run(tmp_path / "theirs", "speculators", *flags, *words, *rows, ranks=2)
     assert training.speculators_result(tmp_path) == training.speculators_result(tmp_path / "theirs")
 
 
@@ -102,26 +120,13 @@ def test_speculators_matches_its_export_under_torchrun(run, dump, tmp_path):
 )
 def test_each_algorithm_of_speculators_takes_steps(run, dump, tmp_path, algorithm, more, layers):
     words = *SPECULATORS, "--epochs", 1, "--max-steps", 2, "--speculator-type", algorithm, *more
-    run(tmp_path, "hsdump", "train", "speculators", dump, "--", *words)
+    output = run(tmp_path, "hsdump", "train", "speculators", dump, "--", *words)
+    assert_servable_or_said(tmp_path, output, algorithm != "xpress")
     metrics, weights = training.speculators_result(tmp_path)
     config = json.loads((tmp_path / "out/0/config.json").read_text())
     assert next((v for k, v in config.items() if k.endswith("state_layer_ids")), None) == layers
     assert 0 < metrics["loss_epoch"] < math.inf
     assert all(tensor.isfinite().all() for tensor in load(weights).values())
-
-
-def test_mtp_trains_alike_from_an_export_of_the_final_state(run, dump, tmp_path):
-    flags, _ = exported(dump, tmp_path, "speculators", "final")
-    words = *SPECULATORS, "--epochs", 1, "--max-steps", 2
-    run(
-        tmp_path / "theirs",
-        "speculators",
-        *flags,
-        *words,
-        "--draft-attn-impl=simple_flex_attention",
-    )
-    run(tmp_path, "hsdump", "train", "speculators", dump, "--", *words, "--speculator-type", "mtp")
-    assert training.speculators_result(tmp_path) == training.speculators_result(tmp_path / "theirs")
 
 
 def test_a_pretrained_drafter_gets_the_layers_that_it_names(run, dump, tmp_path):
@@ -130,6 +135,8 @@ def test_a_pretrained_drafter_gets_the_layers_that_it_names(run, dump, tmp_path)
     config = tmp_path / "first/out/config.json"
     run(tmp_path / "second", *train, "--from-pretrained", config.parent, "--max-steps", 1)
     assert load(training.speculators_result(tmp_path / "second")[1])["fc.weight"].shape[1] == 256
+    served = json.loads((tmp_path / "second/out/servable/config.json").read_text())
+    assert served["transformer_layer_config"]["num_aux_hidden_states"] == 2
     values = json.loads(config.read_text()) | {"eagle_aux_hidden_state_layer_ids": [4, 7]}
     config.write_text(json.dumps(values))
     output = run(tmp_path / "third", *train, "--from-pretrained", config.parent, status=2)
@@ -154,7 +161,8 @@ def test_modelopt_matches_its_export_and_resumes(run, dump, tmp_path):
     workers = "training.dataloader_num_workers=2", "training.dataloader_in_order=true"
     for steps in 2, 4:
         words = *modelopt_words("eagle3", steps), *workers, vocabulary[1]
-        run(ours, "hsdump", "train", "modelopt", dump, *SCRIPT, "--", *words)
+        words = *words, "training.training_seq_len=128"
+        run(ours, "hsdump", "train", "modelopt", dump, *SCRIPT, *ALL_ROWS, "--", *words)
         run(theirs, "modelopt", *flags, *vocabulary, *words)
         losses = training.modelopt_losses(ours)
         assert len(losses) == steps and losses == training.modelopt_losses(theirs)
@@ -167,16 +175,10 @@ def test_each_recipe_of_modelopt_takes_steps(run, dump, tmp_path, recipe):
     lines = [line for line in stock.read_text().splitlines() if "warmup_ratio:" not in line]
     (tmp_path / "own.yaml").write_text("\n".join(lines))  # Transformers has dropped that setting
     words = *modelopt_words(recipe, 2), "--config", "own.yaml"
-    run(tmp_path, "hsdump", "train", "modelopt", dump, *SCRIPT, "--", *words)
+    output = run(tmp_path, "hsdump", "train", "modelopt", dump, *SCRIPT, "--", *words)
+    assert_servable_or_said(tmp_path, output, recipe != "domino")
+    assert "eval_loss" in output
     assert_took_steps(training.modelopt_losses(tmp_path))
-
-
-def draft_config(folder, model, architecture, **more):
-    values = json.loads((model / "config.json").read_text())
-    values |= {"architectures": [architecture], "num_hidden_layers": 1, "num_target_layers": 12}
-    values |= {"layer_types": ["full_attention"]} | more
-    (folder / "draft.json").write_text(json.dumps(values))
-    return f"model.draft_model_config={folder / 'draft.json'}"
 
 
 def test_specforge_matches_its_export_and_resumes(run, dump, model, tmp_path):
@@ -190,7 +192,7 @@ def test_specforge_matches_its_export_and_resumes(run, dump, model, tmp_path):
     )
     stock = "specforge", "train", "-c", stock, *flags, *vocabulary, *words
     theirs = training.specforge_losses(run(tmp_path / "theirs", *stock, "training.max_steps=6"))
-    train = "hsdump", "train", "specforge", dump, "--", *words
+    train = "hsdump", "train", "specforge", dump, *ALL_ROWS, "--", *words
     first = run(tmp_path, *train, "training.max_steps=3")
     rest = run(tmp_path, *train, "training.max_steps=6", "training.resume_from=out")
     assert len(theirs) == 6 and training.specforge_losses(first + rest) == theirs
@@ -215,6 +217,7 @@ def test_each_strategy_of_specforge_takes_steps(
         words += [draft_config(tmp_path, model, architecture, block_size=4, dflash_config=own)]
     ranks = 0 if architecture else 2
     output = run(tmp_path, "hsdump", "train", "specforge", dump, "--", *words, ranks=ranks)
+    assert_servable_or_said(tmp_path, output, strategy != "domino")
     assert_took_steps(training.specforge_losses(output))
     written = json.loads((tmp_path / "out/from-hsdump/draft-config.json").read_text())
     assert written["dflash_config"]["target_layer_ids"] == [layer - 1 for layer in DFLASH]

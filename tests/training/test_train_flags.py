@@ -4,11 +4,16 @@ import json
 import shlex
 import subprocess
 import sys
+import tomllib
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
+from hsdump.common.errors import UsageError
 from hsdump.common.layers import resolve_layers
+from hsdump.training.trainers import RUNNABLE_TRAINERS
+from hsdump.training.trainers.hooks import replaced
 from support.commands import call
 from support.data import token_rows, write_jsonl
 from support.models import tiny_model
@@ -90,7 +95,8 @@ def test_the_trainers_config_file_is_heeded(plan, capsys, tmp_path):
         ("", "speculators --draft-vocab-size 513", "1 to 512 tokens"),
         ("", "speculators --data-path other", "leave out --data-path"),
         ("", "speculators --config absent.yaml", "cannot read the trainer's config"),
-        ("--format modelopt", "speculators", "before the norm"),
+        ("--no-final-state", "speculators", "after the norm"),
+        ("", "speculators --from-pretrained ./absent", "cannot read"),
         ("--no-final-state", "modelopt", "after the norm"),
         ("", "modelopt --config dflash", "has no layer 4"),
         ("", f"modelopt {IDS}=[2,6,9]", "has no layer 3"),
@@ -124,13 +130,51 @@ def test_a_missing_or_untested_trainer_gets_its_install_line(plan, capsys, monke
     for version, says in (missing, "error: modelopt is not"), (lambda _: "9.9", "9.9 is untested"):
         monkeypatch.setattr("hsdump.training.train.metadata.version", version)
         printed = call(capsys, "train", "modelopt", root).err
-        assert says in printed and "pip install 'nvidia-modelopt[hf]==0.49.0'" in printed
+        assert says in printed and "pip install 'hsdump[modelopt]'" in printed
 
 
-def test_another_model_is_warned_of_and_a_key_is_not_printed(plan, capsys):
-    words = f"model.target_model_path={tiny_model()}", "tracking.wandb_key=SECRET"
-    outcome = call(capsys, "train", "specforge", plan(), "--dry-run", "--", *words)
-    assert "takes its head from" in outcome.err and "SECRET" not in outcome.out + outcome.err
+def test_each_trainer_has_an_extra_with_its_tested_version():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    for name, trainer in RUNNABLE_TRAINERS.items():
+        assert (
+            f"{trainer.distribution}=={trainer.version}" in project["optional-dependencies"][name]
+        )
+
+
+def test_a_hook_that_a_trainer_lacks_stops_with_a_message():
+    with pytest.raises(UsageError, match=r"has no json\.absent"), replaced(json, absent=None):
+        pass
+
+
+def test_a_key_is_not_printed(plan, capsys):
+    outcome = call(
+        capsys, "train", "specforge", plan(), "--dry-run", "--", "tracking.wandb_key=SECRET"
+    )
+    assert outcome.status == 0 and "SECRET" not in outcome.out + outcome.err
+
+
+def test_modelopt_pads_to_the_longest_conversation(plan, capsys):
+    longest = max(len(row["input_ids"]) for row in token_rows(3))
+    words = "train", "modelopt", plan("--layers", "eagle3,dflash"), "--dry-run", "--"
+    printed = call(capsys, *words).out
+    assert f"training_seq_len={longest} " in printed and f"position_embeddings={longest}" in printed
+    printed = call(capsys, *words, "--config", "dflash", "dflash.dflash_block_size=25").out
+    assert f"training_seq_len={longest + -longest % 25} " in printed
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "speculators --speculator-type xpress",
+        "speculators --speculator-type dspark --markov-head-type rnn",
+        "specforge training.strategy=domino",
+        "modelopt --config dflash dflash.dflash_architecture_config.projector_type=domino",
+    ],
+)
+def test_what_vllm_cannot_serve_is_said_before_the_start(plan, capsys, line):
+    trainer, *words = line.split()
+    outcome = call(capsys, "train", trainer, plan("--layers", "dflash"), "--dry-run", "--", *words)
+    assert outcome.status == 0 and "vLLM cannot serve" in outcome.err
 
 
 def test_a_dry_run_imports_no_trainer(plan):

@@ -15,7 +15,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 import hsdump
-from hsdump.common.terminal import log, printable
+from hsdump.common.terminal import log, printable, without_keys
 
 if TYPE_CHECKING:
     from hsdump.engines.vllm.serving import ServeConfig
@@ -80,9 +80,13 @@ def submit(config: hsdump.SubmitConfig, args: Namespace) -> int:
 
 
 def train(config: TrainConfig, args: Namespace) -> int:
-    from hsdump.training.train import train
-
-    return train(config)
+    result = hsdump.train(config)
+    if config.dry_run:
+        print(printable(without_keys(shlex.join(result.trainer_args), result.trainer_args)))
+    elif result.servable:
+        log(f"{result.servable} holds the drafter of {result.checkpoint}. Serve it with:")
+        print(printable(shlex.join(result.serve_command)))
+    return 0
 
 
 def feed(config: FeedConfig, args: Namespace) -> int:

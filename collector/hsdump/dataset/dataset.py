@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import Dataset
 
 from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.terminal import log
 from hsdump.dataset.dump_source import FEED_TIMEOUT, DumpSource
 from hsdump.dataset.folder_source import FolderSource
 from hsdump.store.dump.ownership import is_view, refuse_holdout
@@ -90,6 +91,11 @@ class DumpDataset(Dataset[Item]):
     def lengths(self) -> np.ndarray:
         """Each item's number of tokens. No state is read."""
         return self._source.lengths.copy()
+
+    @property
+    def num_missing(self) -> int:
+        """How many planned conversations are not dumped yet, and so are not among the items."""
+        return self._source.num_missing
 
     def __len__(self) -> int:
         return len(self._source)
@@ -169,4 +175,9 @@ def open(
         refuse_holdout(root)
         return DumpDataset(FolderSource(root), pre_norm=pre_norm, decode=decode)
     source = DumpSource(root, feed=feed, feed_timeout=feed_timeout)
+    if source.num_missing:
+        log(
+            f"warning: {root} is unfinished: {source.num_missing:,} of its {source.num_planned:,} "
+            "conversations are missing"
+        )
     return DumpDataset(source, pre_norm=pre_norm, decode=decode)

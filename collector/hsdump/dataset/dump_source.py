@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from hsdump.common.dtypes import ELEMENTS
@@ -31,13 +32,17 @@ class DumpSource:
         self,
         root: Path,
         *,
+        members: Sequence[Member] | None = None,
         layers: Sequence[int] | None = None,
         feed: str | None = None,
         feed_timeout: float = FEED_TIMEOUT,
         only: Sequence[np.ndarray] | None = None,
     ) -> None:
-        """`layers` picks some of the dump's. `only` repeats an earlier source's `indexes`."""
-        members = members_of(root)
+        """`members` stand in for those of `root`, and `layers` picks some of the dump's.
+
+        `only` repeats an earlier source's `indexes`.
+        """
+        members = members or members_of(root)
         self.root, self.settings = root.absolute(), members[0].dump.settings
         self.layers = self.settings.layers if layers is None else tuple(layers)
         self.feed = None
@@ -55,6 +60,11 @@ class DumpSource:
         return len(self.lengths)
 
     @property
+    def num_missing(self) -> int:
+        """How many planned conversations are not dumped yet. With a feed, none is missing."""
+        return self.num_planned - len(self)
+
+    @property
     def indexes(self) -> list[np.ndarray]:
         """The plan indexes of the items, as one array for each dump."""
         return [part.indexes for part in self._parts]
@@ -66,6 +76,18 @@ class DumpSource:
             for part in self._parts
             for name in part.ids.take(part.indexes).to_pylist()
         ]
+
+    def members(self) -> list[tuple[Member, Plan]]:
+        """Return each dump with the indexes of its items, and its plan."""
+        return [(dataclasses.replace(p.member, indexes=p.indexes), p.plan) for p in self._parts]
+
+    def token_hashes(self) -> np.ndarray:
+        return np.concatenate([part.hashes[part.indexes] for part in self._parts])
+
+    def source_names(self) -> pa.DictionaryArray:
+        """Return the name of each item's input."""
+        names = pa.chunked_array([part.sources.take(part.indexes) for part in self._parts])
+        return names.unify_dictionaries().combine_chunks()
 
     def source(self, position: int) -> str:
         part, index = self._find(position)
@@ -79,14 +101,17 @@ class DumpSource:
         part, index = self._find(position)
         return part.plan, part.planned(index)
 
-    def conversations(self) -> Iterator[tuple[int, Conversation]]:
-        """Yield each item's position and tokens, in the order of the plans' files."""
+    def conversations(self, wanted: np.ndarray | None = None) -> Iterator[tuple[int, Conversation]]:
+        """Yield the position and tokens of all items, or of a mask's, in the plans' order."""
+        wanted = np.ones(len(self), bool) if wanted is None else wanted
         for part, start in zip(self._parts, self._starts.tolist(), strict=False):
-            for unit in np.unique(part.units[part.indexes]).tolist():
+            own = np.flatnonzero(wanted[start : start + len(part.indexes)])
+            positions = np.full(len(part.units), -1)
+            positions[part.indexes[own]] = start + own
+            for unit in np.unique(part.units[part.indexes[own]]).tolist():
                 for conversation in part.plan.read_unit(unit):
-                    at = int(part.indexes.searchsorted(conversation.index))
-                    if at < len(part.indexes) and part.indexes[at] == conversation.index:
-                        yield start + at, conversation
+                    if positions[conversation.index] >= 0:
+                        yield int(positions[conversation.index]), conversation
 
     def describe(self, position: int) -> str:
         part, index = self._find(position)
@@ -121,7 +146,7 @@ class _MemberRows:
     def __init__(self, member: Member, feed: FeedClient | None) -> None:
         survey = member.dump.survey()
         self._reader, self._feed, self._dumped = StateReader(member.dump), feed, survey.dumped
-        self.plan, self._hashes = survey.plan, survey.plan.token_hashes()
+        self.member, self.plan, self.hashes = member, survey.plan, survey.plan.token_hashes()
         catalog = self.plan.catalog(["id", "num_tokens"])
         self.ids, self.lengths = catalog["id"].combine_chunks(), catalog["num_tokens"].to_numpy()
         self.id_prefix, self.units = member.id_prefix, survey.units
@@ -146,7 +171,7 @@ class _MemberRows:
             return self._reader.read_planned(unit, self.planned(index))
         stored = self._reader.read(Place(unit, index, name))
         images = self.planned(index).images if self.plan.images else ()
-        planned_hash = self._hashes[index].tobytes()
+        planned_hash = self.hashes[index].tobytes()
         if not has_tokens(stored.input_ids, stored.loss_mask, images, planned_hash):
             raise DamagedError(
                 f"{stored.path} differs from the plan in the ids or mask of {name!r}"

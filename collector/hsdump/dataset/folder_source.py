@@ -17,6 +17,7 @@ class FolderSource:
 
     layers = None  # no trainer's format records them
     feed = None
+    num_missing = 0  # without a plan, none can be missed
 
     def __init__(
         self, root: Path, format: str | None = None, hidden_size: int | None = None

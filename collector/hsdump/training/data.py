@@ -1,4 +1,4 @@
-"""The data that `hsdump train` hands to a trainer: a dump or a view, and optionally a feed."""
+"""The data that `hsdump train` hands to a trainer: a dump, a view or a holdout, and any feed."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -6,77 +6,107 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch.distributed as distributed
 from torch.utils.data import Dataset
 
-from hsdump.common.commit import commit_bytes
+from hsdump.common.commit import commit_bytes, commit_if_changed
 from hsdump.common.errors import UsageError
 from hsdump.common.layers import presets
-from hsdump.common.terminal import log
-from hsdump.common.weights import weights_revision
 from hsdump.dataset.dataset import DumpDataset, Item
 from hsdump.dataset.dump_source import FEED_TIMEOUT, DumpSource
-from hsdump.dataset.feed_client import FeedClient, FeedMatch
 from hsdump.dataset.states import readable_slots, require_layers
-from hsdump.store.dump.view import members_of
+from hsdump.store.dump.names import HALVES
+from hsdump.store.dump.ownership import is_dump, is_view
+from hsdump.store.dump.view import Member, members_of, require_alike
 from hsdump.store.formats.per_conversation import file_stem
 from hsdump.store.states.layout import POST, PRE, slot_label
 from hsdump.training.options import TrainConfig
-from hsdump.training.trainers.base import VocabTrainer
+from hsdump.training.trainers.base import DraftVocabulary, VocabTrainer
 from hsdump.training.vocab import choose_vocabulary, count_trained_tokens
 
 
 class Samples(Dataset[Any]):
-    """A dump's items, converted to a trainer's samples. It can be pickled if `convert` can."""
+    """A dump's items, converted to a trainer's samples. It can be pickled if `convert` can.
+
+    This is the one place where an item becomes a sample, for every trainer.
+    """
 
     def __init__(
         self, source: DumpSource, last_state: str | None, convert: Callable[[Item], Any]
     ) -> None:
         self._items = DumpDataset(source, pre_norm=last_state == PRE, post_norm=last_state == POST)
-        self._source, self._convert, self._positions = source, convert, range(len(source))
+        self._source, self._convert, self._positions = source, convert, np.arange(len(source))
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def __getitem__(self, position: int) -> Any:
-        return self._convert(self._items[self._positions[position]])
+        return self.__getitems__([position])[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
-        items = self._items.__getitems__([self._positions[at] for at in positions])
+        items = self._items.__getitems__(self._positions[list(positions)].tolist())
         return list(map(self._convert, items))
 
-    def part(self, start: int, stop: int) -> Self:
+    def take(self, positions: Sequence[int] | np.ndarray) -> Self:
         other = copy.copy(self)
-        other._positions = self._positions[start:stop]
+        other._positions = self._positions[np.asarray(positions, np.int64)]
         return other
+
+    def filled_to(self, count: int) -> Self:
+        """Repeat samples if there are fewer than `count`, of which a trainer would make no step."""
+        return self.take(np.arange(count) % len(self)) if 0 < len(self) < count else self
 
     def lengths(self) -> list[int]:
         return list(self._source.lengths[self._positions].tolist())
 
-    def in_export_order(self, suffix: str) -> list[int]:
-        """Return the positions in the order in which an export's files would sort."""
+    def in_export_order(self, suffix: str) -> Self:
+        """Sort the samples as an export's files would sort."""
         source = self._source
-        return sorted(
-            range(len(self)), key=lambda at: (source.unit(at), file_stem(source.ids[at]) + suffix)
-        )
+        names = [(source.unit(at), file_stem(source.ids[at]) + suffix) for at in self._positions]
+        return self.take(sorted(range(len(self)), key=names.__getitem__))
 
 
 class TrainingData:
     """What a trainer's adapter may ask of the data. Layers are in hsdump's numbering."""
 
     def __init__(self, config: TrainConfig) -> None:
-        self._config, self._members = config, members_of(config.dump)
-        self.root, self.feed = config.dump.absolute(), config.feed
-        self._timeout = config.feed_timeout or FEED_TIMEOUT
-        self._dumps = dumps = [member.dump for member in self._members]
-        longest = max(dump.settings.max_seq_len for dump in dumps)
-        self.settings = dumps[0].settings.model_copy(update={"max_seq_len": longest})
-        self._slots = set.intersection(*map(readable_slots, dumps))
-        self._vocabularies: list[tuple[VocabTrainer, int, Path]] = []
+        self.root, self._config = config.dump.absolute(), config
+        self.members: list[Member] = []
+        self.validation_members: list[Member] = []  # of a holdout; else the split is hsdump's
+        self._vocabulary: tuple[VocabTrainer, int, Path, np.ndarray | None] | None = None
+        halves = [self.root / name for name in HALVES]
+        if all(map(is_view, halves)) and not (is_dump(self.root) or is_view(self.root)):
+            self.members = members_of(halves[0])
+            self.validate_on(halves[1])
+        else:
+            self.members = members_of(self.root)
+            self._read_settings()
 
-    def for_dump(self, root: Path) -> "TrainingData":
-        """Open another dump or view with the same feed."""
-        return TrainingData(self._config.model_copy(update={"dump": root}))
+    def validate_on(self, root: Path) -> None:
+        """Take a dump or a view to validate on. Any other folder is left to the trainer."""
+        if self.validation_members:
+            raise UsageError(f"{self.root} is a holdout, so name no other data to validate on")
+        if is_dump(root) or is_view(root):
+            self.validation_members = members_of(root)
+            self._read_settings()
+            require_alike(self.dumps)
+
+    def _read_settings(self) -> None:
+        every = [*self.members, *self.validation_members]
+        self.dumps = list({member.dump.root: member.dump for member in every}.values())
+        longest = max(dump.settings.max_seq_len for dump in self.dumps)
+        self.settings = self.dumps[0].settings.model_copy(update={"max_seq_len": longest})
+        self.slots = set.intersection(*map(readable_slots, self.dumps))
+
+    def longest(self) -> int:
+        """Return the length of the longest planned conversation, on which all ranks agree."""
+        lengths = []
+        for member in *self.members, *self.validation_members:
+            plan = member.dump.plan()
+            lengths.append(plan.catalog(["num_tokens"])[0].to_numpy()[member.indexes_in(plan)])
+        return int(np.concatenate(lengths).max(initial=1))
+
+    def has_images(self) -> bool:
+        return any(dump.plan().images for dump in self.dumps)
 
     def default_layers(self, *preset_names: str) -> tuple[int, ...]:
         """Choose the layers to train on when the user names none.
@@ -98,79 +128,58 @@ class TrainingData:
             return tuple(known[first])
         return self.settings.layers
 
-    def require_states(self, layers: Sequence[int], last_state: str | None, setting: str) -> None:
-        """Refuse states that the dump lacks. `setting` is the trainer's option for the layers."""
-        require_layers(self.root, self.settings.layers, layers, f"Name those with {setting}")
+    def require_states(self, layers: Sequence[int], needs_last_state: bool, remedy: str) -> None:
+        """Refuse states that the dump lacks. `remedy` says how to ask for other layers."""
+        require_layers(self.root, self.settings.layers, layers, remedy)
         if list(layers) != sorted(set(layers)):
-            raise UsageError(f"{setting} must ascend, as the layers do when the drafter is served")
-        if last_state and last_state not in self._slots:
+            raise UsageError(f"the layers must ascend, as they do when served. {remedy}")
+        if needs_last_state and POST not in self.slots:
             raise UsageError(
-                f"this algorithm needs {slot_label(last_state)}, which {self.root} cannot give: "
+                f"this algorithm needs {slot_label(POST)}, which {self.root} cannot give: "
                 "dump again with --format shards, and without --no-final-state"
             )
-        if last_state == PRE and POST not in self._slots:
-            log("warning: no plain norm fitted the last state, yet the trainer will apply one.")
 
-    def warn_if_other_model(self, named: str) -> None:
-        """Warn if the model that the trainer will load is not the one that made the states."""
-        settings = self.settings
-        has_same_weights = settings.revision and settings.revision == weights_revision(named)
-        is_same = named == settings.model or has_same_weights
-        if settings.lora and is_same:
-            log("warning: these are a LoRA adapter's states: give the trainer the merged model.")
-        elif not settings.lora and not is_same:
-            log(f"warning: the trainer takes its head from {named}, not from {settings.model}.")
+    def request_vocabulary(
+        self, trainer: VocabTrainer, size: int, folder: Path, kept: np.ndarray | None = None
+    ) -> list[str]:
+        """Return the flags for a draft vocabulary. `write_vocabulary` makes its files.
 
-    def request_vocabulary(self, trainer: VocabTrainer, size: int, folder: Path) -> list[str]:
-        """Return the flags for a draft vocabulary. `write_vocabularies` makes its files."""
-        if not 0 < size <= self.settings.vocab_size:
-            limit = self.settings.vocab_size
+        `kept` has the tokens of a checkpoint, if the run starts from one.
+        """
+        limit = self.settings.vocab_size
+        if not 0 < size <= limit:
             raise UsageError(f"the draft vocabulary must have 1 to {limit} tokens, not {size}")
-        self._vocabularies.append((trainer, size, folder))
+        if kept is not None and (kept[-1] >= limit or (np.diff(kept) <= 0).any()):
+            raise UsageError(f"the checkpoint's draft vocabulary is not one of {limit} tokens")
+        self._vocabulary = trainer, size, folder, kept
         return trainer.vocabulary_advice(folder, size).words
 
-    def write_vocabularies(self) -> None:
-        """Write the requested vocabularies. Existing files stay, since checkpoints rely on them."""
-        for trainer, size, folder in self._vocabularies:
-            if not all(path.exists() for path in trainer.vocabulary_paths(folder, size)):
-                vocabulary = choose_vocabulary(count_trained_tokens(self._members), size)
-                files, _ = trainer.vocabulary_files(vocabulary, folder, in_own_dump=False)
-                for path, data in files.items():
-                    commit_bytes(folder, path, data)
-
-    def require_conversations(self, layers: Sequence[int] | None) -> None:
-        """Refuse an empty dump or a wrong feed, before the trainer spends minutes on loading."""
-        if self.feed is not None:
-            if layers is not None:
-                FeedClient(self.feed, self._timeout, FeedMatch(self._dumps, tuple(layers)))
-        elif not any(dump.format.commits() for dump in self._dumps):
-            raise UsageError(
-                f"{self.root} holds no states yet: fill it with `hsdump run`, or give --feed"
-            )
-
-    def samples(
-        self, layers: Sequence[int], last_state: str | None, convert: Callable[[Any], Any]
-    ) -> Samples:
-        """Open the samples. Every rank must call this at the same point."""
-        self.require_states(layers, last_state, "the drafter's config")
-        is_first = not distributed.is_initialized() or distributed.get_rank() == 0
-        # The dump may be growing, so rank 0 decides which conversations all ranks use.
-        if is_first:
-            source = self._open(layers, None)
-            if distributed.is_initialized():
-                distributed.broadcast_object_list([source.indexes])
+    def write_vocabulary(self) -> None:
+        """Write the requested vocabulary. Counted files stay, so that all ranks read the same."""
+        if not self._vocabulary:
+            return
+        trainer, size, folder, kept = self._vocabulary
+        if kept is not None:
+            vocabulary = DraftVocabulary(kept, np.zeros(self.settings.vocab_size))
+        elif all(path.exists() for path in trainer.vocabulary_paths(folder, size)):
+            return
         else:
-            received: list[Any] = [None]
-            distributed.broadcast_object_list(received)
-            source = self._open(layers, received[0])
-        if is_first and len(source) < source.num_planned:
-            log(
-                f"warning: only {len(source):,} of the {source.num_planned:,} conversations that "
-                f"{self.root} plans are dumped. --feed would give the others."
-            )
-        return Samples(source, last_state, convert)
+            vocabulary = choose_vocabulary(count_trained_tokens(self.members), size)
+        files, _ = trainer.vocabulary_files(vocabulary, folder, in_own_dump=False)
+        for path, data in files.items():
+            (commit_bytes if kept is None else commit_if_changed)(folder, path, data)
 
-    def _open(self, layers: Sequence[int], only: Sequence[np.ndarray] | None) -> DumpSource:
+    def open(self, layers: Sequence[int], only: Sequence[np.ndarray] | None = None) -> DumpSource:
+        """Open the conversations of `members`, followed by those of `validation_members`."""
         return DumpSource(
-            self.root, layers=layers, feed=self.feed, feed_timeout=self._timeout, only=only
+            self.root,
+            members=[*self.members, *self.validation_members],
+            layers=layers,
+            feed=self._config.feed,
+            feed_timeout=self._config.feed_timeout or FEED_TIMEOUT,
+            only=only,
         )
+
+    @property
+    def has_feed(self) -> bool:
+        return self._config.feed is not None

@@ -11,7 +11,7 @@ import numpy as np
 from hsdump.common.commit import TEMP_FOLDER
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.store.dump.names import VOCAB
-from hsdump.store.dump.ownership import DerivedFiles, is_view, require_own_file
+from hsdump.store.dump.ownership import DerivedFiles, is_view, require_own_file, starts_like
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.dump.view import Member, members_of
 from hsdump.training.export.options import VocabConfig
@@ -50,6 +50,13 @@ def vocab(config: VocabConfig) -> Vocabulary:
     derived = DerivedFiles(root)
     for path, data in contents.items():
         require_own_file(path, partial(derived.is_own, wanted=data))
+    for path in trainer.vocabulary_paths(folder, config.size):
+        is_other = path.exists() and not starts_like(path.read_bytes(), contents[path])
+        if is_other and not config.replace:
+            raise UsageError(
+                f"{path} has other tokens, on which a checkpoint may depend: use another "
+                "--output-dir, or --replace"
+            )
     for path, data in contents.items():
         derived.write(folder, path, data)
     if not DumpSettings.exist_in(folder):  # in a dump, writers may be using it

@@ -94,7 +94,7 @@ def test_two_epochs_outlast_the_engine_and_the_feed(model, feed, run, tmp_path):
     assert max(float(error) for _, error in seen) < 1e-3
     assert snapshot(plan) == before and not first_folder.exists()
     written = {path.name for path in tmp_path.rglob("*.safetensors")}
-    assert written == {"model.safetensors"}  # the drafters
+    assert written == {"model.safetensors", "split.safetensors"}  # no states
 
 
 def test_speculators_own_online_mode(model, feed, run, tmp_path):

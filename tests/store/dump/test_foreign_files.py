@@ -63,7 +63,8 @@ def test_vocab_replaces_only_its_own_files(tmp_path, capsys):
     assert call(capsys, *command, 8).status == 0
     first = (path := folder / "d2t-8.pth").read_bytes()
     assert dump_rows(root, ROWS + token_rows(20, seed=1)).complete
-    assert call(capsys, *command, 8).status == 0 and path.read_bytes() != first
+    assert call(capsys, *command, 8).status == 2 and path.read_bytes() == first
+    assert call(capsys, *command, 8, "--replace").status == 0 and path.read_bytes() != first
     torch.save(torch.arange(3), path)
     before, refused = contents(folder), call(capsys, *command, 8)
     assert refused.status == 2 and "move it away" in refused.err

@@ -16,10 +16,12 @@ from modelopt.recipe import load_recipe
 from modelopt.torch.speculative.eagle import utils
 from modelopt.torch.speculative.utils import load_vlm_or_llm, patch_transformers5_params_loading
 
-_FIELDS = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
 HfTrainingArguments = dataclasses.make_dataclass(
-    "HfTrainingArguments", [], bases=(transformers.TrainingArguments,)
+    "HfTrainingArguments",
+    [("training_seq_len", int, 0), ("answer_only_loss", bool, False)],
+    bases=(transformers.TrainingArguments,),
 )
+_FIELDS = {field.name for field in dataclasses.fields(HfTrainingArguments)}
 
 
 def make_speculative_data_module(tokenizer, data_args, train_len, answer_only_loss):
@@ -30,8 +32,8 @@ def make_speculative_data_module(tokenizer, data_args, train_len, answer_only_lo
     }
 
 
-class _Trainer(transformers.Trainer):
-    def compute_loss(self, model, inputs, **_):
+class EagleTrainerWithAccLog(transformers.Trainer):
+    def compute_loss(self, model, inputs, num_items_in_batch=None):  # as there, only for training
         return model(**inputs).loss
 
 
@@ -61,6 +63,6 @@ def train():
         answer_only_loss=settings["answer_only_loss"],
     )
     arguments = HfTrainingArguments(**{k: v for k, v in settings.items() if k in _FIELDS})
-    trainer = _Trainer(model, arguments, **data)
+    trainer = EagleTrainerWithAccLog(model=model, args=arguments, **data)
     trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
     trainer.save_state()

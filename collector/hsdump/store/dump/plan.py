@@ -78,6 +78,12 @@ class Plan:
                     removed[lines["index"].to_numpy()] = True
         return removed
 
+    def holdout_ranks(self, share: float) -> np.ndarray:
+        """Give each conversation its group's rank, or -1 if a trainer is to validate on it."""
+        from hsdump.store.dump.sides import ranks_in_plan  # which reads plans
+
+        return ranks_in_plan(self, share)
+
     @property
     def images(self) -> ImageSetup | None:
         """The image processor's setup, or None if the plan has no images."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,7 @@ from hsdump.store.states.norm import FinalNorm
 from hsdump.store.states.stored import Stored, check_tokens
 
 PIECE_TOKENS = 2**24  # an Arrow file, built in memory, takes 5 bytes a token
+HOLDOUT = 0.1  # the share of its rows on which speculators validates by default
 _ADDITION = re.compile(r"(\d{7})\.json")
 _COLUMNS = "input_ids", "loss_mask", "seq_len"
 OpenPlan = Callable[[], PlanTables]
@@ -103,7 +105,7 @@ class Speculators(FilePerConversation):
 
     def publish(self, open_plan: OpenPlan) -> None:
         # These numbers are a copy, which no other thread refreshes before `propose`.
-        numbers = unpublish_if(self.root, lambda indexes: len(_removed(open_plan(), indexes)) > 0)
+        numbers = unpublish_if(self.root, partial(self._is_misnumbered, open_plan))
         self.rows = RowNumbers(self.root)
         super().publish(open_plan)
         self._number_committed(open_plan, numbers)
@@ -182,20 +184,49 @@ class Speculators(FilePerConversation):
                 f"{len(waiting)} files in {root / INCOMING} are not in speculators' dataset yet"
             )
 
+    def _is_misnumbered(self, open_plan: OpenPlan, indexes: np.ndarray) -> bool:
+        """Whether a row was removed from its input, or new rows would follow held-out ones."""
+        plan = open_plan()
+        if len(_removed(plan, indexes)):
+            return True
+        waiting = np.setdiff1d(self._committed(plan), indexes)
+        if not len(waiting):
+            return False
+        is_held = plan.holdout_ranks(HOLDOUT) < 0
+        planned = indexes[indexes < len(is_held)]
+        in_order = np.concatenate([is_held[planned], np.sort(is_held[waiting])])
+        return bool((in_order[:-1] > in_order[1:]).any())
+
     def _number_committed(self, open_plan: OpenPlan, numbers: RowNumbers) -> None:
-        """Assign rows to the committed files in incoming/ that have none yet."""
-        waiting = [index for index in _incoming(self.root) if numbers.row(index) is None]
-        if not waiting:
+        """Assign rows to the committed files in incoming/ that have none yet.
+
+        speculators validates on the last rows, so held-out ones wait until all units are there.
+        The groups that came closest to being held out go just before them. So the split is also
+        fair with a somewhat lower --train-data-ratio, and while the dump is unfinished.
+        """
+        if all(numbers.row(index) is not None for index in _incoming(self.root)):
             return
-        catalog = open_plan().catalog(["unit", "num_tokens"])
-        units, lengths = (column.to_numpy() for column in catalog.columns)
-        waiting = [index for index in waiting if index < len(units)]
+        plan = open_plan()
+        units, lengths = (c.to_numpy() for c in plan.catalog(["unit", "num_tokens"]).columns)
+        is_whole = self.commits().keys() >= set(units[~plan.removed].tolist())
+        ranks, ready = plan.holdout_ranks(HOLDOUT), self._committed(plan)
+        ready = ready if is_whole else ready[ranks[ready] >= 0]
+        waiting = ready[np.argsort(-np.minimum(ranks[ready], 2 * HOLDOUT), kind="stable")].tolist()
+        while waiting := [index for index in waiting if numbers.row(index) is None]:
+            piece = waiting[: np.searchsorted(lengths[waiting].cumsum(), PIECE_TOKENS) + 1]
+            numbers.propose(piece, int((ranks[piece] < 0).sum()))
+
+    def _committed(self, plan: PlanTables) -> np.ndarray:
+        """List the conversations in incoming/ whose unit's commit has them, in ascending order."""
+        waiting = np.array(_incoming(self.root), np.int64)
+        if not len(waiting):
+            return waiting
+        units = plan.catalog(["unit"])["unit"].to_numpy()
         committed: set[int] = set()
+        waiting = waiting[waiting < len(units)]
         for unit in np.unique(units[waiting]).tolist():
             committed |= self.indexes_in(self.passes(unit))
-        while waiting := [i for i in waiting if i in committed and numbers.row(i) is None]:
-            count = np.searchsorted(lengths[waiting].cumsum(), PIECE_TOKENS) + 1
-            numbers.propose(waiting[:count])
+        return np.asarray(waiting[np.isin(waiting, list(committed)) & ~plan.removed[waiting]])
 
 
 class _SpeculatorsFolder(ForeignFolder):

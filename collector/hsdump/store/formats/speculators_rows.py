@@ -39,6 +39,7 @@ class RowNumbers:
         self.root = root
         self.additions: list[np.ndarray] = []
         self.num_rows = 0
+        self.num_held_out = 0  # the last rows, on which speculators is to validate
         self._rows = np.empty(0, np.int64)  # by conversation index; -1 for none
         self._lock = threading.Lock()
 
@@ -73,7 +74,9 @@ class RowNumbers:
 
     def refresh(self) -> None:
         with self._lock:
-            while (indexes := self._read(len(self.additions))) is not None:
+            while addition := self._read(len(self.additions)):
+                indexes, num_held_out = addition
+                self.num_held_out += num_held_out
                 lacking = int(indexes.max()) + 1 - len(self._rows)
                 if lacking > 0:
                     room = np.full(max(lacking, len(self._rows)), -1)
@@ -82,16 +85,16 @@ class RowNumbers:
                 self.num_rows += len(indexes)
                 self.additions.append(indexes)
 
-    def propose(self, indexes: Sequence[int]) -> None:
+    def propose(self, indexes: Sequence[int], num_held_out: int) -> None:
         """Assign the next rows to these indexes, unless another worker was first."""
-        document = {"first_row": self.num_rows, "indexes": list(indexes)}
+        document = {"first_row": self.num_rows, "indexes": list(indexes), "held_out": num_held_out}
         commit_bytes(self.root, self._path(len(self.additions)), json.dumps(document).encode())
         self.refresh()
 
     def _path(self, number: int) -> Path:
         return self.root / ADDITIONS / f"{number:07d}.json"
 
-    def _read(self, number: int) -> np.ndarray | None:
+    def _read(self, number: int) -> tuple[np.ndarray, int] | None:
         path = self._path(number)
         has_next = self._path(number + 1).exists()  # asked first: another worker may add both
         try:
@@ -99,8 +102,10 @@ class RowNumbers:
             indexes = np.array(document["indexes"], np.int64)
             known = indexes[indexes < len(self._rows)]
             is_new = indexes.min() >= 0 and (self._rows[known] < 0).all()
-            if document["first_row"] == self.num_rows and is_new:
-                return indexes
+            num_held_out = document.get("held_out", 0)  # 0.1 did not put such rows last
+            fits = document["first_row"] == self.num_rows and 0 <= num_held_out <= len(indexes)
+            if fits and is_new:
+                return indexes, num_held_out
         except FileNotFoundError:
             if not has_next:
                 return None

@@ -22,6 +22,10 @@ def finish_dump(root: Path) -> str:
     """
     dump = Dump(root)
     dump.format.publish(dump.plan)
+    if dump.settings.format != "shards":
+        from hsdump.training.teacher.stock import mend_stock_teacher  # which imports torch
+
+        mend_stock_teacher(dump.root, dump.settings)
     description = describe(dump)
     for _ in range(_WRITE_ATTEMPTS):  # our card may have replaced another worker's newer one
         _write_files(dump.root, description)
@@ -35,16 +39,18 @@ def _write_files(root: Path, description: Description) -> None:
     """Write the trainer's flags and the card, unless the user has edited them."""
     card = _read(root / CARD)
     is_generated = GENERATED.encode() in card
-    if words := description.advice.words:
-        derived, path = DerivedFiles(root), root / TRAINER_FLAGS
-        flags, new_flags = _read(path), os.fsencode(shlex.join(words) + "\n")
-        if derived.is_own(flags, new_flags) or (is_generated and _card_shows(card, flags)):
-            derived.write(root, path, new_flags)
-        else:
-            log(
-                f"warning: {path} is not as hsdump wrote it, so it is left alone. "
-                "To have it written again, move it away and run the same command"
-            )
+    derived, path, words = DerivedFiles(root), root / TRAINER_FLAGS, description.advice.words
+    flags, new_flags = _read(path), os.fsencode(shlex.join(words) + "\n")
+    is_own = derived.is_own(flags, new_flags) or (is_generated and _card_shows(card, flags))
+    if words and is_own:
+        derived.write(root, path, new_flags)
+    elif words:
+        log(
+            f"warning: {path} is not as hsdump wrote it, so it is left alone. "
+            "To have it written again, move it away and run the same command"
+        )
+    elif flags and is_own:  # they would train through a wrong teacher
+        path.unlink(missing_ok=True)
     new_card = _card_text(description).encode()
     if is_generated or new_card.startswith(card):
         commit_if_changed(root, root / CARD, new_card)

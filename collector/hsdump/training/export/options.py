@@ -51,6 +51,8 @@ class VocabConfig(Options):
     """The trainer to write for. Default: the dump's format."""
     output_dir: OutputPath | None = None
     """Where the files go. Default: a speculators dump's own folder, else its vocab/."""
+    replace: bool = False
+    """Replace a vocabulary of this size that has other tokens. Its checkpoints cannot resume."""
 
     if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 

@@ -1,5 +1,6 @@
 """Sets up an export's folder as a dump: its settings, its plan and its engine record."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from hsdump.common.commit import remove_dead_temps
 from hsdump.common.errors import UsageError
 from hsdump.common.layers import resolve_layers
-from hsdump.common.terminal import log, printable
+from hsdump.common.terminal import printable
 from hsdump.dataset.states import readable_slots
 from hsdump.store.containers.probe import probe_file_system
 from hsdump.store.dump.engine_record import EngineRecord, log_engine, logged_engines
@@ -21,6 +22,7 @@ from hsdump.store.states.norm import FinalNorm
 from hsdump.training.description import stored_slots
 from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.view_plan import ExportSource, write_view_plan
+from hsdump.training.teacher.stock import find_flaw
 
 
 def create_export(config: ExportConfig, sources: Sequence[ExportSource], *, whole: bool) -> Dump:
@@ -30,6 +32,7 @@ def create_export(config: ExportConfig, sources: Sequence[ExportSource], *, whol
     images = next(filter(None, (source.survey.plan.images for source in sources)), None)
     settings = _export_settings(config, _joint_settings([dump.settings for dump in dumps], images))
     _check_states_exist(dumps, settings, record.norm)
+    _check_teacher(origin, settings, record)
     root = config.output_dir.absolute()
     _check_folder(root, [origin, *(dump.root for dump in dumps)])
     if not DumpSettings.exist_in(root):
@@ -97,8 +100,6 @@ def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings
 def _check_states_exist(
     dumps: Sequence[Dump], wanted: DumpSettings, norm: FinalNorm | None
 ) -> None:
-    if not norm and wanted.trainer_applies_norm:
-        log(f"warning: no plain norm fitted the last state, yet {wanted.format} will apply one.")
     needed = set(stored_slots(wanted, norm is not None))
     for dump in dumps:
         if lacking := sorted(needed - readable_slots(dump)):
@@ -107,6 +108,15 @@ def _check_states_exist(
                 f"{dump.settings.format} files in {dump.root}. Export from shards, or dump again "
                 f"with --format {wanted.format}"
             )
+
+
+def _check_teacher(origin: Path, wanted: DumpSettings, record: EngineRecord) -> None:
+    flaw = find_flaw(wanted, record)
+    if flaw and not flaw.has_folder:
+        raise UsageError(
+            f"a trainer that reads {wanted.format} files would {flaw.what}. Train on the dump "
+            f"itself: hsdump train TRAINER {shlex.quote(str(origin))}"
+        )
 
 
 def _check_folder(root: Path, source_roots: Sequence[Path]) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from hsdump.common.options import OneOf
 from hsdump.store.dump.settings import DumpSettings
+from hsdump.training.teacher.flaw import STOCK_TEACHER, TeacherFlaw
 from hsdump.training.trainers.base import Advice, RunnableTrainer, Sizes, Trainer, VocabTrainer
 from hsdump.training.trainers.eagle import EagleTrainer
 from hsdump.training.trainers.modelopt import ModelOptTrainer
@@ -35,10 +36,16 @@ def advise(root: Path, settings: DumpSettings, sizes: Sizes) -> Advice:
                 f"or rewrite it for a trainer ({', '.join(TRAINERS)}): {export}",
             ],
         )
-    advice = trainer.advise(root, settings, sizes)
-    if settings.lora:
-        advice.notes.append(
-            "These states come from a LoRA adapter, and the trainer takes the embeddings and the "
-            "head from the model that you name: name the merged model."
-        )
+    flaw = TeacherFlaw.load(root)
+    if not flaw:
+        return trainer.advise(root, settings, sizes)
+    would = f"By itself, {trainer.name} would {flaw.what}."
+    if not flaw.has_folder:
+        return Advice(f"{would} Train with: hsdump train TRAINER {shlex.quote(str(root))}")
+    folder = root / STOCK_TEACHER
+    advice = trainer.advise(root, settings.model_copy(update={"model": str(folder)}), sizes)
+    advice.notes.append(
+        f"{would} So its model is {folder}, which holds only the teacher. Serve the drafter with "
+        f"{settings.model}."
+    )
     return advice

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hsdump.common.errors import UsageError
+from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.lazy import torch
 from hsdump.common.options import as_list
 from hsdump.store.dump.settings import DumpSettings
+from hsdump.training.record import RunRecord
+from hsdump.training.trainers.launch import Launch, Servable
 
 if TYPE_CHECKING:
     from hsdump.training.data import TrainingData
-
-HSDUMP_FOLDER = "from-hsdump"  # holds the files that hsdump adds to a trainer's output folder
+    from hsdump.training.run import TrainingRun
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Sizes(NamedTuple):
 @dataclass(frozen=True)
 class DraftVocabulary:
     token_ids: np.ndarray  # ascending: draft id i is the target's token_ids[i]
-    counts: np.ndarray  # how often each of the target's tokens is trained on
+    counts: np.ndarray  # how often each of the target's tokens is trained on, if that was counted
 
     @property
     def d2t(self) -> np.ndarray:
@@ -99,29 +100,42 @@ class VocabTrainer(Trainer):
         return dict(files), self.vocabulary_advice(folder, size)
 
 
-class Launch(NamedTuple):
-    args: list[str]  # the trainer's command line
-    layers: tuple[int, ...] | None  # None if they are known only once the drafter is loaded
-
-
 class RunnableTrainer(VocabTrainer):
-    """A trainer that `hsdump train` can run."""
+    """A trainer that `hsdump train` can run. hsdump's extra of the same name installs it."""
 
     distribution: ClassVar[str]
     version: ClassVar[str]  # the version that hsdump is tested with
-    extras = ""
 
     @property
     def install_line(self) -> str:
-        return shlex.join(["pip", "install", f"{self.distribution}{self.extras}=={self.version}"])
+        return shlex.join(["pip", "install", f"hsdump[{self.name}]"])
 
     @abstractmethod
     def prepare(self, data: "TrainingData", words: list[str]) -> Launch:
         """Complete the user's arguments, or refuse them. The trainer need not be installed."""
 
     @abstractmethod
-    def run(self, data: "TrainingData", launch: Launch, script: Path) -> int | None:
-        """Train on the layers that the drafter reads. Return the exit status, or None for 0."""
+    def run(self, run: "TrainingRun") -> None:
+        """Train on the run's samples, with its teacher proven. Raise StoppedError on a signal."""
+
+    @abstractmethod
+    def best_checkpoint(self, output: Path) -> Path | None:
+        """Return the one that validated best, or the last if none was validated."""
+
+    @abstractmethod
+    def export(self, checkpoint: Path, record: RunRecord, teacher: Path) -> Servable:
+        """Convert a checkpoint to what vLLM loads. `teacher` is the run's teacher folder."""
+
+
+class StoppedError(HsdumpError):
+    """A signal ended the trainer early."""
+
+    def __init__(self, exit_status: int = 1) -> None:
+        super().__init__(
+            "the trainer was stopped. The same command carries on from its last checkpoint, and "
+            "with --servable-only it writes servable/ from those so far"
+        )
+        self.exit_status = exit_status
 
 
 def block_ids(layers: Sequence[int], trainer: str) -> tuple[str, list[str]]:
@@ -142,6 +156,13 @@ def integers(value: Any, setting: str) -> tuple[int, ...]:
         return tuple(int(str(number)) for number in as_list(value))
     except ValueError:
         raise UsageError(f"{setting}: expected whole numbers, not {value!r}") from None
+
+
+def integer(value: Any, setting: str) -> int:
+    numbers = integers(value, setting)
+    if len(numbers) != 1:
+        raise UsageError(f"{setting}: expected one whole number, not {value!r}")
+    return numbers[0]
 
 
 def torch_bytes(value: Any) -> bytes:

@@ -1,43 +1,56 @@
 """The adapter for NVIDIA's ModelOpt, whose layer ids count blocks from 0."""
 
-import functools
-import importlib
+import importlib.util
 import json
+import math
 import os
 import re
 import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hsdump.common.commit import list_folder
 from hsdump.common.errors import UsageError
-from hsdump.common.layers import DFLASH_LAYERS, spread_layers
-from hsdump.common.lazy import mock, torch
+from hsdump.common.layers import DFLASH_LAYERS, presets, spread_layers
+from hsdump.common.lazy import torch
+from hsdump.dataset.teacher.weight_files import WEIGHTS_FILE
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.states.layout import POST
+from hsdump.training.record import HSDUMP_FOLDER, RunRecord
+from hsdump.training.trainers import on_cpu
 from hsdump.training.trainers.base import (
-    HSDUMP_FOLDER,
     Advice,
     DraftVocabulary,
-    Launch,
     RunnableTrainer,
     Sizes,
     block_ids,
-    integers,
+    integer,
     layers_from_block_ids,
     torch_bytes,
+)
+from hsdump.training.trainers.launch import (
+    Launch,
+    SavedDrafter,
+    Servable,
+    load_tensors,
+    saved_token_ids,
+    token_ids_of,
+    unservable_markov_head,
 )
 from hsdump.training.trainers.user_config import (
     data_setting_error,
     flatten,
+    is_on,
+    number,
     parse_overrides,
     read_config,
+    read_json,
     take_flags,
 )
 
 if TYPE_CHECKING:
     from hsdump.training.data import TrainingData
+    from hsdump.training.run import TrainingRun
 
 _EAGLE, _DFLASH = "eagle.eagle_architecture_config", "dflash.dflash_architecture_config"
 _EAGLE_LAYERS = f"{_EAGLE}.eagle_aux_hidden_state_layer_ids"
@@ -45,31 +58,31 @@ _USES_LAYERS = f"{_EAGLE}.use_aux_hidden_state"
 _DFLASH_LAYERS, _DFLASH_DEPTH = f"{_DFLASH}.target_layer_ids", f"{_DFLASH}.num_hidden_layers"
 _MODEL, _DATA = "model.model_name_or_path", "data.offline_data_path"
 _VOCABULARY, _VOCABULARY_SIZE = "data.draft_vocab_cache", f"{_EAGLE}.draft_vocab_size"
+_LENGTH, _BLOCK_SIZE = "training.training_seq_len", "dflash.dflash_block_size"
+_YARN_LENGTH = "eagle.eagle_export_rope_scaling.original_max_position_embeddings"
+_WARM_START = "dflash.dflash_init_checkpoint"
 _DEFAULT_RECIPE = "general/speculative_decoding/eagle3"  # ships inside ModelOpt's package
+_COMMON_BLOCK_SIZE = 16  # a multiple of the block size of each recipe that ships
 _FEED_WORKERS = 8
-_NO_LABEL = -100
+_STATE_FILE, _STEP_FOLDER = "trainer_state.json", re.compile(r"checkpoint-(\d+)")
 
 
 class ModelOptTrainer(RunnableTrainer):
     name = "modelopt"
-    distribution, extras, version = "nvidia-modelopt", "[hf]", "0.49.0"
+    distribution, version = "nvidia-modelopt", "0.49.0"
     formats = ("modelopt",)
 
     def advise(self, root: Path, settings: DumpSettings, sizes: Sizes) -> Advice:
-        longest = int(sizes.num_tokens.max(initial=0))
+        length = _round_up(int(sizes.num_tokens.max(initial=1)), _COMMON_BLOCK_SIZE)
         _, notes = block_ids(settings.layers, "ModelOpt")
-        eagle, dflash = _eagle_overrides(settings.layers), _dflash_overrides(settings.layers)
-        recipe, layers = "eagle3.yaml", eagle
+        eagle = [f"{_YARN_LENGTH}={length}", *_eagle_overrides(settings.layers)]
+        recipe, own, dflash = "eagle3.yaml", eagle, _dflash_overrides(settings.layers)
         if len(settings.layers) == DFLASH_LAYERS:
-            recipe, layers = "dflash.yaml", dflash
+            recipe, own = "dflash.yaml", dflash
             notes.append(f"With eagle3.yaml, replace the last two by: {shlex.join(eagle)}")
         elif settings.layers:
-            notes.append(f"With dflash.yaml, replace the last one by: {shlex.join(dflash)}")
-        notes.append(
-            "ModelOpt pads every conversation to training_seq_len; "
-            f"the longest has {longest:,} tokens."
-        )
-        overrides = [*_overrides(root, settings, settings.model), *layers]
+            notes.append(f"With dflash.yaml, replace the last two by: {shlex.join(dflash)}")
+        overrides = [*_overrides(root, settings.model, length), *own]
         lead = f"Train with ModelOpt's recipe {recipe} and these overrides:"
         return Advice(lead, [[override] for override in overrides], notes)
 
@@ -89,68 +102,83 @@ class ModelOptTrainer(RunnableTrainer):
         recipe, overrides = flags.get("config", _DEFAULT_RECIPE), parse_overrides(others)
         if _DATA in overrides:
             raise data_setting_error(_DATA)
-        in_file = read_config(recipe) if os.path.isfile(recipe) else {}
+        in_file = _read_recipe(recipe)
         given = flatten(in_file) | overrides
-        if "eagle" in in_file or ("dflash" not in in_file and "eagle" in Path(recipe).name):
-            layers, setting = _eagle_layers(data, given), _EAGLE_LAYERS
-            own = _eagle_overrides(layers)
-        else:
-            layers, setting = _dflash_layers(data, given), _DFLASH_LAYERS
-            own = _dflash_overrides(layers)
-        data.require_states(layers, POST, f"{setting}, whose ids are one less")
-        model = str(given.get(_MODEL, data.settings.model))
-        data.warn_if_other_model(model)
-        own = [*_overrides(data.root, data.settings, model), *own]
-        if _VOCABULARY_SIZE in given and _VOCABULARY not in given:
-            folder = Path(
-                given.get("training.output_dir", "trainer_output"), HSDUMP_FOLDER
-            ).absolute()
-            (size,) = integers(given[_VOCABULARY_SIZE], _VOCABULARY_SIZE)
-            own += data.request_vocabulary(self, size, folder)
-        if data.feed and "training.dataloader_num_workers" not in given:  # to prefetch samples
+        is_eagle = "eagle" in in_file or ("dflash" not in in_file and "eagle" in Path(recipe).name)
+        algorithm = "eagle3" if is_eagle else given.get(f"{_DFLASH}.projector_type", "dflash")
+        output = Path(given.get("training.output_dir", "trainer_output")).absolute()
+        start = _find_start(data, given, algorithm, output)
+        layers = _choose_layers(data, given, is_eagle, start)
+        length = _choose_length(data, given, overrides, is_eagle)
+        own = _overrides(data.root, str(given.get(_MODEL, data.settings.model)), length)
+        own += _eagle_overrides(layers) if is_eagle else _dflash_overrides(layers)
+        if is_eagle and (_YARN_LENGTH in given or not in_file):  # a recipe may do without YaRN
+            own += [f"{_YARN_LENGTH}={length}"]
+        own += self._vocabulary_flags(data, given, start, output / HSDUMP_FOLDER)
+        if data.has_feed and "training.dataloader_num_workers" not in given:  # to prefetch samples
             own += [f"training.dataloader_num_workers={_FEED_WORKERS}"]
             own += ["training.dataloader_in_order=true"]
-        return Launch(["--config", recipe, *own, *others], layers)
+        if not on_cpu.has_accelerator():
+            own += [f"{name}={value}" for name, value in on_cpu.MODELOPT_SETTINGS.items()]
+        go_on = "train a new drafter" if is_eagle else f"fine-tune its servable/ with {_WARM_START}"
+        return Launch(
+            args=["--config", recipe, *own, *others],
+            algorithm=algorithm,
+            layers=layers,
+            output=output,
+            model=given.get(_MODEL),
+            trust_remote_code=is_on(given.get("model.trust_remote_code")),
+            max_length=length,
+            length_setting=_LENGTH,
+            start=start,
+            how_to_go_on=f"{go_on} and another training.output_dir",
+            takes_steps="--dry_run" not in others,
+            unservable=_unservable(algorithm, layers, given),
+        )
 
-    def run(self, data: "TrainingData", launch: Launch, script: Path) -> None:
-        from modelopt.torch.speculative.eagle.utils import EagleOfflineDataCollator
+    def _vocabulary_flags(
+        self, data: "TrainingData", given: dict[str, Any], start: SavedDrafter | None, folder: Path
+    ) -> list[str]:
+        size = given.get(_VOCABULARY_SIZE)
+        size = None if size is None else integer(size, _VOCABULARY_SIZE)
+        if start:  # the checkpoint brings its own
+            d2t = load_tensors(given[_VOCABULARY]) if _VOCABULARY in given else None
+            start.keep_vocabulary(data.settings.vocab_size, size, d2t)
+        if start or size is None or _VOCABULARY in given:
+            return []
+        return data.request_vocabulary(self, size, folder)
 
-        script, models = _find_script(script), []
-        with (
-            mock.patch("sys.path", [str(script.parent), *sys.path]),
-            mock.patch("sys.argv", [str(script), *launch.args]),
-        ):
-            main: Any = importlib.import_module(script.stem)
-            # Before Python 3.12 this class cannot be pickled, so no checkpoint could be saved.
-            main.HfTrainingArguments.__module__ = main.__name__
-            load = main.load_vlm_or_llm
+    def run(self, run: "TrainingRun") -> None:
+        from hsdump.training.trainers.modelopt_run import run_modelopt
 
-            def load_and_note(*args: Any, **kwargs: Any) -> Any:
-                models.append(load(*args, **kwargs))  # ModelOpt adds the drafter to this object
-                return models[-1]
+        run_modelopt(run, f"{_MODEL}={_yaml_text(str(run.teacher.path))}")
 
-            def data_module(
-                _: Any, data_args: Any, *, train_len: int, answer_only_loss: bool, **__: Any
-            ) -> dict[str, Any]:
-                convert = functools.partial(_sample, answer_only_loss, models[-1].dtype)
-                samples = data.samples(_layers_read_by(models[-1]), POST, convert)
-                if data_args.sample_size > 0:
-                    samples = samples.part(0, data_args.sample_size)
-                collator = EagleOfflineDataCollator(train_len=train_len)
-                return {"train_dataset": samples, "data_collator": collator}
+    def best_checkpoint(self, output: Path) -> Path | None:
+        saved = _checkpoints(output)
+        if not saved:
+            return None
+        history = read_json(str(saved[max(saved)]), _STATE_FILE).get("log_history", [])
+        losses = {
+            entry["step"]: entry["eval_loss"]
+            for entry in history
+            if entry["step"] in saved and math.isfinite(entry.get("eval_loss", math.nan))
+        }
+        best = saved[min(losses, key=losses.__getitem__, default=max(saved))]
+        is_sharded = not any(best.glob(f"{WEIGHTS_FILE}*"))  # by FSDP; the final model is whole
+        return output if is_sharded and any(output.glob(f"{WEIGHTS_FILE}*")) else best
 
-            with mock.patch.multiple(
-                main, load_vlm_or_llm=load_and_note, make_speculative_data_module=data_module
-            ):
-                main.train()
+    def export(self, checkpoint: Path, record: RunRecord, teacher: Path) -> Servable:
+        from hsdump.training.trainers.modelopt_run import export_drafter
+
+        return export_drafter(checkpoint, record)
 
 
-def _overrides(root: Path, settings: DumpSettings, model: str) -> list[str]:
+def _overrides(root: Path, model: str, length: int) -> list[str]:
     return [
         f"{_MODEL}={_yaml_text(model)}",
         f"{_DATA}={_yaml_text(str(root))}",
         "training.answer_only_loss=true",  # without it the mask is ignored
-        f"training.training_seq_len={settings.max_seq_len}",
+        f"{_LENGTH}={length}",  # to which ModelOpt pads every conversation
     ]
 
 
@@ -164,56 +192,115 @@ def _dflash_overrides(layers: Sequence[int]) -> list[str]:
     return [f"{_DFLASH_LAYERS}={ids}", f"{_DFLASH_DEPTH}={len(layers)}"]
 
 
-def _eagle_layers(data: "TrainingData", given: dict[str, Any]) -> tuple[int, ...]:
-    if not given.get(_USES_LAYERS, bool(data.settings.layers) or _EAGLE_LAYERS in given):
-        return ()
-    if _EAGLE_LAYERS in given:
-        return layers_from_block_ids(given[_EAGLE_LAYERS], _EAGLE_LAYERS)
-    return data.default_layers("eagle3")
+def _read_recipe(name: str) -> dict[str, Any]:
+    """Read a recipe's file, or one of ModelOpt's own if that is installed. Else it is empty."""
+    package = importlib.util.find_spec("modelopt_recipes")
+    folders = ["", *(package.submodule_search_locations or [] if package else [])]
+    paths = (os.path.join(folder, name + suffix) for folder in folders for suffix in ("", ".yaml"))
+    return read_config(next(filter(os.path.isfile, paths), None))
 
 
-def _dflash_layers(data: "TrainingData", given: dict[str, Any]) -> tuple[int, ...]:
-    """Choose DFlash's layers: by default, as many as the drafter has blocks."""
-    if _DFLASH_LAYERS in given:
-        return layers_from_block_ids(given[_DFLASH_LAYERS], _DFLASH_LAYERS)
-    (depth,) = integers(given.get(_DFLASH_DEPTH, DFLASH_LAYERS), _DFLASH_DEPTH)
-    held = data.settings.layers
-    if len(held) == depth:
-        return held
-    return tuple(spread_layers(depth, data.settings.num_layers))
+def _choose_length(
+    data: "TrainingData", given: dict[str, Any], overrides: dict[str, Any], is_eagle: bool
+) -> int:
+    """Take the user's override, or else the longest conversation. A recipe's length is ignored."""
+    if _LENGTH in overrides:
+        return integer(overrides[_LENGTH], _LENGTH)
+    block = 1 if is_eagle else integer(given.get(_BLOCK_SIZE, _COMMON_BLOCK_SIZE), _BLOCK_SIZE)
+    ranks = integer(given.get("training.cp_size", 1), "training.cp_size")
+    return _round_up(data.longest(), math.lcm(block, 2 * ranks if ranks > 1 else 1))
 
 
-def _layers_read_by(model: Any) -> tuple[int, ...]:
-    if hasattr(model, "target_layer_ids"):
-        return layers_from_block_ids(model.target_layer_ids, _DFLASH_LAYERS)
-    config = getattr(model, "eagle_config", None)
-    if not config:
-        raise UsageError("hsdump feeds ModelOpt's EAGLE and DFlash recipes, and this is neither")
-    ids = config.eagle_aux_hidden_state_layer_ids if config.use_aux_hidden_state else []
-    return layers_from_block_ids(ids, _EAGLE_LAYERS)
+def _round_up(length: int, step: int) -> int:
+    return length + -length % max(step, 1)
 
 
-def _sample(uses_mask: bool, dtype: Any, item: dict[str, Any]) -> dict[str, Any]:
-    ids = item["input_ids"]
-    return {
-        "input_ids": ids,
-        "labels": torch.cat([ids[1:], ids.new_tensor([_NO_LABEL])]),
-        "attention_mask": torch.ones_like(ids),
-        "loss_mask": item["loss_mask"] if uses_mask else torch.ones_like(ids),
-        "aux_hidden_states": item["aux_hidden_states"].flatten(1).to(dtype),
-        "base_model_hidden_states": item["hidden_states"].to(dtype),
-        "base_hidden_prenorm": False,
-    }
+def _choose_layers(
+    data: "TrainingData", given: dict[str, Any], is_eagle: bool, start: SavedDrafter | None
+) -> tuple[int, ...]:
+    setting = _EAGLE_LAYERS if is_eagle else _DFLASH_LAYERS
+    named = layers_from_block_ids(given[setting], setting) if setting in given else None
+    remedy = f"Name those with {setting}, whose ids are one less"
+    if is_eagle and not given.get(_USES_LAYERS, True):
+        named = ()
+    if start:
+        start.keep("the layers", start.layers, named)
+        layers, remedy = start.layers, f"Those are the layers of {start.path}: train a new drafter"
+    elif named is not None:
+        layers = named
+    elif is_eagle:
+        has_layers = data.settings.layers or given.get(_USES_LAYERS)
+        layers = data.default_layers("eagle3") if has_layers else ()
+    else:  # as many as the drafter has blocks
+        depth, held = integer(given.get(_DFLASH_DEPTH, DFLASH_LAYERS), _DFLASH_DEPTH), data.settings
+        layers = held.layers
+        if len(layers) != depth:
+            layers = tuple(spread_layers(depth, held.num_layers))
+    data.require_states(layers, True, remedy)
+    return layers
 
 
-def _find_script(named: Path) -> Path:
-    for path in named, named / "main.py", named / "examples/speculative_decoding/main.py":
-        if path.is_file() and b"make_speculative_data_module" in path.read_bytes():
-            return path.absolute()
-    raise UsageError(
-        f"found no training script of ModelOpt's at {named.absolute()}. Its package has none: "
-        "`git clone https://github.com/NVIDIA/Model-Optimizer`, and give that folder as --script"
-    )
+def _find_start(
+    data: "TrainingData", given: dict[str, Any], algorithm: str, output: Path
+) -> SavedDrafter | None:
+    saved = _checkpoints(output)
+    if resumed := given.get("training.resume_from_checkpoint") or saved.get(max(saved, default=0)):
+        start = _resumed(data, str(resumed), given)
+        start.keep("the algorithm", start.algorithm, algorithm)
+        return start
+    if _WARM_START not in given:
+        return None
+    path = str(given[_WARM_START])
+    path = os.path.dirname(os.path.abspath(path)) if os.path.isfile(path) else path
+    ids = read_json(path).get("dflash_config", {}).get("target_layer_ids")
+    if not (ids := ids or given.get(_DFLASH_LAYERS)):
+        raise UsageError(f"{path} does not say which layers it reads: give {_DFLASH_LAYERS}")
+    return SavedDrafter(path, algorithm, layers_from_block_ids(ids, path), None)
+
+
+def _resumed(data: "TrainingData", path: str, given: dict[str, Any]) -> SavedDrafter:
+    """ModelOpt builds a resumed drafter from the checkpoint's own settings."""
+    progress = read_json(path, _STATE_FILE)
+    limit = integer(given.get("training.max_steps", -1), "training.max_steps")
+    epochs = number(given.get("training.num_train_epochs", 1), "training.num_train_epochs")
+    is_finished = progress.get("epoch", 0) >= epochs
+    if limit > 0:
+        is_finished = progress.get("global_step", 0) >= limit
+    state = Path(path, "modelopt_state.pth")
+    if not state.exists():  # FSDP saves none, and ModelOpt then builds the drafter from the recipe
+        folder = RunRecord.folder_for(Path(path))
+        if not (record := folder and RunRecord.load(folder)):
+            raise UsageError(f"{path} does not say which layers it reads: use another output_dir")
+        own = Path(folder, f"d2t-{record.draft_vocab_size}.pth")
+        token_ids = token_ids_of(load_tensors(own)) if own.exists() else None
+        return SavedDrafter(path, record.algorithm, record.layers, token_ids, True, is_finished)
+    mode, saved = load_tensors(state)["modelopt_state_dict"][0]
+    shape, depth = saved["config"].get(f"{mode}_architecture_config", {}), data.settings.num_layers
+    if mode == "eagle":
+        ids = shape.get("eagle_aux_hidden_state_layer_ids")
+        algorithm, default = (
+            "eagle3",
+            presets(depth)["eagle3" if shape["use_aux_hidden_state"] else "final"],
+        )
+    else:
+        ids, algorithm = shape.get("target_layer_ids"), shape.get("projector_type") or mode
+        default = spread_layers(shape.get("num_hidden_layers", DFLASH_LAYERS), depth)
+    layers = layers_from_block_ids(ids, path) if ids else tuple(default)
+    token_ids = saved_token_ids(path, "eagle_module.d2t")
+    return SavedDrafter(path, algorithm, layers, token_ids, True, is_finished)
+
+
+def _checkpoints(output: Path) -> dict[int, Path]:
+    matches = filter(None, map(_STEP_FOLDER.fullmatch, list_folder(output)))
+    return {int(m[1]): output / m[0] for m in matches if (output / m[0] / _STATE_FILE).exists()}
+
+
+def _unservable(algorithm: str, layers: tuple[int, ...], given: dict[str, Any]) -> str | None:
+    if algorithm == "domino":
+        return "it has no Domino"
+    if not layers:
+        return "ModelOpt exports EAGLE as EAGLE-3, and this one reads no layers"
+    return unservable_markov_head(given.get(f"{_DFLASH}.markov_head_type"))
 
 
 def _yaml_text(text: str) -> str:

@@ -1,11 +1,13 @@
-"""Settings and patches that let speculators and SpecForge train without a GPU."""
+"""Settings and hooks that let the trainers run without a GPU."""
 
 import contextlib
 import inspect
+import os
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from hsdump.common.lazy import mock, torch
+from hsdump.common.lazy import torch
+from hsdump.training.trainers.hooks import hook_point, replaced
 
 # The trainers' defaults need GPU kernels, and bf16 is slow on most CPUs.
 SPECULATORS_SETTINGS = {
@@ -20,6 +22,7 @@ SPECFORGE_SETTINGS = {
     "training.attention_backend": "sdpa",
     "training.fsdp_sharding": "NO_SHARD",
 }
+MODELOPT_SETTINGS = {"training.bf16": "false", "training.tf32": "false"}
 
 
 def has_accelerator() -> bool:
@@ -28,23 +31,20 @@ def has_accelerator() -> bool:
 
 @contextlib.contextmanager
 def speculators_on_cpu() -> Iterator[None]:
-    from speculators.train import cli
-
-    set_up, join = cli.maybe_setup_distributed, torch.distributed.init_process_group
+    from speculators.train import checkpointer, cli, distributed
 
     def set_up_with_gloo() -> None:
-        with (
-            mock.patch("torch.accelerator.set_device_index"),
-            mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")),
-            mock.patch("torch.distributed.init_process_group", lambda *_, **__: join("gloo")),
-        ):
-            set_up()
+        if "LOCAL_RANK" in os.environ:
+            torch.distributed.init_process_group("gloo")
+            rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+            vars(distributed).update(_is_distributed=True, _rank=rank, _world_size=size)
+            hook_point(distributed, "_init_sp_process_groups")(rank, size, 1)
 
     with (
-        mock.patch("speculators.train.trainer.get_local_rank", return_value="cpu"),  # its device
-        mock.patch("speculators.train.checkpointer.get_current_device", return_value="cpu"),
-        mock.patch("torch.accelerator.synchronize", lambda: None),
-        mock.patch.object(cli, "maybe_setup_distributed", set_up_with_gloo),
+        replaced(distributed, _local_rank="cpu"),  # which is the trainer's device
+        replaced(cli, maybe_setup_distributed=set_up_with_gloo),
+        replaced(checkpointer, get_current_device=lambda: "cpu"),
+        replaced(torch.accelerator, synchronize=lambda: None),
     ):
         yield
 
@@ -52,8 +52,9 @@ def speculators_on_cpu() -> Iterator[None]:
 @contextlib.contextmanager
 def specforge_on_cpu() -> Iterator[None]:
     """Replace the Triton kernel of SpecForge's EAGLE-3 loss by its reference implementation."""
-    from specforge.core.loss import _compute_loss
+    from specforge.algorithms.eagle3 import model
+    from specforge.core import loss
 
-    reference = SimpleNamespace(apply=inspect.unwrap(_compute_loss))  # not compiled
-    with mock.patch("specforge.algorithms.eagle3.model.LogSoftmaxLoss", reference):
+    reference = inspect.unwrap(hook_point(loss, "_compute_loss"))  # not compiled
+    with replaced(model, LogSoftmaxLoss=SimpleNamespace(apply=reference)):
         yield

@@ -1,51 +1,76 @@
 """The adapter for SGLang's SpecForge, whose layer ids count blocks from 0."""
 
 import contextlib
-import functools
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hsdump.common.commit import commit_if_changed
+import numpy as np
+
+from hsdump.common.commit import list_folder
 from hsdump.common.errors import UsageError
-from hsdump.common.layers import spread_layers
-from hsdump.common.lazy import mock, torch
-from hsdump.common.terminal import log
-from hsdump.store.dump.names import VIEW
+from hsdump.common.layers import presets, spread_layers
+from hsdump.common.lazy import torch
+from hsdump.dataset.teacher.weight_files import WeightFiles
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.formats.torch_files import SpecForge, SpecForgeDflash, TorchFiles
-from hsdump.store.states.layout import POST
+from hsdump.store.states.conversation import Conversation
+from hsdump.training.record import HSDUMP_FOLDER, RunRecord
 from hsdump.training.trainers import on_cpu
 from hsdump.training.trainers.base import (
-    HSDUMP_FOLDER,
     Advice,
     DraftVocabulary,
-    Launch,
     RunnableTrainer,
     Sizes,
     block_ids,
-    integers,
+    integer,
     layers_from_block_ids,
     torch_bytes,
+)
+from hsdump.training.trainers.launch import (
+    EAGLE_DRAFTS,
+    VLLM_LAYERS,
+    Launch,
+    RowRule,
+    SavedDrafter,
+    Servable,
+    load_tensors,
+    saved_token_ids,
+    token_ids_of,
+    unservable_markov_head,
 )
 from hsdump.training.trainers.user_config import (
     data_setting_error,
     flatten,
+    is_on,
     parse_overrides,
     read_config,
+    read_json,
     take_flags,
 )
 
 if TYPE_CHECKING:
     from hsdump.training.data import TrainingData
+    from hsdump.training.run import TrainingRun
 
-_MODEL, _DATA = "model.target_model_path", "data.hidden_states_path"
-_DEPTH, _RANKS = "model.draft_num_hidden_layers", "deployment.trainer.nproc_per_node"
+DRAFT_CONFIG = "draft-config.json"  # in hsdump's folder: SpecForge's checkpoints hold no config
+MODEL, DEPTH = "model.target_model_path", "model.draft_num_hidden_layers"
+DRAFT, WARM_START = "model.draft_model_config", "model.draft_checkpoint_path"
+RESUME, MAPPING = "training.resume_from", "model.vocab_mapping_path"
+_DATA, _VALIDATION = "data.hidden_states_path", "data.eval_hidden_states_path"
+_LENGTH, _RANKS = "data.max_length", "deployment.trainer.nproc_per_node"
 # In a draft config:
 _EAGLE_LAYERS = "eagle_config.eagle_aux_hidden_state_layer_ids"
 _DFLASH_LAYERS = "dflash_config.target_layer_ids"
-_LAST_STATES = {"eagle3": POST, "dspark": POST, "dflash": None, "domino": None}  # by strategy
-_READER, _STORE = (f"specforge.runtime.data_plane.{m}" for m in ("offline_reader", "feature_store"))
+_READS_LAST_STATE = {"eagle3": True, "dspark": True, "dflash": False, "domino": False}
+_DSPARK_KEYS = (
+    "mask_token_id",
+    "markov_rank",
+    "enable_confidence_head",
+    "confidence_head_with_markov",
+)
+_STATE_FILE, _STEP_FOLDER = "training_state.pt", re.compile(r".+-step(\d+)")
 
 
 class SpecForgeTrainer(RunnableTrainer):
@@ -58,21 +83,23 @@ class SpecForgeTrainer(RunnableTrainer):
         if settings.format == "specforge":
             strategy = "eagle3"
             notes.append(f"Its draft config must have {_EAGLE_LAYERS} = {ids}.")
+            notes.append(f"For vLLM it also needs {VLLM_LAYERS} = {list(settings.layers)}.")
         else:
             strategy = "dflash"
             notes.append(f"Its draft config must have {_DFLASH_LAYERS} = {ids}.")
-            notes.append(f"Leave {_DEPTH} unset: it replaces those ids.")
+            notes.append(f"Leave {DEPTH} unset: it replaces those ids.")
             others = "domino or dspark" if settings.final_state else "domino"
             notes.append(f"The strategy can also be {others}.")
             if barely_trained := int((sizes.num_trained < 2).sum()):
                 notes.append(
                     "Warning: SpecForge stops at a conversation without two consecutive trained "
-                    f"tokens, and this dump has at least {barely_trained:,}. Leave such rows out."
+                    f"tokens, and this dump has at least {barely_trained:,}. `hsdump train` "
+                    "leaves such rows out."
                 )
         overrides = [
-            f"{_MODEL}={settings.model}",
+            f"{MODEL}={settings.model}",
             f"{_DATA}={root}",
-            f"data.max_length={settings.max_seq_len}",
+            f"{_LENGTH}={settings.max_seq_len}",
             f"training.strategy={strategy}",
         ]
         lead = "Train with `specforge train -c CONFIG` and these overrides:"
@@ -97,148 +124,182 @@ class SpecForgeTrainer(RunnableTrainer):
         file, overrides = flags.get("config", os.devnull), parse_overrides(others)
         if _DATA in overrides:
             raise data_setting_error(_DATA)
-        given, settings = flatten(read_config(file)) | overrides, data.settings
+        given = flatten(read_config(file)) | overrides
+        validation = Path(given[_VALIDATION]) if _VALIDATION in given else None
+        if validation:
+            data.validate_on(validation)
+        output = Path(given.get("output_dir", "output")).absolute()
         strategy = given.get("training.strategy", "eagle3")
-        if strategy not in _LAST_STATES:
-            raise UsageError(f"offline, SpecForge trains {', '.join(_LAST_STATES)}, not {strategy}")
-        layers = _layers(data, given, strategy)
-        setting = f"{_layers_key(strategy)} in its draft config, whose ids are one less"
-        data.require_states(layers, _LAST_STATES[strategy], setting)
-        if strategy == "eagle3" and len(layers) != 3:
-            raise UsageError(f"SpecForge's EAGLE-3 reads three layers: name them with {setting}")
-        defaults = {_MODEL: settings.model, "data.max_length": settings.max_seq_len}
+        if strategy not in _READS_LAST_STATE:
+            known = ", ".join(_READS_LAST_STATE)
+            raise UsageError(f"offline, SpecForge trains {known}, not {strategy}")
+        start = _find_start(data, given, strategy, output)
+        layers = _choose_layers(data, given, strategy, start)
+        defaults = {MODEL: data.settings.model, _LENGTH: data.settings.max_seq_len}
         if "WORLD_SIZE" in os.environ and "deployment.trainer.nnodes" not in given:
             defaults[_RANKS] = os.environ["WORLD_SIZE"]
         if not on_cpu.has_accelerator():
             defaults |= on_cpu.SPECFORGE_SETTINGS
-        data.warn_if_other_model(str((defaults | given)[_MODEL]))
         own = [f"{name}={value}" for name, value in defaults.items() if name not in given]
         # SpecForge's parser needs all overrides next to each other.
         theirs = [word for word in others if "=" in word and not word.startswith("-")]
         first = ["train", "--config", file, *(word for word in others if word not in theirs)]
-        return Launch([*first, f"{_DATA}={data.root}", *own, *theirs], layers)
+        head = _draft_config(given, start).get("dflash_config.markov_head_type")
+        return Launch(
+            args=[*first, f"{_DATA}={data.root}", *own, *theirs],
+            algorithm=strategy,
+            layers=layers,
+            reads_last_state=_READS_LAST_STATE[strategy],
+            output=output,
+            model=given.get(MODEL),
+            trust_remote_code=is_on(given.get("model.trust_remote_code")),
+            max_length=integer((defaults | given)[_LENGTH], _LENGTH),
+            length_setting=_LENGTH,
+            start=start,
+            how_to_go_on=f"fine-tune it with {WARM_START} and another output_dir",
+            takes_steps=not {"--plan", "--help", "-h"} & set(others),
+            validation=validation,
+            row_rule=None if strategy == "eagle3" else _TWO_IN_A_ROW,
+            unservable="it has no Domino" if strategy == "domino" else unservable_markov_head(head),
+        )
 
-    def run(self, data: "TrainingData", launch: Launch, script: Path) -> int:
-        from specforge import cli
-        from specforge.runtime.data_plane import feature_store, offline_reader
+    def run(self, run: "TrainingRun") -> None:
+        from hsdump.training.trainers.specforge_run import run_specforge
 
-        layers = launch.layers or ()
-        list_files, load_file = offline_reader.list_feature_files, feature_store.load_feature_file
-        opened, configs = {}, []
+        run_specforge(self, run)
 
-        def load_config(path: str, overrides: list[str]) -> Any:
-            config = _load_config(data, path, overrides)
-            self._write_draft_files(data, config, layers)
-            configs.append(config)
-            return configs[0]
+    def best_checkpoint(self, output: Path) -> Path | None:
+        best = (path for path in output.glob("*-best") if (path / _STATE_FILE).exists())
+        return next((path.resolve() for path in best), _last_checkpoint(output))
 
-        def list_samples(path: str) -> list[str]:
-            """Name each sample `PATH#POSITION`. Evaluation data may be a dump or a view too."""
-            if not (DumpSettings.exist_in(Path(path)) or Path(path, VIEW).exists()):
-                return list(list_files(path))
-            strategy, dtype = configs[0].training.strategy, configs[0].model.torch_dtype
-            format = SpecForge if strategy == "eagle3" else SpecForgeDflash
-            convert = functools.partial(_sample, format, getattr(torch, dtype))
-            source = data if path == str(data.root) else data.for_dump(Path(path))
-            opened[path] = samples = source.samples(layers, _LAST_STATES[strategy], convert)
-            return [f"{path}#{at}" for at in samples.in_export_order(SpecForge.suffix)]
-
-        def load_sample(name: str) -> Any:
-            path, _, position = name.rpartition("#")
-            return opened[path][int(position)] if path in opened else load_file(name)
-
-        with (
-            contextlib.nullcontext() if on_cpu.has_accelerator() else on_cpu.specforge_on_cpu(),
-            mock.patch.object(cli, "load_config", load_config),
-            mock.patch.multiple(
-                _READER, list_feature_files=list_samples, load_feature_file=load_sample
-            ),
-            mock.patch(f"{_STORE}.load_feature_file", load_sample),
-            mock.patch("specforge.launch_plan.run_commands", _refuse_own_workers),
-        ):
-            return int(cli.main(launch.args))
-
-    def _write_draft_files(
-        self, data: "TrainingData", config: Any, layers: tuple[int, ...]
-    ) -> None:
-        """Write a draft config and any vocabulary, and point `config` to them.
-
-        SpecForge's checkpoints do not record which layers they read, so the draft config must.
-        """
-        from specforge.application import resolve_run
-        from specforge.training.model_loading import resolve_draft_config
-
-        provider = resolve_run(config).algorithm.providers.model.draft_config
-        draft, model = resolve_draft_config(config, provider=provider), config.model
-        section, name = _layers_key(config.training.strategy).split(".")
-        ids = [layer - 1 for layer in layers]
-        setattr(draft, section, {**(getattr(draft, section, None) or {}), name: ids})
-        folder = Path(config.output_dir, HSDUMP_FOLDER).absolute()
-        vocab_size = data.settings.vocab_size
-        draft.draft_vocab_size = size = min(draft.draft_vocab_size, vocab_size)
-        needs_mapping = config.training.strategy == "eagle3" and size < vocab_size
-        if needs_mapping and not model.vocab_mapping_path:
-            data.request_vocabulary(self, size, folder)
-            data.write_vocabularies()
-            model.vocab_mapping_path = str(*self.vocabulary_paths(folder, size))
-        path = folder / "draft-config.json"
-        commit_if_changed(folder, path, draft.to_json_string().encode())
-        model.draft_model_config, model.draft_num_hidden_layers = str(path), None
-        log(f"Give `specforge export` this --draft-config, which names the layers: {path}")
+    def export(self, checkpoint: Path, record: RunRecord, teacher: Path) -> Servable:
+        config = read_json(str(checkpoint.parent / HSDUMP_FOLDER), DRAFT_CONFIG)
+        weights = dict(load_tensors(checkpoint / _STATE_FILE)["draft_state_dict"])
+        config["rope_theta"] = config["rope_parameters"]["rope_theta"]  # where SGLang looks
+        if record.algorithm == "eagle3":
+            embeddings = WeightFiles(str(teacher)).read("model.embed_tokens.weight")
+            weights.setdefault("embed_tokens.weight", embeddings.to(weights["fc.weight"].dtype))
+            if record.draft_vocab_size == config["vocab_size"]:  # vLLM then has no place for it
+                del weights["d2t"]
+            return Servable(config, weights, "eagle3", EAGLE_DRAFTS)
+        if record.algorithm == "dflash":
+            return Servable(config, weights, "dflash", config["block_size"] - 1)
+        own = config["dflash_config"]
+        config |= {name: own[name] for name in _DSPARK_KEYS if name in own}  # where vLLM looks
+        return Servable(config, weights, "dspark", config["block_size"])
 
 
-def _layers_key(strategy: str) -> str:
+def layers_key(strategy: str) -> str:
     return _EAGLE_LAYERS if strategy == "eagle3" else _DFLASH_LAYERS
 
 
-def _layers(data: "TrainingData", given: dict[str, Any], strategy: str) -> tuple[int, ...]:
-    """Choose the layers from the user's settings, with the same precedence as SpecForge."""
-    if strategy != "eagle3" and _DEPTH in given:
-        (depth,) = integers(given[_DEPTH], _DEPTH)
-        return tuple(spread_layers(depth, data.settings.num_layers))
-    key = _layers_key(strategy)
-    named = given.get("model.aux_hidden_state_layer_ids") if strategy == "eagle3" else None
-    if ids := named or _draft_config(given).get(key):
-        return layers_from_block_ids(ids, key)
-    return data.default_layers("eagle3" if strategy == "eagle3" else "dflash")
+def saved_draft_config(checkpoint: str) -> Path | None:
+    """Find the draft config that hsdump wrote for a checkpoint."""
+    path = Path(checkpoint).parent / HSDUMP_FOLDER / DRAFT_CONFIG
+    return path if os.path.isdir(checkpoint) and path.exists() else None
 
 
-def _draft_config(given: dict[str, Any]) -> dict[str, Any]:
-    from transformers import PretrainedConfig
+def _has_two_in_a_row(conversation: Conversation) -> bool:
+    trained = conversation.loss_mask != 0
+    return bool(np.any(trained[1:] & trained[:-1]))
 
-    source = given.get("model.draft_model_config") or given.get("model.draft_checkpoint_path")
+
+_TWO_IN_A_ROW = RowRule(
+    _has_two_in_a_row, "SpecForge's DFlash family needs two consecutive trained tokens"
+)
+
+
+def _choose_layers(
+    data: "TrainingData", given: dict[str, Any], strategy: str, start: SavedDrafter | None
+) -> tuple[int, ...]:
+    named = _named_layers(data, given, strategy)
+    remedy = f"Name those with {layers_key(strategy)} in its draft config, whose ids are one less"
+    if start:
+        start.keep("the layers", start.layers, named)
+        layers, remedy = start.layers, f"Those are the layers of {start.path}: train a new drafter"
+    else:
+        layers = named or data.default_layers("eagle3" if strategy == "eagle3" else "dflash")
+    data.require_states(layers, _READS_LAST_STATE[strategy], remedy)
+    if strategy == "eagle3" and len(layers) != 3:
+        raise UsageError(f"SpecForge's EAGLE-3 reads three layers. {remedy}")
+    return layers
+
+
+def _named_layers(
+    data: "TrainingData", given: dict[str, Any], strategy: str
+) -> tuple[int, ...] | None:
+    """Read the layers from the user's settings, with the same precedence as SpecForge."""
+    if strategy != "eagle3" and DEPTH in given:
+        return tuple(spread_layers(integer(given[DEPTH], DEPTH), data.settings.num_layers))
+    if strategy == "eagle3" and "model.aux_hidden_state_layer_ids" in given:
+        return layers_from_block_ids(given["model.aux_hidden_state_layer_ids"], _EAGLE_LAYERS)
+    return _layers_in(_draft_config(given, None), strategy)
+
+
+def _layers_in(config: dict[str, Any], strategy: str) -> tuple[int, ...] | None:
+    key = layers_key(strategy)
+    if key in config:
+        return layers_from_block_ids(config[key], key)
+    return tuple(config[VLLM_LAYERS]) if VLLM_LAYERS in config else None
+
+
+def _draft_config(given: dict[str, Any], start: SavedDrafter | None) -> dict[str, Any]:
+    """Read the user's draft config, or else that of the checkpoint, by dotted names."""
+    source = given.get(DRAFT) or (start and (saved_draft_config(start.path) or start.path))
     if not source:
         return {}
-    source = os.path.expanduser(str(source).removeprefix("file://"))
+    source = _local(source)
     if os.path.isfile(source):
         return flatten(read_config(source)) if source.endswith(".json") else {}
-    with contextlib.suppress(OSError):  # SpecForge says what is wrong, if it needs this config
-        return flatten(PretrainedConfig.get_config_dict(source)[0])
+    with contextlib.suppress(UsageError):  # SpecForge says what is wrong, if it needs this config
+        return flatten(read_json(source))
     return {}
 
 
-def _load_config(data: "TrainingData", path: str, overrides: list[str]) -> Any:
-    """Load the config with a model and data filled in: SpecForge validates it before overrides."""
-    from specforge.config.schema import Config, apply_overrides, migrate_legacy_config
+def _find_start(
+    data: "TrainingData", given: dict[str, Any], strategy: str, output: Path
+) -> SavedDrafter | None:
+    """A checkpoint in the output folder is resumed: SpecForge alone would delete it."""
+    resumed = given.get(RESUME) or _last_checkpoint(output)
+    if not (source := resumed or given.get(WARM_START)):
+        return None
+    source = _local(source)
+    folder = Path(source).parent if os.path.isfile(source) else Path(source)
+    if folder.is_dir():
+        folder = (_last_checkpoint(folder) or folder).resolve()
+    state = load_tensors(folder / _STATE_FILE) if (folder / _STATE_FILE).exists() else {}
+    if resumed and not (state and RunRecord.folder_for(folder)):
+        raise UsageError(
+            f"{source} is no checkpoint of this hsdump's, and SpecForge resumes only with the same "
+            f"files. Fine-tune it with {WARM_START} and a new output_dir"
+        )
+    path = str(folder) if folder.is_dir() else source
+    d2t = state.get("draft_state_dict", {}).get("d2t")
+    token_ids = (None if d2t is None else token_ids_of(d2t)) if state else saved_token_ids(path)
+    start = SavedDrafter(path, state.get("strategy", strategy), (), token_ids, bool(resumed))
+    start.keep("the strategy", start.algorithm, strategy)
+    layers = _layers_in(_draft_config({}, start), strategy) or _named_layers(data, given, strategy)
+    if not layers and f"{strategy}_target_layer_ids" in state:
+        layers = layers_from_block_ids(state[f"{strategy}_target_layer_ids"], path)
+    if not layers and strategy != "eagle3":
+        raise UsageError(f"{path} does not say which layers it reads: give its {DRAFT}")
+    layers = layers or tuple(presets(data.settings.num_layers)["eagle3"])  # SpecForge's default
+    return replace(start, layers=layers, is_finished=bool(resumed) and _is_finished(state, given))
 
-    values = read_config(path)
-    values["model"] = {"target_model_path": data.settings.model} | (values.get("model") or {})
-    sources = {"hidden_states_path": str(data.root), "train_data_path": "", "prompts_path": ""}
-    values["data"] = (values.get("data") or {}) | sources
-    return apply_overrides(Config.model_validate(migrate_legacy_config(values)), overrides)
+
+def _is_finished(state: dict[str, Any], given: dict[str, Any]) -> bool:
+    limit = given.get("training.max_steps")
+    if limit and state["global_step"] >= integer(limit, "training.max_steps"):
+        return True
+    ends_epoch = state["epoch_samples"] + state["batch_size"] > state["dataset_size"]
+    return bool(state["epoch"] + ends_epoch >= state["num_epochs"])
 
 
-def _sample(format: type[TorchFiles], dtype: Any, item: dict[str, Any]) -> dict[str, Any]:
-    sample = {key: item[key] for key in ("input_ids", "loss_mask")}
-    sample[str(format.layers_key)] = item["aux_hidden_states"].flatten(1)[None].to(dtype)
-    if "hidden_states" in item:
-        head_dtype = torch.bfloat16 if format is SpecForge else dtype  # always bf16 for EAGLE-3
-        sample[format.final_key] = item["hidden_states"][None].to(head_dtype)
-    return sample
+def _last_checkpoint(output: Path) -> Path | None:
+    matches = filter(None, map(_STEP_FOLDER.fullmatch, list_folder(output)))
+    steps = {int(m[1]): output / m[0] for m in matches if (output / m[0] / _STATE_FILE).exists()}
+    return steps[max(steps)] if steps else None
 
 
-def _refuse_own_workers(_: Any) -> None:
-    raise UsageError(
-        "the workers that SpecForge starts itself could not read a dump. Use its colocated mode, "
-        "and start it with `torchrun --nproc-per-node N -m hsdump train specforge ...`"
-    )
+def _local(source: object) -> str:
+    return os.path.expanduser(str(source).removeprefix("file://"))
