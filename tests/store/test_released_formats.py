@@ -10,6 +10,7 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
+from hsdump.store.dump.groups import groups_of, holdout_rank
 from hsdump.store.dump.image_places import find_places
 from hsdump.store.dump.plan import Plan
 from support.dumps import shared_dump
@@ -25,6 +26,7 @@ STATUS = {  # rows, dumped, skipped, tokens
     "v2/shards": (2, 2, 0, 25),
     "v2/fp8": (2, 2, 0, 25),
     "v2/int4": (2, 2, 0, 25),
+    "v3/shards": (2, 2, 0, 26),
 }
 
 
@@ -47,6 +49,12 @@ def test_a_released_dump_opens_verifies_and_gives_its_status(name, capsys):
     assert main(["status", str(DUMPS / name), "--json"]) == 0
     status = json.loads(capsys.readouterr().out)
     assert tuple(status[key] for key in ("rows", "dumped", "skipped", "tokens")) == STATUS[name]
+
+
+def test_a_released_dump_keeps_its_groups_and_their_sides():
+    [groups] = groups_of([Plan(DUMPS / "v3/shards")])
+    assert groups.tolist() == [16367427957476141927, 10239154748646254948, 4402727138120723867]
+    assert holdout_rank(groups).round(4).tolist() == [0.63, 0.6131, 0.888]
 
 
 def test_a_released_dump_with_images_opens_without_them(capsys):

@@ -209,3 +209,13 @@ def test_the_turns_of_one_row_go_by_its_id(planned, select, ids, tmp_path):
     (path := tmp_path / "ids.txt").write_text("r0\nr2\n")
     select("view", planned("job", rows, per_turn=True).root, "--exclude-ids", path)
     assert ids("view") == ["r1:t0", "r1:t1"]
+
+
+def test_the_hashes_of_openings_never_change(planned):
+    """Rows that a later release adds to a dump must find the groups that it has stored."""
+    rows = [ask("Q", "A", "So?", "B", system="S"), tokens(range(12), [0] * 6 + [1] * 6)]
+    stored = Plan(planned("job", rows).root).stored_origins(["turn_openings", "token_openings"])
+    assert [stored[0][0].as_py().hex("-", 8), stored[1][1].as_py().hex("-", 8)] == [
+        "6861382dce07f08d-16dac660e04d80e8-a34bc61ae49dc3fa-c7863059c767cb27",
+        "01e06f5b887c49c2-b08b455a2635feac",
+    ]

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from hsdump.common.errors import UsageError
 from hsdump.prepare.plan.showing import planned_conversations
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.status import describe, status
@@ -139,6 +140,14 @@ def test_rows_that_a_run_passes_over_are_withdrawn_only_if_they_are_gone(job, fl
     more = [chat(f"new {n}") for n in range(200)]
     plan = job.plan([*more, *rows[:6], rows[7] | chat("edited"), *rows[8:]], **flags)
     assert plan.removed.nonzero()[0].tolist() == [6, 7] and status(job.root).absent > 0
+
+
+def test_a_forgotten_column_flag_replaces_nothing(job):
+    job.plan([A | {"own": "A better answer"}, B], response_column="own")
+    job.commit(0)
+    with pytest.raises(UsageError, match=r'(?s)has 1 conversations that.*--response-column: "own"'):
+        job.plan()
+    assert job.plan([B], response_column="own").removed.tolist() == [True, False]
 
 
 def test_a_dropped_duplicate_keeps_the_conversation_of_its_removed_twin(job):

@@ -4,13 +4,14 @@ import json
 from dataclasses import dataclass
 
 from hsdump.common.commit import storage_errors
+from hsdump.common.errors import UsageError
 from hsdump.common.options import flag
 from hsdump.prepare.plan import migration
 from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.plan import Plan
-from hsdump.store.dump.plan_part import PlannedInput
+from hsdump.store.dump.plan_part import ABSENT, REMOVED, PlannedInput, PlanPart
 from hsdump.store.dump.settings import DumpSettings
 
 
@@ -51,13 +52,36 @@ def find_changes(
             choices.append(f"  --dismiss: {', '.join(withdrawn)} in the plan, and not now")
     elif wanted.mix.keys() & {"sample", "token_budget"}:
         choices.append("  the input has changed, and with it the rows that are drawn")
-    return Changes(
-        conflicts, choices + migration.reasons_to_replan(plan) + mix_changes(before, wanted)
-    )
+    choices += migration.reasons_to_replan(plan) + _differences(before.mix, wanted.mix)
+    return Changes(conflicts, choices)
 
 
-def mix_changes(before: PlannedInput, wanted: PlannedInput) -> list[str]:
-    return _differences(before.mix, wanted.mix)
+def require_no_smaller_mix(plan: Plan, new: PlanPart) -> None:
+    """Refuse a new mix that leaves out planned conversations, since the dump would keep them."""
+    if not plan.parts or new.input.limit:
+        return
+    old = plan.parts[-1]
+    num_left_out = new.counts.get(ABSENT, 0) - old.counts.get(ABSENT, 0)
+    differences = _differences(old.input.mix, new.input.mix)
+    if num_left_out > 0 and differences:
+        heading = (
+            f"{plan.root} has {num_left_out:,} conversations that this mix leaves out. Use the "
+            "dump's mix, a larger one or another --output-dir; `hsdump select` takes a part of a "
+            "dump:"
+        )
+        raise UsageError("\n".join([heading, *differences]))
+
+
+def require_no_removal_by_flags(plan: Plan, new: PlanPart) -> None:
+    """Refuse to remove conversations while rows are read in a new way: a flag may be forgotten."""
+    num_removed = new.counts.get(REMOVED, 0) - int(plan.removed.sum())
+    *earlier, flags = (part.input.columns | part.input.images for part in [*plan.parts, new])
+    if num_removed > 0 and flags not in earlier:
+        heading = (
+            f"{plan.root} has {num_removed:,} conversations that the input does not give with "
+            "these flags. Use the dump's flags, --keep-removed or another --output-dir:"
+        )
+        raise UsageError("\n".join([heading, *_differences(earlier[-1], flags)]))
 
 
 def forget_plan(plan: Plan) -> None:

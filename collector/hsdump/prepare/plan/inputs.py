@@ -10,8 +10,8 @@ from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.plan_part import ABSENT, PLANNED
 
 # What `EarlierInputs.source_of` returns in place of a source's number.
-NOT_NAMED = -1
-DELETED = -2  # a file that has gone from a folder or a glob which this run names
+_NOT_NAMED = -1
+_DELETED = -2  # a file that has gone from a folder or a glob which this run names
 
 
 class EarlierInputs:
@@ -34,16 +34,24 @@ class EarlierInputs:
         )
 
     def source_of(self, identity: str) -> int:
+        """Return the number of the source that is this input, or a negative one."""
         number = self._numbers.get(_resolved(identity))
         if number is not None:
             return number
         is_deleted = os.path.isabs(identity) and not os.path.exists(_without_subset(identity))
-        return DELETED if is_deleted and self._would_be_read(Path(identity)) else NOT_NAMED
+        return _DELETED if is_deleted and self._would_be_read(Path(identity)) else _NOT_NAMED
 
-    def may_have_moved(self, identity: str) -> bool:
-        """Whether an input is gone from its place, or one of the sources has its file name."""
-        path = _without_subset(identity)
-        return bool(path) and (not os.path.exists(path) or Path(path).name in self._file_names)
+    def is_read(self, identity: str, *, is_mostly_found: bool) -> bool:
+        """Whether this run reads the input, in its old place or in a new one.
+
+        An input whose rows are mostly found has moved, if it is gone or a source has its file name.
+        """
+        source, path = self.source_of(identity), _without_subset(identity)
+        if source != _NOT_NAMED:
+            return True
+        if not (path and is_mostly_found):
+            return False
+        return not os.path.exists(path) or Path(path).name in self._file_names
 
     def _would_be_read(self, path: Path) -> bool:
         for name in self._given:

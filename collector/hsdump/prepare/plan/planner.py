@@ -16,7 +16,12 @@ from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.images.bytes import ImageLoader
 from hsdump.prepare.images.encoder import ImageEncoder
 from hsdump.prepare.plan import migration
-from hsdump.prepare.plan.changes import find_changes, forget_plan, mix_changes
+from hsdump.prepare.plan.changes import (
+    find_changes,
+    forget_plan,
+    require_no_removal_by_flags,
+    require_no_smaller_mix,
+)
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.plan.part_builder import OvertakenError, PartBuilder
 from hsdump.prepare.plan.scanner import Scanner
@@ -30,7 +35,7 @@ from hsdump.store.dump.folder import Dump, require_planned
 from hsdump.store.dump.notes import LEAVES_OUT, MARKED_UNTRAINED, TRUNCATED
 from hsdump.store.dump.options import OutputOptions, StateOptions, StorageOptions
 from hsdump.store.dump.plan import Plan, building, commit_part, part_folder
-from hsdump.store.dump.plan_part import ABSENT, REMOVED, PlannedInput, PlanPart
+from hsdump.store.dump.plan_part import REMOVED, PlannedInput, PlanPart
 from hsdump.store.dump.settings import DumpSettings, ExportRecord, other_settings, state_settings
 from hsdump.store.dump.status import describe_notes, describe_removed
 from hsdump.store.formats import FORMATS
@@ -190,7 +195,8 @@ def _extend(
     probe_file_system(root)
     with building(root) as temp:
         part = builder.build(temp)
-        _require_no_smaller_mix(plan, part)
+        require_no_smaller_mix(plan, part)
+        require_no_removal_by_flags(plan, part)
         builder.check_not_overtaken()
         # The dump changes only from here on, so planning that fails leaves it as it was.
         if replaced:
@@ -205,26 +211,9 @@ def _extend(
         if not commit_part(temp, part_folder(root, len(plan.parts))):
             raise OvertakenError
     if part.counts.get(REMOVED, 0) > plan.removed.sum():
-        log(
-            f"{describe_removed(part.counts[REMOVED]).strip()}, and --keep-removed takes them back."
-        )
+        summary = describe_removed(part.counts[REMOVED]).strip()
+        log(f"{summary}, and --keep-removed takes them back.")
     return Plan(root)
-
-
-def _require_no_smaller_mix(plan: Plan, new: PlanPart) -> None:
-    """Refuse a new mix that leaves out planned conversations, since the dump would keep them."""
-    if not plan.parts or new.input.limit:
-        return
-    old = plan.parts[-1]
-    num_left_out = new.counts.get(ABSENT, 0) - old.counts.get(ABSENT, 0)
-    differences = mix_changes(old.input, new.input)
-    if num_left_out > 0 and differences:
-        heading = (
-            f"{plan.root} has {num_left_out:,} conversations that this mix leaves out. Use the "
-            "dump's mix, a larger one or another --output-dir; `hsdump select` takes a part of a "
-            "dump:"
-        )
-        raise UsageError("\n".join([heading, *differences]))
 
 
 def _template_date(plan: Plan) -> datetime.date | None:

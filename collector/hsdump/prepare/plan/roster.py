@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from hsdump.prepare.plan.inputs import NOT_NAMED, EarlierInputs
+from hsdump.prepare.plan.inputs import EarlierInputs
 from hsdump.prepare.plan.scanner import Scanned
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.ids import Holder, Ids
@@ -54,7 +54,7 @@ class Roster:
         self._run, self._inputs, self._keep_removed = connection.execute, inputs, keep_removed
         self._files, self._prefixes, self._was_removed = files, prefixes, plan.removed
         self._state = np.full(plan.num_conversations, _UNSEEN, np.uint8)
-        self._input_of = np.zeros(plan.num_conversations, np.int32)  # a key of _identities
+        self._input_of = np.zeros(plan.num_conversations, np.int32)  # a position in _identities
         self._identities: list[str] = []
         self._sources: list[int] = []  # for each identity: see EarlierInputs.source_of
         self._run(
@@ -99,7 +99,7 @@ class Roster:
 
     def missing_stems(self) -> set[str]:
         """Return the `stem_of` each conversation that would be removed unless `vouch` finds it."""
-        is_missing = (self._state == _UNSEEN) & self._is_named() & ~self._was_removed
+        is_missing = (self._state == _UNSEEN) & self._is_input_read() & ~self._was_removed
         if self._keep_removed or not is_missing.any():
             return set()
         rows = self._run("SELECT planned_index, stem FROM planned")
@@ -119,7 +119,7 @@ class Roster:
         if self._keep_removed:
             statuses[self._take_back()] = ABSENT
         else:
-            statuses[(self._state == _UNSEEN) & self._is_named()] = REMOVED
+            statuses[(self._state == _UNSEEN) & self._is_input_read()] = REMOVED
         statuses[self._state == _SEEN] = ""
         return statuses, np.array(self._identities, object)[self._input_of]
 
@@ -178,18 +178,16 @@ class Roster:
         select = "SELECT planned_index, name FROM planned WHERE removed ORDER BY 1 DESC"
         return [i for i, name in self._run(select).fetchall() if not self._ids.take(name, 0, 0)]
 
-    def _is_named(self) -> np.ndarray:
-        """Mark the conversations whose input this run reads, in its old place or in a new one."""
+    def _is_input_read(self) -> np.ndarray:
+        """Mark the conversations whose input this run reads."""
         count, inputs = len(self._sources), self._input_of[~self._was_removed]
         found = np.bincount(inputs, self._state[~self._was_removed] >= _PRESENT, count)
         is_mostly_found = 2 * found > np.bincount(inputs, None, count)
-        is_named = [
-            source != NOT_NAMED or (is_found and self._inputs.may_have_moved(identity))
-            for identity, source, is_found in zip(
-                self._identities, self._sources, is_mostly_found, strict=True
-            )
+        is_read = [
+            self._inputs.is_read(identity, is_mostly_found=is_found)
+            for identity, is_found in zip(self._identities, is_mostly_found, strict=True)
         ]
-        return np.asarray(np.array(is_named, bool)[self._input_of])
+        return np.asarray(np.array(is_read, bool)[self._input_of])
 
 
 def stem_of(scanned: Scanned) -> str | None:
