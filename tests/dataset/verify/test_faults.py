@@ -9,6 +9,7 @@ import torch
 
 import hsdump
 from hsdump.cli.main import main
+from hsdump.common.weights import sampled_part
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.plan import Plan
 from support.dumps import (
@@ -126,6 +127,9 @@ def two_passes(tmp_path, format):
     settings = json.loads((root / "dump.json").read_text())
     changes = {"revision": None, "model": str(tiny_model())}
     (root / "dump.json").write_text(json.dumps(settings | changes))
+    for path in [root / "engine.json", *root.glob("engines/*")]:  # so that mended weights pass
+        record = json.loads(path.read_text())
+        path.write_text(json.dumps(record | {"revision": sampled_part(record["revision"])}))
     assert dump_rows(root, rows, **flags).complete
     assert len(Dump(root).format.passes(0)) == 2 and hsdump.verify(root).ok
     return root, lambda: dump_rows(root, rows, **flags)

@@ -164,7 +164,8 @@ def test_speculators_online_client_loses_no_sample_while_the_feed_starts(dump, t
         samples = [pool.submit(theirs._get_raw_data, index) for index in range(len(ROWS))]
         threading.Timer(3, may_start.set).start()
         assert feed.ask("/health") == (503, b"its engines are starting")
-        for sample, item in zip(samples, hsdump.open(dump), strict=True):
-            assert torch.equal(
-                sample.result()["hidden_states"], item["aux_hidden_states"].flatten(1)
-            )
+        wanted = {tuple(item["input_ids"].tolist()): item for item in hsdump.open(dump)}
+        for sample in (future.result() for future in samples):
+            item = wanted.pop(tuple(sample["input_ids"].tolist()))
+            assert torch.equal(sample["hidden_states"], item["aux_hidden_states"].flatten(1))
+        assert not wanted

@@ -14,7 +14,8 @@ MAX_CALLERS = 4096  # that are being served or wait for memory; further ones get
 # A caller costs its socket, a file that is sent to it, and a request to an engine.
 FILES_PER_CALLER, RESERVED_FILES = 3, 160
 SPARE_CONNECTIONS = 32  # on which the 503s, /health and /metrics are answered
-CROWDED_SECONDS = 1  # for a request's headers, while other callers wait to be accepted
+# While callers wait to be accepted: the time for a request's headers, and for reading a reply.
+CROWDED_SECONDS, CROWDED_ANSWERED_SECONDS = 1, 0.03
 POLL_SECONDS, SWEEP_SECONDS = 0.01, 0.25
 _TIMED_OUT = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 
@@ -82,7 +83,7 @@ class Connections:
         while True:
             while len(self._open) >= self.max_callers + SPARE_CONNECTIONS:
                 await asyncio.sleep(POLL_SECONDS)
-                self._sweep(min(CROWDED_SECONDS, self._patience))
+                self._sweep(CROWDED_SECONDS, CROWDED_ANSWERED_SECONDS)
             try:
                 accepted, _ = await loop.sock_accept(listener)
                 self._open[accepted.fileno()] = _Connection(accepted)
@@ -93,12 +94,13 @@ class Connections:
     async def _sweep_forever(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
-            self._sweep(self._patience)
+            self._sweep(self._patience, self._patience)
 
-    def _sweep(self, patience: float) -> None:
+    def _sweep(self, for_new: float, for_answered: float) -> None:
         """Forget the closed connections, and drop those that have been idle for this long."""
         now = time.monotonic()
         for descriptor, connection in list(self._open.items()):
+            patience = for_answered if connection.was_answered else for_new
             if connection.socket.fileno() < 0:
                 del self._open[descriptor]
             elif connection.idle_since and now - connection.idle_since > patience:
