@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import re
 from pathlib import Path
 
 from hsdump.common.options import ModelOptions
@@ -39,9 +40,34 @@ def make_encoder(model, **options):
     return Encoder(ModelOptions(model=model), TokenOptions(**options))
 
 
+def encoders_of_templates(folder):
+    """Return a function from a template's name to an encoder. They share one tokenizer.
+
+    That joins blank lines, and a space to a word, as real ones do.
+    """
+    sources = "".join(path.read_text("utf-8") for path in TRL_TEMPLATES.glob("*.jinja"))
+    markers = sorted(set(re.findall(r"<\|[^|<>\s]+\|>", sources)))
+    model = save_byte_tokenizer(folder, markers=markers, merges=[("Ċ", "Ċ"), ("Ġ", "A")])
+    tokenizer = make_encoder(model).tokenizer
+
+    def encoder_for(name, **options):
+        encoder = make_encoder(model, chat_template=TRL_TEMPLATES / f"{name}.jinja", **options)
+        encoder._tokenizer = tokenizer  # loading it takes longer than a test
+        return encoder
+
+    return encoder_for
+
+
 def encode_row(encoder, row):
     parsed = parse_row(row, InputOptions(input_file="unused"), native=encoder.native_names)
     return encoder.encode([parsed])[0]
+
+
+def conversations(encoder, row):
+    """What a plan makes of a row, by the suffix of the id."""
+    parsed = parse_row(row, InputOptions(input_file="unused"), native=encoder.native_names)
+    split = encoder.split(parsed)
+    return dict(zip(split, encoder.encode(list(split.values())), strict=True))
 
 
 def decode(tokenizer, ids):

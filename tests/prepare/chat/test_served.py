@@ -1,130 +1,19 @@
-"""Each trained stretch follows exactly the prompt that the template gives for that turn."""
+"""How a chat is laid out where its template prints it otherwise than it is served."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers have wide bars)
 
-import copy
-import json
-import random
-import re
-
-import numpy as np
 import pytest
 
-from hsdump.prepare.rows.conversation import RowError
-from hsdump.prepare.rows.options import InputOptions
-from hsdump.prepare.rows.rows import parse_row
 from hsdump.store.dump.notes import objection
-from support.masks import TRL_TEMPLATES, decode, make_encoder, runs, save_byte_tokenizer
-from support.twin_chats import AGAIN, ANSWER, ASK, LAST, TOOLS, call, result, turn
+from support.masks import conversations, encoders_of_templates, make_encoder, runs
+from support.twin_chats import AGAIN, ANSWER, ASK, LAST, call, result, turn
 
-TEMPLATES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja"))
 THOUGHT = {"reasoning_content": "Some thought."}
-CHATS_PER_TEMPLATE = 4
 
 
 @pytest.fixture(scope="module")
 def encoder_for(tmp_path_factory):
-    """Its tokenizer joins blank lines, and a space to a word, as real ones do."""
-    sources = "".join(path.read_text("utf-8") for path in TRL_TEMPLATES.glob("*.jinja"))
-    markers = sorted(set(re.findall(r"<\|[^|<>\s]+\|>", sources)))
-    folder = tmp_path_factory.mktemp("model")
-    model = save_byte_tokenizer(folder, markers=markers, merges=[("Ċ", "Ċ"), ("Ġ", "A")])
-    tokenizer = make_encoder(model).tokenizer
-
-    def encoder_for(name, **options):
-        encoder = make_encoder(model, chat_template=TRL_TEMPLATES / f"{name}.jinja", **options)
-        encoder._tokenizer = tokenizer  # loading it takes longer than a test
-        return encoder
-
-    return encoder_for
-
-
-def conversations(encoder, row):
-    parsed = parse_row(row, InputOptions(input_file="unused"), native=encoder.native_names)
-    split = encoder.split(parsed)
-    return dict(zip(split, encoder.encode(list(split.values())), strict=True))
-
-
-def random_chat(rng):
-    """Every answer says `Answer N`, or calls for `PortN`, where N is its position."""
-    messages = [turn("system", "Be brief.")] if rng.random() < 0.3 else []
-    thinks, has_tools = rng.choice([0, 0.5, 1]), rng.random() < 0.3
-
-    def add_answer(text, **more):
-        thought = {"reasoning_content": f"Hm {len(messages)}."} if rng.random() < thinks else {}
-        messages.append(turn("assistant", text, **thought, **more))
-
-    for _ in range(rng.randint(1, 3)):
-        messages.append(turn("user", f"Question {len(messages)}?"))
-        if has_tools and rng.random() < 0.7:
-            number = len(messages) % 10
-            add_answer("", tool_calls=[call(number, f"Port{len(messages)}.")])
-            messages.append(result(number))
-        add_answer(rng.choice(["", "", "", "\n"]) + f"Answer {len(messages)}.")
-    return {"messages": messages + [AGAIN] * (rng.random() < 0.2), "tools": has_tools and TOOLS}
-
-
-def stock_prompts(tokenizer, name, row, position):
-    """Yield the ids that Transformers gives as the prompt: by default, and in the answer's mode."""
-    answers = [m for m in row["messages"] if m["role"] == "assistant"]
-    thinks = "reasoning_content" in row["messages"][position]
-    modes = {thinks, any("reasoning_content" in answer for answer in answers)}
-    source = (TRL_TEMPLATES / f"{name}.jinja").read_text("utf-8")
-    for switches in [{}, *({"enable_thinking": on, "thinking": on} for on in modes)]:
-        for as_parts, as_json_text in ((False, False), (False, True), (True, False)):
-            messages = copy.deepcopy(row["messages"][:position])
-            for message in messages:
-                if "reasoning_content" in message:
-                    message["thinking"] = message["reasoning"] = message["reasoning_content"]
-                if as_parts:
-                    message["content"] = [{"type": "text", "text": message["content"]}]
-                for each in message.get("tool_calls", []) if as_json_text else []:
-                    each["function"]["arguments"] = json.dumps(each["function"]["arguments"])
-            try:
-                text = tokenizer.apply_chat_template(
-                    messages,
-                    tools=row["tools"] or None,
-                    chat_template=source,
-                    add_generation_prompt=True,
-                    tokenize=False,
-                    **switches,
-                )
-            except Exception:
-                continue
-            yield tokenizer.encode(text, add_special_tokens=False)
-
-
-def check_chat(encoder, name, row):
-    """Return how many answers were checked."""
-    try:
-        made = list(conversations(encoder, row).values())
-    except RowError as error:
-        made = [error]
-    positions, tokenizer, is_complete = [], encoder.tokenizer, True
-    for conversation in made:
-        if isinstance(conversation, RowError) or objection(conversation.notes, ()):
-            assert row["tools"] or row["messages"][0]["role"] == "system", (row, conversation)
-            assert "not_as_served" not in getattr(conversation, "notes", ()), row
-            is_complete = False
-            continue
-        ids = conversation.input_ids.tolist()
-        edges = np.flatnonzero(np.diff(conversation.loss_mask.astype(int), prepend=0, append=0))
-        for start, end in edges.reshape(-1, 2):
-            (position,) = re.findall(r"(?:Answer |Port)(\d+)\.", decode(tokenizer, ids[start:end]))
-            positions.append(int(position))
-            prompts = stock_prompts(tokenizer, name, row, int(position))
-            assert ids[:start] in prompts, (row, position, decode(tokenizer, ids[:start]))
-    answers = [at for at, message in enumerate(row["messages"]) if message["role"] == "assistant"]
-    assert positions == answers or not is_complete, row
-    return len(positions)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_each_trained_stretch_follows_its_prompt(encoder_for, name):
-    rng, encoder = random.Random(name), encoder_for(name)
-    rows = [random_chat(rng) for _ in range(CHATS_PER_TEMPLATE)]
-    assert sum(check_chat(encoder, name, row) for row in rows)
+    return encoders_of_templates(tmp_path_factory.mktemp("model"))
 
 
 def texts(encoder, *messages):
@@ -143,6 +32,7 @@ def test_only_the_chats_that_need_it_are_split(encoder_for):
     assert texts(qwen3, ASK, ANSWER) == {"": ("<|im_end|>\n<|im_start|>assistant\n", first)}
     assert texts(qwen3, ASK, ANSWER, AGAIN) == texts(qwen3, ASK, ANSWER)
     assert list(texts(qwen3, ASK, ANSWER | {"weight": 0}, AGAIN, LAST)) == [""]
+    assert list(texts(qwen3, LAST, ASK, ANSWER, AGAIN, LAST)) == [":t1", ":t2"]
     split = texts(qwen3, ASK, ANSWER, AGAIN, LAST)
     assert (list(split), split[":t0"][1:]) == ([":t0", ":t1"], (first,))
     calling = turn("assistant", "", tool_calls=[call(1, "Cork")], **THOUGHT)
@@ -171,6 +61,8 @@ def test_thinking_is_switched_to_suit_the_answers_unless_it_was_chosen(encoder_f
     assert texts(off, ASK, ANSWER | THOUGHT) == {"": (f"{header}<think>\n\n</think>\n\n", end)}
     (made,) = conversations(off, {"messages": [ASK, ANSWER | THOUGHT]}).values()
     assert made.notes == ("dropped_reasoning",)
+    only_thought = {"messages": [ASK, ANSWER, AGAIN, turn("assistant", "", **THOUGHT)]}
+    assert "not_as_served" in conversations(off, only_thought)[":t1"].notes
 
 
 def test_a_thought_that_the_prompt_opens_is_written_and_closed(encoder_for):
@@ -189,6 +81,23 @@ def test_an_answer_that_cannot_follow_its_prompt_is_left_out(encoder_for, tmp_pa
     path.write_text(source + "{{ '<|assistant|>[MUSE]' if add_generation_prompt }}")
     (made,) = conversations(encoder_for(tmp_path / "muses"), {"messages": [ASK, LAST]}).values()
     assert objection(made.notes, ())[0] == "not_as_served"
+
+
+def test_a_tokenizer_that_adds_a_blank_to_a_text_adds_none_after_the_prompt(tmp_path):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = [*"▁\n?:.abAHQi", "▁H"]
+    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "H")]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    source = "{% for m in messages %}{{ ('Q: ' if m.role == 'user' else 'A: ') + m.content }}\n"
+    source += "{% endfor %}{{ 'A: ' if add_generation_prompt }}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=source)
+    tokenizer.save_pretrained(tmp_path)
+    row = {"prompt": "Hi? Hi?", "response": "Hi."}
+    (made,) = conversations(make_encoder(tmp_path, per_turn=True), row).values()
+    spelled = [pieces[n] for n in made.input_ids]
+    assert spelled[made.loss_mask.argmax() - 3 :] == ["A", ":", "▁", "H", "i", ".", "\n"]
 
 
 def test_per_turn_splits_tokens_after_each_trained_run(encoder_for):

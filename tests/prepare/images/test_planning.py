@@ -14,7 +14,7 @@ from hsdump.store.dump.plan import Plan
 from hsdump.store.states.conversation import assign_rows, common_prefix
 from support.commands import call
 from support.images import END, chat, image_model, own_inputs, picture, template, turn
-from support.masks import runs
+from support.masks import TRL_TEMPLATES, runs
 from support.plans import Job, save_model
 
 pytestmark = pytest.mark.slow  # processors need torchvision
@@ -51,6 +51,16 @@ def several_turns(name="turns"):
 
 def trained(job, conversation):
     return runs(processor_of(job.model).tokenizer, conversation.input_ids, conversation.loss_mask)
+
+
+def test_a_split_chat_has_the_images_up_to_each_answer(job):
+    job.plan([several_turns()], chat_template=TRL_TEMPLATES / "qwen3_5_think.jinja")
+    planned = job.conversations()
+    assert [(c.id, len(c.images)) for c in planned] == [(f"turns:t{n}", n + 2) for n in range(3)]
+    for conversation, text in zip(planned, ("First.", "Second.", "Third."), strict=True):
+        assert trained(job, conversation) == [f"\n</think>\n\n{text}<|im_end|>"]
+        answer = conversation.input_ids[conversation.loss_mask.argmax() - 1 :].tolist()
+        assert conversation.image_prompt.token_ids[-len(answer) :].tolist() == answer
 
 
 @pytest.mark.parametrize("family", FAMILIES)

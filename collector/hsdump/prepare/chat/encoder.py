@@ -60,8 +60,13 @@ class Encoder(Renderer):
             return {"": row}
         if not per_turn:
             whole = self._served.whole(row, turns)
-            if whole or len(turns) == 1:
-                return {"": whole or row.up_to(turns[0])}
+            if whole:
+                return {"": whole}
+            # The model is never asked for a greeting, and some templates refuse one alone.
+            asked = next((at for at, m in enumerate(row.messages) if m["role"] == "user"), 0)
+            turns = [turn for turn in turns if turn > asked] or turns
+            if len(turns) == 1:
+                return {"": row.up_to(turns[0])}
         return _by_turn(row, turns)
 
     def encode(self, rows: Sequence[Parsed]) -> list[Conversation | RowError]:

@@ -20,7 +20,7 @@ from hsdump.prepare.chat.renderer import Renderer
 from hsdump.prepare.chat.spans import Span
 from hsdump.prepare.chat.template import Template
 from hsdump.prepare.chat.tokenized import Decoded
-from hsdump.prepare.rows.conversation import Chat, Message, RowError
+from hsdump.prepare.rows.conversation import Chat, Message, RowError, is_answer
 from hsdump.store.dump.notes import DROPPED_REASONING, NOT_AS_SERVED
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -181,8 +181,10 @@ class ServedForms:
             if not _CLOSES_THOUGHT.search(tail):
                 return _not_as_served(rendered)
             if reasoning:  # with thinking off, the model writes none
-                plain = replace(given, messages=[*history, _without_reasoning(last)])
-                served = self.last_answer(plain)
+                plain = _without_reasoning(last)
+                if not is_answer(plain):
+                    return _not_as_served(rendered)
+                served = self.last_answer(replace(given, messages=[*history, plain]))
                 return replace(served, notes=[*served.notes, DROPPED_REASONING])
         shift = len(prompt) + len(thought) - start
         spans = [(max(first, start) + shift, end + shift) for first, end in answer.spans]
