@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -107,26 +107,31 @@ def _open_named(name: str, options: InputOptions, limit: int | None, as_0_1: boo
     if builder.name == "csv":
         as_text = dict.fromkeys(range(_MAX_CSV_COLUMNS), str)
         load = partial(load, converters=as_text, na_filter=False)
+    if files and Path(name).is_dir():
+        # The library's cache tells local datasets apart only by their folders' names and cards.
+        stamps = (file if "://" in file else file_stamp(Path(file)) for file in files)
+        load = partial(load, cache_dir=str(Path(datasets.config.HF_DATASETS_CACHE, _hash(stamps))))
     if limit and builder.name.endswith("folder"):  # a file's row is made from its metadata file
-        log(f"{name} keeps each image in a file, so even --limit needs all of its split")
-        limit = None
+        log(f"{name} keeps each image in a file, so even --limit needs all of it")
+    elif limit and files:
+        return _converted_start(load, split, files, limit)
+    builder = load()
+    builder.download_and_prepare()
+    return _from_dataset(builder.as_dataset(split))
 
-    def convert(chosen: list[str]) -> Any:
-        # The library would download all splits, and its cache knows a folder only by its name.
-        stamps = (file if "://" in file else file_stamp(Path(file)) for file in chosen)
-        own_cache = str(Path(datasets.config.HF_DATASETS_CACHE, _hash(stamps)))
-        where: dict[str, Any] = {"cache_dir": own_cache, "data_files": {split: chosen}}
-        builder = load(**where) if chosen else load()
-        builder.download_and_prepare(verification_mode="no_checks")  # of all the files' sizes
-        return builder.as_dataset(split)
 
+def _converted_start(
+    load: Callable[..., Any], split: str, files: list[str], num_rows: int
+) -> DatasetFiles:
+    """Convert ever more of a split's first files, until they have so many rows."""
     count = 1
-    while limit and count < len(files):
-        start = convert(files[:count])
-        if len(start) >= limit:
+    while True:
+        builder = load(data_files={split: files[:count]})
+        builder.download_and_prepare(verification_mode="no_checks")  # the card's sizes are of all
+        start = builder.as_dataset(split)
+        if len(start) >= num_rows or count >= len(files):
             return _from_dataset(start)._replace(is_partial=True)
         count *= 2
-    return _from_dataset(convert(files))
 
 
 def _needs_conversion(builder: Any, files: list[str], as_0_1: bool) -> bool:
