@@ -1,5 +1,6 @@
 """What a new user tries first."""
 
+import io
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import pytest
 
 import hsdump
 from hsdump.cli.config_file import read_config_file
+from hsdump.cli.main import main
 from hsdump.prepare.rows.options import InputOptions
 from support.commands import call
 from support.data import token_rows, write_jsonl
@@ -149,6 +151,13 @@ def test_a_closed_stream_changes_no_status_and_no_file(flags, closed):
     command = [sys.executable, "-m", "hsdump", "plan", *map(str, flags)]
     assert subprocess.run(["sh", "-c", f'"$@" {closed}', "sh", *command]).returncode == 0
     assert hsdump.status("dump").pending == len(ROWS)
+
+
+def test_a_locale_without_unicode_gets_escapes(tmp_path, monkeypatch):
+    job = Job(save_model(tmp_path / "model"), tmp_path)
+    job.write([chat("Café")])
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(job.argv()) == 0 and b"Caf\\xe9" in printed.getvalue()
 
 
 def test_a_changed_tokenizer_is_noticed(tmp_path, capsys):

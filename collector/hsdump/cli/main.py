@@ -10,7 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from hsdump.common.errors import HsdumpError
-from hsdump.common.terminal import log, open_closed_streams, without_keys
+from hsdump.common.terminal import (
+    escape_what_the_locale_lacks,
+    log,
+    open_closed_streams,
+    without_keys,
+)
 
 
 @dataclass(frozen=True)
@@ -177,6 +182,7 @@ def _version() -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     open_closed_streams()
+    escape_what_the_locale_lacks()
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         status = int(args.execute(args))

@@ -1,5 +1,6 @@
 """What reaches the terminal: logs and progress bars, with keys and control characters hidden."""
 
+import io
 import os
 import re
 import sys
@@ -91,6 +92,12 @@ def format_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1000
     return f"{count:.1f} PB"
+
+
+def escape_what_the_locale_lacks() -> None:
+    """Print a row's characters as escapes where the terminal's encoding does not have them."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def open_closed_streams() -> None:
