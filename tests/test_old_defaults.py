@@ -62,6 +62,8 @@ def test_it_opens_and_resumes_to_what_the_release_would_have_made(commands, caps
 
 
 def test_it_keeps_them_when_it_grows_or_is_resumed_by_its_folder(commands):
+    record = Path("defaults.dump/dump.json")  # which names the model where the archive was made
+    record.write_text(record.read_text().replace("/tmp/job", os.getcwd()))
     plan = [
         "plan",
         *(word for word in commands["defaults"][1:] if word not in ("--engine", "transformers")),
