@@ -1,196 +1,232 @@
-"""Output tokens/s of `hsdump generate` and `hsdump batch`, against in-process `LLM.generate`.
+"""Output tokens/s of `hsdump generate`, beside the best of a sweep of in-process `LLM.generate`.
 
-    python benchmarks/generation.py --model Qwen/Qwen3-8B --out generation.json
+    python benchmarks/generation.py [--small-model FOLDER] [--scale 1 --seconds 290]
 
-Only the model's config.json and tokenizer are read; the weights are random. The engine and the
-server start side by side with the same settings, and are timed in turn on the same prompts and
-sampling. The peer gets its prompts already tokenized and writes no file.
+The large model has random weights, and the small one's tokenizer. All engines start side by side on
+one GPU, so each is told its share of the memory. hsdump gets no other flag: it chooses its servers
+and its concurrency itself. The engines are then timed one at a time, on the same prompts, with the
+same sampling. hsdump's time has the template, HTTP, its commits and its output file. The peer gets
+its prompts tokenized, and writes nothing. Neither time has start-up or planning.
 """
 
 import argparse
+import asyncio
 import contextlib
 import json
+import math
+import multiprocessing
 import os
 import random
-import statistics
+import signal
 import sys
 import tempfile
 import time
+import traceback
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import NormalDist
 
+import generation_peer
 import hsdump
 from hsdump.engines.vllm.command import cpu_build, serve_environment
-from hsdump.jobs.generate.options import NO_PENALTIES, PLAIN_SAMPLING
+from hsdump.engines.vllm.owned import open_servers
+from hsdump.jobs.generate.generate import GenerateStage, input_sources
+from hsdump.jobs.stopping import Stop
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parent / "throughput"))
 
-from support.servers import launch
+from workloads import SHAPES, write_model
 
-PEER = "LLM.generate"
-SAMPLING = PLAIN_SAMPLING | NO_PENALTIES
 WORDS = "explain why the river of a small city changes when people write about light in winter"
+LONGEST = 4000
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    rows: int  # at --scale 1
+    words: int  # in a prompt, which the template adds about 30 tokens to
+    reply: int | None  # None: log-normal lengths with a median of 600, up to LONGEST
+    sweep: tuple[int, ...]  # the likeliest first, since --seconds may cut it short
+
+
+CASES = {
+    "small": Case("small", 2048, 20, 128, (512, 1024, 256)),
+    "600": Case("large", 256, 170, 600, (256, 88, 128, 64)),
+    "mixed": Case("large", 128, 170, None, (256, 64, 96, 48)),
+}
+# For each model: the GiB of KV cache, the context, and the most requests that its cache can use.
+MEMORY = {"small": (4.25, 1024, 1024), "large": (10, LONGEST + 512, 256)}
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--small-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--large", default="8B", help=f"{' or '.join(SHAPES)}, or a config.json.")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--scale", type=float, default=4, help="Multiplies the rows.")
     parser.add_argument(
-        "--seconds", type=float, default=16, help="About how long one timing takes."
+        "--seconds", type=float, default=3000, help="Cut the sweeps to end by then."
     )
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--budget", type=float, default=230, help="Seconds for all the timings.")
-    parser.add_argument("--max-num-seqs", type=int, default=256)
-    parser.add_argument("--max-tokens", type=int, default=320)
-    parser.add_argument("--kv-gib", type=float, default=16, help="Each engine's KV cache.")
+    parser.add_argument("--cache-scale", type=float, default=1, help="Multiplies the KV caches.")
+    parser.add_argument("--out", type=Path, default=Path("out/generation.json"))
     return parser.parse_args()
 
 
-def engine_settings(args):
-    return {
-        "load_format": "dummy",
-        "dtype": "bfloat16",
-        "max_model_len": 1024,
-        "max_num_seqs": args.max_num_seqs,
-        "max_num_batched_tokens": 1024 if cpu_build() else 8192,
-        "kv_cache_memory_bytes": int(args.kv_gib * 2**30),
-        "gpu_memory_utilization": 0.05,
-        "generation_config": "vllm",
-    }
+class Contest:
+    """One model's two contenders."""
 
+    def __init__(self, name, model, tokenizer, args, folder):
+        self.name, self.model, self.tokenizer, self.folder = name, str(model), tokenizer, folder
+        gib, context, self.most_running = MEMORY[name]
+        cache = int(gib * args.cache_scale * 2**30)
+        self.settings = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.02}
+        self.settings["max_model_len"] = context
+        if name == "large":  # a smaller --max-num-seqs only leaves memory to the other engines
+            self.settings |= {"load_format": "dummy", "max_num_seqs": self.most_running}
+        self.logs = args.out.with_suffix(".logs").absolute()
+        self.logs.mkdir(parents=True, exist_ok=True)
 
-def server(args, log_file):
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in engine_settings(args).items()]
-    return launch(args.model, *flags, "--no-enable-prefix-caching", plugin=False, log_file=log_file)
+    async def start(self, stack):
+        settings = {"max_num_seqs": self.most_running, "enforce_eager": cpu_build()} | self.settings
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        arguments = theirs, self.model, settings, self.logs / f"peer-{self.name}.log"
+        peer = context.Process(target=generation_peer.serve, args=arguments)
+        peer.start()
+        theirs.close()
+        stack.callback(kill_group, peer)
+        stage = self.stage("start", [("Hello", 1)])
+        opening = open_servers(stage.servers, lambda: stage.own_servers(None))
+        self.servers = await stack.enter_async_context(opening)
+        starts = (server.start() for server in self.servers)
+        self.device, *_ = await asyncio.gather(asyncio.to_thread(self.pipe.recv), *starts)
 
-
-class Contenders:
-    """Each takes the prompts of `load`, and returns its tokens, seconds and whole-call seconds."""
-
-    def __init__(self, args, llm, url, folder):
-        self.args, self.llm, self.folder = args, llm, folder
-        self.common = {"base_url": url, "output_file": folder / "out.jsonl", "overwrite": True}
-
-    def by_name(self):
-        return {
-            PEER: self.in_process,
-            "generate": self.generate,
-            "batch (completions)": lambda: self.batch("completions"),
-            "batch (chat)": lambda: self.batch("chat"),
-        }
-
-    def load(self, count, max_tokens):
-        rng, tokenizer = random.Random(0), self.llm.get_tokenizer()
-        texts = [" ".join(rng.choices(WORDS.split(), k=rng.randint(20, 80))) for _ in range(count)]
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-        self.ids = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
-        self.sampling = SAMPLING | {"max_tokens": max_tokens}
-        self.write("generate", [{"id": at, "messages": chat} for at, chat in enumerate(chats)])
-        for name, url, bodies in (
-            ("completions", "/v1/completions", [{"prompt": ids} for ids in self.ids]),
-            ("chat", "/v1/chat/completions", [{"messages": chat} for chat in chats]),
-        ):
-            rows = [
-                {"custom_id": str(at), "method": "POST", "url": url, "body": body | self.sampling}
-                for at, body in enumerate(bodies)
-            ]
-            self.write(name, rows)
-
-    def write(self, name, rows):
-        (self.folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-    def in_process(self):
-        from vllm import SamplingParams
-
-        prompts = [{"prompt_token_ids": ids} for ids in self.ids]
-        started = time.perf_counter()
-        results = self.llm.generate(prompts, SamplingParams(**self.sampling), use_tqdm=False)
-        seconds = time.perf_counter() - started
-        return sum(len(result.outputs[0].token_ids) for result in results), seconds, seconds
-
-    def generate(self):
-        config = hsdump.GenerateConfig(
-            input_file=self.folder / "generate.jsonl",
-            model=self.args.model,
-            max_tokens=self.sampling["max_tokens"],
-            **self.common,
+    def stage(self, name, prompts):
+        source, output = (self.folder / f"{self.name}-{name}{end}.jsonl" for end in ("", "-out"))
+        rows = (
+            {"id": n, "prompt": text, "max_tokens": most} for n, (text, most) in enumerate(prompts)
         )
-        return self.timed(hsdump.generate, config)
+        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        flags = [f"--{key.replace('_', '-')}={value}" for key, value in self.settings.items()]
+        config = hsdump.GenerateConfig(
+            model=self.model, input_file=source, output_file=output, vllm_args=flags
+        )
+        stage = GenerateStage.open(config, input_sources(config), self.logs / self.name)
+        self.sampling = stage.answerer.sampling
+        return stage
 
-    def batch(self, name):
-        config = hsdump.BatchConfig(input_file=self.folder / f"{name}.jsonl", **self.common)
-        return self.timed(hsdump.batch, config)
-
-    def timed(self, command, config):
-        """A summary's seconds run from the first row read to the last row written."""
+    async def time_hsdump(self, name, prompts):
+        stage = self.stage(name, prompts)
+        drive = await stage.open_driver(self.servers, Stop(grace=0))
         started = time.perf_counter()
-        summary = command(config)
-        whole = time.perf_counter() - started
-        if summary.done != len(self.ids) or summary.counts.get("error_rows"):
-            raise SystemExit(f"Not every row was answered: {summary}")
-        return summary.gen_tokens, summary.seconds, whole
+        await drive(stage.units)
+        summary = stage.finish()
+        seconds = time.perf_counter() - started
+        stage.progress.close()
+        if summary.finished != len(prompts):
+            raise RuntimeError(f"not every row was answered: {summary}")
+        return summary.gen_tokens, seconds
+
+    async def time_peer(self, prompts, concurrency):
+        chats = [[{"role": "user", "content": text}] for text, _ in prompts]
+        texts = self.tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, tokenize=False
+        )
+        ids = self.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        given = [(tokens, most) for tokens, (_, most) in zip(ids, prompts, strict=True)]
+        self.pipe.send((given, self.sampling, concurrency))
+        return await asyncio.to_thread(self.pipe.recv)
+
+    async def warm_up(self, count):
+        prompts = make_prompts(Case(self.name, count, 20, 8, ()), 1, seed=1)
+        await asyncio.gather(self.time_hsdump("warm-up", prompts), self.time_peer(prompts, 256))
 
 
-def measure(args, contenders, facts):
-    started = time.perf_counter()
-    contenders.load(args.max_num_seqs, args.max_tokens)
-    waves = max(1, round(args.seconds / contenders.in_process()[1]))
-    contenders.load(waves * args.max_num_seqs, args.max_tokens)
-    facts |= {"prompts": len(contenders.ids), "prompt_tokens": sum(map(len, contenders.ids))}
-    runs = {name: [] for name in contenders.by_name()}
-    for _ in range(args.repeats):
-        round_started = time.perf_counter()
-        for name, run in contenders.by_name().items():
-            tokens, seconds, whole = run()
-            runs[name].append({"tokens": tokens, "seconds": seconds, "whole_call_seconds": whole})
-        rates = {
-            name: statistics.median(run["tokens"] / run["seconds"] for run in timings)
-            for name, timings in runs.items()
-        }
-        ratios = {name: rate / rates[PEER] for name, rate in rates.items()}
-        report = facts | {"tokens_per_s": rates, "ratio": ratios, "runs": runs}
+def kill_group(process):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
+
+def make_prompts(case, scale, seed=0):
+    """Return each prompt's text, and the most tokens of its reply."""
+    rng, count = random.Random(f"{case} {seed}"), max(round(case.rows * scale), 1)
+    spread = (NormalDist(0, 0.9).inv_cdf((n + 0.5) / count) for n in range(count))
+    lengths = [case.reply or min(max(round(600 * math.exp(z)), 16), LONGEST) for z in spread]
+    rng.shuffle(lengths)
+    return [(" ".join(rng.choices(WORDS.split(), k=case.words)), most) for most in lengths]
+
+
+async def measure(args, contests, deadline):
+    """Time hsdump in each case, then the sweeps' first points, then their second, and so on."""
+    report = {name: {"peer": {}} for name in args.cases}
+    prompts = {name: make_prompts(CASES[name], args.scale) for name in args.cases}
+    runs = [(0, name, None) for name in args.cases]
+    runs += [(n, name, at) for name in args.cases for n, at in enumerate(CASES[name].sweep)]
+    took = {}
+    for turn, name, concurrency in sorted(
+        runs, key=lambda run: (run[0], list(CASES).index(run[1]))
+    ):
+        contest, result = contests[CASES[name].model], report[name]
+        if turn and time.monotonic() + took.get(name, 0) > deadline:
+            result.setdefault("left_out", []).append(concurrency)
+            continue
+        with reporting_errors():
+            if concurrency:
+                tokens, took[name] = await contest.time_peer(prompts[name], concurrency)
+                result["peer"][concurrency] = round(tokens / took[name])
+            else:
+                tokens, took[name] = await contest.time_hsdump(name, prompts[name])
+                result |= {"hsdump": round(tokens / took[name]), "servers": len(contest.servers)}
+                result |= {"rows": len(prompts[name]), "tokens": tokens, "device": contest.device}
+        if result["peer"] and "hsdump" in result:
+            result["ratio"] = round(result["hsdump"] / max(result["peer"].values()), 3)
         args.out.write_text(json.dumps(report, indent=2) + "\n")
-        if 2 * time.perf_counter() - round_started - started > args.budget:
-            break
-    for name, rate in rates.items():
-        print(f"{name:20} {rate:9,.0f} tokens/s  {ratios[name]:.3f}  ({len(runs[name])} runs)")
+        print(f"{name}: {json.dumps(result)}", flush=True)
+    return report
 
 
 @contextlib.contextmanager
-def in_process(args):
-    import vllm
-
-    llm = vllm.LLM(
-        args.model, enforce_eager=cpu_build(), enable_prefix_caching=False, **engine_settings(args)
-    )
+def reporting_errors():
+    """One engine's fault must not cost the other model's figures."""
     try:
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()  # else Python waits for that process at exit
+        yield
+    except Exception:
+        traceback.print_exc(limit=-2)
 
 
-def main():
-    args = parse_arguments()
+async def main(args):
+    started = time.monotonic()
     os.environ.update(serve_environment(["--kv-cache-memory-bytes", "set"]))
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        server(args, args.out.with_suffix(".server.log")) as launched,
-        in_process(args) as llm,
-    ):
-        import torch
-        import vllm
+    from transformers import AutoTokenizer
 
-        contenders = Contenders(args, llm, launched.wait().url, Path(folder))
-        contenders.load(args.max_num_seqs, 8)
-        for warm_up in contenders.by_name().values():
-            warm_up()
-        device = "CPU" if cpu_build() else torch.cuda.get_device_name()
-        facts = {"device": device, "vllm": vllm.__version__, "model": args.model}
-        sampling = SAMPLING | {"max_tokens": args.max_tokens}
-        measure(args, contenders, facts | {"engine": engine_settings(args), "sampling": sampling})
+    tokenizer = AutoTokenizer.from_pretrained(args.small_model)
+    async with contextlib.AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        large = write_model(folder / "large", args.large if args.large in SHAPES else "8B")
+        if args.large not in SHAPES:
+            (large / "config.json").write_bytes(Path(args.large).read_bytes())
+        tokenizer.save_pretrained(large)
+        models = {"large": large, "small": args.small_model}
+        needed = [name for name in models if any(CASES[c].model == name for c in args.cases)]
+        contests = {name: Contest(name, models[name], tokenizer, args, folder) for name in needed}
+
+        async def start(contest):
+            with reporting_errors():
+                await contest.start(stack)
+                await contest.warm_up(max(round(192 * min(args.scale, 1)), 2))
+                print(f"{contest.name}: ready after {time.monotonic() - started:.0f} s", flush=True)
+
+        await asyncio.gather(*map(start, contests.values()))
+        report = await measure(args, contests, started + args.seconds)
+    print(f"\n{'Case':8}{'hsdump':>9}{'Ratio':>7}  LLM.generate, by concurrency")
+    for name, result in report.items():
+        print(
+            f"{name:8}{result.get('hsdump', 0):9,}{result.get('ratio', 0):7.3f}  {result['peer']}"
+        )
+    return int(not all("ratio" in result for result in report.values()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(asyncio.run(main(parse_arguments())))

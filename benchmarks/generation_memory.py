@@ -1,4 +1,4 @@
-"""Peak memory of `hsdump generate` and `hsdump batch` on a long file, as a ratio to a short one.
+"""Peak memory of `hsdump generate` and `hsdump batch` on ten times the rows, as a ratio.
 
     python benchmarks/generation_memory.py [--rows 100000]
 
@@ -45,9 +45,9 @@ def main():
         Path(folder, "config.json").write_text("{}")
         command = Command(Path(folder))
         for name in ROWS:
-            short, long = (peak_megabytes(command, name, n, stub.url) for n in (rows // 20, rows))
+            short, long = (peak_megabytes(command, name, n, stub.url) for n in (rows // 10, rows))
             print(
-                f"{name:9} {rows // 20:,} rows: {short:.1f} MB; "
+                f"{name:9} {rows // 10:,} rows: {short:.1f} MB; "
                 f"{rows:,} rows: {long:.1f} MB; ratio {long / short:.2f}"
             )
 

@@ -11,6 +11,7 @@ from .jobs.api import run as run
 from .jobs.api import submit as submit
 from .jobs.config import RunConfig as RunConfig
 from .jobs.config import SubmitConfig as SubmitConfig
+from .jobs.dump_stage import RunResult as RunResult
 from .jobs.generate.batch import batch as batch
 from .jobs.generate.config import BatchConfig as BatchConfig
 from .jobs.generate.config import GenerateConfig as GenerateConfig
@@ -18,7 +19,6 @@ from .jobs.generate.config import ReadoutConfig as ReadoutConfig
 from .jobs.generate.generate import generate as generate
 from .jobs.generate.progress import GenerationSummary as GenerationSummary
 from .jobs.generate.readout import readout as readout
-from .jobs.job import RunResult as RunResult
 from .prepare.plan.report import PlanReport as PlanReport
 from .store.dump.status import Status as Status
 from .store.dump.status import status as status

@@ -3,7 +3,10 @@
 import os
 
 import hsdump
+from hsdump.cli.main import main
+from hsdump.store.replies.status import count_all, regeneration_of
 from support.data import token_rows, verify_strictly, write_jsonl
+from support.generation import read_lines
 from support.models import tiny_model
 from support.watching import file_stats
 
@@ -22,6 +25,34 @@ def job_flags(folder, root, num_rows, engine="transformers"):
     rows = write_jsonl(folder / "rows.jsonl", token_rows(num_rows))
     flags = ["--model", tiny_model(), "--input-file", rows, "--output-dir", root]
     return [*map(str, flags), "--shard-size", "200KB", "--engine", engine]
+
+
+def regenerating_flags(folder, root):
+    """Draws 240 and 80 prompts of two files. Replies are written few at a time, by real vLLM."""
+    flags = ["--model", tiny_model(), "--output-dir", root, "--shard-size", "100KB"]
+    for seed, name in enumerate(("chat", "code")):
+        rows = [{"id": r["id"], "input_ids": r["input_ids"]} for r in token_rows(400, seed)]
+        flags += ["--input-file", write_jsonl(folder / f"{name}.jsonl", rows)]
+    flags += ["--regenerate", "--sample", 320, "--weights", "3,1", "--max-tokens", 8]
+    return list(map(str, [*flags, "--max-seq-len", 128, "--max-inflight", 2]))
+
+
+def num_answered(root):
+    return count_all(regeneration_of(root)).final if regeneration_of(root) else 0
+
+
+def assert_regenerated_once_and_dumped(root):
+    lines = read_lines(root / "regenerated.jsonl")
+    replies = {line["id"]: line["input_ids"] for line in lines}
+    prompts = {row["id"]: row["input_ids"] for seed in (0, 1) for row in token_rows(400, seed)}
+    assert len(lines) == len(replies) == 320
+    assert all(ids[: len(prompts[name])] == prompts[name] != ids for name, ids in replies.items())
+    dumped = [(item["conversation_id"], item["input_ids"].tolist()) for item in hsdump.open(root)]
+    assert sorted(dumped) == sorted(replies.items())
+    assert verify_strictly(root).faults == []
+    assert main(["select", str(root), "--source", "code*", "--output-dir", f"{root}-code"]) == 0
+    from_code = [name for name in replies if name.startswith("s1-")]
+    assert sorted(hsdump.open(f"{root}-code").ids) == sorted(from_code) and len(from_code) == 80
 
 
 def shards(root):

@@ -12,7 +12,7 @@ class Stub:
 
     def __init__(self, model="stub", tokens=(5, 6, 2)):
         self.model, self.tokens = model, list(tokens)
-        self.before = None
+        self.before = self.metrics = None
         self.is_up = True
         self.count = self.in_flight = self.peak = 0
         self.files, self.file_statuses, self.file_requests = {}, [], []
@@ -21,6 +21,7 @@ class Stub:
     def serving(self):
         app = web.Application()
         app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._answer)
         app.router.add_post("/v1/chat/completions", self._answer)
@@ -30,6 +31,9 @@ class Stub:
 
     async def _health(self, _):
         return web.Response(status=200 if self.is_up else 503)
+
+    async def _metrics(self, _):
+        return web.Response(text=self.metrics()) if self.metrics else web.Response(status=404)
 
     async def _models(self, _):
         card = {"id": "stub", "root": self.model, "max_model_len": 10_000}

@@ -27,9 +27,16 @@ SHOWN_FAULTS = 10
 
 
 def run(config: hsdump.SubmitConfig, args: Namespace) -> int:
-    from hsdump.jobs.job import report
+    from hsdump.jobs.bill import project
+    from hsdump.jobs.dump_stage import report
 
-    return report(hsdump.run(config.run_config), strict=config.strict)
+    result = hsdump.run(config.run_config)
+    status = report(result, strict=config.strict)
+    if (config.limit or config.draws) and result.costs and config.input_file:
+        sys.stdout.flush()  # counting a large input takes a while
+        if bill := project(config, result.costs):
+            print(bill)
+    return status
 
 
 def plan(config: hsdump.SubmitConfig, args: Namespace) -> int:
@@ -70,7 +77,11 @@ def submit(config: hsdump.SubmitConfig, args: Namespace) -> int:
     if not submission.num_tasks:
         log("Nothing is left to dump, so nothing was submitted.")
     elif not args.dry_run:
-        print(f"Submitted job {submission.job_id}, tasks 0-{submission.num_tasks - 1}.")
+        arrays = [(submission, "")]
+        if submission.regenerating:
+            arrays = [(submission.regenerating, ", to regenerate"), (submission, ", to dump then")]
+        for array, purpose in arrays:
+            print(f"Submitted job {array.job_id}, tasks 0-{array.num_tasks - 1}{purpose}.")
         log(f"Follow it with: hsdump status --watch {shlex.quote(str(config.output_dir))}")
     elif sys.stdout.isatty():
         print(printable(script, keep="\n\t"), end="")

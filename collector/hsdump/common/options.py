@@ -49,6 +49,12 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def split_at_commas(value: Any) -> Any:
+    """Accept `3,1` as well as a list."""
+    parts = (item.split(",") if isinstance(item, str) else [item] for item in as_list(value))
+    return [each.strip() if isinstance(each, str) else each for part in parts for each in part]
+
+
 def local_path(path: Any) -> Any:
     """Refuse a URL. As a Path, s3://bucket would become a local folder named `s3:`."""
     if match := _URL_SCHEME.match(str(path)):

@@ -1,8 +1,9 @@
 """Builds a run's engines: on running servers, on a new vLLM per group of GPUs, or Transformers."""
 
+import itertools
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -26,13 +27,14 @@ from hsdump.engines.vllm.command import (
 )
 from hsdump.engines.vllm.engine import VllmEngine
 from hsdump.engines.vllm.flags import flag_count
-from hsdump.engines.vllm.nodes import FirstNodeServer, Node, OtherNodeServer
+from hsdump.engines.vllm.nodes import Node, server_kind
 from hsdump.engines.vllm.owned import OwnedServer
 from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings
 
 CORES_PER_FRONT_END, MAX_FRONT_ENDS = 3, 8
+IMAGE_FLAGS = "--limit-mm-per-prompt", '{"video": 0, "audio": 0}', "--mm-processor-cache-gb", "1"
 _CHANNEL = "channel"  # a subfolder of an owned server's private folder
 
 
@@ -80,23 +82,25 @@ def own_servers(
     settings: EngineSettings,
     log_folder: Path | None,
     *,
-    generates: bool,
     images: ImageSetup | None = None,
     node: Node | None = None,
 ) -> list[OwnedServer]:
-    """Set up a server with the plugin for each group of GPUs, without starting it.
-
-    With `generates`, the servers keep their tokenizer and all blocks, so they can generate too.
-    """
+    """Set up a server with the plugin for each group of GPUs, without starting it."""
     size = gpus_per_engine(settings.servers.vllm_flags)
     wanted = 1 if node else settings.choice.num_engines
     groups = gpu_groups([] if cpu_build() else visible_gpus(), size, wanted)
-    facts, stem = read_model_facts(settings.model), f"vllm-{socket.gethostname()}-{os.getpid()}"
-    logs = [log_folder and log_folder / f"{stem}-{number}.log" for number in range(len(groups))]
+    facts = read_model_facts(settings.model)
+    logs = log_files(log_folder) if log_folder else itertools.repeat(None)
     return [
-        _own_server(settings, facts, gpus, log_file, generates, images, node)
-        for gpus, log_file in zip(groups, logs, strict=True)
+        _own_server(settings, facts, gpus, log_file, images, node)
+        for gpus, log_file in zip(groups, logs, strict=False)
     ]
+
+
+def log_files(folder: Path, name: str = "vllm") -> Iterator[Path]:
+    """Yield a log file's path for each of this process's servers."""
+    stem = f"{name}-{socket.gethostname()}-{os.getpid()}"
+    return (folder / f"{stem}-{number}.log" for number in itertools.count())
 
 
 def _own_server(
@@ -104,7 +108,6 @@ def _own_server(
     facts: ModelFacts,
     gpus: Sequence[str],
     log_file: Path | None,
-    generates: bool,
     images: ImageSetup | None,
     node: Node | None,
 ) -> OwnedServer:
@@ -115,7 +118,7 @@ def _own_server(
     setup = PluginSetup(
         layers=capture.layer_ids(facts.num_layers),
         final_state=not capture.no_final_state,
-        skip_blocks=capture.no_final_state and not generates,
+        skip_blocks=capture.no_final_state,
         channel=channel_parent / _CHANNEL,
         num_ranks=num_ranks,
         host_buffer=capture.host_buffer,
@@ -132,14 +135,11 @@ def _own_server(
         defaults += image_flags(0 if node else len(gpus))
     elif facts.multimodal:  # leaves the vision and audio encoders out, but needs the tokenizer
         defaults += ["--language-model-only"]
-    elif not generates and not needs_tokenizer(flags):
+    elif not needs_tokenizer(flags):
         defaults += ["--skip-tokenizer-init"]
     if gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    make: Callable[..., OwnedServer] = OwnedServer
-    if node:
-        make = partial(OtherNodeServer if node.rank else FirstNodeServer, node)
-    return make(
+    return server_kind(node)(
         settings.model,
         settings.servers,
         default_args=defaults,
@@ -152,10 +152,9 @@ def _own_server(
 
 def image_flags(num_gpus: int) -> list[str]:
     """Return vLLM's flags for images. A front end preprocesses on one thread, so use several."""
-    flags = ["--limit-mm-per-prompt", '{"video": 0, "audio": 0}', "--mm-processor-cache-gb", "1"]
     cores = num_gpus and num_cores() * num_gpus // len(visible_gpus())
     count = min(cores // CORES_PER_FRONT_END, MAX_FRONT_ENDS)
-    return [*flags, "--api-server-count", str(count)] if count > 1 else flags
+    return [*IMAGE_FLAGS, *(["--api-server-count", str(count)] if count > 1 else [])]
 
 
 def channel_of(server: Server, options: ChannelOptions) -> Channel:

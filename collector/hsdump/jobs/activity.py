@@ -1,6 +1,6 @@
 """A worker's progress: its bar, and the report file from which other nodes read its rate.
 
-The reports are only for display. No decision about the dump depends on them.
+The reports are only for display. No decision about what is stored depends on them.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -21,15 +22,42 @@ from hsdump.store.dump.names import WORKERS
 from hsdump.store.dump.ownership import STALE_SECONDS
 from hsdump.store.writer.order import Order, Receipt
 
+DUMP, REGENERATE = "dump", "regenerate"  # the stages
 LOG_FILE_INTERVAL_SECONDS = 30  # between updates of the bar, when stderr is not a terminal
 REPORT_SECONDS = 5.0
 RATE_SAMPLES = 13  # rates are means over the last minute
 _REPORT_NAME = re.compile(r"[0-9a-f]{16}(\.tmp)?")
 
 
-class DumpProgress(Progress):
+class StageCost(NamedTuple):
+    tokens: int
+    gpu_seconds: float
+
+
+class StageProgress(Progress):
+    """What one process has done of a stage. Ray adds its actors' TOTALS up."""
+
+    stage: ClassVar[str]
+    TOTALS: ClassVar[tuple[str, ...]]
+    tokens = bytes = num_gpus = 0
+    seconds = 0.0  # from the first request to the last result
+
+    def hide(self) -> None:
+        self._style["disable"] = True
+
+    def counters(self) -> tuple[int, int, int]:
+        """Return the tokens, bytes and input rows so far, from which the rates are reported."""
+        return self.position, self.bytes, 0
+
+    def costs(self) -> dict[str, StageCost]:
+        cost = StageCost(self.tokens, self.seconds * self.num_gpus)
+        return {self.stage: cost} if self.tokens else {}
+
+
+class DumpProgress(StageProgress):
     """The bar counts tokens as they are computed, and the totals count them once committed."""
 
+    stage = DUMP
     TOTALS = "conversations", "tokens", "computed_tokens", "bytes"
 
     def __init__(self, total_tokens: int | None = None, *, quiet: bool = False) -> None:
@@ -42,10 +70,9 @@ class DumpProgress(Progress):
             postfix="0 B/s",
             disable=quiet,
         )
-        self.conversations = self.tokens = self.bytes = 0
+        self.conversations = 0
         self.computed_tokens = 0  # fewer than `tokens` where prefixes were cached
         self.failed = 0
-        self.seconds = 0.0  # from the first order to the last commit
 
     def committed(self, order: Order, receipt: Receipt) -> None:
         self.conversations += len(order.conversations)
@@ -64,11 +91,13 @@ class WorkerReport(BaseModel):
     starting: bool  # its engines are loading
     tokens_per_second: float
     bytes_per_second: float
+    stage: str = DUMP
+    rows_per_second: float = 0
 
 
 @contextlib.contextmanager
 def reporting(
-    root: Path, progress: DumpProgress, interval: float = REPORT_SECONDS
+    root: Path, progress: StageProgress, interval: float = REPORT_SECONDS
 ) -> Iterator[None]:
     """Rewrite this process's report every `interval` s, in a thread, as the disk may be slow."""
     done = threading.Event()
@@ -82,21 +111,23 @@ def reporting(
         thread.join(interval)
 
 
-def _report(folder: Path, progress: DumpProgress, interval: float, done: threading.Event) -> None:
+def _report(folder: Path, progress: StageProgress, interval: float, done: threading.Event) -> None:
     name = f"{socket.gethostname()}:{os.getpid()}"
     path = folder / os.urandom(8).hex()  # containers can share both a host name and a pid
     draft = path.with_suffix(".tmp")
-    samples: deque[tuple[float, int, int]] = deque(maxlen=RATE_SAMPLES)
+    samples: deque[tuple[float, int, int, int]] = deque(maxlen=RATE_SAMPLES)
     _remove_stale(folder)
     while not done.is_set():
-        samples.append((time.monotonic(), progress.position, progress.bytes))
-        seconds, tokens, size = (b - a for a, b in zip(samples[0], samples[-1], strict=True))
+        samples.append((time.monotonic(), *progress.counters()))
+        seconds, tokens, size, rows = (b - a for a, b in zip(samples[0], samples[-1], strict=True))
         worker = WorkerReport(
             name=name,
             written_at=time.time(),
             starting=not progress.started,
             tokens_per_second=max(tokens, 0) / (seconds or 1),
             bytes_per_second=size / (seconds or 1),
+            stage=progress.stage,
+            rows_per_second=rows / (seconds or 1),
         )
         if worker.starting:  # keep the start-up time out of the rates
             samples = deque([samples[-1]], RATE_SAMPLES)

@@ -1,52 +1,62 @@
 """`run`, `plan` and `submit`: each splits a flat config into its components' settings."""
 
+from dataclasses import replace
+
 from hsdump.common.errors import UsageError
 from hsdump.common.options import given_values, split
+from hsdump.common.tasks import run_to_end
 from hsdump.common.terminal import log
-from hsdump.engines.vllm.flags import without_flag
 from hsdump.jobs.config import RunConfig, SubmitConfig
-from hsdump.jobs.job import Job, RunResult, plan_with_known_weights
-from hsdump.jobs.launchers import local, ray, slurm
+from hsdump.jobs.dump_stage import RunResult, restore_engine_record
+from hsdump.jobs.job import Job, dump_stage, plan_job, plan_with_known_weights
+from hsdump.jobs.launchers import slurm
+from hsdump.jobs.launchers.launch import launch
 from hsdump.jobs.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.jobs.launchers.slurm import Submission
 from hsdump.jobs.options import MetricsOptions
+from hsdump.jobs.regenerate import is_regenerated, open_regeneration, regenerate
 from hsdump.jobs.watching import Monitor, serving_job_metrics
 from hsdump.prepare.plan.losses import require_small_losses
-from hsdump.prepare.plan.planner import PlanSettings
 from hsdump.prepare.plan.report import PlanReport, report_plan
-from hsdump.store.dump.command import remember_command
 
 
 def run(config: RunConfig) -> RunResult:
     """Dump what is missing. Raises HsdumpError if the run cannot go on; nothing is lost by that."""
     job, launcher = split(Job, given_values(config)), config.part(LauncherOptions)
+    job.check()
     with serving_job_metrics(Monitor(job.root), config.part(MetricsOptions)):
-        if launcher.launcher == "ray":
-            return ray.run(job, launcher.ray_address)
-        return local.run(job)
+        costs = regenerate(job, launcher) if config.regenerate else {}
+        dump = plan_job(job)
+        if launcher.launcher == "local":
+            run_to_end(restore_engine_record(job.dump_worker.engines, dump))
+        stage = dump_stage(job, dump)
+        launch(stage, launcher)
+        result = stage.finish()
+    return replace(result, costs=costs | result.costs)
 
 
 def plan(config: RunConfig) -> PlanReport:
     """Tokenize and plan, with no GPU and no weights. A run with these settings uses the plan.
 
+    With `regenerate`, it plans the prompts, and the dump only once they all have their replies.
     Raises HsdumpError if the plan, which is written, loses much of an input.
     """
-    settings = split(PlanSettings, given_values(config))
-    # `vllm_flags` spells each flag in full, so `remember_command` can find and drop the secrets.
-    flags = without_flag(config.vllm_flags, "--model")
-    made = plan_with_known_weights(settings)
-    remember_command(made, given_values(config) | {"vllm_args": flags})
-    require_small_losses(made, config.dismiss)
-    return report_plan(made.root, settings.model)
+    job = split(Job, given_values(config))
+    if config.regenerate:
+        open_regeneration(job)
+    if not config.regenerate or is_regenerated(job.root):
+        made = plan_with_known_weights(job.dump_planning)
+        job.remember()
+        require_small_losses(made, config.dismiss)
+    return report_plan(job.root, job.planning.model)
 
 
 def submit(config: SubmitConfig, *, dry_run: bool = False) -> Submission:
     """Submit what is pending. A dry run does all but call sbatch, so its script can be used."""
-    if config.regenerate:
-        raise UsageError("--regenerate needs a single process: run `generate` first, then submit")
     if config.base_url or config.launcher != "local":
         raise UsageError("each task starts its own engines: drop --base-url and --launcher")
     if config.metrics_port:
         log("Tasks serve no metrics. `hsdump status --metrics-port` serves those of the whole job.")
     job = split(Job, given_values(config))
+    job.check()
     return slurm.submit_job(job, config.part(SlurmOptions), dry_run=dry_run)

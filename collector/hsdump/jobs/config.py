@@ -11,22 +11,26 @@ from hsdump.common.options import ModelOptions, PathLike
 from hsdump.engines.capture_options import CaptureOptions, ChannelOptions
 from hsdump.engines.options import EngineOptions, ProofOptions, require_one_engine
 from hsdump.engines.vllm.options import ServerOptions
-from hsdump.jobs.generate.options import RegenerateOptions
+from hsdump.jobs.generate.options import RegenerateOptions, RewriteOptions
 from hsdump.jobs.launchers.options import LauncherOptions, SlurmOptions
 from hsdump.jobs.options import DriverOptions, MetricsOptions
 from hsdump.jobs.vllm_template import with_vllm_template
 from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.rows.options import ImageOptions, InputOptions, RowOptions
+from hsdump.store.dump.names import REGENERATED
 from hsdump.store.dump.options import OutputOptions, ShareOptions, StorageOptions
 
 
 def _was_begun_by_0_1(folder: Any) -> bool:
     """Whether the folder's dump keeps that release's defaults, and so ignores vLLM's template."""
+    from hsdump.jobs.generate.migration import was_begun_by_0_1
     from hsdump.prepare.plan.migration import keeps_old_defaults
     from hsdump.store.dump.plan import Plan
 
-    return isinstance(folder, str | os.PathLike) and keeps_old_defaults(Plan(Path(folder)))
+    if not isinstance(folder, str | os.PathLike):
+        return False
+    return keeps_old_defaults(Plan(Path(folder))) or was_begun_by_0_1(Path(folder, REGENERATED))
 
 
 def _with_dump_settings(given: dict[str, Any]) -> dict[str, Any]:
@@ -38,8 +42,16 @@ def _with_dump_settings(given: dict[str, Any]) -> dict[str, Any]:
     from hsdump.store.dump.command import own_settings
     from hsdump.store.dump.ownership import refuse_view
     from hsdump.store.dump.settings import DumpSettings
+    from hsdump.store.replies.folder import folder_of
+    from hsdump.store.replies.records import ReplyRecord
 
     refuse_view(Path(folder))
+    replies = ReplyRecord.load(folder_of(Path(folder, REGENERATED)))
+    if replies and replies.flags and given.get("regenerate", True):
+        known = {*RewriteOptions.model_fields, "ids_per_source"}  # a copied dump may hold any
+        given = (
+            {n: v for n, v in replies.flags.items() if n in known} | {"regenerate": True} | given
+        )
     return own_settings(Path(folder), given) if DumpSettings.exist_in(Path(folder)) else given
 
 
@@ -87,16 +99,10 @@ class RunConfig(
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        require_one_engine(self, self)
-        if self.regenerate and (self.engine == "transformers" or self.num_shards > 1):
-            raise ValueError("--regenerate needs vLLM and a single process: run `generate` first")
-        if self.launcher == "ray" and self.regenerate:
-            raise ValueError("--regenerate needs a single process: run `generate` first")
-        if self.regenerate and (self.draws or self.ids_per_source or self.text_column):
-            raise ValueError(
-                "--regenerate rewrites every row, under its own id: run `generate` first, then "
-                "use --sample, --token-budget, --ids-per-source or --text-column on its output"
-            )
+        if not self.regenerate:  # else vLLM may write the replies that Transformers dumps
+            require_one_engine(self, self)
+        elif self.text_column:
+            raise ValueError("plain text has no turn to regenerate: drop --text-column")
         if self.seed is not None and not (self.regenerate or self.draws):
             raise ValueError(
                 "--seed has no effect without --regenerate, --sample or --token-budget"

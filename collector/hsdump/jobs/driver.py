@@ -11,7 +11,7 @@ from hsdump.common.terminal import log
 from hsdump.engines.base import CrashedOnError, Engine
 from hsdump.jobs.activity import DumpProgress
 from hsdump.jobs.options import DriverOptions
-from hsdump.jobs.pool import ServerPool, ServerState, WorkItem, Workload
+from hsdump.jobs.pool import S, ServerPool, ServerState, W, WorkItem, Workload
 from hsdump.jobs.stopping import Stop
 from hsdump.jobs.work import Work
 from hsdump.store.dump.engine_record import EngineRecord
@@ -22,7 +22,30 @@ MAX_FAILED_ATTEMPTS = 3
 LOGGED_FAILURES = 5
 
 
-class Driver(Workload[Engine, Work]):
+class PoolDriver(Workload[S, W]):
+    """Sends work to a pool of servers, until a signal stops it."""
+
+    def __init__(self, servers: Sequence[S], options: DriverOptions, stop: Stop | None) -> None:
+        self.max_restarts = options.max_restarts
+        self.out_of_restarts = (
+            f". --max-restarts ({options.max_restarts}) is used up: check the server's log, then "
+            "run the same command again"
+        )
+        self._pool = ServerPool(servers, self)
+        self._stop = stop or Stop(options.grace)
+
+    async def drive(self, works: Iterable[W]) -> bool:
+        """Do the work, as far as the deadline allows. Return whether a signal stopped that."""
+        with self._stop.on_signals():
+            await self._pool.run(works)
+        return self._stop.requested
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._stop.overdue
+
+
+class Driver(PoolDriver[Engine, Work]):
     max_failure_streak: float = 1000
 
     def __init__(
@@ -34,24 +57,12 @@ class Driver(Workload[Engine, Work]):
         stop: Stop | None = None,
     ) -> None:
         """`accept` checks a started engine against the dump, and returns the dump's record."""
-        self.max_restarts = options.max_restarts
-        self.out_of_restarts = (
-            f". --max-restarts ({options.max_restarts}) is used up: check the server's log, then "
-            "run the same command again"
-        )
-        self._pool = ServerPool(engines, self)
+        super().__init__(engines, options, stop)
         self._deadline, self._progress, self._accept = options.deadline, progress, accept
-        self._stop = stop or Stop(options.grace)
         self._records: dict[Engine, EngineRecord] = {}
         self._num_preparing: Counter[Engine] = Counter()  # orders not yet sent to each engine
         self._failure_streak = 0
         self._durations: deque[float] = deque(maxlen=8)  # of the latest attempts
-
-    async def drive(self, units: Iterable[Work]) -> bool:
-        """Dump the units, as far as the deadline allows. Return whether a signal stopped that."""
-        with self._stop.on_signals():
-            await self._pool.run(units)
-        return self._stop.requested
 
     def wake(self) -> None:
         """Tell the pool that new work has arrived."""
@@ -61,10 +72,6 @@ class Driver(Workload[Engine, Work]):
     def is_open(self) -> bool:
         next_unit_ends_at = time.time() + max(self._durations, default=0)
         return not self._stop.requested and next_unit_ends_at < (self._deadline or math.inf)
-
-    @property
-    def is_overdue(self) -> bool:
-        return self._stop.overdue
 
     async def start(self, server: Engine) -> None:
         await self._admit(server, await server.start())

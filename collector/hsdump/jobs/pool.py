@@ -77,11 +77,6 @@ class Workload(ABC, Generic[S, W]):
         """True if the iterator of work may yield again after it was exhausted."""
         return False
 
-    @property
-    def takes_new_work(self) -> bool:
-        """False while only retries may start."""
-        return True
-
     def is_known_crash(self, work: W, error: EngineDownError) -> bool:
         """Whether an earlier run saw this crash too, which exempts it from `max_restarts`."""
         return False
@@ -166,7 +161,7 @@ class ServerPool(Generic[S, W]):
         return bool(self._retries or self._upcoming)
 
     def _start_one(self) -> bool:
-        if not self._has_work() or not (self._retries or self._workload.takes_new_work):
+        if not self._has_work():
             return False
         if not self._retries and self._workload.starts_alone(self._upcoming[0]):
             self._retries.append(WorkItem(self.num_taken, self._upcoming.pop(), deaths=1, limit=1))

@@ -1,80 +1,117 @@
-"""The first stage of `run --regenerate`: `generate`, on the dump's own servers."""
+"""The first stage of `--regenerate`: `generate`, into the dump's folder."""
 
-import contextlib
-import json
-from collections.abc import Sequence
+import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from hsdump.common.commit import commit_bytes
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import given_values
-from hsdump.common.tasks import run_all
-from hsdump.common.terminal import log
+from hsdump.common.tasks import run_all, run_to_end
+from hsdump.common.weights import hashes_of, keep_hashes, recall_hashes
+from hsdump.engines.options import EngineSettings
 from hsdump.engines.selection import channel_of
-from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.channel import ServerInfo
 from hsdump.engines.vllm.engine import VllmEngine
+from hsdump.engines.vllm.owned import open_servers
+from hsdump.jobs.activity import REGENERATE, StageCost, live_workers
 from hsdump.jobs.generate.config import GenerateConfig
-from hsdump.jobs.generate.generate import generate_on, generate_settings, input_sources
-from hsdump.jobs.generate.journal import errors_path
+from hsdump.jobs.generate.generate import GenerateStage, input_sources
+from hsdump.jobs.generate.output import write_output
 from hsdump.jobs.job import Job
-from hsdump.prepare.rows.options import InputOptions, RowOptions
-from hsdump.prepare.rows.sources import Source
-from hsdump.store.dump.names import REGENERATED, REGENERATED_RECEIPT
+from hsdump.jobs.launchers.launch import launch
+from hsdump.jobs.launchers.options import LauncherOptions
+from hsdump.jobs.stage import portable_values
+from hsdump.prepare.plan.losses import require_little_lost
+from hsdump.prepare.plan.planner import claim_folder
+from hsdump.store.dump.command import absolute_input
+from hsdump.store.dump.names import REGENERATED
+from hsdump.store.dump.ownership import has_states
+from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.replies.folder import ReplyFolder, folder_of
+from hsdump.store.replies.records import AFRESH, ReplyRecord
+
+WAIT_SECONDS = 2
 
 
-async def regenerate(job: Job, servers: Sequence[Server]) -> Job:
-    """Write or resume the regenerated file. Once it is complete, return the job that dumps it."""
-    config = _generate_config(job)
-    sources = input_sources(config)
-    if not _is_complete(job.root, config, sources):
-        # Check that each server can dump, before hours go into generating.
-        channels = job.worker.engines.channel
-        proves = not job.worker.engines.proofs.skip_proofs
-        engines = (
-            VllmEngine(s, channel_of(s, channels), _require_every_block, proves=proves)
-            for s in servers
-        )
-        await run_all(engine.start() for engine in engines)
-        summary = await generate_on(config, sources, servers)
-        if summary.exit_status(strict=config.strict):
-            why = "" if summary.pending else f" (see {errors_path(config.output_file)})"
-            raise HsdumpError(
-                f"{summary.done:,} of {summary.rows:,} rows are regenerated{why}, and the dump "
-                "waits for the rest. The same command carries on from here"
-            )
-        marker = _completion_marker(config, sources)
-        commit_bytes(job.root, job.root / REGENERATED_RECEIPT, marker, replace=True)
-        log(f"Regenerated {summary.done:,} of {summary.rows:,} rows into {config.output_file}.")
-    # The user's input flags described the original rows, not the regenerated file.
-    inputs = InputOptions(input_file=[str(config.output_file)])
-    rows = RowOptions(strict=config.strict)
-    return replace(job, planning=replace(job.planning, inputs=inputs, rows=rows))
-
-
-def _require_every_block(info: ServerInfo) -> None:
-    if info.skips_blocks:
-        raise UsageError("--regenerate needs a server that was started without --no-final-state")
-
-
-def _generate_config(job: Job) -> GenerateConfig:
-    # Pass the limit on: the server's context is one token longer than the dump accepts.
+def open_regeneration(job: Job) -> GenerateStage:
+    """Check the settings of both stages, and plan the first. No engine starts."""
+    recall_hashes(job.root)
+    settings = claim_folder(replace(job.dump_planning, inputs=job.planning.inputs))
+    output = job.root / REGENERATED
     longest = read_model_facts(job.planning.model).longest(job.planning.tokens.max_seq_len)
-    own = {"max_seq_len": longest, "output_file": job.root / REGENERATED}
-    return GenerateConfig.pick(given_values(job) | own)
+    own: dict[str, Any] = {"max_seq_len": longest, "output_file": output}
+    own["template_date"] = settings.template_date
+    if not job.worker.engines.servers.base_url:
+        flags = [*job.worker.engines.servers.vllm_flags, *job.rewrite.regenerate_flags]
+        own["vllm_args"] = ["--max-model-len", str(longest), *flags]
+    config = GenerateConfig.pick(given_values(job) | own)
+    record = ReplyRecord.load(folder_of(output))
+    if record:
+        output.open("ab").close()  # if it was removed, it is written again, and not begun anew
+    sources = input_sources(config) if config.input_file or not record else []
+    try:
+        stage = GenerateStage.open(config, sources, job.root.absolute())
+    except UsageError as error:
+        raise UsageError(str(error).replace(AFRESH, "or use another --output-dir")) from None
+    keep_hashes(job.root, hashes_of(config.model, config.lora_path))
+    job.remember()
+    if not (stage.before.lines or has_states(job.root)):  # a job that has begun goes on
+        require_little_lost(stage.folder.plan.losses, config.dismiss)
+    return stage
 
 
-def _is_complete(root: Path, config: GenerateConfig, sources: Sequence[Source]) -> bool:
-    """Whether this input was regenerated to its end with these settings."""
-    with contextlib.suppress(FileNotFoundError):
-        return (root / REGENERATED_RECEIPT).read_bytes() == _completion_marker(config, sources)
-    return False
+def regenerate(job: Job, launcher: LauncherOptions) -> dict[str, StageCost]:
+    """Do this process's share, and return its cost once no row is pending in any share."""
+    stage = open_regeneration(job)
+    if stage.units and job.dump_worker.engines.servers.base_url:
+        run_to_end(_check_servers(job.dump_worker.engines))
+    stopped = launch(stage, launcher)
+    summary = stage.finish()
+    if stopped or summary.pending:
+        raise HsdumpError(
+            f"{summary.done:,} of {summary.rows:,} rows are regenerated, and the dump waits for "
+            "the rest. The same command carries on from here"
+        )
+    while not (is_regenerated(job.root) or stage.driver.past_deadline):
+        if not any(worker.stage == REGENERATE for worker in live_workers(job.root)):
+            break
+        time.sleep(WAIT_SECONDS)
+    require_regenerated(job.root)
+    return stage.progress.costs()
 
 
-def _completion_marker(config: GenerateConfig, sources: Sequence[Source]) -> bytes:
-    facts = generate_settings(config) | config.model_dump(include={"model", "lora", "limit"})
-    facts["sources"] = [source.fingerprint for source in sources]
-    facts["bytes"] = config.output_file.stat().st_size
-    return json.dumps(facts, sort_keys=True).encode()
+def is_regenerated(root: Path) -> bool:
+    return ReplyFolder(root / REGENERATED).counts_if_written() is not None
+
+
+def require_regenerated(root: Path) -> None:
+    write_output(root / REGENERATED, None, is_ordered=False)
+    if not is_regenerated(root):
+        raise HsdumpError(
+            "other shares have rows left to regenerate, and none is at work. Run them, and then "
+            "the same command, which dumps this share"
+        )
+
+
+def portable_job(job: Job) -> dict[str, Any]:
+    """Return the settings with which another node can plan and dump the replies."""
+    values = portable_values(given_values(job), DumpSettings.of(job.root).revision)
+    return values | {"input_file": list(map(absolute_input, values["input_file"]))}
+
+
+async def _check_servers(engines: EngineSettings) -> None:
+    """Check that the user's servers can do both stages, before hours go into the first."""
+
+    def require_every_block(info: ServerInfo) -> None:
+        if info.skips_blocks:
+            raise UsageError("--regenerate needs a server that runs without --no-final-state")
+
+    proves = not engines.proofs.skip_proofs
+    async with open_servers(engines.servers, list) as servers:
+        channels = {server: channel_of(server, engines.channel) for server in servers}
+        await run_all(
+            VllmEngine(server, channel, require_every_block, proves=proves).start()
+            for server, channel in channels.items()
+        )

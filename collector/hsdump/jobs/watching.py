@@ -20,6 +20,8 @@ from hsdump.jobs.activity import WorkerReport, live_workers
 from hsdump.jobs.options import MetricsOptions
 from hsdump.jobs.prometheus import gauge, gauges, serving_metrics
 from hsdump.store.dump.status import STATUSES, Status, describe, status
+from hsdump.store.replies.records import ReplyCounts
+from hsdump.store.replies.status import by_status
 
 REFRESH_SECONDS = 2.0
 # Counting a large dump takes seconds, so a count is reused for this many times its duration.
@@ -33,7 +35,16 @@ class Snapshot:
     workers: list[WorkerReport]
 
     @property
+    def regenerating(self) -> ReplyCounts | None:
+        """The counts of the first stage, until it has ended."""
+        replies = self.status.regenerated
+        return replies if replies and replies.pending else None
+
+    @property
     def share_done(self) -> float:
+        """Of the stage that is under way."""
+        if self.regenerating:
+            return 1 - self.regenerating.pending / self.regenerating.rows
         return self.status.tokens / (self.status.planned_tokens or 1)
 
     @property
@@ -42,8 +53,10 @@ class Snapshot:
 
     @property
     def seconds_left(self) -> float | None:
-        """The time left at the present rate, or None while nothing is being dumped."""
+        """The stage's time left at the present rate, or None while nothing is being done."""
         left, rate = self.status.planned_tokens - self.status.tokens, self.tokens_per_second
+        if self.regenerating:
+            left, rate = self.regenerating.pending, sum(w.rows_per_second for w in self.workers)
         return left / rate if rate else None
 
 
@@ -81,10 +94,13 @@ def render(snapshot: Snapshot, height: int | None = None) -> str:
     """Return the screen's text. The slowest workers come first, since not all may fit."""
     workers = sorted(snapshot.workers, key=lambda worker: worker.tokens_per_second)
     headline = f"{snapshot.share_done * 1000 // 1 / 10:.1f}% done"  # never rounded up to 100
+    if snapshot.status.regenerated:
+        headline = f"{'Regenerating' if snapshot.regenerating else 'Dumping'}: {headline}"
     if snapshot.seconds_left is not None:
         written = format_bytes(sum(worker.bytes_per_second for worker in workers))
         left = datetime.timedelta(seconds=round(min(snapshot.seconds_left, 1e9)))
-        headline += f", {snapshot.tokens_per_second:,.0f} tokens/s, {written}/s, {left} left"
+        headline += f", {snapshot.tokens_per_second:,.0f} tokens/s"
+        headline += f", {left} left" if snapshot.regenerating else f", {written}/s, {left} left"
     lines = [headline, *describe(snapshot.status).split("\n"), f"Workers: {len(workers):,}"]
     room = max(height - len(lines) - 2, 1) if height else len(workers)
     for worker in workers[:room]:
@@ -119,11 +135,13 @@ def _collect(monitor: Monitor) -> Iterator[Metric]:
     yield gauges("rows", "Input rows.", "status", rows)
     yield gauges("failed_rows", "Rows that an engine failed on.", "reason", failed)
     yield gauges("worker_tokens_per_second", "Over the last minute.", "worker", rates)
+    if status.regenerated:
+        yield gauges("reply_rows", "Rows to regenerate.", "status", by_status(status.regenerated))
     for name, text, value in [
         ("planned_tokens", "Tokens in the plan.", status.planned_tokens),
         ("dumped_tokens", "Tokens committed.", status.tokens),
         ("dumped_bytes", "Bytes committed.", status.bytes),
-        ("done_ratio", "The share of the planned tokens that is done.", snapshot.share_done),
+        ("done_ratio", "The share of the present stage that is done.", snapshot.share_done),
         ("workers", "Processes at work on the dump.", len(snapshot.workers)),
         ("remaining_seconds", "Time left at the present rate.", snapshot.seconds_left),
     ]:

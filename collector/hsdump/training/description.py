@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from hsdump.common.options import as_list
 from hsdump.common.terminal import printable
 from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.settings import DumpSettings, ExportRecord
 from hsdump.store.dump.view import Member
 from hsdump.store.formats import FORMATS
+from hsdump.store.replies.status import sampling_of
 from hsdump.store.states.layout import POST, PRE, slot_label
 from hsdump.training.trainers import advise
 from hsdump.training.trainers.base import Advice, Sizes
@@ -28,6 +30,7 @@ class Description:
     counts: dict[str, int]  # planned and dumped conversations; tokens of the dumped ones
     advice: Advice
     engines: list[EngineRecord]  # every kind of engine that wrote to the dump
+    regenerated: dict[str, Any] | None = None  # how --regenerate sampled the replies
 
     def as_json(self) -> dict[str, Any]:
         proofs = [
@@ -46,6 +49,7 @@ class Description:
             "engine": self.engine and self.engine.engine,
             "proofs": proofs,
             "exported_from": self.origin and self.origin.source,
+            "regenerated": self.regenerated,
             "trainer_flags": self.advice.words,
         }
 
@@ -74,6 +78,10 @@ class Description:
             "Chat template": settings.template_hash,
             "Template date": settings.template_date and str(settings.template_date),
             "Template arguments": kwargs and json.dumps(kwargs, ensure_ascii=False),
+            "Regenerated": ", ".join(
+                f"{name} {','.join(map(str, as_list(value)))}"
+                for name, value in (self.regenerated or {}).items()
+            ),
             "Engine": self.engine and self.engine.engine,
             "Engine flags": ", ".join(f"{name} {value}" for name, value in overrides.items()),
             "Engine conditions": ", ".join(f"{name} {value}" for name, value in conditions.items()),
@@ -121,7 +129,8 @@ def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
     advice = advise(dump.root, dump.settings, Sizes(lengths, trained))
     first = EngineRecord.load(dump.root)
     engines = list(logged_engines(dump.root).values()) or ([first] if first else [])
-    return Description(dump.settings, first, ExportRecord.load(dump.root), counts, advice, engines)
+    origin, sampling = ExportRecord.load(dump.root), sampling_of(dump.root)
+    return Description(dump.settings, first, origin, counts, advice, engines, sampling)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Damage to a JSONL output, its journal or the files beside them."""
+"""Damage to a JSONL output, its folder of replies or the files beside them."""
 
 import os
 import random
@@ -17,6 +17,7 @@ NUM_SEEDS = int(os.getenv("NUM_SEEDS", "40"))
 NAMES = (
     "out.jsonl",
     ".out.jsonl.journal",
+    ".out.jsonl.replies/settings.json",
     "out.errors.jsonl",
     "out.progress.jsonl",
     "out.jsonl.1.bak",
@@ -31,8 +32,8 @@ def follow(message, output, away):
     def move_away(path):
         path.rename(away / str(len(os.listdir(away))))
 
-    if line := re.search(r"from line (\d+) on|at or after line (\d+)", message):
-        lines, number = output.read_bytes().splitlines(keepends=True), int(line[1] or line[2])
+    if line := re.search(r"from line (\d+) on", message):
+        lines, number = output.read_bytes().splitlines(keepends=True), int(line[1])
         move_away(output)
         output.write_bytes(b"".join(lines[: number - 1]))
     elif "move it away" in message:
@@ -76,7 +77,7 @@ def test_a_rerun_gives_the_clean_output_or_a_remedy_that_does(stub, tmp_path, ca
     story = list(spoiler.done)
     while (rerun := run("job", 7, 6)).status:
         story.append(rerun.err)
-        assert rerun.status == 2 and len(story) < 8, story
+        assert (rerun.status == 2 or "damaged" in rerun.err) and len(story) < 8, story
         follow(rerun.err, output, away)
     assert prompts(name, output) == [(str(at), [7, at]) for at in range(6)], story
     kept = contents(tmp_path).values()

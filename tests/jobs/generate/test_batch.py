@@ -11,7 +11,7 @@ import pytest
 import hsdump
 from hsdump.cli.main import main
 from hsdump.engines.vllm.command import serve_environment
-from hsdump.jobs.generate.openai_job import OpenAIJob
+from hsdump.jobs.generate.openai_job import OpenAIAnswerer
 from support.data import write_jsonl
 from support.generation import chat, read_lines, request
 from support.models import save_tiny_bert
@@ -91,7 +91,7 @@ def test_score_and_rerank(command, tmp_path):
 
 def test_completions_and_metrics(command, thinker, monkeypatch):
     port = free_port()
-    scrapes, answer = [], OpenAIJob.answer
+    scrapes, answer = [], OpenAIAnswerer.answer
 
     def scrape():
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
@@ -101,7 +101,7 @@ def test_completions_and_metrics(command, thinker, monkeypatch):
         await asyncio.to_thread(scrape)
         return await answer(self, row, endpoint)
 
-    monkeypatch.setattr(OpenAIJob, "answer", scrape_first)
+    monkeypatch.setattr(OpenAIAnswerer, "answer", scrape_first)
     rows = [request(at, prompt="One, two,", max_tokens=1, temperature=0) for at in range(2)]
     flags = ("--enable-metrics", "--url", "127.0.0.1", "--port", port, "--max-inflight", 1)
     lines = command.lines("batch", rows, *thinker.flags, *flags)

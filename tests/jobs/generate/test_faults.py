@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import signal
 import time
 
 import pytest
@@ -10,7 +12,7 @@ from aiohttp import web
 import hsdump
 from hsdump.cli.main import main
 from hsdump.engines.vllm.base import RemoteServer
-from hsdump.jobs.generate import loop, progress, transfer
+from hsdump.jobs.generate import reply_driver, transfer
 from support.data import write_jsonl
 from support.generation import read_lines, request
 from support.stub_vllm import Stub, refusal
@@ -24,20 +26,35 @@ def token_rows(count):
     return [{"id": at, "input_ids": [at]} for at in range(count)]
 
 
-def test_a_slow_row_keeps_the_order_and_bounds_what_waits(command, stub):
-    seen = []
+def test_a_slow_row_keeps_the_order_and_holds_up_no_other(command, stub):
+    written = []
 
     async def before(body):
         if body["prompt"] == [0]:
-            while stub.count <= loop.WAITING_PER_ROW * 3:
+            while stub.count < 200:
                 await asyncio.sleep(0.01)
-            await asyncio.sleep(0.1)
-            seen.append(stub.count)
+            written.append(command.output.read_bytes())
 
     stub.before = before
     lines = command.lines("batch", requests(200), "--base-url", stub.url, "--max-inflight", 3)
     assert [line["custom_id"] for line in lines] == [str(at) for at in range(200)]
-    assert stub.peak <= 3 and seen[0] <= loop.WAITING_PER_ROW * 3 + 3
+    assert stub.peak <= 3 and written == [b""]
+
+
+def test_an_ordered_output_ends_before_the_first_row_that_a_stop_has_cut_off(command, stub):
+    async def before(body):
+        if body["prompt"] == [3]:
+            while stub.count < 30:
+                await asyncio.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGUSR1)
+            await asyncio.sleep(1)
+
+    stub.before, flags = before, ("--base-url", stub.url, "--grace", 0.2)
+    assert command.status("batch", requests(30), *flags) == 1
+    assert [line["custom_id"] for line in read_lines(command.output)] == ["0", "1", "2"]
+    stub.before = None
+    assert command.status("batch", None, *flags) == 0 and stub.count == 31
+    assert [line["custom_id"] for line in read_lines(command.output)] == [*map(str, range(30))]
 
 
 def test_the_deadline_drains_and_the_log_counts(command, stub, monkeypatch):
@@ -50,7 +67,7 @@ def test_the_deadline_drains_and_the_log_counts(command, stub, monkeypatch):
 
     stub.before = before
     monkeypatch.setattr(time, "time", lambda: now() + skipped[0])
-    monkeypatch.setattr(progress, "LOG_SECONDS", 0.01)
+    monkeypatch.setattr(reply_driver, "LOG_SECONDS", 0.01)
     paths = {
         "input_file": write_jsonl(command.input, token_rows(10)),
         "output_file": command.output,
@@ -136,9 +153,9 @@ def test_a_row_that_always_kills_the_server_costs_only_itself(
 
 def test_a_server_that_dies_of_every_row_is_given_up(command, stub, monkeypatch, capsys):
     die_of(stub, monkeypatch, lambda row: True)
-    assert command.status("batch", requests(60), "--base-url", stub.url) == 1
-    assert "the same command resumes" in capsys.readouterr().err
-    assert len(read_lines(command.errors)) <= loop.MAX_RESTARTS
+    assert command.status("batch", requests(60), "--base-url", stub.url, "--max-restarts", 3) == 1
+    assert "run the same command again" in capsys.readouterr().err
+    assert len(read_lines(command.errors)) <= 3
 
 
 def test_no_row_is_blamed_for_one_sick_server(command, stub):

@@ -10,6 +10,7 @@ from support.models import SMOL
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 GREEDY = ("--temperature", 0)
+SHORT = "Say hello", "OLD", "What is the capital of France?", "OLD", "And of Spain?"
 BOS, EOS = "<|llmci_bos|>", "<|llmci_eos|>"
 
 
@@ -46,14 +47,14 @@ def trained_runs(row):
 
 
 def test_each_turn_is_the_models_reply_to_the_rewritten_history(command, thinker, reference):
-    rows = [{"id": 0, "messages": chat("Say hello", "OLD", "Name a colour", "OLD", "And another")}]
-    (row,) = command.lines("generate", rows, *thinker.flags, *GREEDY, "--max-tokens", 6)
+    rows = [{"id": 0, "messages": chat(*SHORT)}]
+    (row,) = command.lines("generate", rows, *thinker.flags, *GREEDY, "--max-tokens", 16)
     tokenizer, ids, runs = reference.tokenizer, row["input_ids"], trained_runs(row)
     assert (row["id"], len(runs), len(row["messages"])) == ("0", 3, 6)
     for turn, (start, end) in enumerate(runs):
         history = row["messages"][: 2 * turn + 1]
         assert tokenizer.decode(ids[:start]) == prompt_text(tokenizer, history)
-        assert ids[start:end] == token_loop(reference.model, tokenizer, ids[:start], 6)[0]
+        assert ids[start:end] == token_loop(reference.model, tokenizer, ids[:start], 16)[0]
         text = tokenizer.decode(ids[start:end], skip_special_tokens=True)
         assert row["messages"][2 * turn + 1] == {"role": "assistant", "content": text}
         ended = ids[end - 1] == tokenizer.eos_token_id

@@ -1,4 +1,4 @@
-"""The small rules: deadlines, sampling defaults, chains, answers and quantiles."""
+"""The small rules: deadlines, sampling defaults, loops, answers and quantiles."""
 
 import asyncio
 import time
@@ -10,10 +10,11 @@ import hsdump
 from hsdump.common.options import DeadlineOptions, ModelOptions
 from hsdump.jobs.generate.forced import Rule, read_forcing, sample_reply
 from hsdump.jobs.generate.options import SamplingOptions
-from hsdump.jobs.generate.progress import GenerationSummary, ReplyStats
-from hsdump.jobs.generate.prompts import Prompter, ReplyParts, split_chain
+from hsdump.jobs.generate.progress import ReplyProgress
+from hsdump.jobs.generate.prompts import Prompter
 from hsdump.jobs.generate.readout import parse_answer
-from hsdump.jobs.generate.rows import Outcome, Sample
+from hsdump.jobs.generate.rewrite import loops
+from hsdump.jobs.generate.rows import RowAnswer, Sample
 from hsdump.prepare.chat.options import TemplateOptions
 from hsdump.prepare.rows.conversation import RowError
 
@@ -35,41 +36,47 @@ def test_deadline_forms():
 def test_flags_win_over_the_environment_which_only_thinking_reads(monkeypatch):
     monkeypatch.setenv("THINK_TOP_K", "-1")
     monkeypatch.setenv("THINK_TOP_P", "0.5")
-    values = SamplingOptions(thinking=True, top_p=0.7).sampling()
+    values = SamplingOptions(thinking=True, top_p=0.7).sampling({})
     assert (values["temperature"], values["top_k"], values["top_p"]) == (0.6, -1, 0.7)
-    assert SamplingOptions().sampling()["top_p"] == 1
+    assert SamplingOptions().sampling({})["top_p"] == 1
     monkeypatch.setenv("THINK_TOP_K", "many")
     with pytest.raises(hsdump.UsageError, match="THINK_TOP_K"):
-        SamplingOptions(thinking=True).sampling()
+        SamplingOptions(thinking=True).sampling({})
 
 
-@pytest.mark.parametrize(
-    ("prompt", "reply", "parts"),
-    [
-        ("", "Plain </think> text", ReplyParts("", "Plain </think> text")),
-        ("", "<think>\nHm\n</think>\n\nYes", ReplyParts("Hm", "Yes")),
-        ("<think>\n", "Hm</think>Yes</think>", ReplyParts("Hm", "Yes</think>")),
-        ("<think>\n", "Hm", ReplyParts("Hm", "", closed=False)),
-        ("<think>\n\n</think>\n\n", "Yes", ReplyParts("", "Yes")),
-        (
-            "",
-            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes",
-            ReplyParts("Hm", "Yes"),
-        ),
-    ],
-)
-def test_split_chain(prompt, reply, parts):
-    assert split_chain(prompt, reply) == parts
+@pytest.mark.parametrize("period", [1, 7, 90, 700])
+def test_a_loop_is_found_whatever_its_period(period):
+    rng = np.random.default_rng(period)
+    text, pattern = (rng.integers(0, 50_000, size).tolist() for size in (3000, period))
+    looping = (pattern * 9000)[: max(8 * period, 64)]
+    assert loops(text + looping, is_cut=True) and not loops(text, is_cut=True)
+    assert not loops(text + pattern * 3, is_cut=True)  # a third draft of the same passage
+    assert not loops([*text, *looping[:900], 2], is_cut=False)  # as when asked to repeat a word
+    assert loops([*(pattern * 1300)[:1300], *text], is_cut=False) == (period < 256)
 
 
 @pytest.mark.parametrize(
     ("text", "answer"),
     [
-        ("A or B</think>Both? No: **C**.", "C"),
-        ("</think>答案是B。", "B"),
-        ("</think>I'm sure: (J)", "J"),
-        ("</think>Z", None),
-        ("It is A", None),
+        ("Both? No: **C**.", "C"),
+        ("答案是B。", "B"),
+        ("I'm sure: (J)", "J"),
+        ("A", "A"),
+        ("**B. Apple**", "B"),
+        ("A careful look shows that the answer is **C**.", "C"),
+        ("Option B is a metal, so it is wrong.\n\nAnswer: C", "C"),
+        ("The answer is A because it grows.", "A"),
+        ("The correct option is (D), a fruit.", "D"),
+        ("**Answer:** I think so.", None),
+        ("One might say the answer is A. But no.\nFinal answer: $\\boxed{\\text{B}}$", "B"),
+        ("The answer is B or C.", None),
+        ("The answer is not B.", None),
+        ("It is not (B).", None),
+        ("A. Sand is a mineral.\nB. Iron is a metal.", None),
+        ("A fruit grows on a tree.", None),
+        ("The answer is Apple.", None),
+        ("Answer: Z", None),
+        ("", None),
     ],
 )
 def test_parse_answer(text, answer):
@@ -77,11 +84,12 @@ def test_parse_answer(text, answer):
 
 
 def test_the_progress_line_interpolates_like_numpy():
-    progress = ReplyStats(GenerationSummary(), None)
-    assert [progress.line(0, 0)[key] for key in ("chain_tokens_p90", "parse_rate")] == [0, None]
+    progress = ReplyProgress(1, 0, disable=True)
+    progress.start()
+    assert [progress.line(0, None)[key] for key in ("chain_tokens_p90", "parse_rate")] == [0, None]
     lengths = [5, 1, 1, 40, 9, 300]
-    progress.add(Outcome([], [Sample(n, closed=n < 300, answered=n < 9) for n in lengths]))
-    line = progress.line(1, 0)
+    progress.add(RowAnswer([], [Sample(n, closed=n < 300, answered=n < 9) for n in lengths]))
+    line = progress.line(0, None)
     assert [line["chain_tokens_median"], line["chain_tokens_p90"]] == pytest.approx(
         np.quantile(lengths, [0.5, 0.9])
     )

@@ -94,9 +94,10 @@ def test_thinking_samples_and_the_readout_after_them(command, thinker, reference
 
 def test_bad_items_cost_only_themselves(command, thinker):
     changes = [{"order": [0, 0, 1]}, {"options": "AB"}, {"question": "word " * 300}, {}]
+    changes.append({"messages": chat("Which is right?")})
     assert len(command.lines("readout", [ITEM | each for each in changes], *thinker.flags)) == 1
     statuses = [error["status"] for error in read_lines(command.errors)]
-    assert statuses == ["invalid", "invalid", "skipped"]
+    assert statuses == ["invalid", "invalid", "skipped", "invalid"]
     assert command.status("readout", None, *thinker.flags, "--strict") == 1
 
 

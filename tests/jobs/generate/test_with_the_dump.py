@@ -55,7 +55,7 @@ def test_a_server_of_its_own_that_dies_while_generating_costs_no_row(smol_files,
         finally:
             if run.poll() is None:
                 run.kill()
-    assert log.read_text().count("Starting vLLM") == 2
+    assert log.read_text().count("Starting vLLM") == 3
     assert sorted(row["id"] for row in read_lines(replies)) == [row["id"] for row in rows]
     result = verify_strictly(dump)
     assert (result.faults, result.num_compared) == ([], len(rows))

@@ -19,8 +19,11 @@ import hsdump
 from hsdump.jobs.activity import live_workers
 from support.clusters import (
     ISOLATED,
+    assert_regenerated_once_and_dumped,
     assert_whole_and_right,
     job_flags,
+    num_answered,
+    regenerating_flags,
     shards,
     unfinished_shards,
     with_system_programs,
@@ -67,12 +70,12 @@ def run_on_cluster(tmp_path_factory):
         yield [*inside, *RUN, "--ray-address", "127.0.0.1:6379"]
 
 
-def await_actors(run, root, log, num_actors, num_shards=4):
+def await_actors(run, root, log, num_actors, num_shards=4, stage="dump"):
     """Return the actors' processes once that many units are committed."""
 
     def actors():
         assert run.poll() is None, log.read_text()
-        workers = live_workers(root)
+        workers = [worker for worker in live_workers(root) if worker.stage == stage]
         return len(shards(root)) >= num_shards and len(workers) == num_actors and workers
 
     workers = wait_until(actors, log.read_text)
@@ -86,17 +89,30 @@ def listening_addresses(process):
     return {local.partition(":")[0][-8:] for _, local, _, state, *_ in sockets if state == "0A"}
 
 
-def test_an_actor_per_gpu_and_one_of_them_killed(run_on_cluster, tmp_path):
+@pytest.mark.vllm
+def test_an_actor_per_gpu_and_one_of_them_killed_in_each_stage(
+    run_on_cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", "hf_for_this_test")  # the cluster has started without it
     root, log = tmp_path / "dump", tmp_path / "log"
-    with started([*run_on_cluster, *job_flags(tmp_path, root, 500)], log) as run:
-        actors = await_actors(run, root, log, num_actors=2)
-        actors[0].kill()
+    with started([*run_on_cluster, *regenerating_flags(tmp_path, root)], log) as run:
+        wait_until(lambda: num_answered(root) or is_gone(run), log.read_text)
+        first = await_actors(run, root, log, num_actors=2, num_shards=0, stage="regenerate")
+        assert {server.environ()["HF_TOKEN"] for server in first[0].children()} == {
+            "hf_for_this_test"
+        }
+        first[0].kill()
+        assert num_answered(root) < 320
+        wait_until(lambda: shards(root) or is_gone(run), log.read_text)
+        second = await_actors(run, root, log, num_actors=2, num_shards=1)
+        second[0].kill()
         before = shards(root)
         assert run.wait(WAIT_SECONDS) == 0, log.read_text()
-    wait_until(lambda: is_gone(actors[1]))
-    assert "Ray actors: 2, with 1 GPU each" in log.read_text()
+    wait_until(lambda: is_gone(first[1]) and is_gone(second[1]))
+    assert log.read_text().count("Ray actors: 2, with 1 GPU each") == 2
+    assert "hf_for_this_test" not in log.read_text()
     assert before.items() < shards(root).items()
-    assert_whole_and_right(root, 500)
+    assert_regenerated_once_and_dumped(root)
 
 
 def test_an_actor_reads_the_images_from_the_input(run_on_cluster, tmp_path):
@@ -155,6 +171,6 @@ def test_ctrl_c_commits_the_units_in_flight(run_on_cluster, tmp_path):
 def test_an_actor_that_ray_drops_ends_even_if_its_process_then_hangs():
     script = (
         "import time; from hsdump.jobs.launchers import ray_actor; ray_actor.EXIT_SECONDS = 1; "
-        "ray_actor.DumpActor({}, None, '', None); time.sleep(60)"
+        "ray_actor.StageActor(None, {}, {}, None); time.sleep(60)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGALRM

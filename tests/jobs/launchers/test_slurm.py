@@ -9,7 +9,15 @@ import pytest
 
 import hsdump
 from hsdump.cli.main import main
-from support.clusters import assert_whole_and_right, job_flags, shards, unfinished_shards
+from hsdump.store.replies.status import regeneration_of
+from support.clusters import (
+    assert_regenerated_once_and_dumped,
+    assert_whole_and_right,
+    job_flags,
+    regenerating_flags,
+    shards,
+    unfinished_shards,
+)
 from support.data import token_rows, write_jsonl
 from support.images import assert_images_match, image_job_flags, image_rows
 from support.models import tiny_model
@@ -37,7 +45,7 @@ def cluster():
 def submit(cluster, capsys):
     def submit(*flags):
         assert main(["submit", "--gpus-per-task", "0", *flags]) == 0
-        return re.search(r"Submitted job (\d+)", capsys.readouterr().out)[1]
+        return re.findall(r"Submitted job (\d+)", capsys.readouterr().out)[-1]
 
     yield submit
     cancel_every_job()
@@ -47,25 +55,37 @@ def log_of(root, task):
     return (root / "logs" / f"slurm-{task}.log").read_text()
 
 
-def test_a_task_warned_of_its_time_limit_commits_requeues_and_finishes(submit, tmp_path):
-    root = tmp_path / "dump"
-    job = submit(*job_flags(tmp_path, root, 800), "--tasks", "2")
-    (tmp_path / "rows.jsonl").unlink()  # tasks go by the plan
-    wait_until(lambda: 0 in shards(root), lambda: log_of(root, f"{job}_0"))
+@pytest.mark.vllm
+def test_a_task_of_each_stage_is_warned_of_its_time_limit_commits_and_requeues(
+    submit, tmp_path, monkeypatch
+):
+    def requeue(task, has_begun):
+        wait_until(has_begun, lambda: log_of(root, task))
+        slurm("scancel", "--batch", "--signal=USR1", task)
+        await_state(task, "PENDING", restarts=1)
+        assert "Stopping." in log_of(root, task)
+        committed = shards(root)
+        release(task)
+        await_state(task, "COMPLETED", restarts=1)
+        return committed
 
-    slurm("scancel", "--batch", "--signal=USR1", f"{job}_0")
-    await_state(f"{job}_0", "PENDING", restarts=1)
-    before = shards(root)
-    assert "Stopping." in log_of(root, f"{job}_0")
-    release(f"{job}_0")
-    await_state(f"{job}_0", "COMPLETED", restarts=1)
-    await_state(f"{job}_1", "COMPLETED", restarts=0)
+    monkeypatch.setenv("KEEP_SPAWN", "1")
+    root = tmp_path / "dump"
+    job = submit(*regenerating_flags(tmp_path, root), "--tasks", "2")
+    (first,) = set(slurm("squeue", "--noheader", "--format=%F").split()) - {job}
+    for name in ("chat", "code"):
+        (tmp_path / f"{name}.jsonl").unlink()  # tasks go by the plan
+
+    assert not requeue(f"{first}_0", lambda: regeneration_of(root).is_begun(0))
+    before = requeue(f"{job}_0", lambda: 0 in shards(root))
+    for array in first, job:
+        await_state(f"{array}_1", "COMPLETED", restarts=0)
 
     logs = log_of(root, f"{job}_0") + log_of(root, f"{job}_1")
     counts = [int(count) for count in re.findall(r"This run dumped (\d+)", logs)]
-    assert len(counts) == 3 and sum(counts) == 800
+    assert len(counts) == 3 and sum(counts) == 320
     assert before.items() <= shards(root).items()
-    assert_whole_and_right(root, 800)
+    assert_regenerated_once_and_dumped(root)
 
 
 def test_pre_emption_requeues_scancel_does_not_and_the_rest_is_dealt_anew(submit, tmp_path):

@@ -13,9 +13,9 @@ import hsdump
 from hsdump.cli.flags import read_flags
 from hsdump.cli.main import main, parse
 from hsdump.common.options import split
-from hsdump.engines.options import EngineSettings
+from hsdump.jobs.job import Job
 from hsdump.jobs.launchers import slurm_task as task
-from hsdump.jobs.launchers.ray import MAX_BATCH_UNITS, pool_shape, split_batches
+from hsdump.jobs.launchers.ray import pool_shape, split_batches
 from support.clusters import assert_whole_and_right, job_flags
 from support.models import tiny_model
 
@@ -81,8 +81,8 @@ def test_a_task_gets_a_tensor_parallel_group_of_gpus(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("command", "flags", "message"),
     [
-        ("submit", ["--regenerate"], "run `generate` first"),
-        ("run", ["--launcher", "ray", "--regenerate"], "run `generate` first"),
+        ("run", ["--regenerate-args", "-tp 2"], "no effect without --regenerate"),
+        ("run", ["--", "--speculative-config", "{}"], "a dump only prefills"),
         ("run", ["--launcher", "ray", "--base-url", "http://127.0.0.1:1"], "own engines"),
         ("run", ["--ray-address", "auto"], "no effect without --launcher ray"),
         ("submit", ["--launcher", "ray"], "own engines"),
@@ -111,23 +111,48 @@ def test_strict_submits_nothing_when_a_row_is_invalid(tmp_path, capsys):
     flags = job_flags(tmp_path, tmp_path / "dump", 4)
     with (tmp_path / "rows.jsonl").open("a") as file:
         file.write('{"id": "empty"}\n')
-    assert main(["submit", *flags, "--strict"]) == 1
+    assert main(["submit", *flags, "--strict", "--dismiss", "empty"]) == 1
     assert "nothing was submitted" in capsys.readouterr().err
 
 
 def test_ray_gets_an_actor_per_group_of_gpus_on_one_node():
-    config = split(EngineSettings, {"model": "m", "vllm_args": ["-tp", "4"]})
-    assert pool_shape(config, [0, 8, 6, 2], num_units=100) == (3, 4)
-    assert pool_shape(config, [8, 8], num_units=2) == (2, 4)
-    assert pool_shape(config, [0, 0], num_units=100) == (1, 0)
+    def shape(gpus, cpus, num_units=100):
+        nodes = [{"GPU": count, "CPU": cpus} for count in gpus]
+        return pool_shape(["--tensor-parallel-size", "4"], nodes, None, num_units)
+
+    assert shape([0, 8, 6, 2], cpus=96) == (3, 4, 16)
+    assert shape([8, 8], cpus=12, num_units=2) == (2, 4, 6)
+    assert shape([0, 0], cpus=2) == (1, 0, 2)
     with pytest.raises(hsdump.UsageError, match="on one node"):
-        pool_shape(config, [2, 2], num_units=100)
+        shape([2, 2], cpus=8)
 
 
-def test_rays_batches_hold_every_unit_once_and_end_small():
-    batches = list(split_batches(range(1000), num_actors=4))
-    assert [unit for batch in batches for unit in batch] == list(range(1000))
-    assert len(batches[0]) == MAX_BATCH_UNITS and [len(b) for b in batches[-4:]] == [1] * 4
+@pytest.mark.parametrize("sizes", [range(1, 33), range(8, 129)])
+def test_rays_batches_hold_every_unit_once_and_end_small(sizes):
+    batches = list(split_batches(range(2000), 4, sizes))
+    assert [unit for batch in batches for unit in batch] == list(range(2000))
+    assert len(batches[0]) == sizes[-1] and [len(b) for b in batches[-4:-1]] == [sizes[0]] * 3
+    assert len(list(split_batches(range(4), 4, sizes))) == 4
+
+
+def test_each_stage_has_its_own_engine_settings(tmp_path, capsys):
+    flags = [*job_flags(tmp_path, tmp_path / "dump", 20, engine="vllm"), "--regenerate"]
+    flags += ["--regenerate-args", "-tp 2 -pp 2", "--nodes-per-task", "2", "--tasks", "2"]
+    draft = '{"method": "mtp", "num_speculative_tokens": 1}'
+    assert main(["submit", *flags, "--dry-run", "--", "-tp", "2", "-sc", draft]) == 0
+    chain = capsys.readouterr().out
+    (tmp_path / "sbatch").write_text('#!/bin/bash\necho "7;cluster"\necho "$* $(</dev/stdin)" >&2')
+    (tmp_path / "sbatch").chmod(0o755)
+    said = subprocess.run(["/bin/bash"], input=chain, text=True, capture_output=True).stderr
+    first, second = said.split("--dependency=afterok:7 --kill-on-invalid-dep=yes")
+    assert "--gres=gpu:2" in first and "--gres=gpu:1" in second and "--export=ALL" in first
+    regenerating, dumping = (json.loads(Path(job_file(it)).read_text()) for it in (first, second))
+    assert draft in regenerating["settings"]["vllm_args"]
+    assert split(Job, dumping["job"]).dump_worker.engines.servers.vllm_flags == [
+        "--tensor-parallel-size",
+        "2",
+    ]
+    assert task.main(job_file(second), "0") == 1  # as if it were started too early
 
 
 @pytest.mark.parametrize("name", ["slurm.yaml", "slurm-container.yaml"])

@@ -13,16 +13,18 @@ from hsdump.common.errors import UsageError
 from hsdump.prepare.images.processor import ImageProcessor
 from hsdump.store.dump.folder import Dump
 from support.commands import call, row_statuses
-from support.data import dump_rows, write_jsonl
+from support.data import dump_rows, verify_strictly, write_jsonl
 from support.feeds import feed_in_thread
 from support.images import (
     STEP_TOKENS,
     assert_images_match,
     chat,
+    data_url,
     image_model,
     image_rows,
     picture,
 )
+from support.plans import Job
 from support.servers import serve, serve_app
 
 pytestmark = pytest.mark.slow
@@ -62,6 +64,48 @@ def test_models_without_m_rope_on_transformers(tmp_path, family, format):
     options = {"model": image_model(family), "engine": "transformers", "format": format}
     dump_rows(tmp_path, rows := image_rows(tmp_path), **options)
     assert_images_match(tmp_path / "dump", rows)
+
+
+@pytest.mark.vllm
+def test_prompts_with_images_are_regenerated_and_dumped(tmp_path, server):
+    from transformers import AutoModelForImageTextToText
+
+    settings = {"regenerate": True, "temperature": 0, "max_tokens": 6, "dismiss": ["loop"]}
+    rows = image_rows(tmp_path)
+    assert dump_rows(tmp_path, rows, **settings, **server.options | OPTIONS).complete
+    result = verify_strictly(tmp_path / "dump")
+    assert (result.faults, result.num_compared) == ([], len(rows))
+    # Each greedy token is the best one for the dumped states, so both stages saw the same images.
+    head = AutoModelForImageTextToText.from_pretrained(image_model("qwen3_vl")).lm_head.float()
+    replies = {}
+    for item in hsdump.open(tmp_path / "dump"):
+        trained = item["loss_mask"].nonzero()[:, 0]
+        logits, sampled = (
+            head(item["hidden_states"][trained - 1].float()),
+            item["input_ids"][trained],
+        )
+        assert (logits.max(1).values - logits[range(len(trained)), sampled]).max() < 0.02
+        replies[item["conversation_id"]] = sampled.tolist()
+    assert replies["one"] != replies["other-of-one-size"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "llava", "gemma3"])
+def test_tokens_with_a_placeholder_for_each_image_are_planned_as_their_chat_is(tmp_path, family):
+    images = [picture(1), picture(2, (200, 90))]
+    as_chat, as_tokens = (Job(image_model(family), tmp_path / name) for name in ("chat", "tokens"))
+    as_chat.plan([chat("a", *images, ASK)])
+    (expected,) = as_chat.conversations()
+    ids, answer = expected.image_prompt.token_ids.tolist(), int(expected.loss_mask.sum())
+    row = {"input_ids": ids, "loss_mask": [0] * (len(ids) - answer) + [1] * answer}
+    row["images"] = list(map(data_url, images))
+    as_tokens.plan([row, row | {"images": row["images"][:1]}], dismiss=["bad_image"])
+    (found,) = as_tokens.conversations()
+    assert found.input_ids.tolist() == expected.input_ids.tolist()
+    assert (found.loss_mask.tolist(), found.images) == (
+        expected.loss_mask.tolist(),
+        expected.images,
+    )
+    assert as_tokens.rows("reason") == [(None,), ("bad_image",)]
 
 
 @pytest.mark.vllm

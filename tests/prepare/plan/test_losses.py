@@ -5,7 +5,7 @@ import json
 import pytest
 
 import hsdump
-from hsdump.jobs.worker import Worker
+from hsdump.jobs.stage import Worker
 from support.commands import call
 from support.data import write_jsonl
 from support.plans import MAX_POSITIONS, ask, chat, tokens
@@ -29,7 +29,7 @@ def plan(job, capsys):
 
 @pytest.mark.parametrize("command", ["plan", "run", "submit"])
 def test_the_plan_is_written_and_no_engine_starts(job, plan, monkeypatch, command):
-    monkeypatch.delattr(Worker, "_engines")
+    monkeypatch.delattr(Worker, "run")
     for rows in ([*good(18), BAD, "{broken"], None):  # the same command stops again
         outcome = plan(rows, command=command)
         assert outcome.status == 1 and f"{job.input} loses 10.0% of its rows" in outcome.err

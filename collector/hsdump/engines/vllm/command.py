@@ -1,5 +1,6 @@
 """Builds the command line and environment of a vLLM server, and refuses flags that cannot work."""
 
+import functools
 import json
 import os
 import re
@@ -59,6 +60,12 @@ def require_capturable(flags: Sequence[str]) -> None:
         raise UsageError("hsdump needs a model that generates: leave out vLLM's --runner")
 
 
+def without_drafter(flags: Sequence[str]) -> list[str]:
+    """Return the flags without those of speculative decoding."""
+    names = ("--speculative-config", *(word for word in flags if word.startswith("--spec-")))
+    return functools.reduce(without_flag, names, list(flags))
+
+
 def require_private(flags: Sequence[str]) -> None:
     """Refuse flags that do not fit a server on hsdump's private socket."""
     _refuse(flags, _NEEDS_PUBLIC_SERVER)
@@ -110,6 +117,8 @@ def gpus_per_engine(flags: Sequence[str]) -> int:
     """Return the number of GPUs that an engine takes on each of its nodes."""
     sizes = "--tensor-parallel-size", "--data-parallel-size", "--nnodes"
     tensor, data, nodes = (flag_count(flags, name) for name in sizes)
+    for kind in "pipeline", "prefill-context":  # which only generating can use
+        tensor *= flag_count(flags, f"--{kind}-parallel-size")
     if tensor * data % nodes:
         raise UsageError(
             f"an engine of {tensor * data} GPUs does not divide among {nodes} nodes: set "

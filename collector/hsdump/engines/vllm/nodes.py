@@ -11,8 +11,9 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +103,11 @@ class OtherNodeServer(OwnedServer):
                 with contextlib.suppress(OSError):  # the first node may be done
                     _post(folder / f"{current.replace('start', 'down')}-{rank}", report)
             await asyncio.sleep(POLL_SECONDS)
+
+
+def server_kind(node: Node | None) -> Callable[..., OwnedServer]:
+    """Return the class of a server on this node of an engine, or of one on a single node."""
+    return partial(OtherNodeServer if node.rank else FirstNodeServer, node) if node else OwnedServer
 
 
 def _post(path: Path, text: str) -> None:

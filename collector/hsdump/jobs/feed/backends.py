@@ -67,7 +67,7 @@ class ModelBackend(Backend):
     async def engines(self, stack: contextlib.AsyncExitStack) -> Sequence[Engine]:
         engines = self._engines
         if uses_vllm(engines):
-            own = partial(own_servers, engines, None, generates=False, images=self.images)
+            own = partial(own_servers, engines, None, images=self.images)
             self.servers = await stack.enter_async_context(open_servers(engines.servers, own))
         return make_engines(engines, self.settings, self.images, self.servers)
 

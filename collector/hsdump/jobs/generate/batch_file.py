@@ -1,14 +1,12 @@
-"""What OpenAI's and Dynamo's batch files share: a base job, and a check of all rows up front."""
+"""What OpenAI's and Dynamo's batch files share: a base class, and a check of all rows up front."""
 
 import contextlib
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from hsdump.common.errors import UsageError
 from hsdump.common.text import decode_chunks
-from hsdump.jobs.generate.config import BatchConfig
-from hsdump.jobs.generate.job import GenerationJob
+from hsdump.jobs.generate.answerer import Answerer
 from hsdump.jobs.generate.rows import Row, read_rows
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.fields import check_unicode
@@ -20,13 +18,9 @@ _REQUEST_FIELDS = {"custom_id": str, "method": str, "url": str, "body": dict}
 _BAR = "{desc}: {percentage:3.0f}% Completed | {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]\n"  # noqa: E501
 
 
-class BatchJob(GenerationJob):
-    default_inflight = 1024
+class BatchAnswerer(Answerer):
     bar_style = {"desc": "Running batch", "unit": "req", "mininterval": 5, "bar_format": _BAR}
     keeps_progress_log = False
-
-    def __init__(self, config: BatchConfig, source: Source, output: Path) -> None:
-        super().__init__(config, [source], output)
 
 
 def inspect_batch(source: Source) -> tuple[bool, int]:
@@ -36,7 +30,9 @@ def inspect_batch(source: Source) -> tuple[bool, int]:
         ids = Ids(connection)
         for row in read_rows([source]):
             try:
-                data = row.record.load()
+                if row.error:
+                    raise row.error
+                data = row.data
                 if is_dynamo is None:
                     is_dynamo = "text" in data and not data.keys() >= {"url", "body"}
                 if is_dynamo:
@@ -44,7 +40,9 @@ def inspect_batch(source: Source) -> tuple[bool, int]:
                 else:
                     _check_request(data, ids, row.index)
             except RowError as error:
-                raise UsageError(f"{_place_of(row)}: {error.detail}. Nothing was sent") from None
+                raise UsageError(
+                    f"{_place_of(source, row)}: {error.detail}. Nothing was sent"
+                ) from None
             digest ^= row.digest
     if is_dynamo is None:
         raise UsageError(f"{source.name} has no rows")
@@ -70,14 +68,14 @@ def _check_request(data: dict[str, Any], ids: Ids, index: int) -> None:
         raise RowError("bad_row", f"custom_id {data['custom_id'][:100]!r} is used twice")
 
 
-def _place_of(row: Row) -> str:
+def _place_of(source: Source, row: Row) -> str:
     """Return the row's file and line number, or its row number if the file is not plain JSONL."""
-    payload = row.record.payload
+    payload = next(islice(source.records(), row.row, None)).payload
     with contextlib.suppress(OSError), open(row.file, "rb") as file:
         lines = (decode_chunks([line], strict=False) for line in file)
         filled = ((n, text) for n, line in enumerate(lines, 1) if (text := "".join(line).strip()))
         with contextlib.suppress(UnicodeError):
-            for number, text in islice(filled, row.record.row, row.record.row + 1):
+            for number, text in islice(filled, row.row, row.row + 1):
                 if isinstance(payload, str) and text[:20] == payload[:20]:
                     return f"{row.file}, line {number}"
     return f"{row.place} (from 0, blank lines aside)"

@@ -1,24 +1,21 @@
 """The settings of `generate`, `batch` and `readout`."""
 
-import datetime
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from hsdump.common.options import (
-    DeadlineOptions,
-    LoadOptions,
-    Name,
-    OutputPath,
-    PathLike,
-    local_path,
-)
+from hsdump.common.options import LoadOptions, Name, OutputPath, PathLike, local_path
 from hsdump.engines.vllm.options import ServerOptions
 from hsdump.jobs.generate.options import RewriteOptions, SamplingOptions
-from hsdump.prepare.chat.options import TemplateOptions
-from hsdump.prepare.rows.options import InputOptions, RowOptions
+from hsdump.jobs.launchers.options import LauncherOptions
+from hsdump.jobs.options import DriverOptions
+from hsdump.jobs.vllm_template import with_vllm_template
+from hsdump.prepare.chat.options import ProcessorOptions, TemplateOptions
+from hsdump.prepare.plan.options import MixOptions
+from hsdump.prepare.rows.options import ImageOptions, InputOptions, RowOptions
+from hsdump.store.dump.options import ShareOptions
 
 # No reply comes before a whole answer is written, and a chain of thought can take half an hour.
 REPLY_SECONDS = 3600
@@ -28,13 +25,15 @@ def _path_or_http(target: str) -> str:
     return target if target.lower().startswith(("http://", "https://")) else local_path(target)
 
 
-class JobOptions(DeadlineOptions, ServerOptions, LoadOptions):
+class JobOptions(DriverOptions, ServerOptions, LoadOptions):
     first_flags = ("model", "base_url", "output_file", "overwrite")
 
     model: Name | None = None
     """The model to start. With --base-url, only where its tokenizer is found."""
+    num_engines: PositiveInt | None = None
+    """Servers to start, here or on Ray. Default: enough for every GPU."""
     max_inflight: PositiveInt | None = None
-    """The most rows in flight per server. Default: enough to keep it busy."""
+    """The most rows in flight per server. Default: as many as its KV cache holds."""
     timeout: PositiveFloat = REPLY_SECONDS
     """Seconds without any reply after which a server counts as hung."""
     overwrite: bool = False
@@ -48,11 +47,32 @@ class JobOptions(DeadlineOptions, ServerOptions, LoadOptions):
 
 
 class PromptOptions(TemplateOptions):
-    template_date: datetime.date | None = None
-    """The date that the template prints. Default: today."""
+    """The settings of a command that renders its prompts itself, so vLLM's template is its own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_vllm_template(cls, values: dict[str, Any]) -> dict[str, Any]:
+        output = values.get("output_file")
+        if not (values.get("vllm_args") and isinstance(output, str | Path)):
+            return values
+        from hsdump.jobs.generate.migration import was_begun_by_0_1  # slow to import
+
+        is_old = not values.get("overwrite") and was_begun_by_0_1(Path(output))
+        return values if is_old else with_vllm_template(values)
 
 
-class GenerateConfig(JobOptions, RewriteOptions, PromptOptions, RowOptions, InputOptions):
+class GenerateConfig(
+    LauncherOptions,
+    ShareOptions,
+    JobOptions,
+    RewriteOptions,
+    ProcessorOptions,
+    PromptOptions,
+    MixOptions,
+    ImageOptions,
+    RowOptions,
+    InputOptions,
+):
     """The flags of `hsdump generate`, with underscores."""
 
     output_file: OutputPath
@@ -71,6 +91,14 @@ class GenerateConfig(JobOptions, RewriteOptions, PromptOptions, RowOptions, Inpu
             output_file: PathLike,
             **settings: Any,
         ) -> None: ...
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.launcher == "ray" and self.base_url:
+            raise ValueError("Ray's actors start their own engines: drop --base-url or --launcher")
+        if self.overwrite and self.num_shards > 1:
+            raise ValueError("each share would --overwrite the others: remove the output first")
+        return self
 
 
 class BatchConfig(JobOptions):
@@ -120,14 +148,14 @@ class ReadoutConfig(JobOptions, SamplingOptions, PromptOptions):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        sampling_flags = "temperature", "top_p", "top_k", "min_p", "max_tokens", "seed"
-        samples = self.n > 1 or any(getattr(self, name) is not None for name in sampling_flags)
+        samples = self.n > 1 or self.seed is not None or self.given_sampling()
         if (samples or self.post_readout) and not self.thinking:
             raise ValueError("--post-readout and the sampling flags need --thinking")
-        is_concurrent = self.n > 1 or len(self.base_url) > 1 or (self.max_inflight or 1) > 1
+        counts = self.n, len(self.base_url), self.max_inflight or 1, self.num_engines or 1
+        is_concurrent = max(counts) > 1
         if self.latency and (is_concurrent or self.post_readout):
             raise ValueError(
                 "--latency times one request at a time on one server: "
-                "drop --n, --post-readout and --max-inflight"
+                "drop --n, --post-readout, --num-engines and --max-inflight"
             )
         return self

@@ -9,36 +9,34 @@ from hsdump.common.errors import UsageError
 from hsdump.common.terminal import log
 from hsdump.common.text import decode
 from hsdump.engines.vllm.client import RefusedError
-from hsdump.jobs.generate.batch_file import BatchJob
+from hsdump.jobs.generate.batch_file import BatchAnswerer
 from hsdump.jobs.generate.config import BatchConfig
-from hsdump.jobs.generate.endpoint import Endpoint, WrongReplyError, model_options
-from hsdump.jobs.generate.rows import Outcome, Row, Sample
+from hsdump.jobs.generate.endpoint import Endpoint, WrongReplyError
+from hsdump.jobs.generate.rows import Row, RowAnswer, Sample
 from hsdump.prepare.chat.loading import load_tokenizer
 from hsdump.prepare.chat.tokenized import TextTokenizer
-from hsdump.prepare.rows.sources import Source
+from hsdump.store.replies.records import ReplyRecord
 
 _MAX_TOKENS = "max_completion_tokens"
 _DEFAULTS = {"temperature": 0.7, _MAX_TOKENS: 8192}
 _TEMPLATE_TYPES = {"model": (str,), "temperature": (int, float), _MAX_TOKENS: (int,)}
 
 
-class DynamoJob(BatchJob):
-    line_keys = ("index", "text", "response", "elapsed_ms")
-
-    def __init__(self, config: BatchConfig, source: Source, output: Path, model: str) -> None:
-        super().__init__(config, source, output)
-        self._model = model_options(config, model)
+class DynamoAnswerer(BatchAnswerer):
+    def __init__(self, config: BatchConfig, served: str, record: ReplyRecord | None) -> None:
+        super().__init__(config, served, record)
         path = config.request_template
         self._template = _read_template(path) if path else _DEFAULTS
         self._tokenizer: TextTokenizer | None = None
-        self.summary.counts = {"tokens_in": 0, "tokens_out": 0}
 
-    def settings(self) -> dict[str, Any]:
-        return {"command": "batch (Dynamo)", "request_template": self._template}
+    def record(self) -> ReplyRecord:
+        return ReplyRecord(
+            settings={"command": "batch (Dynamo)", "request_template": self._template}
+        )
 
     def prepare(self) -> None:
         try:
-            if tokenizer := load_tokenizer(self._model):
+            if tokenizer := load_tokenizer(self.model):
                 self._tokenizer = TextTokenizer(tokenizer)
         except UsageError as error:
             log(f"Tokens will not be counted: {error}")
@@ -49,8 +47,8 @@ class DynamoJob(BatchJob):
         if name not in names:
             raise UsageError(f"--request-template names the model {name!r}; the server has {names}")
 
-    async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
-        data, started = row.record.load(), time.monotonic()
+    async def answer(self, row: Row, endpoint: Endpoint) -> RowAnswer:
+        data, started = row.data, time.monotonic()
         reply = await self._chat(endpoint, data["text"])
         elapsed_ms = int((time.monotonic() - started) * 1000)
         try:
@@ -69,11 +67,8 @@ class DynamoJob(BatchJob):
         line["elapsed_ms"] = elapsed_ms
         if finish:
             line["finish_reason"] = finish
-        return Outcome([line], [sample], counts)
-
-    def saved(self, row: Row, outcome: Outcome) -> None:
-        tokens = outcome.counts["tokens_out"]
-        log(f"Saved row {row.index}: {tokens} tokens out, {self.summary.done} done")
+        log(f"Saved row {row.index}: {counts['tokens_out']} tokens out")
+        return RowAnswer([line], [sample], counts)
 
     async def _chat(self, endpoint: Endpoint, text: str) -> Any:
         messages = [{"role": "user", "content": text}]

@@ -4,23 +4,23 @@ import os
 from typing import Any
 
 from hsdump.engines.vllm.client import RefusedError
-from hsdump.jobs.generate.batch_file import BatchJob
+from hsdump.jobs.generate.batch_file import BatchAnswerer
 from hsdump.jobs.generate.endpoint import Endpoint
-from hsdump.jobs.generate.rows import Outcome, Row, Sample
+from hsdump.jobs.generate.rows import Row, RowAnswer, Sample
+from hsdump.store.replies.records import ReplyRecord
 
 _EXACT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 _SUFFIX_ROUTES = ("/score", "/rerank")
 
 
-class OpenAIJob(BatchJob):
-    ordered = True
-    line_keys = ("id", "custom_id", "response", "error")
+class OpenAIAnswerer(BatchAnswerer):
+    is_ordered = True
 
-    def settings(self) -> dict[str, Any]:
-        return {"command": "batch (OpenAI)"}
+    def record(self) -> ReplyRecord:
+        return ReplyRecord(settings={"command": "batch (OpenAI)"})
 
-    async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
-        request = row.record.load()
+    async def answer(self, row: Row, endpoint: Endpoint) -> RowAnswer:
+        request = row.data
         status, body, error = await _send(endpoint, request["url"], request["body"])
         response = {"status_code": status, "request_id": f"vllm-batch-{_random_id()}", "body": body}
         line = {
@@ -30,7 +30,7 @@ class OpenAIJob(BatchJob):
         }
         tokens = ((body or {}).get("usage") or {}).get("completion_tokens") or 0
         counts = {"error_rows": int(error is not None)}
-        return Outcome([line | {"error": error}], [Sample(tokens)], counts)
+        return RowAnswer([line | {"error": error}], [Sample(tokens)], counts)
 
 
 async def _send(endpoint: Endpoint, url: str, body: dict[str, Any]) -> tuple[int, Any, Any]:

@@ -1,75 +1,83 @@
 """Turning chats into prompt tokens, and sampled tokens back into text."""
 
-import re
+import contextlib
+import datetime
+import json
+import os
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from hsdump.common.errors import UsageError
-from hsdump.common.options import ModelOptions
+from hsdump.common.model_facts import model_load_error
+from hsdump.common.options import ModelOptions, given_values
 from hsdump.engines.vllm.client import RefusedError
+from hsdump.engines.vllm.flags import flag_object, flag_value
 from hsdump.jobs.generate.endpoint import Endpoint
+from hsdump.jobs.generate.reasoning import ChainMarkers
 from hsdump.prepare.chat.loading import read_template_file
-from hsdump.prepare.chat.options import TemplateOptions
-from hsdump.prepare.chat.renderer import Renderer
+from hsdump.prepare.chat.options import TemplateOptions, TokenOptions
 from hsdump.prepare.chat.template import PROBE_USER
-from hsdump.prepare.rows.conversation import Chat
+from hsdump.prepare.images.encoder import ImageEncoder
+from hsdump.prepare.rows.conversation import Chat, LoadedImage, RowError
+from hsdump.store.replies.records import DATE, ReplyRecord
 
-THINK, END_THINK = "<think>", "</think>"
-# gpt-oss writes channels in place of tags.
-_ANALYSIS, _FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 _PROBE_TEXT = "Is this the server's tokenizer? Yes: 12345, naïve, 你好."
+_THINKING = {"enable_thinking": True, "thinking": True}
 
 
-@dataclass(frozen=True)
-class ReplyParts:
-    chain: str
-    answer: str
-    closed: bool = True  # False only if a chain of thought began and never ended
+class Prompter(ImageEncoder):
+    """The dump's renderer, with thinking switched on, off, or left to the template."""
 
-
-def split_chain(prompt: str, reply: str) -> ReplyParts:
-    """Split a reply into its chain of thought and its answer. The prompt may open the chain."""
-    if reply.startswith((_ANALYSIS, _FINAL)):
-        chain, final, answer = reply.removeprefix(_ANALYSIS).partition(_FINAL)
-        return ReplyParts(re.sub(r"<\|end\|>.*", "", chain, flags=re.S), answer, bool(final))
-    if not (prompt.rstrip().endswith(THINK) or reply.lstrip().startswith(THINK)):
-        return ReplyParts("", reply)
-    chain, end, answer = reply.lstrip().removeprefix(THINK).partition(END_THINK)
-    return ReplyParts(chain.strip("\n"), answer.lstrip("\n"), bool(end))
-
-
-def prompt_settings(options: TemplateOptions) -> dict[str, Any]:
-    """Return the template settings that must not change when a job resumes."""
-    path = options.chat_template
-    return {
-        "chat_template": path and xxhash.xxh3_64_hexdigest(read_template_file(path).encode()),
-        "chat_template_kwargs": options.chat_template_kwargs,
-    }
-
-
-class Prompter(Renderer):
-    """The dump's renderer, with thinking switched on or off."""
-
-    def __init__(self, model: ModelOptions, options: TemplateOptions, *, thinking: bool) -> None:
+    def __init__(
+        self,
+        model: ModelOptions,
+        options: TemplateOptions,
+        record: ReplyRecord | None = None,
+        *,
+        thinking: bool | None,
+    ) -> None:
+        """A job that has begun keeps the date in its `record`, unless the options give one."""
         given = options.chat_template_kwargs
         switch = given.get("enable_thinking", given.get("thinking", thinking))
-        kwargs = {"enable_thinking": switch, "thinking": switch} | given
-        super().__init__(model, options.model_copy(update={"chat_template_kwargs": kwargs}))
-        self._token_texts: dict[int, str] = {}
+        own = {
+            "chat_template_kwargs": ({} if switch is None else dict.fromkeys(_THINKING, switch))
+            | given,
+            "template_date": options.template_date
+            or (record and record.facts.get(DATE))
+            or datetime.date.today(),
+        }
+        values = {name: v for name, v in given_values(options).items() if v is not None} | own
+        super().__init__(model, TokenOptions.pick(values), image_token=-1)  # it encodes no row
+        self._given_kwargs, self._token_texts = given, dict[int, str]()
 
     def load(self) -> None:
         """Load the tokenizer and compile the template, where the model has them."""
         if self.has_tokenizer and self.template_hash:
             self.ids_of_prompt(self.prompt_text(Chat([PROBE_USER])))
 
-    def hashes(self) -> dict[str, str | None]:
-        if not self.has_tokenizer:
-            return {}
-        return {"tokenizer": self.tokenizer_hash, "chat template": self.template_hash}
+    def record(self, settings: dict[str, Any]) -> ReplyRecord:
+        """Return a record of these settings, and of all that decides the prompts' tokens."""
+        path, facts = self.options.chat_template, {}
+        own = {
+            "chat_template": path and xxhash.xxh3_64_hexdigest(read_template_file(path).encode()),
+            "chat_template_kwargs": self._given_kwargs,
+        }
+        if self.has_tokenizer:
+            facts = {"tokenizer": self.tokenizer_hash, "chat template": self.template_hash}
+            facts[DATE] = str(self.options.template_date) if self.uses_date else None
+        return ReplyRecord(settings=settings | own, facts=facts)
+
+    @cached_property
+    def markers(self) -> ChainMarkers:
+        try:
+            return ChainMarkers.of(self.template_for(Chat([PROBE_USER], settings=_THINKING)))
+        except (UsageError, RowError):  # rows of tokens need no template
+            return ChainMarkers()
 
     async def check(self, endpoint: Endpoint) -> None:
         """Refuse a server with another tokenizer, which would silently answer nonsense."""
@@ -85,6 +93,10 @@ class Prompter(Renderer):
             raise UsageError(
                 f"{client.name} has another tokenizer than {self.model.model}: check --model"
             )
+
+    def added_by_images(self, images: Sequence[LoadedImage]) -> int:
+        """Return how many tokens a prompt gains as the server expands its images' placeholders."""
+        return sum(len(self.ids_of(self._processor.expand(i.size).text)) - 1 for i in images)
 
     def text_of(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -118,14 +130,37 @@ class Prompter(Renderer):
     @cached_property
     def end_ids(self) -> frozenset[int]:
         """The tokens at which vLLM ends a reply."""
-        from transformers import GenerationConfig
-
-        try:
-            config = GenerationConfig.from_pretrained(
-                self.model.model, revision=self.model.revision
-            )
-            more: Any = config.eos_token_id
-        except (OSError, ValueError):
-            more = None
+        more = generation_config(self.model).get("eos_token_id")
         ids = [self.tokenizer.eos_token_id, *(more if isinstance(more, list) else [more])]
         return frozenset(token for token in ids if token is not None)
+
+    @cached_property
+    def takes_images(self) -> bool:
+        return "vision_config" in (_model_file(self.model, "config.json") or {})
+
+
+def generation_config(model: ModelOptions, flags: Sequence[str] = ()) -> dict[str, Any]:
+    """Return the sampling defaults and the stop tokens of a vLLM server with these flags."""
+    source = flag_value(flags, "--generation-config") or "auto"
+    owner = model if source == "auto" else ModelOptions(model=source)
+    values = {} if source == "vllm" else _model_file(owner, "generation_config.json")
+    if values is None:
+        config = _model_file(owner, "config.json") or {}
+        values = config.get("text_config", {}) | {k: v for k, v in config.items() if v is not None}
+    return values | flag_object(flags, "--override-generation-config")
+
+
+def _model_file(model: ModelOptions, name: str) -> dict[str, Any] | None:
+    """Read a model's JSON file. None means that it has none, and never that the hub is down."""
+    path: str | None = os.path.join(model.model, name)
+    try:
+        if not os.path.isdir(model.model):
+            from transformers.utils import cached_file
+
+            missing = {"_raise_exceptions_for_missing_entries": False}
+            path = cached_file(model.model, name, revision=model.revision, **missing)
+        with contextlib.suppress(FileNotFoundError):
+            return dict(json.loads(Path(path).read_bytes())) if path else None
+    except (OSError, ValueError, TypeError) as error:
+        raise model_load_error(model.model, error, f"Check --model, and its {name}") from None
+    return None

@@ -4,35 +4,43 @@ import math
 import re
 import string
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hsdump.common.errors import UsageError
-from hsdump.common.tasks import run_all, run_to_end
-from hsdump.common.terminal import log
+from hsdump.common.tasks import run_all
+from hsdump.jobs.generate.answerer import Answerer
 from hsdump.jobs.generate.config import ReadoutConfig
-from hsdump.jobs.generate.endpoint import (
-    Endpoint,
-    WrongReplyError,
-    job_servers,
-    model_options,
-    served_model,
-)
-from hsdump.jobs.generate.job import GenerationJob
+from hsdump.jobs.generate.endpoint import Endpoint, WrongReplyError, served_model
 from hsdump.jobs.generate.options import NO_PENALTIES, PLAIN_SAMPLING
+from hsdump.jobs.generate.plan import open_job
 from hsdump.jobs.generate.progress import GenerationSummary
-from hsdump.jobs.generate.prompts import END_THINK, THINK, Prompter, prompt_settings
-from hsdump.jobs.generate.rows import Outcome, Row, Sample
+from hsdump.jobs.generate.prompts import Prompter
+from hsdump.jobs.generate.reply_stage import ReplyStage
+from hsdump.jobs.generate.rewrite import require_room
+from hsdump.jobs.generate.rows import Row, RowAnswer, Sample
+from hsdump.jobs.launchers.launch import launch
 from hsdump.prepare.rows.conversation import Chat, RowError
 from hsdump.prepare.rows.fields import check_unicode, fields, unpacked
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.rows import parse_row, row_id
-from hsdump.prepare.rows.sources import Source, file_source
+from hsdump.prepare.rows.sources import file_source
+from hsdump.store.replies.records import ReplyRecord
 
 LETTERS = string.ascii_uppercase
 INSTRUCTION = "Answer with the letter of one option."
 _USUAL_COLUMNS = InputOptions(input_file=[])
+_LETTER = (
+    r"[\s*_`$(\[]*(?:\\(?:text\w*|math\w+)\{)?(?:(?i:option|choice) )?\(?([A-Z])(?![\w'\u2019])"
+)
+# The ways to state an answer, the surest first. "A" and "I" are words too if a word follows.
+_STATEMENTS = (
+    r"(?:(?i:answer|option|choice)[*_ ]*(?:is\b|would be|must be|:)|答案[是为:\uff1a]|\\boxed\{)"
+    rf"[*_ :]*{_LETTER}(?![*_)]* (?:or|and) [*_(]*[A-Z]\b)(?!(?<=[AI]) (?!because|since|as )[a-z])",
+    rf"\A{_LETTER}(?:\W*|[*_]*[.):][*_]* [^\n]*\s*)\Z",  # nothing but the letter and its option
+    r"(?<!not )(?:\*\*|\()([A-Z])(?:\*\*|\))\W*\Z",  # the last word, and marked
+)
 
 
 @dataclass(frozen=True)
@@ -41,12 +49,10 @@ class Item:
     chat: Chat
     order: list[int]  # position i, and so letter i, shows options[order[i]]
     chain: str | None  # a chain of thought that the row supplies
-    shows_options: bool  # whether the messages contain every option's text
 
 
 def read_item(row: Row) -> Item:
-    data = row.record.load()
-    found = fields(data)
+    data, found = row.data, fields(row.data)
     row.id = row_id(data, _USUAL_COLUMNS)
     options = unpacked(found.get("options"))
     if not isinstance(options, list) or not 2 <= len(options) <= len(LETTERS):
@@ -64,8 +70,10 @@ def read_item(row: Row) -> Item:
     shown = [str(options[at]) for at in order]
     chat = _chat(data, found, shown)
     text = "\n".join(message["content"] for message in chat.messages)
-    name = found.get("id", row.index if row.id is None else row.id)
-    return Item(name, chat, order, chain, all(option in text for option in shown))
+    has_letters = set(re.findall(r"\b[A-Z]\b", text)) >= set(LETTERS[: len(shown)])
+    if not (has_letters or all(option in text for option in shown)):
+        raise RowError("bad_item", "the messages show neither the options nor their letters")
+    return Item(found.get("id", row.index if row.id is None else row.id), chat, order, chain)
 
 
 def _chat(data: dict[str, Any], found: dict[str, Any], shown: list[str]) -> Chat:
@@ -89,19 +97,18 @@ def _chat(data: dict[str, Any], found: dict[str, Any], shown: list[str]) -> Chat
 
 def readout(config: ReadoutConfig) -> GenerationSummary:
     """Score or answer the multiple-choice items of `input_file`, or resume doing so."""
-    sources = [file_source(config.input_file)]
-
-    async def run() -> GenerationSummary:
-        async with job_servers(config) as servers:
-            model = await served_model(config, servers)
-            return await _ReadoutJob(config, sources, model).run(servers, model)
-
-    return run_to_end(run())
+    if config.latency:
+        config = config.model_copy(update={"max_inflight": 1, "num_engines": 1})
+    make, sources = partial(_Reader, config, served_model(config)), [file_source(config.input_file)]
+    answerer, folder = open_job(make, sources, config.output_file, overwrite=config.overwrite)
+    stage = ReplyStage(answerer, folder, folder.units)
+    launch(stage)
+    return stage.finish()
 
 
 async def read_letters(endpoint: Endpoint, prompt: list[int], letters: list[int]) -> list[float]:
     """Return the log-softmax over `letters` alone, which is the same in every vLLM logprob mode."""
-    _require_room(endpoint, prompt)
+    require_room(len(prompt), endpoint.context)
     choice = await endpoint.complete(
         prompt,
         max_tokens=1,
@@ -109,8 +116,7 @@ async def read_letters(endpoint: Endpoint, prompt: list[int], letters: list[int]
         logprob_token_ids=letters,
         logprobs=len(letters),
         return_tokens_as_token_ids=True,
-        **PLAIN_SAMPLING,
-        **NO_PENALTIES,
+        **PLAIN_SAMPLING | NO_PENALTIES,
     )
     try:
         found = choice["logprobs"]["top_logprobs"][0]
@@ -126,68 +132,64 @@ async def read_letters(endpoint: Endpoint, prompt: list[int], letters: list[int]
 
 
 def parse_answer(text: str, count: int) -> str | None:
-    """Return the first of the `count` option letters that stands alone after the chain."""
-    match = re.search(
-        rf"\b[{LETTERS[:count]}]\b(?!['\u2019]\w)", text.partition(END_THINK)[2], re.A
-    )
-    return match[0] if match else None
+    """Return the last of the `count` option letters that the text states as its answer, if any."""
+    for statement in _STATEMENTS:
+        if letters := re.findall(statement, text, re.ASCII):
+            return letters[-1] if letters[-1] in LETTERS[:count] else None
+    return None
 
 
-class _ReadoutJob(GenerationJob):
-    line_keys = ("id", "order", "prompt_tokens")
+class _Reader(Answerer):
+    options: ReadoutConfig
 
-    def __init__(self, config: ReadoutConfig, sources: Sequence[Source], model: str) -> None:
-        super().__init__(config, sources, config.output_file)
-        self._config, self._sampling = config, config.sampling()
-        self._plain = Prompter(model_options(config, model), config, thinking=False)
-        self._thinking = Prompter(model_options(config, model), config, thinking=True)
+    def __init__(self, config: ReadoutConfig, served: str, record: ReplyRecord | None) -> None:
+        super().__init__(config, served, record)
+        self._sampling = config.sampling({})  # a readout is the same protocol for every model
+        self._plain = Prompter(self.model, config, record, thinking=False)
+        self._thinking = Prompter(self.model, config, record, thinking=True)
         self._prompter = self._thinking if config.thinking else self._plain
-        self._has_warned = False
-        self.ordered, self.requests_per_row = not config.thinking, config.n
-        self.default_inflight = 256 if config.thinking else 512
-        if config.latency:
-            self.default_inflight = 1
+        self.is_ordered, self.requests_per_row = not config.thinking, config.n
 
-    def settings(self) -> dict[str, Any]:
-        config = self._config
-        own = config.model_dump(include={"post_readout", "latency"})
-        return {"command": "readout"} | prompt_settings(config) | config.sampling_settings() | own
-
-    def model_hashes(self) -> dict[str, str | None]:
-        return self._prompter.hashes()
+    def record(self) -> ReplyRecord:
+        config = self.options
+        own = config.model_dump(include={"post_readout", "latency", "n", "thinking"})
+        own["seed"] = config.seed_for(0, 0)
+        return self._prompter.record({"command": "readout"} | self._sampling | own)
 
     def prepare(self) -> None:
         self._prompter.load()
         self._letters = [self._prompter.ids_of(letter) for letter in LETTERS]
-        self._end_think = self._prompter.ids_of(END_THINK)
-        if self._config.post_readout and len(self._end_think) != 1:
-            log(f"{END_THINK} is not one token of this model, so every post_lp will be null.")
+        self._markers = self._prompter.markers
+        self._closing_ids = self._prompter.ids_of(self._markers.closing)
+        if self.options.post_readout and len(self._closing_ids) != 1:
+            raise UsageError(
+                f"--post-readout needs {self._markers.closing} to be one token of this model"
+            )
 
     async def check(self, endpoint: Endpoint) -> None:
         await self._prompter.check(endpoint)
 
-    async def answer(self, row: Row, endpoint: Endpoint) -> Outcome:
+    async def answer(self, row: Row, endpoint: Endpoint) -> RowAnswer:
         item = read_item(row)
-        if not item.shows_options and not self._has_warned:
-            self._has_warned = True
-            log(f"{row.place}: the messages are sent as they are, but do not show the options.")
         letters, prompt = self._letter_ids(len(item.order)), self._prompt(item)
         has_bos = prompt[0] == self._prompter.tokenizer.bos_token_id
         line = {"id": item.id, "order": item.order, "prompt_tokens": len(prompt) - has_bos}
-        outcome, started = Outcome([line]), time.perf_counter()
-        if self._config.thinking:
-            seed_row = 0 if self._config.latency else row.index
-            seeds = [self._config.seed_for(seed_row, number) for number in range(self._config.n)]
-            samples = await run_all(self._think(endpoint, prompt, letters, s) for s in seeds)
+        answer, started = RowAnswer([line]), time.perf_counter()
+        if self.options.thinking:
+            seed_row = 0 if self.options.latency else row.index
+            seeds = [self.options.seed_for(seed_row, number) for number in range(self.options.n)]
+            sampling = self.options.dealt(self._sampling, row.index)
+            think = partial(self._think, endpoint, prompt, letters)
+            samples = await run_all(think(sampling | {"seed": seed}) for seed in seeds)
             line["samples"] = samples
-            outcome.samples = [Sample(s["tokens"], s["closed"], bool(s["answer"])) for s in samples]
+            answer.samples = [Sample(s["tokens"], s["closed"], bool(s["answer"])) for s in samples]
             if failed := sum("post_error" in sample for sample in samples):
-                outcome.counts["post_errors"] = failed
+                answer.counts["post_errors"] = failed
         else:
             line["logprobs"] = await read_letters(endpoint, prompt, letters)
-        if self._config.latency:
+        if self.options.latency:
             line["seconds"] = time.perf_counter() - started
-        return outcome
+        return answer
 
     def _letter_ids(self, count: int) -> list[int]:
         for letter, ids in zip(LETTERS, self._letters[:count], strict=False):
@@ -198,42 +200,34 @@ class _ReadoutJob(GenerationJob):
     def _prompt(self, item: Item) -> list[int]:
         if item.chain is None:
             return self._prompter.ids_of_prompt(self._prompter.prompt_text(item.chat))
-        if self._config.thinking:
+        if self.options.thinking:
             raise RowError("bad_item", "the row supplies a chain; remove it, or drop --thinking")
-        text = self._thinking.prompt_text(item.chat)
-        if not text.endswith(f"{THINK}\n"):
-            text += "\n" if text.endswith(THINK) else f"{THINK}\n"
-        return self._thinking.ids_of_prompt(f"{text}{item.chain}\n{END_THINK}\n\n")
+        text, markers = self._thinking.prompt_text(item.chat), self._markers
+        if not text.rstrip().endswith(markers.opening):
+            text += markers.opening
+        text += "" if text.endswith("\n") else "\n"
+        return self._thinking.ids_of_prompt(f"{text}{item.chain}\n{markers.closing}{markers.gap}")
 
     async def _think(
-        self, endpoint: Endpoint, prompt: list[int], letters: list[int], seed: int | None
+        self, endpoint: Endpoint, prompt: list[int], letters: list[int], sampling: dict[str, Any]
     ) -> dict[str, Any]:
-        room = _require_room(endpoint, prompt)
-        budget = min(room, self._config.max_tokens or room)
-        choice = await endpoint.complete(prompt, max_tokens=budget, seed=seed, **self._sampling)
+        room = require_room(len(prompt), endpoint.context)
+        sampling["max_tokens"] = min(room, sampling["max_tokens"] or room)
+        choice = await endpoint.complete(prompt, **sampling)
         ids, finish = choice["token_ids"], choice["finish_reason"]
         text = self._prompter.text_of(ids[:-1] if finish == "stop" else ids)
-        closed = END_THINK in text
-        sample = {"text": text, "tokens": len(ids), "finish": finish, "closed": closed}
-        sample |= {"looped": not closed, "answer": parse_answer(text, len(letters))}
-        if not self._config.post_readout:
+        parts = self._markers.split(self._markers.opening, text)
+        sample = {"text": text, "tokens": len(ids), "finish": finish, "closed": parts.closed}
+        sample |= {"looped": not parts.closed, "answer": parse_answer(parts.answer, len(letters))}
+        if not self.options.post_readout:
             return sample
-        if len(self._end_think) != 1 or self._end_think[0] not in ids:
+        if self._closing_ids[0] not in ids:
             return sample | {"post_lp": None}
         # Reuse the sampled ids: encoded anew, their text could miss the prefix cache.
-        chain = ids[: ids.index(self._end_think[0]) + 1] + self._prompter.ids_of("\n\n")
+        chain = ids[: ids.index(self._closing_ids[0]) + 1] + self._prompter.ids_of(
+            self._markers.gap
+        )
         try:
             return sample | {"post_lp": await read_letters(endpoint, prompt + chain, letters)}
         except RowError as error:  # no room; the chain took long to sample, so keep it
             return sample | {"post_lp": None, "post_error": str(error)}
-
-
-def _require_room(endpoint: Endpoint, prompt: list[int]) -> int:
-    """Return how many tokens fit after the prompt, and raise a RowError if none does."""
-    if len(prompt) >= endpoint.context:
-        raise RowError(
-            "too_long",
-            f"{len(prompt)} tokens leave no room in {endpoint.context}; "
-            "raise the server's --max-model-len",
-        )
-    return endpoint.context - len(prompt)

@@ -1,34 +1,54 @@
-"""A generation job's input rows, and the outcome of answering one."""
+"""The input rows of `generate`, `batch` and `readout`, and the answer to one."""
 
 import json
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 
+from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.records import Record
 from hsdump.prepare.rows.sources import Source
+from hsdump.store.replies.records import Outcome
 
 
 @dataclass
 class Row:
+    """A row as the plan stores it, so that workers need no input file."""
+
     index: int  # from 0, over the non-blank rows of all sources
+    digest: int  # of its content and index
     file: str
-    record: Record
+    row: int
+    path: str  # of its own file, beside which its images lie
+    table_columns: Sequence[str]
+    data: dict[str, Any] = field(default_factory=dict)
     id: str | None = None
+    has_crashed: bool = False  # it has killed a server in an earlier run
+    error: RowError | None = None  # why it is in no unit
+
+    @classmethod
+    def of(cls, record: Record, file: str = "", index: int = 0) -> Self:
+        text = str(record.payload).encode(errors="backslashreplace")
+        digest, path = xxhash.xxh3_64_intdigest(text, seed=index), str(record.place[0].absolute())
+        row = cls(index, digest, file, record.row, path, record.table_columns)
+        try:
+            row.data = record.load()
+        except RowError as error:
+            row.error = error
+        return row
 
     @property
     def place(self) -> str:
-        return f"{self.file}, row {self.record.row}"
+        return f"{self.file}, row {self.row}"
 
-    @cached_property
-    def digest(self) -> int:
-        """A hash of the row's content and index."""
-        text = str(self.record.payload).encode(errors="backslashreplace")
-        return xxhash.xxh3_64_intdigest(text, seed=self.index)
+    def outcome(self, **fields: Any) -> Outcome:
+        return Outcome(self.index, self.digest, self.file, self.row, self.id, **fields)
+
+    def unanswered(self, status: str, reason: str, detail: str, **fields: Any) -> Outcome:
+        detail = detail.encode(errors="backslashreplace").decode()
+        return self.outcome(status=status, reason=reason, detail=detail, **fields)
 
 
 @dataclass(frozen=True)
@@ -41,16 +61,19 @@ class Sample:
 
 
 @dataclass
-class Outcome:
+class RowAnswer:
     """A row's output lines, which are saved all or not at all."""
 
     lines: list[dict[str, Any]]
     samples: list[Sample] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)  # added up in GenerationSummary.counts
+    left_out: tuple[str, str] = "", ""  # the reason and the detail, if there is no line
 
-    @cached_property
-    def data(self) -> bytes:
-        return b"".join(map(json_line, self.lines))
+    def outcome(self, row: Row) -> Outcome:
+        totals = self.counts | {"tokens": sum(sample.tokens for sample in self.samples)}
+        if not self.lines:
+            return row.unanswered("skipped", *self.left_out, totals=totals)
+        return row.outcome(text=b"".join(map(json_line, self.lines)).decode(), totals=totals)
 
 
 def json_line(value: Any) -> bytes:
@@ -60,6 +83,6 @@ def json_line(value: Any) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
-def read_rows(sources: Iterable[Source], limit: int | None = None) -> Generator[Row, None, None]:
-    records = ((source.name, record) for source in sources for record in source.records())
-    return (Row(index, *found) for index, found in enumerate(islice(records, limit)))
+def read_rows(sources: Iterable[Source]) -> Iterator[Row]:
+    records = ((record, source.name) for source in sources for record in source.records())
+    return (Row.of(*found, index) for index, found in enumerate(records))

@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveIn
 
 from hsdump.common.options import Name, Names, Options, as_list
 
+CPUS_PER_GPU = 4  # vLLM runs three processes, plus the writers; a launcher's default is one CPU
+
 _SBATCH_OPTION = re.compile(r"(?:--)?([a-z][a-z0-9-]+)(?:[= ](.*))?")
 _SET_BY_HSDUMP = {"array", "nodes", "ntasks", "wrap"}
 

@@ -1,4 +1,4 @@
-"""`hsdump run --launcher ray`: Ray Data hands batches of units to a pool of actors."""
+"""`--launcher ray`: Ray Data hands batches of units to a pool of actors."""
 
 import contextlib
 import logging
@@ -8,55 +8,45 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from importlib import util
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.terminal import log
-from hsdump.engines.options import EngineSettings
 from hsdump.engines.vllm.command import gpus_per_engine
-from hsdump.jobs.activity import DumpProgress
-from hsdump.jobs.job import (
-    Job,
-    RunResult,
-    conclude,
-    find_work,
-    finishing_on_error,
-    plan_job,
-    require_space,
-)
-from hsdump.jobs.launchers.base import portable_settings
-from hsdump.jobs.launchers.ray_actor import DumpActor
+from hsdump.jobs.activity import StageProgress
+from hsdump.jobs.launchers.options import CPUS_PER_GPU
+from hsdump.jobs.launchers.ray_actor import StageActor
+from hsdump.jobs.stage import Stage
 from hsdump.jobs.stopping import Stop, handling_signals
-from hsdump.jobs.work import Backlog
-from hsdump.jobs.worker import WorkerSettings
 
-MAX_BATCH_UNITS = 32  # large, because an engine idles at the end of each batch
 BATCHES_PER_ACTOR = 2  # the remaining units are split this finely, so actors finish together
 REPORT_SECONDS = 15  # after the grace time, for the actors to say what they did
 # When Ray kills an actor it would kill the server's guard too, and orphan the engine's processes.
 _ACTOR_ENVIRONMENT = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
-def run(job: Job, address: str | None) -> RunResult:
-    backlog, units = find_work(job, plan_job(job))
-    require_space(job, backlog, units)
-    progress = DumpProgress(backlog.num_tokens(units))
-    if units:
-        with (
-            finishing_on_error(backlog.dump),
-            _connected(address),
-            _relaying_signals(job.worker.driver.grace) as stop_requests,
-            contextlib.closing(progress),
-            contextlib.closing(_run_actors(job.worker, backlog, units, stop_requests)) as results,
-        ):
-            _add_to_progress(results, progress)
-    return conclude(backlog, units, progress)
+class PoolShape(NamedTuple):
+    num_actors: int
+    gpus: int  # of each
+    cpus: int  # of each. Ray gives an actor as many threads, and vLLM keeps to that.
 
 
-def _add_to_progress(results: Iterable[dict[str, Any]], progress: DumpProgress) -> None:
+def run_on_actors(stage: Stage, address: str | None) -> bool:
+    """Do the stage's units, and return whether a signal stopped that."""
+    with (
+        _connected(address),
+        _relaying_signals(stage.driver.grace) as stop_requests,
+        contextlib.closing(stage.progress),
+        contextlib.closing(_run_actors(stage, stop_requests)) as results,
+    ):
+        _add_to_progress(results, stage.progress)
+        return not stop_requests.empty()
+
+
+def _add_to_progress(results: Iterable[dict[str, Any]], progress: StageProgress) -> None:
     first_order_at = math.inf
     for result in results:
         if result["exit_status"] == UsageError.exit_status:
@@ -68,7 +58,7 @@ def _add_to_progress(results: Iterable[dict[str, Any]], progress: DumpProgress) 
         first_order_at = min(first_order_at, time.monotonic() - result["seconds"])
         progress.seconds = time.monotonic() - first_order_at
         progress.start()
-        progress.advance(int(result["tokens"]))
+        progress.advance(int(result["position"]))
 
 
 @contextlib.contextmanager
@@ -137,29 +127,31 @@ def _relaying_signals(grace: float) -> Iterator[Any]:
         requests.shutdown(force=True)
 
 
-def _run_actors(
-    settings: WorkerSettings, backlog: Backlog, units: Sequence[int], stop_requests: Any
-) -> Generator[dict[str, Any], None, None]:
+def _run_actors(stage: Stage, stop_requests: Any) -> Generator[dict[str, Any], None, None]:
     """Run the units on a pool of actors, and yield each batch's result."""
     import ray.data
     from ray.data.exceptions import ExecutionTimeoutError
 
-    nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-    num_actors, gpus = pool_shape(settings.engines, nodes, len(units))
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    flags, num_units = stage.servers.vllm_flags, len(stage.units)
+    num_actors, gpus, cpus = pool_shape(flags, nodes, stage.num_engines, num_units)
     log(f"Ray actors: {num_actors}, " + (f"with {gpus} GPU each." if gpus else "with no GPU."))
-    batches = [{"units": batch} for batch in split_batches(units, num_actors)]
+    stage.progress.num_gpus = num_actors * (gpus or 1)
+    batches = [{"units": b} for b in split_batches(stage.units, num_actors, stage.batch_units)]
     dataset = ray.data.from_items(batches, override_num_blocks=len(batches))
     context = dataset.context
     context.enable_progress_bars = context.print_on_execution_start = False
     # Ray restarts actors without end, so only this time-out stops a job that makes no progress.
-    waits = settings.engines.servers.startup_timeout + settings.engines.servers.timeout
-    context.execution_no_progress_timeout_s = waits * (settings.driver.max_restarts + 1)
-    values = portable_settings(settings, backlog.dump) | {"num_engines": 1}
+    waits = stage.servers.startup_timeout + stage.servers.timeout * stage.batch_units.start
+    context.execution_no_progress_timeout_s = waits * (stage.driver.max_restarts + 1)
+    # As an argument, since Ray logs an actor's `runtime_env`.
+    secrets = {name: os.environ[name] for name in os.environ.keys() & {"HF_TOKEN"}}
     dataset = dataset.map(
-        DumpActor,
-        fn_constructor_args=[values, backlog.only, backlog.identity, stop_requests],
+        StageActor,
+        fn_constructor_args=[type(stage), stage.portable(), secrets, stop_requests],
         compute=ray.data.ActorPoolStrategy(size=num_actors, max_tasks_in_flight_per_actor=1),
         num_gpus=gpus or None,
+        num_cpus=cpus,
         runtime_env={"env_vars": _ACTOR_ENVIRONMENT},
     )
     try:
@@ -170,24 +162,30 @@ def _run_actors(
 
 
 def pool_shape(
-    engines: EngineSettings, gpus_by_node: Sequence[int], num_units: int
-) -> tuple[int, int]:
-    """Return the number of actors, and the number of GPUs that each gets."""
-    gpus = gpus_per_engine(engines.servers.vllm_flags) if any(gpus_by_node) else 0
-    room = sum(count // gpus for count in gpus_by_node) if gpus else 1
-    if not room:
+    flags: Sequence[str], nodes: Sequence[Mapping[str, float]], wanted: int | None, num_units: int
+) -> PoolShape:
+    """`nodes` has each node's resources."""
+    most_gpus = int(max(node.get("GPU", 0) for node in nodes))
+    if not most_gpus:
+        num_actors = min(wanted or 1, num_units)
+        cpus = int(max(node.get("CPU", 0) for node in nodes)) // num_actors
+        return PoolShape(num_actors, 0, max(min(cpus, CPUS_PER_GPU), 1))
+    gpus = gpus_per_engine(flags)
+    fitting = [(node, int(node["GPU"]) // gpus) for node in nodes if node.get("GPU", 0) >= gpus]
+    if not fitting:
         raise UsageError(
             f"--tensor-parallel-size {gpus} needs that many GPUs on one node; "
-            f"the largest in the Ray cluster has {max(gpus_by_node)}"
+            f"the largest in the Ray cluster has {most_gpus}"
         )
-    return min(engines.choice.num_engines or room, num_units), gpus
+    cpus = min(CPUS_PER_GPU * gpus, *(int(node.get("CPU", 0)) // room for node, room in fitting))
+    return PoolShape(min(wanted or sum(room for _, room in fitting), num_units), gpus, cpus)
 
 
-def split_batches(units: Sequence[int], num_actors: int) -> Iterator[list[int]]:
+def split_batches(units: Sequence[int], num_actors: int, sizes: range) -> Iterator[list[int]]:
     """Split the units into batches that get smaller towards the end."""
-    start = 0
+    start, least = 0, min(sizes.start, max(len(units) // num_actors, 1))
     while start < len(units):
         left = len(units) - start
-        size = min(max(left // (num_actors * BATCHES_PER_ACTOR), 1), MAX_BATCH_UNITS)
+        size = min(max(left // (num_actors * BATCHES_PER_ACTOR), least), sizes[-1])
         yield list(units[start : start + size])
         start += size

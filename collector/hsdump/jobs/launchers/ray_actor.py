@@ -1,17 +1,16 @@
-"""The Ray actor: a worker that dumps each batch of units that Ray Data hands it."""
+"""The Ray actor: a worker that does each batch of units that Ray Data hands it."""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import signal
 import threading
 import weakref
 from typing import Any
 
 from hsdump.common.errors import HsdumpError
-from hsdump.jobs.activity import DumpProgress
-from hsdump.jobs.launchers.base import receive_settings
-from hsdump.jobs.worker import Worker, require_same_plan
+from hsdump.jobs.stage import Stage, Worker
 
 CLOSE_SECONDS = 20
 EXIT_SECONDS = 10
@@ -27,47 +26,46 @@ def _close(stack: contextlib.AsyncExitStack, loop: asyncio.AbstractEventLoop) ->
     signal.alarm(EXIT_SECONDS)
 
 
-class DumpActor:
+class StageActor:
     def __init__(
         self,
-        settings: dict[str, Any],
-        only: list[int] | None,
-        plan_identity: str,
+        kind: type[Stage],
+        document: dict[str, Any],
+        environment: dict[str, str],
         stop_requests: Any,
     ) -> None:
+        os.environ.update(environment)
         # One loop for all batches keeps the engine's connections. Its thread leaves signals to Ray.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self._settings, self._progress = settings, DumpProgress(quiet=True)
-        self._only, self._plan_identity = only, plan_identity
-        self._stop_requests = stop_requests
+        self._kind, self._document, self._stop_requests = kind, document, stop_requests
         self._worker: Worker | None = None
         self._stack = contextlib.AsyncExitStack()
         # Not __del__: at exit that can run after the loop's thread has been frozen.
         weakref.finalize(self, _close, self._stack, self._loop)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Dump a batch and return its counts. Errors are returned too, to avoid a traceback."""
-        progress, message, exit_status = self._progress, "", 0
-        before = {name: getattr(progress, name) for name in progress.TOTALS}
+        """Do a batch and return its counts. Errors are returned too, to avoid a traceback."""
         try:
-            self._dump([int(unit) for unit in batch["units"]])
+            counts = self._run([int(unit) for unit in batch["units"]])
         except (HsdumpError, OSError) as error:
-            message, exit_status = str(error), getattr(error, "exit_status", 1)
-        added = {name: getattr(progress, name) - count for name, count in before.items()}
-        return added | {"seconds": progress.seconds, "error": message, "exit_status": exit_status}
+            return {"error": str(error), "exit_status": getattr(error, "exit_status", 1)}
+        return counts | {"error": "", "exit_status": 0}
 
-    def _dump(self, units: list[int]) -> None:
+    def _run(self, units: list[int]) -> dict[str, float]:
         if self._worker is None:  # not in __init__, where Ray would retry a fault without end
-            settings, self._backlog = receive_settings(self._settings, self._only)
-            require_same_plan(self._backlog.dump.root, self._plan_identity)
-            self._worker = Worker(settings)
+            self._document["settings"]["num_engines"] = 1
+            stage = self._kind.received(self._document, ())
+            self._worker, self._progress = Worker(stage), stage.progress
+            self._progress.hide()
             self._stack.push_async_exit(self._worker)
-        if self._worker.stop.requested or not self._stop_requests.empty():
-            return
-        dumping = self._worker.dump(self._backlog, units, self._progress)
-        future = asyncio.run_coroutine_threadsafe(dumping, self._loop)
-        while not concurrent.futures.wait([future], STOP_POLL_SECONDS).done:
-            if not self._worker.stop.requested and not self._stop_requests.empty():
-                self._worker.stop.request(quiet=True)
-        future.result()
+        worker, progress = self._worker, self._progress
+        before = {name: getattr(progress, name) for name in (*progress.TOTALS, "position")}
+        if not worker.stop.requested and self._stop_requests.empty():
+            future = asyncio.run_coroutine_threadsafe(worker.run(units), self._loop)
+            while not concurrent.futures.wait([future], STOP_POLL_SECONDS).done:
+                if not worker.stop.requested and not self._stop_requests.empty():
+                    worker.stop.request(quiet=True)
+            future.result()
+        added = {name: getattr(progress, name) - count for name, count in before.items()}
+        return added | {"seconds": progress.seconds}

@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
@@ -14,15 +15,16 @@ from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.terminal import log
 from hsdump.engines.options import EngineSettings
 from hsdump.engines.vllm.flags import flag_value
+from hsdump.engines.vllm.options import ServerOptions
 from hsdump.jobs.activity import live_workers
-from hsdump.jobs.job import Job, find_work, plan_job, require_space
-from hsdump.jobs.launchers.base import portable_settings
+from hsdump.jobs.generate.generate import GenerateStage
+from hsdump.jobs.job import Job, dump_stage, plan_job
 from hsdump.jobs.launchers.options import SlurmOptions
-from hsdump.jobs.launchers.slurm_script import batch_script
-from hsdump.jobs.worker import WorkerSettings
+from hsdump.jobs.launchers.slurm_script import after_flags, batch_script, chain_script
+from hsdump.jobs.regenerate import open_regeneration, portable_job
+from hsdump.jobs.stage import Stage
 from hsdump.store.dump.names import LOGS, SUBMISSIONS
 from hsdump.store.dump.status import Status, status
-from hsdump.training.export.card import finish_dump
 
 SBATCH_SECONDS, SCONTROL_SECONDS = 300, 20
 
@@ -33,42 +35,57 @@ class Submission:
     num_tasks: int = 0  # fewer than --tasks when fewer units are pending
     script: str = ""
     job_id: str | None = None  # None in a dry run, and when there is nothing to do
+    regenerating: "Submission | None" = None  # the array that this one waits for
 
 
 def submit_job(job: Job, options: SlurmOptions, *, dry_run: bool) -> Submission:
     _refuse_secrets(job.worker.engines.servers.vllm_flags)
-    task_settings = _across_nodes(job.worker, options.nodes_per_task)
-    dump = plan_job(job)  # without --nnodes, so that a later `run` can reuse the stored command
-    backlog, units = find_work(job, dump)
+    if options.nodes_per_task > 1:
+        _check_nodes(job.worker.engines, options.nodes_per_task)
+    stage: Stage | None = open_regeneration(job) if job.rewrite.regenerate else None
+    if stage and not stage.units:
+        stage.salvage()
+    if not stage or not stage.units:
+        stage = dump_stage(job, plan_job(job))
+        if not stage.units:
+            stage.salvage()  # the last task may have been killed before it could
     before = status(job.root)
-    if not units and backlog.survey.committed:
-        finish_dump(dump.root)  # the last task may have been killed before it could
-    if not units or (job.planning.rows.strict and before.invalid):
+    if not stage.units or (job.planning.rows.strict and before.invalid):
         return Submission(before)
-    require_space(job, backlog, units)
-    if workers := live_workers(dump.root):
+    if workers := live_workers(job.root):
         log(f"warning: {workers[0].name} is at work on this dump; some units may be computed twice")
 
-    num_tasks = min(options.tasks, len(units))
+    num_tasks = min(options.tasks, len(stage.units))
+    shares = [stage.units[task::num_tasks] for task in range(num_tasks)]
+    document = stage.portable() | {"stage": stage.progress.stage, "units": shares}
+    if not isinstance(stage, GenerateStage):
+        script = _array(job, options, stage.servers, document, num_tasks)
+        return Submission(before, num_tasks, script, None if dry_run else _sbatch(script))
+    # The dump's units are not known yet, so each of its tasks takes a share by their numbers.
+    then = {"job": portable_job(job)}
+    first = _array(job, options, stage.servers, document | then, num_tasks)
+    servers = job.dump_worker.engines.servers
+    second = _array(job, options, servers, then | {"num_shares": options.tasks}, options.tasks)
+    first_id = None if dry_run else _sbatch(first)
+    second_id = first_id and _sbatch(second, *after_flags(first_id))
+    regenerating = Submission(before, num_tasks, first, first_id)
+    return Submission(before, options.tasks, chain_script(first, second), second_id, regenerating)
+
+
+def _array(
+    job: Job, options: SlurmOptions, servers: ServerOptions, work: dict[str, Any], num_tasks: int
+) -> str:
+    """Save an array's job file, and return its script."""
     _check_array_size(num_tasks)
-    shares = [units[task::num_tasks] for task in range(num_tasks)]
-    document = json.dumps(
-        {
-            "settings": portable_settings(task_settings, dump),
-            "units": shares,
-            "nodes": options.nodes_per_task,
-            "only": backlog.only,
-            "plan": backlog.identity,
-        }
-    ).encode()
+    document = json.dumps(work | {"nodes": options.nodes_per_task}).encode()
     # The name is a hash of the content, so an array that is still queued keeps its own file.
-    job_file = dump.root / SUBMISSIONS / f"{xxhash.xxh3_64_hexdigest(document)}.json"
-    commit_bytes(dump.root, job_file, document, replace=True)
-    log_folder = dump.root / LOGS
-    with storage_errors(log_folder):
-        make_folder(log_folder)
-    script = batch_script(options, task_settings, job_file, num_tasks, log_folder)
-    return Submission(before, num_tasks, script, None if dry_run else _sbatch(script))
+    root = job.root.absolute()
+    job_file = root / SUBMISSIONS / f"{xxhash.xxh3_64_hexdigest(document)}.json"
+    commit_bytes(root, job_file, document, replace=True)
+    with storage_errors(root / LOGS):
+        make_folder(root / LOGS)
+    flags, grace = across_nodes(servers, options.nodes_per_task).vllm_flags, job.worker.driver.grace
+    return batch_script(options, flags, grace, job_file, num_tasks, root / LOGS)
 
 
 def _refuse_secrets(vllm_args: Sequence[str]) -> None:
@@ -93,15 +110,10 @@ def _check_nodes(engines: EngineSettings, num_nodes: int) -> None:
             raise UsageError(f"leave out vLLM's {name}: --nodes-per-task places the nodes")
 
 
-def _across_nodes(worker: WorkerSettings, num_nodes: int) -> WorkerSettings:
-    """Return the settings of a worker whose one engine spans this many nodes."""
-    if num_nodes == 1:
-        return worker
-    engines = worker.engines
-    _check_nodes(engines, num_nodes)
-    flags = ["--nnodes", str(num_nodes), *engines.servers.vllm_flags]
-    servers = engines.servers.model_copy(update={"vllm_args": flags})
-    return replace(worker, engines=replace(engines, servers=servers))
+def across_nodes(servers: ServerOptions, num_nodes: int) -> ServerOptions:
+    """Return the settings of one engine that spans this many nodes."""
+    flags = ["--nnodes", str(num_nodes), *servers.vllm_flags]
+    return servers.model_copy(update={"vllm_args": flags}) if num_nodes > 1 else servers
 
 
 def _check_array_size(num_tasks: int) -> None:
@@ -120,11 +132,11 @@ def _check_array_size(num_tasks: int) -> None:
             )
 
 
-def _sbatch(script: str) -> str:
+def _sbatch(script: str, *flags: str) -> str:
     """Submit the script and return the job's id."""
     try:
         reply = subprocess.run(
-            ["sbatch", "--parsable"],
+            ["sbatch", "--parsable", *flags],
             input=os.fsencode(script),
             capture_output=True,
             timeout=SBATCH_SECONDS,

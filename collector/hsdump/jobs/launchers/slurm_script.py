@@ -5,17 +5,16 @@ import re
 import shlex
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from hsdump.engines.vllm.command import gpus_per_engine
-from hsdump.jobs.launchers.options import SlurmOptions
-from hsdump.jobs.worker import WorkerSettings
+from hsdump.jobs.launchers.options import CPUS_PER_GPU, SlurmOptions
 
 # The status of a task that was stopped with work left. It is also what the shell reports when the
 # signal comes before Python can handle it.
 STOPPED_STATUS = 128 + signal.SIGUSR1
 SHUTDOWN_SECONDS = 40  # after the grace time: to stop the engines and to requeue
-CPUS_PER_GPU = 4  # vLLM runs three processes, plus the writers; Slurm's default is one CPU
 
 _BODY = """\
 # Only hsdump gets the warning, so its engines live to finish the units in flight.
@@ -35,25 +34,31 @@ if [[ $status == {stopped} || $status == {terminated} ]] &&
     if (( ${{SLURM_RESTART_COUNT:-0}} < {max_requeues} )); then
         scontrol requeue "$job"
     else
-        echo "--max-requeues ({max_requeues}) is used up. Submit again to dump the rest." >&2
+        echo "--max-requeues ({max_requeues}) is used up. Submit again to do the rest." >&2
     fi
 fi
 exit "$status"
 """
 # If the other nodes' step fails, the task stops and is requeued. Slurm ends that step with the job.
+# Without --export, a job's --export=NONE would keep from them all that --setup sets.
 _OTHER_NODES = """\
-{{ srun --nodes={count} --ntasks={count} --relative=1 --kill-on-bad-exit=1 {cpus}\\
-    {command} "$SLURM_ARRAY_TASK_ID" follow || kill -USR1 "$task"; }} &
+{{ srun --nodes={count} --ntasks={count} --relative=1 --kill-on-bad-exit=1 --export=ALL \\
+    {cpus}{command} "$SLURM_ARRAY_TASK_ID" follow || kill -USR1 "$task"; }} &
 """
 
 
 def batch_script(
-    slurm: SlurmOptions, worker: WorkerSettings, job_file: Path, num_tasks: int, log_folder: Path
+    slurm: SlurmOptions,
+    vllm_flags: Sequence[str],
+    grace: float,
+    job_file: Path,
+    num_tasks: int,
+    log_folder: Path,
 ) -> str:
     """Return a script that runs one task of `job_file`, and requeues it if it is interrupted."""
     gpus = slurm.gpus_per_task
     if gpus is None:
-        gpus = gpus_per_engine(worker.engines.servers.vllm_flags)
+        gpus = gpus_per_engine(vllm_flags)
     cpus = slurm.cpus_per_task
     # sbatch refuses --cpus-per-task together with --cpus-per-gpu.
     if not cpus and not any(option.startswith("cpus-per-") for option in slurm.sbatch_option):
@@ -73,7 +78,7 @@ def batch_script(
         "time": slurm.time,
         "partition": slurm.partition,
         "account": slurm.account,
-        "signal": f"B:USR1@{math.ceil(worker.driver.grace) + SHUTDOWN_SECONDS}",
+        "signal": f"B:USR1@{math.ceil(grace) + SHUTDOWN_SECONDS}",
         "output": log_pattern if slurm_can_log else "/dev/null",
         "open-mode": "append",
     }
@@ -83,6 +88,23 @@ def batch_script(
         name = '"/slurm-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log"'
         lines.append(f"exec >>{shlex.quote(str(log_folder))}{name} 2>&1")
     return "\n".join([*lines, "task= warned=", _body(slurm, job_file, cpus)])
+
+
+def after_flags(job_id: str) -> list[str]:
+    """Return sbatch's flags for an array that starts once that one has succeeded, or else never."""
+    return [f"--dependency=afterok:{job_id}", "--kill-on-invalid-dep=yes"]
+
+
+def chain_script(first: str, second: str) -> str:
+    """Return a script that submits two arrays, as `submit --regenerate` does."""
+    after = " ".join(after_flags('"${first%%;*}"'))
+    lines = [
+        "#!/bin/bash",
+        "set -e",
+        f"first=$(sbatch --parsable <<<{shlex.quote(first)})",
+        f"sbatch {after} <<<{shlex.quote(second)}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _body(slurm: SlurmOptions, job_file: Path, cpus: int | None) -> str:

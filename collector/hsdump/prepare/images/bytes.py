@@ -11,14 +11,23 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import xxhash
 
 from hsdump.common.errors import first_line
-from hsdump.prepare.rows.conversation import Chat, ImageSource, LoadedImage, RowError, bad_image
+from hsdump.prepare.rows.conversation import (
+    Chat,
+    ImageSource,
+    LoadedImage,
+    RowError,
+    Tokens,
+    bad_image,
+)
 from hsdump.prepare.rows.options import ImageOptions
+
+WithImages = TypeVar("WithImages", bound=Chat | Tokens)
 
 MAX_BYTES = 20 * 2**20
 MAX_PIXELS = 50_000_000
@@ -172,16 +181,16 @@ def _fetch(url: str, may_fetch: bool) -> bytes:
 
 
 class ImageLoader:
-    """Reads and checks the images of chats. It holds one image's pixels at a time."""
+    """Reads and checks the images of rows. It holds one image's pixels at a time."""
 
     def __init__(self, options: ImageOptions) -> None:
         self._options = options
         self._sizes: dict[str, tuple[int, int]] = {}  # by hash, as many rows may share an image
 
-    def load(self, chat: Chat, input_file: Path) -> Chat:
+    def load(self, row: WithImages, input_file: Path) -> WithImages:
         folders = list(filter(None, [self._options.image_root, input_file.parent]))
         images, num_pixels = [], 0
-        for source in chat.image_sources:
+        for source in row.image_sources:
             images.append(self._load(source, folders))
             num_pixels += math.prod(images[-1].size)
             if num_pixels > MAX_ROW_PIXELS:
@@ -189,7 +198,7 @@ class ImageLoader:
                     f"its images have over {MAX_ROW_PIXELS:,} pixels together, which is all that "
                     "vLLM decodes for one request; scale them down, or split the row"
                 )
-        return replace(chat, images=tuple(images), image_sources=())
+        return replace(row, images=tuple(images), image_sources=())
 
     def _load(self, source: ImageSource, folders: list[Path]) -> LoadedImage:
         path = find_file(str(source), folders) if is_path(source) else None

@@ -28,7 +28,9 @@ from hsdump.prepare.rows.conversation import (
     Chat,
     LoadedImage,
     Message,
+    Parsed,
     RowError,
+    Tokens,
     bad_image,
     unsupported,
 )
@@ -194,6 +196,59 @@ class ImageEncoder(Encoder):
         if not (self._sources or self._python_encoder) and self._image_template_source:
             return Template(self.tokenizer, self._image_template_source, kwargs, self._date)
         return super()._new_template(name, kwargs)
+
+    def split(self, row: Parsed) -> dict[str, Parsed]:
+        parts = super().split(row)
+        for suffix, part in parts.items():
+            if suffix and isinstance(row, Tokens) and isinstance(part, Tokens) and row.images:
+                parts[suffix] = replace(part, images=row.images[: len(self._places(part))])
+        return parts
+
+    def _places(self, tokens: Tokens) -> np.ndarray:
+        """Return the positions of a row's placeholders."""
+        placeholder = self.tokenizer.convert_tokens_to_ids(self._processor.placeholder)
+        return np.flatnonzero(tokens.input_ids == placeholder)
+
+    def _from_tokens(self, tokens: Tokens) -> Conversation:
+        """Expand each placeholder, and keep every other token, as `generate` wrote them."""
+        if not tokens.images:
+            return super()._from_tokens(tokens)
+        given, places = super()._from_tokens(tokens), self._places(tokens).tolist()
+        if len(places) != len(tokens.images):
+            raise bad_image(
+                f"{len(tokens.images)} image(s), but input_ids has {self._processor.placeholder} "
+                f"{len(places)} time(s); give it once for each image, and not expanded"
+            )
+        prompt, ids, mask, images = tokens.input_ids.tolist(), list[int](), list[int](), []
+        for image, start, at in zip(tokens.images, [-1, *places], places, strict=False):
+            self._join(ids, mask, prompt[start + 1 : at], given.loss_mask[start + 1 : at].tolist())
+            expansion = self._processor.expand(image.size)
+            own = self.ids_of(expansion.text)
+            self._join(ids, mask, own, [0] * len(own))
+            found = np.flatnonzero(np.array(own) == self._image_token)
+            first, count = len(ids) - len(own) + int(found[0]), int(found[-1] - found[0]) + 1
+            images.append(Image(image.hash, image.num_bytes, first, count, expansion.grid))
+        self._join(ids, mask, prompt[at + 1 :], given.loss_mask[at + 1 :].tolist())
+        if (
+            len(ids) > self.options.max_seq_len or TRUNCATED in given.notes
+        ):  # such a row is never cut
+            detail = f"{len(ids)} tokens with its images; raise --max-seq-len"
+            raise RowError("too_long", detail, len(ids))
+        return replace(
+            given,
+            input_ids=np.array(ids, np.int32),
+            loss_mask=np.array(mask, np.uint8),
+            image_prompt=ImagePrompt(tokens.input_ids, tuple(images)),
+        )
+
+    def _join(self, ids: list[int], mask: list[int], more: list[int], its_mask: list[int]) -> None:
+        """Append tokens. Newlines that meet become one token, as in Gemma's own processor."""
+        meeting = self.tokenizer.decode([*ids[-1:], *more[:1]])
+        joined = self.ids_of(meeting) if ids and more and not meeting.strip("\n") else []
+        if len(joined) == 1:
+            ids[-1:], more, its_mask = joined, more[1:], its_mask[1:]
+        ids += more
+        mask += its_mask
 
     def _from_text(self, rendered: Rendered, tokens: Tokenized) -> Conversation:
         chat = rendered.chat

@@ -17,7 +17,7 @@ import pyarrow as pa
 from hsdump.common.commit import storage_errors
 from hsdump.common.errors import UsageError, first_line
 from hsdump.prepare.images.bytes import image_hash, is_url, name_of, read_file, read_inline
-from hsdump.prepare.rows.conversation import Chat, RowError, bad_image
+from hsdump.prepare.rows.conversation import RowError, Text, bad_image
 from hsdump.prepare.rows.files import arrow_rows_at, file_rows, file_stamp
 from hsdump.prepare.rows.options import InputOptions
 from hsdump.prepare.rows.records import MAX_ROW_CHARS, Payload, Record
@@ -146,7 +146,7 @@ class PlannedImages:
     def _spool_image(self, payload: Payload, place: ImagePlace) -> _RowImage:
         try:
             chat = parse_row(Record(place.row, payload).load(), _options(place), takes_images=True)
-            if not isinstance(chat, Chat) or place.number >= len(chat.image_sources):
+            if isinstance(chat, Text) or place.number >= len(chat.image_sources):
                 raise bad_image(f"the row has changed since it was planned; {_REMEDY}")
             source = chat.image_sources[place.number]
             if isinstance(source, str) and is_url(source):

@@ -17,17 +17,21 @@ import sqlite3
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Protocol
 
 import xxhash
 
+from hsdump.prepare.chat.encoder import Encoder
 from hsdump.prepare.plan.batches import Batch, RowReader
 from hsdump.prepare.plan.ledger import duplicate
 from hsdump.prepare.plan.options import MixOptions
 from hsdump.prepare.plan.processes import scanning
 from hsdump.prepare.plan.roster import duplicate_id
-from hsdump.prepare.plan.scanner import Scanned, Scanner, ScanResult
+from hsdump.prepare.plan.scanner import Scanned, ScanResult
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.prepare.rows.ids import Ids
+from hsdump.prepare.rows.options import InputOptions
+from hsdump.prepare.rows.records import Record
 from hsdump.store.dump.plan_part import Share
 
 Scan = tuple[Batch, list[Scanned]]
@@ -36,6 +40,20 @@ _UNREADABLE = -1  # a key before all others, so that every such row is reported
 _MARGIN = 1.1  # a pass tokenizes this many times the rows that it expects to need
 _EXTRA_ROWS = 16  # and this many more
 _MAX_GROWTH = 64  # but at most this many times the rows that were tokenized before
+
+
+class RowScanner(Protocol):
+    """What a draw needs of a `Scanner`. `generate` has its own, for rows without answers."""
+
+    @property
+    def options(self) -> InputOptions: ...
+
+    @property
+    def encoder(self) -> Encoder: ...
+
+    def __call__(self, batch: Batch) -> list[Scanned]: ...
+
+    def content_key(self, record: Record) -> bytes: ...
 
 
 def split_total(total: int, weights: Sequence[float]) -> list[int]:
@@ -89,7 +107,7 @@ class Draw:
         connection: sqlite3.Connection,
         mix: MixOptions,
         reader: RowReader,
-        scanner: Scanner,
+        scanner: RowScanner,
         planned: Iterable[tuple[str, int, bytes]],
     ) -> None:
         """Prepare a draw. `planned` gives the token hash, index and row hash of what is planned."""

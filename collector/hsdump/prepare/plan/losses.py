@@ -1,7 +1,7 @@
 """How much of each input is left out, and the error that stops a job which would lose much."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 
 from hsdump.common.errors import HsdumpError
 from hsdump.common.terminal import printable
@@ -77,8 +77,15 @@ def require_small_losses(plan: Plan, dismissed: Collection[str]) -> None:
         return
     # A dump that has begun goes on without the rows that it began without.
     earlier = {p for part in plan.parts for p in part.input.dismissed if is_in_use(plan.root)}
+    require_little_lost(plan.parts[-1].losses, dismissed, earlier)
+
+
+def require_little_lost(
+    losses: Sequence[Loss], dismissed: Collection[str], earlier: Set[str] = frozenset()
+) -> None:
+    """`earlier` has what was dismissed when the job began."""
     by_input: dict[str, list[Loss]] = defaultdict(list)
-    for loss in plan.parts[-1].losses:
+    for loss in losses:
         accepted = earlier & {LEFT_OUT} if loss.reason in LEAVES_OUT else earlier
         if not is_accepted(loss.reason, [*dismissed, *accepted]):
             by_input[loss.input].append(loss)

@@ -4,18 +4,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from hsdump.common.options import Options, as_list
-
-
-def _split_at_commas(value: Any) -> Any:
-    """Accept `3,1` as well as a list of numbers."""
-    parts = (item.split(",") if isinstance(item, str) else [item] for item in as_list(value))
-    return [number for part in parts for number in part]
-
+from hsdump.common.options import Options, split_at_commas
 
 Weights = Annotated[
     tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...],
-    BeforeValidator(_split_at_commas),
+    BeforeValidator(split_at_commas),
 ]
 
 

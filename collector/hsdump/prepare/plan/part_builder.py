@@ -35,14 +35,14 @@ from hsdump.store.dump.plan_part import PlannedInput, PlanPart, Share
 from hsdump.store.states.conversation import Conversation
 
 
-def id_prefixes(sources: Sequence[Source], plan: Plan) -> dict[str, str]:
+def id_prefixes(sources: Sequence[Source], plan: Plan | None = None) -> dict[str, str]:
     """Return the prefix of each source's ids, by its path, for where they need one.
 
     An input that still exists keeps the prefix that the plan has for it. Any other gets the
     shortest free end of its path, so a file that has moved usually gets its old prefix back.
     """
     paths = [source.path for source in sources]
-    earlier = plan.parts[-1].id_prefixes if plan.parts else {}
+    earlier = plan.parts[-1].id_prefixes if plan and plan.parts else {}
     prefixes = {path: own for path, own in earlier.items() if path in paths or os.path.exists(path)}
     taken = set(prefixes.values())
     for path in paths:

@@ -79,13 +79,30 @@ def check_folder(request: PlanSettings) -> None:
     ownership.require_dump_or_empty(root, allowed)
 
 
+def claim_folder(request: PlanSettings) -> DumpSettings:
+    """Check and save a dump's settings before its rows exist, and return them."""
+    root = request.output.output_dir.absolute()
+    facts, plan = read_model_facts(request.model), Plan(root)
+    check_folder(request)
+    _, settings = _encoder_and_settings(_with_defaults_of(plan, request), facts, plan)
+    stored = DumpSettings.load(root)
+    differences = stored.differences(settings) if stored else []
+    if differences and _has_fixed_settings(root):
+        raise UsageError(other_settings(root, differences))
+    if not plan.parts:  # otherwise `make_plan` replaces the settings together with the plan
+        probe_file_system(root)
+        if differences:
+            settings.save(root, replace=True)
+        settings.claim(root)
+    return settings
+
+
 def make_plan(request: PlanSettings) -> Plan:
     """Return a plan that covers the input, adding a part if the dump's does not."""
     root = request.output.output_dir.absolute()
     has_input = bool(request.inputs.input_file) or not DumpSettings.exist_in(root)
     as_0_1 = migration.keeps_old_defaults(Plan(root))
-    if as_0_1 and request.tokens.per_turn is None:
-        request = replace(request, tokens=request.tokens.model_copy(update={"per_turn": False}))
+    request = _with_defaults_of(Plan(root), request)
     num_needed = _num_rows_needed(request, Plan(root))
     sources = find_sources(request.inputs, num_needed, as_0_1=as_0_1) if has_input else []
     num_weights, num_inputs = len(request.mix.weights), len(request.inputs.input_file)
@@ -107,6 +124,12 @@ def make_plan(request: PlanSettings) -> Plan:
     if request.rows.strict and not migration.is_exempt_from_strict(plan):
         _require_no_notes(plan.parts[-1])
     return plan
+
+
+def _with_defaults_of(plan: Plan, request: PlanSettings) -> PlanSettings:
+    if migration.keeps_old_defaults(plan) and request.tokens.per_turn is None:
+        return replace(request, tokens=request.tokens.model_copy(update={"per_turn": False}))
+    return request
 
 
 def _num_rows_needed(request: PlanSettings, plan: Plan) -> int | None:
@@ -137,10 +160,7 @@ def _extend(
 ) -> Plan:
     """Keep, extend or replace the dump's plan. Raises OvertakenError if another process does so."""
     plan, stored = Plan(root), DumpSettings.load(root)
-    date = request.tokens.template_date or _template_date(plan) or datetime.date.today()
-    as_0_1 = migration.keeps_old_defaults(plan)
-    encoder = _make_encoder(request, facts, date, as_0_1)
-    settings = _dump_settings(request, facts, encoder, date)
+    encoder, settings = _encoder_and_settings(request, facts, plan)
     if not sources:
         return _stored_plan(plan, settings, has_template=bool(request.tokens.chat_template))
     for dump in filter(None, (source.dump for source in sources)):
@@ -160,7 +180,7 @@ def _extend(
         keep_removed=request.rows.keep_removed,
         images=request.images.choice(),
     )
-    dismissed = ["*"] if as_0_1 else request.rows.dismiss
+    dismissed = ["*"] if migration.keeps_old_defaults(plan) else request.rows.dismiss
     scanner = Scanner(request.inputs, encoder, facts, ImageLoader(request.images), dismissed)
     images = plan.images and encoder.image_setup
     changed = find_changes(plan, stored, settings, wanted, encoder.tokenizer_hash, images)
@@ -255,6 +275,14 @@ def _covers(done: PlannedInput, wanted: PlannedInput) -> bool:
     """Whether a plan for `done` has every row of `wanted`: only its --limit may be higher."""
     far_enough = done.limit is None or (wanted.limit is not None and wanted.limit <= done.limit)
     return far_enough and done == wanted.model_copy(update={"limit": done.limit})
+
+
+def _encoder_and_settings(
+    request: PlanSettings, facts: ModelFacts, plan: Plan
+) -> tuple[Encoder, DumpSettings]:
+    date = request.tokens.template_date or _template_date(plan) or datetime.date.today()
+    encoder = _make_encoder(request, facts, date, migration.keeps_old_defaults(plan))
+    return encoder, _dump_settings(request, facts, encoder, date)
 
 
 def _make_encoder(

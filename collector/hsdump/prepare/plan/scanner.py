@@ -20,6 +20,8 @@ from hsdump.prepare.rows.conversation import (
     Chat,
     Parsed,
     RowError,
+    Text,
+    Tokens,
     bad_image,
     unsupported,
 )
@@ -187,7 +189,7 @@ class Scanner:
             marked = objection(marks, self.dismissed)
             if marked:  # whatever else is wrong with the row, its loss was asked for
                 raise RowError(*marked)
-            if isinstance(parsed, Chat) and parsed.image_sources:
+            if not isinstance(parsed, Text) and parsed.image_sources:
                 parsed = self._load_images(parsed, record, scanned)
             turns = self.encoder.split(parsed)
             scanned.origin = read_origin(data, parsed, is_split=len(turns) > 1)
@@ -212,15 +214,15 @@ class Scanner:
                 turn.default_id += suffix
             yield turn, part
 
-    def _load_images(self, chat: Chat, record: Record, scanned: Scanned) -> Chat:
-        """Return the chat with its images loaded, and note in `scanned` where they are."""
+    def _load_images(self, given: Chat | Tokens, record: Record, scanned: Scanned) -> Parsed:
+        """Return the row with its images loaded, and note in `scanned` where they are."""
         file, row = record.place
-        chat, name = self.image_loader.load(chat, file), str(file.absolute())
+        loaded, name = self.image_loader.load(given, file), str(file.absolute())
         scanned.images = [
             (image.hash, ImagePlace(name, row, number, image.path, self._named_columns))
-            for number, image in enumerate(chat.images)
+            for number, image in enumerate(loaded.images)
         ]
-        return chat
+        return loaded
 
     def _reuse_known(
         self, known: KnownRows, rows: list[tuple[Scanned, Parsed]]

@@ -112,6 +112,8 @@ class Tokens(_Parsed):
 
     input_ids: np.ndarray  # int32 [T]
     loss_mask: np.ndarray | None  # uint8 [T]; None where the row has no mask
+    image_sources: tuple[ImageSource, ...] = ()  # one for each placeholder token, as in a Chat
+    images: tuple[LoadedImage, ...] = ()
 
 
 Parsed = Chat | Text | Tokens

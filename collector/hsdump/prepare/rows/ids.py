@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from hsdump.prepare.rows.conversation import Chat, Parsed, Text
+from hsdump.prepare.rows.conversation import Chat, Parsed, Text, Tokens
 
 _ID_BYTES = 12
 _CACHE_KIB = 32 * 1024
@@ -36,7 +36,8 @@ def hash_row(own_id: str | None, parsed: Parsed) -> bytes:
         return content_hash([own_id, parsed.text])
     ids = parsed.input_ids.astype("<i4").tobytes()
     mask = b"" if parsed.loss_mask is None else parsed.loss_mask.tobytes()
-    return xxhash.xxh3_128_digest(json.dumps([own_id, len(parsed.input_ids)]).encode() + ids + mask)
+    head = json.dumps([own_id, len(parsed.input_ids), *_image_hashes(parsed)])
+    return xxhash.xxh3_128_digest(head.encode() + ids + mask)
 
 
 def default_id(parsed: Parsed, row_hash: bytes) -> str:
@@ -50,11 +51,15 @@ def _chat_content(own_id: str | None, chat: Chat) -> list[object]:
     content: list[object] = [own_id, chat.messages, chat.tools]
     if chat.settings:
         content.append(chat.settings)
-    content += [image.hash for image in chat.images]
-    for source in chat.image_sources:  # a draw hashes rows without loading their images
+    return [*content, *_image_hashes(chat)]
+
+
+def _image_hashes(row: Chat | Tokens) -> list[str]:
+    hashes = [image.hash for image in row.images]
+    for source in row.image_sources:  # a draw hashes rows without loading their images
         data = source if isinstance(source, bytes) else source.encode(errors="surrogatepass")
-        content.append(xxhash.xxh3_128_hexdigest(data))
-    return content
+        hashes.append(xxhash.xxh3_128_hexdigest(data))
+    return hashes
 
 
 class Holder(NamedTuple):

@@ -100,7 +100,8 @@ def parse_row(
     readings = (form.read(columns, options) for form in forms if use_ids or not form.is_tokenized)
     found = next((each for each in readings if each is not None), None)
     if isinstance(found, Tokens):
-        return found
+        listed = _listed_images(columns) if takes_images else None
+        return replace(found, image_sources=tuple(listed)) if listed else found
     if not found or (isinstance(found, Text) and not need_answer):
         filled = [name for name in data if columns.get(name) not in EMPTY]
         flags = "--messages-column, or --prompt-column and --response-column"

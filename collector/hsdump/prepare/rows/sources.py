@@ -62,6 +62,10 @@ class Source:
         """What a later run must name for this to be the same input, whatever it then holds."""
         return self.path + (self.subset and SUBSET_MARK + self.subset)
 
+    @property
+    def is_partial(self) -> bool:
+        return self._num_fetched is not None
+
     def records(self, *, checked: bool = False) -> Iterator[Record]:
         """Iterate over the rows. A caller that may stop early asks that checksums come first."""
         return itertools.islice(self._records(checked and not self._num_fetched), self._num_fetched)

@@ -37,7 +37,7 @@ _SAMPLE_SIZE = {"sample", "token_budget"}
 _ENGINE_CHOICE = {"engine", "base_url", "vllm_args"}
 _ENGINE = {*_ENGINE_CHOICE, "meta_channel_id", "channel_dir"}
 # These can run code, send a key away or reach a host, so a copied dump must not set them.
-_TRUSTED = _ENGINE - {"engine"} | {"trust_remote_code", "fetch_images"}
+_TRUSTED = _ENGINE - {"engine"} | {"trust_remote_code", "fetch_images", "regenerate_args"}
 # vLLM's flags that take code from another repository or revision than the model's.
 _OTHER_CODE_FLAG = re.compile(r"--(tokenizer(?![-_]mode)|.*revision|hf.config.path|config\b)")
 _KEPT = {"revision", "shard_size", "no_shared_prefixes", "host_buffer", "dismiss", "keep_removed"}
@@ -51,7 +51,7 @@ def remember_command(plan: Plan, given: Mapping[str, Any]) -> None:
     if not values.keys() & _SAMPLE_SIZE:
         values.pop("seed", None)  # it was for --regenerate
     values |= {name: os.path.abspath(values[name]) for name in _PATHS if name in values}
-    values["input_file"] = [_absolute(name) for name in given["input_file"]]
+    values["input_file"] = [absolute_input(name) for name in given["input_file"]]
     if lora := given.get("lora"):
         values["lora_name"] = lora.partition("=")[0]
     if any("@" in url or "?" in url for url in values.get("base_url", ())):
@@ -167,7 +167,7 @@ def _exists(name: str) -> bool:
     return os.path.exists(name) or bool(next(glob.iglob(name, recursive=True), None))
 
 
-def _absolute(name: str) -> str:
+def absolute_input(name: str) -> str:
     """Make a path or a glob absolute. Any other name is a dataset on the hub, and stays."""
     name = os.path.expanduser(name)
     if os.path.exists(name):

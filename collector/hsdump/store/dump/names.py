@@ -2,7 +2,7 @@
 
 PLAN, FAILURES, ENGINES = "plan", "failures", "engines"
 CARD, TRAINER_FLAGS, VOCAB = "README.md", "trainer_flags.txt", "vocab"
-REGENERATED, REGENERATED_RECEIPT = "regenerated.jsonl", ".regenerated.done"
+REGENERATED = "regenerated.jsonl"
 REGENERATED_FILES, REGENERATED_JOURNAL = "regenerated.*", f".{REGENERATED}.journal"
 LOGS, SUBMISSIONS, WORKERS = "logs", "submissions", ".workers"
 DAMAGED, RECEIPTS, DERIVED_GROUPS = "damaged", ".written", ".groups"

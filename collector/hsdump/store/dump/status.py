@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,15 @@ from hsdump.store.dump.plan import Plan, ledger_lines
 from hsdump.store.dump.plan_part import ABSENT, PLANNED, REMOVED, SUPERSEDED, Share, Tally
 from hsdump.store.dump.space import tokens_by_unit
 from hsdump.store.formats.base import Place
+from hsdump.store.replies.folder import ReplyFolder
+from hsdump.store.replies.records import ReplyCounts, add_reasons
+from hsdump.store.replies.status import (
+    UNANSWERED,
+    count_all,
+    describe_replies,
+    regeneration_of,
+    unplanned_rows,
+)
 
 STATUSES = ("dumped", "pending", "skipped", "invalid", "failed")
 
@@ -42,6 +51,8 @@ class Status:
     lost: int = 0  # pending rows that were dumped, but whose files are gone or damaged
     removed: int = 0  # conversations whose rows were removed or edited; they are not among `rows`
     shares: list[Share] = field(default_factory=list)  # of a sample or a token budget
+    # With --regenerate, the first stage. The numbers of rows above include those that it has left.
+    regenerated: ReplyCounts | None = None
 
     def counts(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in ("rows", *STATUSES, "tokens", "bytes")}
@@ -65,7 +76,7 @@ def status(root: str | os.PathLike[str]) -> Status:
     failed = sum(tally.count for tally in failures.values())
     planned = counts.get(PLANNED, 0) + counts.get(ABSENT, 0)
     skipped, invalid = counts.get("skipped", 0), counts.get("invalid", 0)
-    return Status(
+    dump = Status(
         rows=planned + skipped + invalid,
         dumped=dumped,
         pending=planned - dumped - failed,
@@ -84,6 +95,20 @@ def status(root: str | os.PathLike[str]) -> Status:
         removed=counts.get(REMOVED, 0),
         shares=last.shares if last else [],
     )
+    replies = regeneration_of(plan.root)
+    return _through_both_stages(dump, replies) if replies else dump
+
+
+def _through_both_stages(dump: Status, folder: ReplyFolder) -> Status:
+    """Add the rows that have no reply, and the replies that are not planned yet."""
+    replies, reasons = count_all(folder), dict[str, dict[str, Tally]]()
+    added = {name: replies.statuses[name] for name in UNANSWERED}
+    added["pending"] = replies.pending + max(replies.lines - dump.rows, 0)
+    added["rows"] = sum(added.values())
+    for stage in replies.reasons, dump.reasons:
+        add_reasons(reasons, stage)
+    sums: dict[str, Any] = {name: getattr(dump, name) + count for name, count in added.items()}
+    return replace(dump, **sums, reasons=reasons, shares=folder.plan.shares, regenerated=replies)
 
 
 def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
@@ -102,6 +127,10 @@ def row_statuses(root: Path) -> Iterator[dict[str, Any]]:
             elif index is not None:
                 line["status"] = "dumped" if is_dumped[index] else "pending"
             yield line
+    if replies := regeneration_of(plan.root):
+        ids = pa.chunked_array([c for t in plan.ledger(["id"]) for c in t[0].chunks], pa.string())
+        is_planned = len(ids) >= count_all(replies).lines
+        yield from unplanned_rows(replies, None if is_planned else set(ids.to_pylist()))
 
 
 def removed_rows(root: Path) -> Iterator[dict[str, Any]]:
@@ -125,6 +154,8 @@ def describe_removed(count: int) -> str:
 def describe(status: Status) -> str:
     """Write the summary that `hsdump status` prints. It accounts for every row."""
     lines = [f"{_rows(status.rows)}: " + ", ".join(f"{getattr(status, s):,} {s}" for s in STATUSES)]
+    if status.regenerated:
+        lines.append(f"  {describe_replies(status.regenerated)}")
     for name in STATUSES:
         for reason, tally in status.reasons.get(name, {}).items():
             lines.append(f"  {tally.count:,} {name}, {reason}. {_example(tally)}: {tally.detail}")

@@ -1,0 +1,202 @@
+"""Sends a stage's rows to the server pool one by one, and saves their outcomes unit by unit."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from hsdump.common.errors import EngineDownError
+from hsdump.common.tasks import cancel_all, raise_open_file_limit, run_all
+from hsdump.common.terminal import log
+from hsdump.engines.vllm.client import RefusedError
+from hsdump.jobs.driver import PoolDriver
+from hsdump.jobs.generate.answerer import Answerer
+from hsdump.jobs.generate.endpoint import Endpoint, WrongReplyError
+from hsdump.jobs.generate.output import OutputFile, progress_path
+from hsdump.jobs.generate.plan import CRASH
+from hsdump.jobs.generate.progress import ReplyProgress
+from hsdump.jobs.generate.rows import Row, json_line
+from hsdump.jobs.pool import ServerState, WorkItem
+from hsdump.jobs.stopping import Stop
+from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.replies.folder import ReplyFolder
+from hsdump.store.replies.records import FAILED, Outcome
+
+COMEBACK_SECONDS: float = 600  # for a server that somebody else runs
+LOG_SECONDS: float = 60
+SCRAPE_SECONDS = 0.5
+SAVE_SECONDS = 0.1, 2.0  # the pause between saves is ten times the last one, within these limits
+INFLIGHT_UNDER_DEADLINE = 256  # few, since every row in flight is still finished after it
+ERRORS_SHOWN, SPARE_DESCRIPTORS = 10, 256
+
+
+@dataclass
+class _UnitInFlight:
+    num_left: int
+    outcomes: list[Outcome] = field(default_factory=list)
+    num_logged: int = 0
+
+
+UnitRow = tuple[_UnitInFlight, Row]
+
+
+class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
+    def __init__(
+        self,
+        endpoints: Sequence[Endpoint],
+        answerer: Answerer,
+        folder: ReplyFolder,
+        output: OutputFile | None,
+        progress: ReplyProgress,
+        stop: Stop,
+    ) -> None:
+        """With `output`, this is the job's only process. It adds to that, and keeps the log."""
+        super().__init__(endpoints, answerer.options, stop)
+        self._answerer, self._options, self._progress = answerer, answerer.options, progress
+        self._folder, self._output = folder, output
+        self._started: list[Endpoint] = []
+        self._num_servers, self._num_errors = len(endpoints), 0
+        sockets = raise_open_file_limit() - SPARE_DESCRIPTORS
+        self._max_rows = max(1, sockets // (answerer.requests_per_row * len(endpoints)))
+
+    async def drive_units(self, units: Sequence[int]) -> bool:
+        self._open: dict[int, _UnitInFlight] = {}
+        self._folder.refresh()  # on Ray, these may be the units of an actor that has died
+        for unit in self._folder.logs.keys() & units:
+            self._folder.commit(unit)
+        counts = self._folder.count(units)
+        self._num_unsent, self._ended = counts.rows - counts.final, asyncio.Event()
+        self._saving = asyncio.create_task(self._keep_saving())
+        watching = [asyncio.create_task(work) for work in (self._scrape(), self._keep_log())]
+        try:
+            return await self.drive(self._rows(units))
+        finally:
+            self._ended.set()
+            await cancel_all(watching)
+            await self._saving
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._stop.requested or self._options.past_deadline)
+
+    @property
+    def is_overdue(self) -> bool:
+        return super().is_overdue or self._saving.done()
+
+    def is_known_crash(self, work: UnitRow, error: EngineDownError) -> bool:
+        return work[1].has_crashed
+
+    def starts_alone(self, work: UnitRow) -> bool:
+        return work[1].has_crashed
+
+    async def start(self, server: Endpoint) -> None:
+        await server.start()
+        await self._answerer.check(server)
+        self._started.append(server)
+        self._progress.start()
+
+    async def restart(self, server: Endpoint) -> None:
+        await server.server.restart(min(self._options.timeout, COMEBACK_SECONDS))
+
+    def has_room(self, server: Endpoint, num_in_flight: int) -> bool:
+        limit = self._options.max_inflight
+        if not limit:
+            limit = max(1, server.window.limit // self._answerer.requests_per_row)
+            if self._options.deadline:
+                limit = min(limit, INFLIGHT_UNDER_DEADLINE)
+            elif self._num_unsent < limit * self._num_servers:
+                limit *= 2  # the last rows wait in the server, which starts each as it has room
+        return num_in_flight < min(limit, self._max_rows)
+
+    async def attempt(self, item: WorkItem[UnitRow], state: ServerState[Endpoint]) -> bool:
+        row = item.work[1]
+        self._progress.submitted += item.deaths == row.has_crashed
+        try:
+            answer = await self._answerer.answer(row, state.server)
+            outcome = answer.outcome(row)
+            self._progress.add(answer)
+            state.server.window.finished(self._answerer.requests_per_row)
+            state.succeeded()
+        except RowError as error:
+            outcome = row.unanswered(error.status, error.reason, error.detail, is_final=False)
+        except (RefusedError, WrongReplyError) as error:
+            outcome = row.unanswered(FAILED, "refused", str(error), is_final=False)
+        self._finish(item.work, outcome)
+        return True
+
+    async def blame(self, work: UnitRow, error: EngineDownError) -> bool:
+        detail = f"the server died of this row alone: {error}"
+        self._finish(work, work[1].unanswered(FAILED, CRASH, detail, is_final=False))
+        return True
+
+    def _rows(self, units: Sequence[int]) -> Iterator[UnitRow]:
+        """Yield the rows without a final outcome. Those that have killed a server come last."""
+        last = []
+        for number in units:
+            known = self._folder.outcomes(number)
+            rows = [Row(**fields) for fields in self._folder.rows(number)]
+            rows = [r for r in rows if not (r.index in known and known[r.index].is_final)]
+            unit = self._open[number] = _UnitInFlight(len(rows))
+            for row in rows:
+                self._num_unsent -= 1
+                row.has_crashed |= row.index in known and known[row.index].reason == CRASH
+                if row.has_crashed:
+                    last.append((unit, row))
+                else:
+                    yield unit, row
+        yield from last
+
+    def _finish(self, work: UnitRow, outcome: Outcome) -> None:
+        unit, row = work
+        unit.outcomes.append(outcome)
+        unit.num_left -= 1
+        self._progress.advance(1)
+        self._progress.seconds = self._progress.elapsed
+        self._num_errors += bool(outcome.reason)
+        if outcome.reason and self._num_errors <= ERRORS_SHOWN:
+            log(f"{row.place}: {outcome.status}: {outcome.reason}: {outcome.detail}")
+
+    async def _keep_saving(self) -> None:
+        """Commit each unit that is done, and log the others' outcomes. At the end, commit all."""
+        is_last, pause = False, 0.0
+        while not is_last:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), pause)
+            is_last, started = self._ended.is_set(), time.monotonic()
+            done = [number for number, unit in self._open.items() if is_last or not unit.num_left]
+            commits = {number: self._open.pop(number).outcomes for number in done}
+            logs = {n: u.outcomes[u.num_logged :] for n, u in self._open.items()}
+            for unit in self._open.values():
+                unit.num_logged = len(unit.outcomes)
+            await asyncio.to_thread(self._save, commits, logs)
+            pause = min(max(10 * (time.monotonic() - started), SAVE_SECONDS[0]), SAVE_SECONDS[1])
+
+    def _save(self, commits: dict[int, list[Outcome]], logs: dict[int, list[Outcome]]) -> None:
+        for number, outcomes in logs.items():
+            if outcomes:
+                self._folder.log(number, outcomes)
+        for number, outcomes in commits.items():
+            self._folder.commit(number, outcomes)
+        if self._output and commits:
+            self._output.add(list(commits))
+
+    async def _scrape(self) -> None:
+        while True:
+            await asyncio.sleep(SCRAPE_SECONDS)
+            await run_all(endpoint.window.scrape() for endpoint in self._started)
+
+    async def _keep_log(self) -> None:
+        while self._answerer.keeps_progress_log:
+            await asyncio.sleep(LOG_SECONDS)
+            if not self._started:
+                continue
+            line = self._progress.line(self._pool.num_in_flight, self._options.deadline)
+            log(f"progress {json.dumps(line)}")
+            for endpoint in filter(lambda each: each.window.gauges, self._started):
+                log(f"{endpoint.client.name}: {json.dumps(endpoint.window.gauges)}")
+            if self._output:  # saving the replies will report a full disk
+                path = progress_path(self._folder.output)
+                with contextlib.suppress(OSError), path.open("ab") as file:
+                    file.write(json_line(line))
