@@ -311,6 +311,15 @@ def test_without_a_known_state_the_weights_must_be_the_dumps(run, targets, tmp_p
     run(tmp_path, "hsdump", *train_words(*words, flags=["--holdout", 0, "--skip-proofs"]))
 
 
+def test_other_weights_under_the_dumps_own_name_stop_the_run(run, targets, tmp_path):
+    model = shutil.copytree(targets("llama").model, tmp_path / "model")
+    dump = dump_rows(tmp_path / "dump", [ROW], "--max-seq-len", 128, model=model)
+    shutil.rmtree(model)
+    edited_model(targets("llama").model, model, scaled("model.layers.3.mlp.up_proj.weight", 2))
+    words = train_words("specforge", dump, flags=["--holdout", 0])
+    assert "not those that made the dump" in run(tmp_path, "hsdump", *words, status=1)
+
+
 def test_mtp_gets_the_state_after_the_norm(run, tmp_path):
     dump = dump_rows(tmp_path / "dump", [ROW], model=target_model(tmp_path / "model"))
     words = train_words("speculators", dump, "--speculator-type", "mtp", flags=["--holdout", 0])

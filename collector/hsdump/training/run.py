@@ -184,8 +184,9 @@ class TrainingRun:
             files = TargetFiles(target.model, target.commit, target.adapter)
             teacher = files.teacher()
             if self._proves:
-                proof.prove_files(files, target, self.engine)
                 proof.prove_head(teacher, target, self.engine)
+                is_own = target.model == self.data.settings.model
+                proof.prove_files(files, target, self.engine, is_own)
             write_teacher_folder(
                 path,
                 files,

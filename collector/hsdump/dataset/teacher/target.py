@@ -122,6 +122,11 @@ class TargetFiles:
         """Find the module outside the blocks whose name ends with this pattern."""
         return next(iter(_modules(self.weights.names, pattern)), None)
 
+    def is_whole(self) -> bool:
+        """Whether this is a folder with the blocks too, and not a copy of only a few tensors."""
+        has_blocks = any(re.search(r"\.\d+\.", name) for name in self.weights.names)
+        return has_blocks and self.weights.is_on_disk()
+
     def is_adapted(self) -> bool:
         """Whether the adapter changes the embeddings, the final norm or the head."""
         return bool(self._adapter and _modules(self._adapter.names, f"{HEAD}|{EMBEDDINGS}|{NORM}"))

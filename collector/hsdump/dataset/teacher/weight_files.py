@@ -59,6 +59,10 @@ class WeightFiles:
     def names(self) -> KeysView[str]:
         return self._files.keys()
 
+    def is_on_disk(self) -> bool:
+        """Whether the source is a folder that has all the files of its index."""
+        return all(Path(self.source, name).exists() for name in set(self._files.values()))
+
     def read(self, name: str) -> torch.Tensor:
         """Return a tensor that maps its file, so that rows which are not used are not read."""
         with reading(self.source):

@@ -10,6 +10,7 @@ from hsdump.common.errors import UsageError
 from hsdump.common.layers import resolve_layers
 from hsdump.common.terminal import printable
 from hsdump.dataset.states import readable_slots
+from hsdump.dataset.teacher.weight_files import UnreadableWeightsError
 from hsdump.store.containers.probe import probe_file_system
 from hsdump.store.dump.engine_record import EngineRecord, log_engine, logged_engines
 from hsdump.store.dump.folder import Dump
@@ -111,7 +112,10 @@ def _check_states_exist(
 
 
 def _check_teacher(origin: Path, wanted: DumpSettings, record: EngineRecord) -> None:
-    flaw = find_flaw(wanted, record)
+    try:
+        flaw = find_flaw(wanted, record)
+    except UnreadableWeightsError:  # an export needs no model
+        return
     if flaw and not flaw.has_folder:
         raise UsageError(
             f"a trainer that reads {wanted.format} files would {flaw.what}. Train on the dump "

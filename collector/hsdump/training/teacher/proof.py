@@ -31,7 +31,6 @@ class TeacherError(HsdumpError):
             f"{subject} fails the proof of the teacher: {found}. The likely cause: {cause}. "
             "Nothing was trained; --skip-proofs trains anyway"
         )
-        self.cause = cause
 
 
 class TrainerTeacher(NamedTuple):
@@ -46,10 +45,13 @@ def known_state(engine: EngineRecord | None) -> KnownState | None:
     return engine.proofs.known_state if engine and engine.proofs else None
 
 
-def prove_files(files: TargetFiles, target: TargetModel, engine: EngineRecord | None) -> None:
-    """Check what the target's files show before their head is used: the norm and the adapter.
+def prove_files(
+    files: TargetFiles, target: TargetModel, engine: EngineRecord | None, is_own: bool
+) -> None:
+    """Check the target's final norm, its adapter and, where they must be the dump's, its weights.
 
-    A dump without a known state cannot prove the head, so there the weights must be the dump's.
+    They must be in the dump's own folder (`is_own`), since a fine-tune may hardly move the head. In
+    a copy that the user names, they must be only if the dump has no known state.
     """
     norms = files.norms()
     if engine and engine.norm and norms and not has_norm(norms, engine.norm):
@@ -61,7 +63,8 @@ def prove_files(files: TargetFiles, target: TargetModel, engine: EngineRecord | 
         cause = "the adapter has changed. Restore it, or name the merged model"
         raise TeacherError(target.adapter, "its files are not those that made the dump", cause)
     is_merged = target.adapter_revision and not target.adapter
-    if known_state(engine) or is_merged or target.commit or not target.revision:
+    is_proven = known_state(engine) and not (is_own and files.is_whole())
+    if is_proven or is_merged or target.commit or not target.revision:
         return
     found = weights_revision(target.model)
     # A hub's commit says nothing about a hash of a folder's files.

@@ -26,7 +26,7 @@ from hsdump.training.teacher.folder import (
 
 
 def find_flaw(settings: DumpSettings, engine: EngineRecord) -> TeacherFlaw | None:
-    """Say what the format's trainer would get wrong, as far as the model can be read here."""
+    """Say what the format's trainer would get wrong. Raises UnreadableWeightsError."""
     if settings.format == "shards":
         return None
     if settings.trainer_applies_norm and not settings.layers:
@@ -34,18 +34,18 @@ def find_flaw(settings: DumpSettings, engine: EngineRecord) -> TeacherFlaw | Non
     if settings.trainer_applies_norm and not is_plain(engine.norm):
         return TeacherFlaw(what="apply a Llama's final norm, which is not this model's")
     target = _target_of(settings, engine)
-    try:
-        files = TargetFiles(target.model, target.commit, target.adapter)
-        teacher = files.teacher()
-        proof.prove_head(teacher, target, engine)
-        mendable = _mendable_flaw(settings, engine, target, files, teacher)
-    except UnreadableWeightsError:  # an export needs no model
+    files = TargetFiles(target.model, target.commit, target.adapter)
+    teacher = files.teacher()
+    if engine.overrides.get("--load-format") == "dummy":  # for timing; there is no right teacher
         return None
-    except proof.TeacherError as error:
-        return TeacherFlaw(what=f"read a wrong head from {target.model}: {error.cause}")
+    try:
+        proof.prove_head(teacher, target, engine)
+    except proof.TeacherError:
+        return TeacherFlaw(what=f"read a head from {target.model} that is not the dump's")
     scale_fits = teacher.scale == 1 or settings.trainer_applies_norm  # whose weight can carry it
     if settings.final_state and (teacher.cap or teacher.bias is not None or not scale_fits):
         return TeacherFlaw(what="lose the scale, the soft cap or the bias of the model's logits")
+    mendable = _mendable_flaw(settings, engine, target, files, teacher)
     return TeacherFlaw(what=mendable, has_folder=True) if mendable else None
 
 
@@ -57,7 +57,10 @@ def mend_stock_teacher(root: Path, settings: DumpSettings) -> None:
     flaw = TeacherFlaw.load(root)
     if flaw and flaw.has_folder and is_teacher_folder(folder):
         return
-    flaw = find_flaw(settings, engine)
+    try:
+        flaw = find_flaw(settings, engine)
+    except UnreadableWeightsError:  # what a machine with the model has found still holds
+        return
     if not flaw:
         (root / TeacherFlaw.file_name).unlink(missing_ok=True)
         return
