@@ -153,6 +153,13 @@ def test_a_fine_tune_keeps_its_meaning_and_takes_the_new_teacher(
     )
 
 
+def test_a_drafter_of_the_whole_vocabulary_can_be_served_and_fine_tuned(run, dump, tmp_path):
+    run(tmp_path / "first", "hsdump", *train_words("specforge", dump, "training.max_steps=1"))
+    assert "d2t" not in servable(tmp_path / "first")[1]  # vLLM would refuse it
+    start = f"model.draft_checkpoint_path={tmp_path / 'first/out/servable'}"
+    run(tmp_path, "hsdump", *train_words("specforge", dump, start, "training.max_steps=1"))
+
+
 def test_modelopts_dflash_keeps_its_layers_in_a_fine_tune(run, dump, tuned_dump, tmp_path):
     words = modelopt_words("dflash", 1)
     layers = "dflash.dflash_architecture_config.target_layer_ids=[0,2]"

@@ -57,8 +57,13 @@ def usable_rows(source: DumpSource, launch: Launch) -> np.ndarray:
 def kept_rows(rows: Rows, usable: np.ndarray, launch: Launch, earlier: SavedSplit) -> np.ndarray:
     """Narrow `usable` to a resumed run's own rows, since its checkpoint counts its way in them."""
     start = launch.start
+    if not (start and start.resumes and len(earlier.rows)):
+        return usable
     is_new = usable & ~np.isin(rows.keys, earlier.rows)
-    if not (start and start.resumes and len(earlier.rows) and is_new.any()):
+    num_gone = len(earlier.rows) - int((usable & ~is_new).sum())
+    if num_gone and not start.takes_new_rows:
+        log(f"{num_gone:,} conversations of this run are gone, so the epoch's order changes.")
+    if not is_new.any():
         return usable
     new = f"{is_new.sum():,} conversations are new since {start.path} was saved"
     remedy = f"To train on them, {launch.how_to_go_on}"

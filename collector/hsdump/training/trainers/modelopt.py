@@ -60,6 +60,7 @@ _MODEL, _DATA = "model.model_name_or_path", "data.offline_data_path"
 _VOCABULARY, _VOCABULARY_SIZE = "data.draft_vocab_cache", f"{_EAGLE}.draft_vocab_size"
 _LENGTH, _BLOCK_SIZE = "training.training_seq_len", "dflash.dflash_block_size"
 _YARN_LENGTH = "eagle.eagle_export_rope_scaling.original_max_position_embeddings"
+_EVAL_BATCH = "training.per_device_eval_batch_size"
 _WARM_START = "dflash.dflash_init_checkpoint"
 _DEFAULT_RECIPE = "general/speculative_decoding/eagle3"  # ships inside ModelOpt's package
 _COMMON_BLOCK_SIZE = 16  # a multiple of the block size of each recipe that ships
@@ -115,6 +116,8 @@ class ModelOptTrainer(RunnableTrainer):
         if is_eagle and (_YARN_LENGTH in given or not in_file):  # a recipe may do without YaRN
             own += [f"{_YARN_LENGTH}={length}"]
         own += self._vocabulary_flags(data, given, start, output / HSDUMP_FOLDER)
+        if _EVAL_BATCH not in given:  # Transformers' default of 8 would not fit where training does
+            own += [f"{_EVAL_BATCH}={given.get('training.per_device_train_batch_size', 1)}"]
         if data.has_feed and "training.dataloader_num_workers" not in given:  # to prefetch samples
             own += [f"training.dataloader_num_workers={_FEED_WORKERS}"]
             own += ["training.dataloader_in_order=true"]
@@ -245,13 +248,13 @@ def _find_start(
 ) -> SavedDrafter | None:
     saved = _checkpoints(output)
     if resumed := given.get("training.resume_from_checkpoint") or saved.get(max(saved, default=0)):
-        start = _resumed(data, str(resumed), given)
+        start = _resumed(data, os.path.abspath(str(resumed)), given)
         start.keep("the algorithm", start.algorithm, algorithm)
         return start
     if _WARM_START not in given:
         return None
-    path = str(given[_WARM_START])
-    path = os.path.dirname(os.path.abspath(path)) if os.path.isfile(path) else path
+    path = os.path.abspath(str(given[_WARM_START]))
+    path = os.path.dirname(path) if os.path.isfile(path) else path
     ids = read_json(path).get("dflash_config", {}).get("target_layer_ids")
     if not (ids := ids or given.get(_DFLASH_LAYERS)):
         raise UsageError(f"{path} does not say which layers it reads: give {_DFLASH_LAYERS}")

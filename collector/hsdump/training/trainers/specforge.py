@@ -13,7 +13,7 @@ from hsdump.common.commit import list_folder
 from hsdump.common.errors import UsageError
 from hsdump.common.layers import presets, spread_layers
 from hsdump.common.lazy import torch
-from hsdump.dataset.teacher.weight_files import WeightFiles
+from hsdump.dataset.teacher.weight_files import WeightFiles, find_file, reading
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.conversation import Conversation
 from hsdump.training.record import HSDUMP_FOLDER, RunRecord
@@ -70,7 +70,7 @@ _DSPARK_KEYS = (
     "enable_confidence_head",
     "confidence_head_with_markov",
 )
-_STATE_FILE, _STEP_FOLDER = "training_state.pt", re.compile(r".+-step(\d+)")
+STATE_FILE, _STEP_FOLDER = "training_state.pt", re.compile(r".+-step(\d+)")
 
 
 class SpecForgeTrainer(RunnableTrainer):
@@ -169,12 +169,12 @@ class SpecForgeTrainer(RunnableTrainer):
         run_specforge(self, run)
 
     def best_checkpoint(self, output: Path) -> Path | None:
-        best = (path for path in output.glob("*-best") if (path / _STATE_FILE).exists())
+        best = (path for path in output.glob("*-best") if (path / STATE_FILE).exists())
         return next((path.resolve() for path in best), _last_checkpoint(output))
 
     def export(self, checkpoint: Path, record: RunRecord, teacher: Path) -> Servable:
         config = read_json(str(checkpoint.parent / HSDUMP_FOLDER), DRAFT_CONFIG)
-        weights = dict(load_tensors(checkpoint / _STATE_FILE)["draft_state_dict"])
+        weights = dict(load_tensors(checkpoint / STATE_FILE)["draft_state_dict"])
         config["rope_theta"] = config["rope_parameters"]["rope_theta"]  # where SGLang looks
         if record.algorithm == "eagle3":
             embeddings = WeightFiles(str(teacher)).read("model.embed_tokens.weight")
@@ -193,10 +193,12 @@ def layers_key(strategy: str) -> str:
     return _EAGLE_LAYERS if strategy == "eagle3" else _DFLASH_LAYERS
 
 
-def saved_draft_config(checkpoint: str) -> Path | None:
-    """Find the draft config that hsdump wrote for a checkpoint."""
-    path = Path(checkpoint).parent / HSDUMP_FOLDER / DRAFT_CONFIG
-    return path if os.path.isdir(checkpoint) and path.exists() else None
+def draft_config_of(drafter: str) -> Path | None:
+    """Find a drafter's own config, or for a checkpoint the one that hsdump wrote beside it."""
+    with reading(drafter):
+        own = find_file(drafter, "config.json")
+    beside = Path(drafter).parent / HSDUMP_FOLDER / DRAFT_CONFIG
+    return own or (beside if beside.exists() else None)
 
 
 def _has_two_in_a_row(conversation: Conversation) -> bool:
@@ -245,7 +247,7 @@ def _layers_in(config: dict[str, Any], strategy: str) -> tuple[int, ...] | None:
 
 def _draft_config(given: dict[str, Any], start: SavedDrafter | None) -> dict[str, Any]:
     """Read the user's draft config, or else that of the checkpoint, by dotted names."""
-    source = given.get(DRAFT) or (start and (saved_draft_config(start.path) or start.path))
+    source = given.get(DRAFT) or (start and draft_config_of(start.path))
     if not source:
         return {}
     source = _local(source)
@@ -267,7 +269,7 @@ def _find_start(
     folder = Path(source).parent if os.path.isfile(source) else Path(source)
     if folder.is_dir():
         folder = (_last_checkpoint(folder) or folder).resolve()
-    state = load_tensors(folder / _STATE_FILE) if (folder / _STATE_FILE).exists() else {}
+    state = load_tensors(folder / STATE_FILE) if (folder / STATE_FILE).exists() else {}
     if resumed and not (state and RunRecord.folder_for(folder)):
         raise UsageError(
             f"{source} is no checkpoint of this hsdump's, and SpecForge resumes only with the same "
@@ -297,7 +299,7 @@ def _is_finished(state: dict[str, Any], given: dict[str, Any]) -> bool:
 
 def _last_checkpoint(output: Path) -> Path | None:
     matches = filter(None, map(_STEP_FOLDER.fullmatch, list_folder(output)))
-    steps = {int(m[1]): output / m[0] for m in matches if (output / m[0] / _STATE_FILE).exists()}
+    steps = {int(m[1]): output / m[0] for m in matches if (output / m[0] / STATE_FILE).exists()}
     return steps[max(steps)] if steps else None
 
 

@@ -21,6 +21,7 @@ from hsdump.common.commit import commit_if_changed
 from hsdump.common.errors import UsageError
 from hsdump.dataset.dataset import Item
 from hsdump.dataset.teacher.target import Teacher
+from hsdump.dataset.teacher.weight_files import WeightFiles
 from hsdump.store.formats.torch_files import SpecForge, SpecForgeDflash, TorchFiles
 from hsdump.store.states.layout import POST
 from hsdump.training.data import Samples
@@ -35,15 +36,15 @@ from hsdump.training.trainers.launch import VLLM_LAYERS, load_tensors
 from hsdump.training.trainers.specforge import DEPTH, DRAFT, DRAFT_CONFIG, MAPPING, WARM_START
 from hsdump.training.trainers.user_config import read_config, take_flags
 
-_EVAL_INTERVAL = "training.eval_interval"
 _ONCE_AN_EPOCH = 2**62  # stands in for the interval until the ranks agree on the samples
 
 
 def run_specforge(trainer: VocabTrainer, run: TrainingRun) -> None:
-    flags, words = take_flags(run.launch.args[1:], "--config")
-    overrides = [word for word in words if "=" in word and not word.startswith("-")]
-    options = [word for word in words if word not in overrides]
-    values, overrides = _complete_config(trainer, run, read_config(flags["config"]), overrides)
+    with tempfile.TemporaryDirectory() as folder:
+        _train(run, _write_config(trainer, run, Path(folder)))
+
+
+def _train(run: TrainingRun, args: list[str]) -> None:
     build = hook_point(assembly, "build_model_bundle")
     list_files = hook_point(offline_reader, "list_feature_files")
     load_file = hook_point(feature_store, "load_feature_file")
@@ -74,16 +75,13 @@ def run_specforge(trainer: VocabTrainer, run: TrainingRun) -> None:
         return opened[path][int(position)] if path in opened else load_file(name)
 
     with (
-        tempfile.NamedTemporaryFile("w", suffix=".json") as file,
         contextlib.nullcontext() if on_cpu.has_accelerator() else on_cpu.specforge_on_cpu(),
         replaced(assembly, build_model_bundle=build_and_prove),
         replaced(offline_reader, list_feature_files=list_samples, load_feature_file=load_sample),
         replaced(feature_store, load_feature_file=load_sample),
     ):
-        json.dump(values, file, default=str)
-        file.flush()
         try:
-            status = cli.main(["train", "--config", file.name, *options, *overrides])
+            status = cli.main(args)
         except ValueError as error:
             if not str(error).startswith("checkpoint "):
                 raise
@@ -103,14 +101,15 @@ def to_sample(format: type[TorchFiles], dtype: Any, item: Item) -> dict[str, Any
     return sample
 
 
-def _complete_config(
-    trainer: VocabTrainer, run: TrainingRun, values: dict[str, Any], overrides: list[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """Return a config and overrides that name the teacher folder, a draft config and the data.
+def _write_config(trainer: VocabTrainer, run: TrainingRun, scratch: Path) -> list[str]:
+    """Write a config that names the teacher folder, a draft config and the data.
 
-    The overrides stay out of the config, which becomes a file, since they may hold keys.
+    Return SpecForge's command line. The user's overrides stay there, since they may hold keys.
     """
-    start, values = run.launch.start, schema.migrate_legacy_config(values)
+    flags, words = take_flags(run.launch.args[1:], "--config")
+    overrides = [word for word in words if "=" in word and not word.startswith("-")]
+    options = [word for word in words if word not in overrides]
+    start, values = run.launch.start, schema.migrate_legacy_config(read_config(flags["config"]))
 
     def settle(name: str, value: object) -> None:
         section, key = name.split(".")
@@ -136,10 +135,11 @@ def _complete_config(
     if start and start.resumes:
         settle(WARM_START, None)
         settle(specforge.RESUME, start.path)
-    saved = specforge.saved_draft_config(start.path) if start else None
-    if start and not start.resumes:
-        # A servable folder lacks what vLLM has no place for, so take the checkpoint behind it.
+    elif start and start.token_ids is None and run.launch.algorithm == "eagle3":
+        settle(WARM_START, str(_with_mapping(start.path, run.data.settings.vocab_size, scratch)))
+    elif start:
         settle(WARM_START, start.path)
+    saved = specforge.draft_config_of(start.path) if start else None
     if saved and start and (start.resumes or not resolved().model.draft_model_config):
         settle(DEPTH, None)
         settle(DRAFT, str(saved))
@@ -154,7 +154,17 @@ def _complete_config(
     settle(DRAFT, str(home / DRAFT_CONFIG))
     if mapping := _vocabulary(trainer, run, config, draft.draft_vocab_size, home):
         settle(MAPPING, str(mapping))
-    return values, overrides
+    (scratch / "config.json").write_text(json.dumps(values, default=str), "utf-8")
+    return ["train", "--config", str(scratch / "config.json"), *options, *overrides]
+
+
+def _with_mapping(drafter: str, vocab_size: int, scratch: Path) -> Path:
+    """SpecForge needs a mapping even for the whole vocabulary, and vLLM's drafters have none."""
+    files = WeightFiles(drafter)
+    weights = {"d2t": torch.zeros(vocab_size).long(), "t2d": torch.ones(vocab_size).bool()}
+    weights |= {name: files.read(name) for name in files.names}
+    torch.save({"draft_state_dict": weights}, scratch / specforge.STATE_FILE)
+    return scratch / specforge.STATE_FILE
 
 
 def _require_one_process(config: Any) -> None:
@@ -264,9 +274,11 @@ def _finish_dspark_teacher(teacher: Teacher, model: Any) -> None:
 
 def _eval_interval(training: Any, num_samples: int) -> int:
     """Validate after each epoch, if the last step is then validated too. Else only after that."""
-    ranks = torch.distributed.get_world_size() // (training.sp_ulysses_size * training.sp_ring_size)
+    shares = training.sp_ulysses_size * training.sp_ring_size  # of one sequence, among ranks
+    ranks = torch.distributed.get_world_size() // shares
+    per_step = training.accumulation_steps * shares
     batches = -(-num_samples // ranks) // training.batch_size
-    total = batches * training.num_epochs // training.accumulation_steps
+    total = batches * training.num_epochs // per_step
     total = max(min(total, training.max_steps or total), 1)
-    epoch = max(batches // training.accumulation_steps, 1)
+    epoch = max(batches // per_step, 1)
     return int(total if total % epoch else epoch)
