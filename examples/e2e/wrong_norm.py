@@ -7,6 +7,8 @@ import dataclasses
 import sys
 from unittest import mock
 
+import numpy as np
+
 from hsdump.cli.main import main
 from hsdump.dataset.dump_source import DumpSource
 from hsdump.store.states.stored import Stored
@@ -15,8 +17,8 @@ from hsdump.store.states.stored import Stored
 def with_the_wrong_norm(words: list[str]) -> int:
     read, changed = DumpSource.read_encoded, set()
 
-    def read_normed(source: DumpSource, position: int) -> Stored:
-        stored = read(source, position).decoded()
+    def read_normed(source: DumpSource, position: int, position_ids: np.ndarray | None) -> Stored:
+        stored = read(source, position, position_ids).decoded()
         changed.add(position)
         return dataclasses.replace(stored, pre=stored.after_norm())
 

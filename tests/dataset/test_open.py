@@ -67,7 +67,7 @@ def test_the_final_norm_is_derived(family, tmp_path):
 @pytest.mark.parametrize("format", ["shards", "specforge-dflash"])
 def test_without_a_final_state_an_item_has_none(format):
     item = hsdump.open(shared_dump(format, no_final_state=True))[0]
-    assert set(item) == {"conversation_id", "source", "input_ids", "loss_mask", "aux_hidden_states"}
+    assert set(item) == {"conversation_id", "source", "position_ids", *TENSORS[:3]}
     assert item["aux_hidden_states"].shape[1:] == (3, 128)
 
 

@@ -31,7 +31,7 @@ STATUS = {  # rows, dumped, skipped, tokens
 
 
 def assert_same(item, wanted):
-    assert item.keys() == wanted.keys() | {"source"}
+    assert item.keys() == wanted.keys() | {"source", "position_ids"}
     assert item["conversation_id"] == wanted["conversation_id"]
     for key in wanted.keys() - {"conversation_id"}:
         rounding = 2**-7 if key == "hidden_states" else 0  # derived, so one bf16 step may differ

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from hsdump.dataset.dump_source import FEED_TIMEOUT, DumpSource
 from hsdump.dataset.folder_source import FolderSource
 from hsdump.store.dump.ownership import is_view, refuse_holdout
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.states.stored import Encoded, Stored
+from hsdump.store.states.stored import Encoded, Stored, held_positions
 
 Item = dict[str, Any]
 READ_AHEAD = 16  # items that one process asks a feed for at once
@@ -61,8 +61,8 @@ class DumpDataset(Dataset[Item]):
     """The conversations that were committed when the dump was opened, in input order.
 
     With a feed, it has all planned conversations. An item holds `conversation_id`, `source`,
-    `input_ids` [T], `loss_mask` [T], `aux_hidden_states` [T, A, H] and, if the dump has a final
-    state, `hidden_states` [T, H], after the final norm.
+    `input_ids` [T], `loss_mask` [T], `position_ids` [T], `aux_hidden_states` [T, A, H] and, if the
+    dump has a final state, `hidden_states` [T, H], after the final norm.
     The caller may change an item's tensors. The dataset keeps no file open and can be pickled.
     """
 
@@ -101,43 +101,51 @@ class DumpDataset(Dataset[Item]):
         return len(self._source)
 
     def __getitem__(self, position: int) -> Item:
+        return self.read(position)
+
+    def read(self, position: int, position_ids: np.ndarray | None = None) -> Item:
+        """Return an item. With `position_ids`, which must ascend, read only those of its tokens."""
         position = operator.index(position)
         if not -len(self) <= position < len(self):
             raise IndexError(f"item {position} of a dump with {len(self)} conversations")
         position %= len(self)
+        if position_ids is not None:
+            position_ids = np.asarray(position_ids, np.int64)
         try:
-            return self._item(position)
+            return self._item(position, position_ids)
         except DamagedError as error:
             lost, remedy = self._source.describe(position), self._source.remedy(position)
             raise DamagedError(f"cannot read {lost}: {error}. {remedy}") from None
 
-    def _item(self, position: int) -> Item:
-        found = self._source.read_encoded(position)
+    def _item(self, position: int, position_ids: np.ndarray | None) -> Item:
+        found = self._source.read_encoded(position, position_ids)
         assert found.loss_mask is not None
         states = ItemStates(found, self._pre_norm, self._post_norm)
+        held = torch.tensor(held_positions(found))
         item = {
             "conversation_id": found.id,
             "source": self._source.source(position),
-            "input_ids": found.input_ids.long(),
-            "loss_mask": found.loss_mask.long(),
+            "input_ids": found.input_ids[held].long(),
+            "loss_mask": found.loss_mask[held].long(),
+            "position_ids": held,
         }
         return {**item, **(states.decode() if self._decode else {"states": states})}
 
     def __getitems__(self, positions: Sequence[int]) -> list[Item]:
         """A DataLoader asks for a batch through this."""
-        return list(self._read_ahead(positions))
+        return list(self.read_many((position, None) for position in positions))
 
     def __iter__(self) -> Iterator[Item]:
-        return self._read_ahead(range(len(self)))
+        return self.read_many((position, None) for position in range(len(self)))
 
-    def _read_ahead(self, positions: Iterable[int]) -> Iterator[Item]:
-        """Yield items in order. A feed gets several requests at once, to keep it busy."""
+    def read_many(self, wanted: Iterable[tuple[int, np.ndarray | None]]) -> Iterator[Item]:
+        """`read` each pair in order. A feed gets several requests at once, to keep it busy."""
         if not self._source.feed:
-            yield from map(self.__getitem__, positions)
+            yield from starmap(self.read, wanted)
             return
         pool = ThreadPoolExecutor(READ_AHEAD, "hsdump-read")
         try:
-            requests = (pool.submit(self.__getitem__, position) for position in positions)
+            requests = (pool.submit(self.read, *pair) for pair in wanted)
             ahead = deque(islice(requests, READ_AHEAD))
             while ahead:
                 item = ahead.popleft().result()

@@ -20,7 +20,8 @@ from hsdump.store.dump.plan import Plan, source_names
 from hsdump.store.dump.view import Member, members_of
 from hsdump.store.formats.base import Place
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.stored import Encoded, Stored, has_tokens
+from hsdump.store.states.stored import Encoded, Stored, at_positions, has_tokens
+from hsdump.store.states.windows import smallest_window
 
 FEED_TIMEOUT = 1800.0  # a large model takes that long to load
 
@@ -54,6 +55,10 @@ class DumpSource:
             part.indexes = indexes
         self._starts = np.cumsum([0, *map(len, self.indexes)])
         self.lengths = np.concatenate([p.lengths[p.indexes] for p in self._parts], dtype=np.int64)
+        self.num_tokens = self.lengths
+        settings = [member.dump.settings for member in members]
+        settings += [self.feed.info.settings] if self.feed else []
+        self.window = smallest_window(each.window for each in settings)
         self.num_planned = sum(part.num_planned for part in self._parts)
 
     def __len__(self) -> int:
@@ -124,14 +129,14 @@ class DumpSource:
     def read(self, position: int) -> Stored:
         return self.read_encoded(position).decoded()
 
-    def read_encoded(self, position: int) -> Stored | Encoded:
-        """Read an item, and decode it only if some layers must be dropped."""
+    def read_encoded(
+        self, position: int, position_ids: np.ndarray | None = None
+    ) -> Stored | Encoded:
+        """Read an item without decoding it. With `position_ids`, read only those tokens' states."""
         part, index = self._find(position)
-        stored, layers = part.read(index)
+        stored, layers = part.read(index, position_ids)
         if layers != self.layers:
-            stored = stored.decoded()
-            aux = stored.aux[:, [layers.index(layer) for layer in self.layers]]
-            stored = dataclasses.replace(stored, aux=aux)
+            stored = stored.with_layers([layers.index(layer) for layer in self.layers])
         return dataclasses.replace(stored, id=f"{part.id_prefix}{stored.id}")
 
     def _find(self, position: int) -> tuple["_MemberRows", int]:
@@ -156,20 +161,22 @@ class _MemberRows:
         if not feed:  # lost ones stay, so that reading them raises
             self.indexes = self.indexes[(survey.dumped | survey.lost)[self.indexes]]
 
-    def read(self, index: int) -> tuple[Stored | Encoded, tuple[int, ...]]:
+    def read(
+        self, index: int, position_ids: np.ndarray | None
+    ) -> tuple[Stored | Encoded, tuple[int, ...]]:
         """Return a conversation's states, and the layers that they hold."""
         if self._feed and not self._dumped[index]:
-            return self._fetch(self._feed, index)
-        return self._load(index), self._reader.dump.settings.layers
+            return self._fetch(self._feed, index, position_ids)
+        return self._load(index, position_ids), self._reader.dump.settings.layers
 
     def planned(self, index: int) -> Conversation:
         return self.plan.read_conversation(int(self.units[index]), index)
 
-    def _load(self, index: int) -> Stored | Encoded:
+    def _load(self, index: int, position_ids: np.ndarray | None) -> Stored | Encoded:
         unit, name = int(self.units[index]), self.ids[index].as_py()
         if not self._reader.dump.format.holds_masks:
-            return self._reader.read_planned(unit, self.planned(index))
-        stored = self._reader.read(Place(unit, index, name))
+            return self._reader.read_planned(unit, self.planned(index), position_ids)
+        stored = self._reader.read(Place(unit, index, name), position_ids)
         images = self.planned(index).images if self.plan.images else ()
         planned_hash = self.hashes[index].tobytes()
         if not has_tokens(stored.input_ids, stored.loss_mask, images, planned_hash):
@@ -178,7 +185,9 @@ class _MemberRows:
             )
         return stored
 
-    def _fetch(self, feed: FeedClient, index: int) -> tuple[Stored, tuple[int, ...]]:
+    def _fetch(
+        self, feed: FeedClient, index: int, position_ids: np.ndarray | None
+    ) -> tuple[Encoded, tuple[int, ...]]:
         planned = self.planned(index)
         try:
             stored, layers = feed.states(planned, partial(PlannedImages, self.plan))
@@ -188,6 +197,6 @@ class _MemberRows:
             raise type(error)(f"conversation {planned.id!r}: {error}") from None
         # Match the type of items from the disk, which may be in the same batch.
         dtype = ELEMENTS[self._reader.dump.settings.spec.codec.decoded].dtype
-        stored = stored.with_states(lambda states: states.to(dtype))
+        stored = at_positions(stored, position_ids)
         mask = torch.from_numpy(planned.loss_mask)
-        return dataclasses.replace(stored, id=planned.id, loss_mask=mask), layers
+        return dataclasses.replace(stored, id=planned.id, loss_mask=mask, convert_to=dtype), layers

@@ -33,7 +33,7 @@ from hsdump.store.containers.mapping import fresh_tensor
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.view import LAYERS, Provenance
 from hsdump.store.states.conversation import Conversation, GatherImages
-from hsdump.store.states.stored import Stored
+from hsdump.store.states.stored import Encoded
 
 T = TypeVar("T")
 FIRST_CONTACT_SECONDS = 15  # a feed listens soon after its start, so more means a wrong address
@@ -91,7 +91,7 @@ class FeedClient:
         self._base, self.name = self._base.removesuffix("/v1"), f"the feed at {parts.netloc}"
         self._retry(self._read_info, min(timeout, FIRST_CONTACT_SECONDS))
 
-    def states(self, wanted: Conversation, gather: GatherImages) -> tuple[Stored, tuple[int, ...]]:
+    def states(self, wanted: Conversation, gather: GatherImages) -> tuple[Encoded, tuple[int, ...]]:
         """Return a conversation's states, and the layers that they hold."""
         return self._retry(partial(self._read_states, wanted, gather), self._timeout)
 
@@ -106,7 +106,7 @@ class FeedClient:
 
     def _read_states(
         self, wanted: Conversation, gather: GatherImages
-    ) -> tuple[Stored, tuple[int, ...]]:
+    ) -> tuple[Encoded, tuple[int, ...]]:
         info, input_ids = self.info, wanted.input_ids
         body, headers = input_ids.astype(TOKEN_TYPE).tobytes(), {IDENTITY_HEADER: info.identity}
         if prompt := wanted.image_prompt:
@@ -123,7 +123,7 @@ class FeedClient:
             for tensor in tensors:
                 if reply.readinto(tensor.numpy().data) < len(tensor):
                     raise ConnectionError("its reply was cut short")
-        return info.decode(input_ids, tensors), info.settings.layers
+        return info.parse(input_ids, tensors), info.settings.layers
 
     @contextlib.contextmanager
     def _request(

@@ -16,7 +16,7 @@ from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.conversation import ImagePrompt
 from hsdump.store.states.layout import Layout
-from hsdump.store.states.stored import Encoded, Stored
+from hsdump.store.states.stored import Encoded
 
 INFO_ROUTE, STATES_ROUTE = "/v1/feed", "/v1/states"
 IDENTITY_HEADER = "X-Feed-Identity"  # the `identity` that the client has checked
@@ -53,12 +53,12 @@ class FeedInfo(BaseModel):
         format = FORMATS[self.settings.format]
         return format.layout(self.settings.spec, self.engine.norm is not None)
 
-    def decode(self, input_ids: np.ndarray, tensors: Sequence[torch.Tensor]) -> Stored:
-        """Decode a reply, given the bytes of each of the layout's tensors. It has no id or mask."""
+    def parse(self, input_ids: np.ndarray, tensors: Sequence[torch.Tensor]) -> Encoded:
+        """Read a reply, given the bytes of each of the layout's tensors. It has no id or mask."""
         layout, ids = self.layout, torch.from_numpy(input_ids)
         pairs = zip(layout.tensors, tensors, strict=True)
         parts = [tensor.part.view(data, len(ids)) for tensor, data in pairs]
         if len(layout.planes) > 1:  # only a plain codec, which has one part, is stored so
             parts = [torch.cat(parts, dim=1)]
         encoding = layout.codec.name, parts, layout.hidden_size, layout.slots
-        return Encoded(Path("feed"), None, ids, None, *encoding, self.engine.norm).decoded()
+        return Encoded(Path("feed"), None, ids, None, *encoding, self.engine.norm)

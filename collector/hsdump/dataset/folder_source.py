@@ -9,7 +9,7 @@ import numpy as np
 from hsdump.common.errors import DamagedError, UsageError
 from hsdump.store.formats import FORMATS
 from hsdump.store.formats.base import Format
-from hsdump.store.states.stored import Stored
+from hsdump.store.states.stored import Stored, at_positions
 
 
 class FolderSource:
@@ -17,6 +17,7 @@ class FolderSource:
 
     layers = None  # no trainer's format records them
     feed = None
+    window = None
     num_missing = 0  # without a plan, none can be missed
 
     def __init__(
@@ -60,7 +61,8 @@ class FolderSource:
         stored.check_token_values()
         return stored
 
-    read_encoded = read
+    def read_encoded(self, position: int, position_ids: np.ndarray | None = None) -> Stored:
+        return at_positions(self.read(position), position_ids)
 
     @cached_property
     def _listing(self) -> tuple[list[str], np.ndarray]:

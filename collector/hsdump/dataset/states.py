@@ -53,13 +53,16 @@ class StateReader:
         """Read each slot's states [T, H]. POST is derived if it is not stored."""
         return self.read_planned(unit, conversation).slots(self.dump.settings.layers)
 
-    def read_planned(self, unit: int, conversation: Conversation) -> Stored:
+    def read_planned(
+        self, unit: int, conversation: Conversation, position_ids: np.ndarray | None = None
+    ) -> Stored:
         """Read a conversation, and check its tokens and mask against the plan's."""
-        stored = self.read(Place(unit, conversation.index, conversation.id)).decoded()
+        place = Place(unit, conversation.index, conversation.id)
+        stored = self.read(place, position_ids).decoded()
         stored.check_tokens(conversation)
         mask = torch.from_numpy(conversation.loss_mask.astype(np.int64))
         return dataclasses.replace(stored, id=conversation.id, loss_mask=mask)
 
-    def read(self, place: Place) -> Stored | Encoded:
+    def read(self, place: Place, position_ids: np.ndarray | None = None) -> Stored | Encoded:
         format = self.dump.format
-        return format.read(place, None if format.file_per_unit else self.norm())
+        return format.read(place, None if format.file_per_unit else self.norm(), position_ids)

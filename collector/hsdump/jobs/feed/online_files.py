@@ -68,7 +68,7 @@ class OnlineFiles:
                 with segment.path.open("rb", buffering=0) as file:
                     rows = data[segment.start * width :][: count * width]
                     read_into(file.fileno(), segment.offsets[tensor.name], rows)
-        stored = info.decode(input_ids, tensors)
+        stored = info.parse(input_ids, tensors).decoded()
         assert stored.pre is not None
         states = torch.cat([stored.aux, stored.pre[:, None]], dim=1)
         save_file({"token_ids": stored.input_ids.long(), "hidden_states": states}, path)

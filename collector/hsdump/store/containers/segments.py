@@ -1,6 +1,7 @@
 """Checksums of runs of rows, so that a reader can check the rows that it takes and no others.
 
 A segment is a run of rows that each conversation of a file uses in full or not at all.
+Long runs are split, so that a reader can also take a part of a conversation.
 """
 
 import itertools
@@ -9,7 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from zlib_ng import zlib_ng
 
+from hsdump.store.states.windows import runs_of
+
 OFFSETS = "segment_offsets"  # the table of each segment's first row, and last the number of rows
+MAX_ROWS = 256  # in a segment; shards of 0.1 have no such limit
 Run = tuple[int, int]  # a first row, and a number of rows
 
 
@@ -19,7 +23,16 @@ def table_name(tensor: str) -> str:
 
 
 def offsets_of(runs: Iterable[Run]) -> np.ndarray:
-    return np.unique([edge for row, count in runs for edge in (row, row + count)]).astype(np.int64)
+    edges = sorted({edge for row, count in runs for edge in (row, row + count)})
+    starts = [row for pair in itertools.pairwise(edges) for row in range(*pair, MAX_ROWS)]
+    return np.array([*starts, edges[-1]], np.int64)
+
+
+def covering(offsets: np.ndarray, rows: np.ndarray) -> list[Run]:
+    """Return the whole segments that hold these rows, in ascending order."""
+    numbers = np.unique(offsets.searchsorted(rows, "right") - 1)
+    bounds = ((offsets[first], offsets[first + count]) for first, count in runs_of(numbers))
+    return [(int(low), int(high - low)) for low, high in bounds]
 
 
 def checksums(

@@ -69,6 +69,7 @@ class DumpSettings(DumpRecord):
     layers: tuple[int, ...]  # ascending; layer k is the residual stream after k blocks
     final_state: bool
     dtype: CodecName
+    window: int | None = None  # see states/windows.py; None: every token has its states
     template_hash: str | None = None
     template_date: datetime.date | None = None  # None when the template prints no date
     chat_template_kwargs: dict[str, Any] = {}

@@ -196,16 +196,21 @@ class Format(ABC):
     # Reading
 
     @abstractmethod
-    def load(self, place: Place, norm: FinalNorm | None) -> Stored | Encoded:
+    def load(
+        self, place: Place, norm: FinalNorm | None, position_ids: np.ndarray | None
+    ) -> Stored | Encoded:
         """Read a conversation, checked against its checksums and the dump's settings.
 
-        `norm` is the dump's final norm, for a format whose files lack it.
+        `norm` is the dump's final norm, for a format whose files lack it. With `position_ids`, the
+        result has the states of only those tokens.
         """
 
-    def read(self, place: Place, norm: FinalNorm | None) -> Stored | Encoded:
+    def read(
+        self, place: Place, norm: FinalNorm | None, position_ids: np.ndarray | None = None
+    ) -> Stored | Encoded:
         """Like `load`, but raise DamagedError if the file is missing or holds another id."""
         try:
-            found = self.load(place, norm)
+            found = self.load(place, norm, position_ids)
         except FileNotFoundError as error:
             raise DamagedError(f"{error.filename} is missing") from None
         self.check_place(found, place)

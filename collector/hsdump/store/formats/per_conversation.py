@@ -27,7 +27,7 @@ from hsdump.store.states.conversation import Conversation
 from hsdump.store.states.findings import Findings, check_values
 from hsdump.store.states.layout import Layout
 from hsdump.store.states.norm import FinalNorm
-from hsdump.store.states.stored import Stored
+from hsdump.store.states.stored import Stored, at_positions
 
 T = TypeVar("T")
 SAMPLES, REMOVED = "data", "removed"
@@ -127,11 +127,11 @@ class FilePerConversation(Format):
     def committed_bytes(self, commit: Path) -> int:
         return self._read_marker(commit)[1]
 
-    def load(self, place: Place, norm: FinalNorm | None) -> Stored:
+    def load(self, place: Place, norm: FinalNorm | None, position_ids: np.ndarray | None) -> Stored:
         self._with_path(
             place, partial(self.check_bytes, foreign=True)
         )  # with any checksums that it has
-        return self._load_checked(place, norm)
+        return at_positions(self._load_checked(place, norm), position_ids)
 
     def files_of(self, unit: int, conversations: Sequence[Conversation]) -> list[Path]:
         return [self.path(Place(unit, c.index, c.id)) for c in conversations]

@@ -29,7 +29,8 @@ from hsdump.store.states.conversation import Conversation, Ranges, assign_rows
 from hsdump.store.states.findings import Findings, find_flaw, is_float
 from hsdump.store.states.layout import POST, PRE, Layout, Plane, StateSpec, slot_label
 from hsdump.store.states.norm import FinalNorm
-from hsdump.store.states.stored import Encoded, MismatchError, check_tokens
+from hsdump.store.states.stored import Encoded, MismatchError, check_tokens, find_rows
+from hsdump.store.states.windows import positions_of, runs_of
 
 CACHED_SHARDS = 256  # only their tables are cached, a few kB each; no file stays open
 
@@ -75,18 +76,43 @@ class Shard:
     def ranges(self, index: int) -> Ranges:
         return self._ranges[self._span("range", index)]
 
-    def read(self, index: int) -> Encoded:
-        """Read a conversation, and check its rows' checksums if the shard has them."""
+    def read(self, index: int, position_ids: np.ndarray | None = None) -> Encoded:
+        """Read the states of all of a conversation's tokens, or of some."""
+        name, input_ids, loss_mask = self.tokens(index)
         ranges, states = self.ranges(index), self.states
-        parts = [self.file.rows(name, ranges) for name in states.names]
+        if position_ids is None:
+            parts = self._read_runs(ranges)
+        else:
+            held = np.arange(len(input_ids))
+            self.check_ranges(index, len(held))
+            parts = self._read_rows(positions_of(ranges)[find_rows(self.path, held, position_ids)])
+        encoding = states.dtype, parts, states.hidden_size, self.slots
+        return Encoded(self.path, name, input_ids, loss_mask, *encoding, self.norm, position_ids)
+
+    def check_ranges(self, index: int, num_rows: int) -> None:
+        ranges, limit = self.ranges(index), self.states.num_rows
+        inside = all(0 <= row < row + count <= limit for row, count in ranges)
+        if not inside or sum(count for _, count in ranges) != num_rows:
+            name = self.tokens(index)[0]
+            raise DamagedError(f"{self.path} does not have one row for each token of {name!r}")
+
+    def _read_rows(self, rows: np.ndarray) -> list[torch.Tensor]:
+        """Read and check the segments that hold these rows, and return only the rows."""
+        if not self._crcs:
+            return self._read_runs(runs_of(rows))
+        runs = segments.covering(self._segments, rows)
+        wanted = runs_of(positions_of(runs).searchsorted(rows))
+        return [_take(part, wanted) for part in self._read_runs(runs)]
+
+    def _read_runs(self, ranges: Ranges) -> list[torch.Tensor]:
+        """Read whole segments of each part, and check their checksums if the shard has them."""
+        parts = [self.file.rows(name, ranges) for name in self.states.names]
         for (name, crcs), part in zip(self._crcs.items(), parts, strict=False):
             rows = part.view(torch.uint8).view(len(part), -1).numpy()
             row = segments.first_bad_row(self._segments, crcs, ranges, rows)
             if row is not None:
                 raise DamagedError(f"{self.path} fails the checksum of {name!r} from row {row} on")
-        encoding = states.dtype, parts, states.hidden_size, self.slots
-        name, input_ids, loss_mask = self.tokens(index)
-        return Encoded(self.path, name, input_ids, loss_mask, *encoding, self.norm)
+        return parts
 
     def check_segment_tables(self) -> None:
         """Check that the segments' checksums combine into those of the whole tensors."""
@@ -133,6 +159,13 @@ class Shard:
         if "norm_bias" in self.file.entries:
             numbers["bias"] = self._table("norm_bias", "fp32").numpy()
         return FinalNorm.model_validate(self.file.facts["norm"] | numbers)
+
+
+def _take(part: torch.Tensor, runs: Ranges) -> torch.Tensor:
+    """Join these runs of rows. One run is not copied, and no other rows are pickled with it."""
+    data = part.view(torch.uint8).numpy()
+    pieces = [data[row : row + count] for row, count in runs]
+    return torch.from_numpy(np.concatenate(pieces) if pieces[1:] else pieces[0]).view(part.dtype)
 
 
 def open_shard(path: Path) -> Shard:
@@ -187,7 +220,9 @@ class Shards(Format):
     def committed_bytes(self, commit: Path) -> int:
         return commit.stat().st_size
 
-    def load(self, place: Place, norm: FinalNorm | None) -> Encoded:
+    def load(
+        self, place: Place, norm: FinalNorm | None, position_ids: np.ndarray | None
+    ) -> Encoded:
         for number in itertools.count():
             path = self.commit_path(place.unit, number)
             if number and not path.exists():
@@ -195,7 +230,7 @@ class Shards(Format):
             shard = open_shard(path)
             if place.conversation_index in shard.positions:
                 self._check_slots(shard)
-                return shard.read(place.conversation_index)
+                return shard.read(place.conversation_index, position_ids)
         raise DamagedError(f"{self.commit_path(place.unit)} lacks {place.id!r}")
 
     @classmethod
@@ -319,7 +354,4 @@ def _check_conversation(shard: Shard, planned: Conversation) -> None:
     if name != planned.id:
         raise DamagedError(f"{shard.path} holds {name!r}, not {planned.id!r}")
     check_tokens(shard.path, input_ids, loss_mask, planned)
-    rows, counts = np.array(shard.ranges(planned.index)).T
-    inside = rows.min() >= 0 and counts.min() > 0 and (rows + counts).max() <= shard.states.num_rows
-    if not inside or counts.sum() != len(input_ids):
-        raise DamagedError(f"{shard.path} does not have one row for each token of {name!r}")
+    shard.check_ranges(planned.index, len(input_ids))

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
-from hsdump.common.errors import DamagedError
+from hsdump.common.errors import DamagedError, UsageError
 from hsdump.common.lazy import torch
 from hsdump.store.codecs import CODECS
 from hsdump.store.states.conversation import Conversation, Image, token_hash
 from hsdump.store.states.layout import POST, PRE, StateSpec, count_last
 from hsdump.store.states.norm import FinalNorm
+
+Found = TypeVar("Found", bound="Stored | Encoded")
 
 
 class MismatchError(DamagedError):
@@ -23,7 +25,10 @@ class MismatchError(DamagedError):
 
 @dataclass(frozen=True)
 class Stored:
-    """One conversation with its states decoded. Inconsistent shapes raise DamagedError."""
+    """One conversation with its states decoded. Inconsistent shapes raise DamagedError.
+
+    The ids and the mask are whole, even if only some tokens have their states here.
+    """
 
     path: Path
     id: str | None  # None, like the mask, where the file does not hold it
@@ -34,6 +39,7 @@ class Stored:
     pre: torch.Tensor | None  # [T, H]
     post: torch.Tensor | None
     norm: FinalNorm | None = None
+    position_ids: np.ndarray | None = None  # the token of each row of states; None: all tokens
 
     def __post_init__(self) -> None:
         ids, mask = self.input_ids, self.loss_mask
@@ -41,10 +47,11 @@ class Stored:
             raise DamagedError(f"{self.path} has token ids of {ids.dtype} {list(ids.shape)}")
         if mask is not None and mask.shape != ids.shape:
             raise DamagedError(f"{self.path} has a mask {list(mask.shape)} for {len(ids)} tokens")
+        count = len(ids if self.position_ids is None else self.position_ids)
         for states in (self.aux, self.pre, self.post):
-            if states is not None and len(states) != len(ids):
+            if states is not None and len(states) != count:
                 raise DamagedError(
-                    f"{self.path} has {len(states)} rows of states for {len(ids)} tokens"
+                    f"{self.path} has {len(states)} rows of states for {count} tokens"
                 )
         if self.norm and self.norm.weight.shape != self.aux.shape[2:]:
             raise DamagedError(f"{self.path} has states of another width than the final norm")
@@ -61,6 +68,9 @@ class Stored:
     def with_states(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         pre, post = (None if last is None else change(last) for last in (self.pre, self.post))
         return replace(self, aux=change(self.aux), pre=pre, post=post)
+
+    def with_layers(self, columns: Sequence[int]) -> Self:
+        return replace(self, aux=self.aux[:, list(columns)])
 
     def decoded(self) -> Self:
         """Return itself, so that callers can treat a Stored like an Encoded."""
@@ -100,16 +110,24 @@ class Encoded:
     hidden_size: int
     slots: tuple[str, ...]
     norm: FinalNorm | None
+    position_ids: np.ndarray | None = None
+    # What `decoded` does after decoding:
+    layer_columns: Sequence[int] | None = None  # keep only these layers
+    convert_to: torch.dtype | None = None
+
+    def with_layers(self, columns: Sequence[int]) -> Self:
+        return replace(self, layer_columns=columns)
 
     def with_states(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         return replace(self, parts=list(map(change, self.parts)))
 
     def decoded(self) -> Stored:
         states = decode(self.path, self.dtype, self.parts, self.hidden_size)
+        states = states.to(self.convert_to or states.dtype)
         by_slot = dict(zip(self.slots, states.unbind(1), strict=True))
         aux = states[:, : len(self.slots) - count_last(self.slots)]
         pre, post = by_slot.get(PRE), by_slot.get(POST)
-        return Stored(
+        stored = Stored(
             self.path,
             self.id,
             self.input_ids,
@@ -119,7 +137,39 @@ class Encoded:
             pre,
             post,
             self.norm,
+            self.position_ids,
         )
+        return stored if self.layer_columns is None else stored.with_layers(self.layer_columns)
+
+
+def held_positions(found: Stored | Encoded) -> np.ndarray:
+    """Return the position in the conversation of each row of states."""
+    return np.arange(len(found.input_ids)) if found.position_ids is None else found.position_ids
+
+
+def find_rows(path: Path, held: np.ndarray, position_ids: np.ndarray) -> np.ndarray:
+    """Return where each of `position_ids` is in `held`. Raise UsageError if one is not there."""
+    if not len(position_ids) or (np.diff(position_ids) <= 0).any():
+        raise UsageError("position_ids must ascend, and cannot be empty")
+    rows = held.searchsorted(position_ids)
+    lacking = position_ids[held[np.minimum(rows, len(held) - 1)] != position_ids]
+    if len(lacking):
+        raise UsageError(f"{path} has no states of token {lacking[0]} of this conversation")
+    return rows
+
+
+def at_positions(found: Found, position_ids: np.ndarray | None) -> Found:
+    """Keep the states of these tokens. None keeps all that there are."""
+    if position_ids is None:
+        return found
+    held = held_positions(found)
+    rows = torch.from_numpy(find_rows(found.path, held, position_ids))
+    if len(rows) == len(held):
+        return found
+    if isinstance(found, Encoded):
+        return replace(found, parts=[part[rows] for part in found.parts], position_ids=position_ids)
+    pre, post = (None if last is None else last[rows] for last in (found.pre, found.post))
+    return replace(found, aux=found.aux[rows], pre=pre, post=post, position_ids=position_ids)
 
 
 def has_tokens(
