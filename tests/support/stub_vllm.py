@@ -25,6 +25,7 @@ class Stub:
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._answer)
         app.router.add_post("/v1/chat/completions", self._answer)
+        app.router.add_post("/v1/audio/transcriptions", self._echo_form)
         app.router.add_route("*", "/files/{name}", self._file)
         with serve_app(app) as self.url:
             yield self
@@ -54,6 +55,11 @@ class Stub:
         choice |= {"prompt_token_ids": body.get("prompt"), "token_ids": self.tokens}
         usage = {"completion_tokens": len(self.tokens)}
         return web.json_response({"choices": [choice], "usage": usage})
+
+    async def _echo_form(self, request):
+        fields = (await request.post()).items()
+        text = [[k, v if isinstance(v, str) else v.file.read().hex()] for k, v in fields]
+        return web.json_response({"text": text})
 
     async def _file(self, request):
         self.file_requests.append((request.method, request.headers.get("Authorization")))

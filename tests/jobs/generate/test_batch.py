@@ -40,6 +40,7 @@ def test_rows_equal_those_of_vllm_run_batch(command, thinker, thinker_model, tmp
         request("embed", "/v1/embeddings", input="Hello"),
         request("score", "/v1/score", text_1="a", text_2="b"),
         request("rerank", "/v2/rerank", query="a", documents=["b"]),
+        request("audio", "/v1/audio/transcriptions", file_url="data:audio/wav;base64,AAAA"),
         request("unknown", "/v1/other", **body),
     ]
     ours = command.lines("batch", rows, *thinker.flags)
@@ -51,7 +52,7 @@ def test_rows_equal_those_of_vllm_run_batch(command, thinker, thinker_model, tmp
     for row in (ours[-1], expected[-1]):  # each goes on to list its own routes
         assert row.pop("error").startswith("URL /v1/other ")
     assert ours == expected
-    assert [row["response"]["status_code"] for row in ours] == [200, 200, 404, *[400] * 6]
+    assert [row["response"]["status_code"] for row in ours] == [200, 200, 404, *[400] * 7]
 
 
 def test_embeddings_on_a_server_of_its_own(command, tmp_path):

@@ -222,6 +222,24 @@ def test_a_bad_line_is_named_before_anything_is_sent(command, stub, capsys, firs
     assert stub.count == 0 and not command.output.exists()
 
 
+def test_audio_in_a_row_is_uploaded_and_none_is_fetched(command, stub):
+    route, settings = "/v1/audio/transcriptions", {"timestamp_granularities": ["word", "segment"]}
+    rows = [
+        request("inline", route, file_url="data:audio/wav;base64,AAH/", temperature=0, **settings),
+        request("remote", route, file_url=f"{stub.url}/files/a.wav"),
+        request("broken", route, file_url="data:audio/wav;base64,A"),
+    ]
+    inline, *refused = command.lines("batch", rows, "--base-url", stub.url)
+    assert inline["response"]["body"]["text"] == [
+        ["file", "0001ff"],
+        ["temperature", "0"],
+        ["timestamp_granularities[]", "word"],
+        ["timestamp_granularities[]", "segment"],
+    ]
+    assert ["must be a data URL" in row["error"] for row in refused] == [True, True]
+    assert not stub.file_requests
+
+
 def test_dynamo_without_a_tokenizer_on_a_server_that_refuses_the_limit(tmp_path, stub):
     async def before(body):
         assert body["temperature"] == 0.7

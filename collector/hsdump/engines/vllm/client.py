@@ -32,6 +32,16 @@ class RefusedError(HsdumpError):
         self.status, self.body = status, body
 
 
+class Form(list[tuple[str, str | bytes]]):
+    """A request's body as the fields of a form, in place of JSON. Bytes are sent as a file."""
+
+    def encoded(self) -> aiohttp.FormData:
+        data = aiohttp.FormData()
+        for name, value in self:
+            data.add_field(name, value, filename=name if isinstance(value, bytes) else None)
+        return data
+
+
 class Client:
     """Talks to one server, inside `async with`. Routes start at the server's root."""
 
@@ -147,8 +157,9 @@ class Client:
 
     async def _send(self, method: str, route: str, body: Any) -> tuple[int, Any]:
         url = self._root + route
+        data, body = (body.encoded(), None) if isinstance(body, Form) else (None, body)
         async with self._session.request(
-            method, url, json=body, headers=self._rank_header, allow_redirects=False
+            method, url, data=data, json=body, headers=self._rank_header, allow_redirects=False
         ) as reply:
             raw = await reply.read()
         try:
