@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 import hsdump
+from hsdump.jobs.watching import Monitor, render
 from support.commands import call
 from support.data import token_rows, write_jsonl
 from support.generation import read_lines
@@ -120,10 +121,16 @@ def test_shares_dump_once_all_have_regenerated(run, stub, root, capsys):
     def share(number):
         return run("--num-shards", 2, "--shard-id-step", 2, "--shard-id-begin", number)
 
+    def screen():
+        return render(Monitor(root).snapshot())
+
     assert "other shares have rows left" in share(0).err
     assert rows_by_status(capsys, root) == {"pending": 40}
-    assert 0 < hsdump.status(root).regenerated.pending < 40
+    num_pending = hsdump.status(root).regenerated.pending
+    assert 0 < num_pending < 40
+    assert screen().startswith(f"Regenerating: {100 - num_pending * 2.5:.1f}% done")
     assert share(1).status == 0 and 0 < hsdump.status(root).dumped < 40
+    assert screen().startswith("Dumping: ") and "Replies to 40 rows: 40 answered" in screen()
     assert share(0).status == 0
     assert rows_by_status(capsys, root) == {"dumped": 40} and stub.count == 40
 
