@@ -6,7 +6,8 @@ The large model has random weights, and the small one's tokenizer. All engines s
 one GPU, so each is told its share of the memory. hsdump gets no other flag: it chooses its servers
 and its concurrency itself. The engines are then timed one at a time, on the same prompts, with the
 same sampling. hsdump's time has the template, HTTP, its commits and its output file. The peer gets
-its prompts tokenized, and writes nothing. Neither time has start-up or planning.
+its prompts tokenized, and writes nothing. Neither time has start-up or planning. Each pass
+also prints the load of the GPU, of the processes and of the servers, which shows what limits it.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from statistics import NormalDist
 
 import generation_peer
 import hsdump
+from generation_meter import cpu_load, gpu_load, server_load
 from hsdump.engines.vllm.command import cpu_build, serve_environment
 from hsdump.engines.vllm.owned import open_servers
 from hsdump.jobs.generate.generate import GenerateStage, input_sources
@@ -51,12 +53,12 @@ class Case:
 
 
 CASES = {
-    "small": Case("small", 2048, 20, 128, (512, 1024, 256)),
-    "600": Case("large", 256, 170, 600, (256, 88, 128, 64)),
-    "mixed": Case("large", 128, 170, None, (256, 64, 96, 48)),
+    "small": Case("small", 4096, 20, 128, (512, 1024, 256)),
+    "600": Case("large", 256, 170, 600, (192, 128, 256, 80)),
+    "mixed": Case("large", 192, 170, None, (192, 128, 80, 256)),
 }
 # For each model: the GiB of KV cache, the context, and the most requests that its cache can use.
-MEMORY = {"small": (4.25, 1024, 1024), "large": (10, LONGEST + 512, 256)}
+MEMORY = {"small": (4.25, 1024, 1024), "large": (9, LONGEST + 512, 256)}
 
 
 def parse_arguments():
@@ -119,14 +121,17 @@ class Contest:
     async def time_hsdump(self, name, prompts):
         stage = self.stage(name, prompts)
         drive = await stage.open_driver(self.servers, Stop(grace=0))
-        started = time.perf_counter()
-        await drive(stage.units)
-        summary = stage.finish()
-        seconds = time.perf_counter() - started
+        load = {}
+        async with server_load(load, stage.endpoints):
+            with gpu_load(load), cpu_load(load):
+                started = time.perf_counter()
+                await drive(stage.units)
+                summary = stage.finish()
+                seconds = time.perf_counter() - started
         stage.progress.close()
         if summary.finished != len(prompts):
             raise RuntimeError(f"not every row was answered: {summary}")
-        return summary.gen_tokens, seconds
+        return summary.gen_tokens, seconds, load
 
     async def time_peer(self, prompts, concurrency):
         chats = [[{"role": "user", "content": text}] for text, _ in prompts]
@@ -135,8 +140,11 @@ class Contest:
         )
         ids = self.tokenizer(texts, add_special_tokens=False)["input_ids"]
         given = [(tokens, most) for tokens, (_, most) in zip(ids, prompts, strict=True)]
-        self.pipe.send((given, self.sampling, concurrency))
-        return await asyncio.to_thread(self.pipe.recv)
+        load = {}
+        with gpu_load(load), cpu_load(load):
+            self.pipe.send((given, self.sampling, concurrency))
+            tokens, seconds = await asyncio.to_thread(self.pipe.recv)
+        return tokens, seconds, load
 
     async def warm_up(self, count):
         prompts = make_prompts(Case(self.name, count, 20, 8, ()), 1, seed=1)
@@ -160,7 +168,7 @@ def make_prompts(case, scale, seed=0):
 
 async def measure(args, contests, deadline):
     """Time hsdump in each case, then the sweeps' first points, then their second, and so on."""
-    report = {name: {"peer": {}} for name in args.cases}
+    report = {name: {"peer": {}, "load": {}} for name in args.cases}
     prompts = {name: make_prompts(CASES[name], args.scale) for name in args.cases}
     runs = [(0, name, None) for name in args.cases]
     runs += [(n, name, at) for name in args.cases for n, at in enumerate(CASES[name].sweep)]
@@ -174,16 +182,18 @@ async def measure(args, contests, deadline):
             continue
         with reporting_errors():
             if concurrency:
-                tokens, took[name] = await contest.time_peer(prompts[name], concurrency)
+                tokens, took[name], load = await contest.time_peer(prompts[name], concurrency)
                 result["peer"][concurrency] = round(tokens / took[name])
             else:
-                tokens, took[name] = await contest.time_hsdump(name, prompts[name])
+                tokens, took[name], load = await contest.time_hsdump(name, prompts[name])
                 result |= {"hsdump": round(tokens / took[name]), "servers": len(contest.servers)}
                 result |= {"rows": len(prompts[name]), "tokens": tokens, "device": contest.device}
+            result["load"][concurrency or "hsdump"] = load
+            speed = f"{tokens / took[name]:,.0f} tokens/s for {took[name]:.1f} s"
+            print(f"{name}, {concurrency or 'hsdump'}: {speed}; {json.dumps(load)}", flush=True)
         if result["peer"] and "hsdump" in result:
             result["ratio"] = round(result["hsdump"] / max(result["peer"].values()), 3)
         args.out.write_text(json.dumps(report, indent=2) + "\n")
-        print(f"{name}: {json.dumps(result)}", flush=True)
     return report
 
 
