@@ -27,6 +27,7 @@ STATUS = {  # rows, dumped, skipped, tokens
     "v2/fp8": (2, 2, 0, 25),
     "v2/int4": (2, 2, 0, 25),
     "v3/shards": (2, 2, 0, 26),
+    "v3/windows": (2, 2, 0, 76),
 }
 
 
@@ -78,10 +79,20 @@ def test_a_released_dump_with_images_opens_without_them(capsys):
         lambda: shared_dump(dtype="fp8"),
         lambda: shared_dump(dtype="int4"),
         lambda: DUMPS / "v2/int4",
+        lambda: DUMPS / "v3/windows",
         lambda: shared_dump(no_final_state=True),
         lambda: shared_dump(model=tiny_model("gpt2", dtype="float32"), dtype="bf16"),
     ],
-    ids=["version 1", "bf16", "fp8", "int4", "padded int4", "no final state", "LayerNorm"],
+    ids=[
+        "version 1",
+        "bf16",
+        "fp8",
+        "int4",
+        "padded int4",
+        "windows",
+        "no final state",
+        "LayerNorm",
+    ],
 )
 def test_the_reader_on_the_format_page_agrees_with_ours(dump):
     (source,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)

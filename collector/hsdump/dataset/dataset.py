@@ -63,6 +63,7 @@ class DumpDataset(Dataset[Item]):
     With a feed, it has all planned conversations. An item holds `conversation_id`, `source`,
     `input_ids` [T], `loss_mask` [T], `position_ids` [T], `aux_hidden_states` [T, A, H] and, if the
     dump has a final state, `hidden_states` [T, H], after the final norm.
+    In a dump with a window, T counts only the tokens that it keeps.
     The caller may change an item's tensors. The dataset keeps no file open and can be pickled.
     """
 
@@ -89,7 +90,7 @@ class DumpDataset(Dataset[Item]):
 
     @property
     def lengths(self) -> np.ndarray:
-        """Each item's number of tokens. No state is read."""
+        """Each item's T. No state is read."""
         return self._source.lengths.copy()
 
     @property

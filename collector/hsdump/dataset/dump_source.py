@@ -20,8 +20,8 @@ from hsdump.store.dump.plan import Plan, source_names
 from hsdump.store.dump.view import Member, members_of
 from hsdump.store.formats.base import Place
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.states.stored import Encoded, Stored, at_positions, has_tokens
-from hsdump.store.states.windows import smallest_window
+from hsdump.store.states.stored import Encoded, Stored, find_rows, has_tokens
+from hsdump.store.states.windows import kept_positions, smallest_window
 
 FEED_TIMEOUT = 1800.0  # a large model takes that long to load
 
@@ -54,11 +54,13 @@ class DumpSource:
         for part, indexes in zip(self._parts, only or (), strict=False):
             part.indexes = indexes
         self._starts = np.cumsum([0, *map(len, self.indexes)])
+        self.window = smallest_window(member.dump.settings.window for member in members)
+        # Under a window, an item has fewer rows than its conversation has tokens.
         self.lengths = np.concatenate([p.lengths[p.indexes] for p in self._parts], dtype=np.int64)
         self.num_tokens = self.lengths
-        settings = [member.dump.settings for member in members]
-        settings += [self.feed.info.settings] if self.feed else []
-        self.window = smallest_window(each.window for each in settings)
+        if self.window:
+            counts = [part.num_tokens[part.indexes] for part in self._parts]
+            self.num_tokens = np.concatenate(counts, dtype=np.int64)
         self.num_planned = sum(part.num_planned for part in self._parts)
 
     def __len__(self) -> int:
@@ -126,8 +128,8 @@ class DumpSource:
         root = shlex.quote(str(self._find(position)[0].plan.root))
         return f"Run `hsdump verify {root} --repair`, then the command that made it"
 
-    def read(self, position: int) -> Stored:
-        return self.read_encoded(position).decoded()
+    def read(self, position: int, position_ids: np.ndarray | None = None) -> Stored:
+        return self.read_encoded(position, position_ids).decoded()
 
     def read_encoded(
         self, position: int, position_ids: np.ndarray | None = None
@@ -153,7 +155,9 @@ class _MemberRows:
         self._reader, self._feed, self._dumped = StateReader(member.dump), feed, survey.dumped
         self.member, self.plan, self.hashes = member, survey.plan, survey.plan.token_hashes()
         catalog = self.plan.catalog(["id", "num_tokens"])
-        self.ids, self.lengths = catalog["id"].combine_chunks(), catalog["num_tokens"].to_numpy()
+        self.ids, self.num_tokens = catalog["id"].combine_chunks(), catalog["num_tokens"].to_numpy()
+        self.window = member.dump.settings.window
+        self.lengths = self.plan.num_kept() if self.window else self.num_tokens
         self.id_prefix, self.units = member.id_prefix, survey.units
         self.sources = source_names(self.plan)
         self.indexes = member.indexes_in(self.plan)
@@ -189,14 +193,16 @@ class _MemberRows:
         self, feed: FeedClient, index: int, position_ids: np.ndarray | None
     ) -> tuple[Encoded, tuple[int, ...]]:
         planned = self.planned(index)
+        held = kept_positions(planned.loss_mask, self.window)  # as if the item were on the disk
+        if position_ids is not None:
+            held = held[find_rows(self.plan.root, held, position_ids)]
         try:
-            stored, layers = feed.states(planned, partial(PlannedImages, self.plan))
+            stored, layers = feed.states(planned, held, partial(PlannedImages, self.plan))
         except RowError as error:
             raise HsdumpError(f"conversation {planned.id!r}: {error.detail}") from None
         except HsdumpError as error:
             raise type(error)(f"conversation {planned.id!r}: {error}") from None
         # Match the type of items from the disk, which may be in the same batch.
         dtype = ELEMENTS[self._reader.dump.settings.spec.codec.decoded].dtype
-        stored = at_positions(stored, position_ids)
         mask = torch.from_numpy(planned.loss_mask)
         return dataclasses.replace(stored, id=planned.id, loss_mask=mask, convert_to=dtype), layers

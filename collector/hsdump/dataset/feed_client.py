@@ -24,6 +24,7 @@ from hsdump.dataset.feed_protocol import (
     IDENTITY_HEADER,
     IMAGE_REQUEST_TYPE,
     INFO_ROUTE,
+    RUNS_HEADER,
     STATES_ROUTE,
     TOKEN_TYPE,
     FeedInfo,
@@ -34,6 +35,7 @@ from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.view import LAYERS, Provenance
 from hsdump.store.states.conversation import Conversation, GatherImages
 from hsdump.store.states.stored import Encoded
+from hsdump.store.states.windows import runs_of, smallest_window
 
 T = TypeVar("T")
 FIRST_CONTACT_SECONDS = 15  # a feed listens soon after its start, so more means a wrong address
@@ -60,6 +62,12 @@ class FeedMatch:
             ours = Provenance.of(dump)
             if ours.images and not theirs.images:
                 raise UsageError(f"{dump.root} has images: start {name} with --images")
+            window = dump.settings.window
+            if window != smallest_window([window, info.settings.window]):
+                raise UsageError(
+                    f"{name} has only windows of {info.settings.window:,}, and {dump.root} needs "
+                    "more: start the feed with --model, or on a dump with more"
+                )
             if info.settings.layers == self.layers:
                 ours.facts[LAYERS] = theirs.facts[LAYERS]
             if lines := list(ours.differences(theirs)):
@@ -91,9 +99,11 @@ class FeedClient:
         self._base, self.name = self._base.removesuffix("/v1"), f"the feed at {parts.netloc}"
         self._retry(self._read_info, min(timeout, FIRST_CONTACT_SECONDS))
 
-    def states(self, wanted: Conversation, gather: GatherImages) -> tuple[Encoded, tuple[int, ...]]:
-        """Return a conversation's states, and the layers that they hold."""
-        return self._retry(partial(self._read_states, wanted, gather), self._timeout)
+    def states(
+        self, wanted: Conversation, position_ids: np.ndarray, gather: GatherImages
+    ) -> tuple[Encoded, tuple[int, ...]]:
+        """Return the states of these tokens of a conversation, and the layers that they hold."""
+        return self._retry(partial(self._read_states, wanted, position_ids, gather), self._timeout)
 
     def _read_info(self) -> None:
         with self._request("GET", INFO_ROUTE, None, {}) as reply:
@@ -105,7 +115,7 @@ class FeedClient:
         self.info = info
 
     def _read_states(
-        self, wanted: Conversation, gather: GatherImages
+        self, wanted: Conversation, position_ids: np.ndarray, gather: GatherImages
     ) -> tuple[Encoded, tuple[int, ...]]:
         info, input_ids = self.info, wanted.input_ids
         body, headers = input_ids.astype(TOKEN_TYPE).tobytes(), {IDENTITY_HEADER: info.identity}
@@ -115,7 +125,10 @@ class FeedClient:
                 read = gather(prompt.images)
                 request.files = {i.hash: np.frombuffer(read(i), np.uint8) for i in prompt.images}
             body, headers["Content-Type"] = request.model_dump_json().encode(), IMAGE_REQUEST_TYPE
-        sizes = [len(input_ids) * tensor.part.row_bytes for tensor in info.layout.tensors]
+        if len(position_ids) < len(input_ids):
+            runs = np.array(runs_of(position_ids), TOKEN_TYPE)
+            body, headers[RUNS_HEADER] = runs.tobytes() + body, str(len(runs))
+        sizes = [len(position_ids) * tensor.part.row_bytes for tensor in info.layout.tensors]
         with self._request("POST", STATES_ROUTE, body, headers) as reply:
             if reply.length != sum(sizes):
                 raise HsdumpError(f"{self.name} sends {reply.length} bytes, not {sum(sizes)}")
@@ -123,7 +136,7 @@ class FeedClient:
             for tensor in tensors:
                 if reply.readinto(tensor.numpy().data) < len(tensor):
                     raise ConnectionError("its reply was cut short")
-        return info.parse(input_ids, tensors), info.settings.layers
+        return info.parse(input_ids, tensors, position_ids), info.settings.layers
 
     @contextlib.contextmanager
     def _request(

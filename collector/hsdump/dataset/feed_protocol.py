@@ -20,6 +20,9 @@ from hsdump.store.states.stored import Encoded
 
 INFO_ROUTE, STATES_ROUTE = "/v1/feed", "/v1/states"
 IDENTITY_HEADER = "X-Feed-Identity"  # the `identity` that the client has checked
+# With this header, the body begins with so many pairs of a first position and a count, as tokens
+# are written. The reply then has the rows of only those positions.
+RUNS_HEADER = "X-Num-Runs"
 TOKEN_TYPE = np.dtype("<i4")
 IMAGE_REQUEST_TYPE = "application/vnd.hsdump.images+json"
 
@@ -53,12 +56,18 @@ class FeedInfo(BaseModel):
         format = FORMATS[self.settings.format]
         return format.layout(self.settings.spec, self.engine.norm is not None)
 
-    def parse(self, input_ids: np.ndarray, tensors: Sequence[torch.Tensor]) -> Encoded:
+    def parse(
+        self,
+        input_ids: np.ndarray,
+        tensors: Sequence[torch.Tensor],
+        position_ids: np.ndarray | None = None,
+    ) -> Encoded:
         """Read a reply, given the bytes of each of the layout's tensors. It has no id or mask."""
         layout, ids = self.layout, torch.from_numpy(input_ids)
         pairs = zip(layout.tensors, tensors, strict=True)
-        parts = [tensor.part.view(data, len(ids)) for tensor, data in pairs]
+        num_rows = len(ids if position_ids is None else position_ids)
+        parts = [tensor.part.view(data, num_rows) for tensor, data in pairs]
         if len(layout.planes) > 1:  # only a plain codec, which has one part, is stored so
             parts = [torch.cat(parts, dim=1)]
         encoding = layout.codec.name, parts, layout.hidden_size, layout.slots
-        return Encoded(Path("feed"), None, ids, None, *encoding, self.engine.norm)
+        return Encoded(Path("feed"), None, ids, None, *encoding, self.engine.norm, position_ids)

@@ -49,9 +49,11 @@ class StateReader:
         self._record = self._record or EngineRecord.load(self.dump.root)
         return self._record.norm if self._record else None
 
-    def slots(self, unit: int, conversation: Conversation) -> dict[str, torch.Tensor]:
+    def slots(
+        self, unit: int, conversation: Conversation, position_ids: np.ndarray | None = None
+    ) -> dict[str, torch.Tensor]:
         """Read each slot's states [T, H]. POST is derived if it is not stored."""
-        return self.read_planned(unit, conversation).slots(self.dump.settings.layers)
+        return self.read_planned(unit, conversation, position_ids).slots(self.dump.settings.layers)
 
     def read_planned(
         self, unit: int, conversation: Conversation, position_ids: np.ndarray | None = None

@@ -74,6 +74,8 @@ class Description:
             "Final state": self._final_state(),
             **count_facts(self.counts),
             "Mask": f"--train-on {settings.train_on}",
+            "Window": settings.window
+            and f"{settings.window:,} (states of trained tokens, and of those before them)",
             "Length limit": f"{settings.max_seq_len:,} (--on-too-long {settings.on_too_long})",
             "Chat template": settings.template_hash,
             "Template date": settings.template_date and str(settings.template_date),

@@ -59,6 +59,12 @@ def test_a_model_with_m_rope(tmp_path, engine):
     assert result.computed_tokens < result.tokens or "base_url" not in engine
 
 
+def test_a_window_may_begin_inside_an_image(tmp_path, engine):
+    dump_rows(tmp_path, image_rows(tmp_path), window=2, **engine)
+    assert any(item["position_ids"][0] > 0 for item in hsdump.open(tmp_path / "dump"))
+    assert hsdump.verify(tmp_path / "dump", reference=True).faults == []
+
+
 @pytest.mark.parametrize(("family", "format"), [("llava", "modelopt"), ("gemma3", "shards")])
 def test_models_without_m_rope_on_transformers(tmp_path, family, format):
     options = {"model": image_model(family), "engine": "transformers", "format": format}

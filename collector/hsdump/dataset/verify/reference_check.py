@@ -8,6 +8,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -38,6 +39,7 @@ _DERIVED = Slot(POST, POST, "the last state under the dump's copy of the final n
 @dataclass(frozen=True)
 class Recomputed:
     input_ids: torch.Tensor
+    position_ids: np.ndarray | None
     image_inputs: dict[str, torch.Tensor]
     states: dict[str, torch.Tensor]  # by slot, as computed in float32
 
@@ -52,7 +54,7 @@ def rounding_cosines(options: VerifyOptions, sample: Sequence[Recomputed]) -> di
     rounding_model = ReferenceModel(options.model_copy(update={"reference_dtype": dtype}))
     scores: dict[str, list[Score]] = {}
     for exact in tqdm(sample, "Measuring rounding", disable=None, leave=False):
-        rounded = rounding_model.states(exact.input_ids, **exact.image_inputs)
+        rounded = rounding_model.states(exact.input_ids, exact.position_ids, **exact.image_inputs)
         for slot, states in exact.states.items():
             scores.setdefault(slot, []).append(score(rounded[slot], slot, {slot: states}))
     return {slot: pool(every).fits[slot].cosine for slot, every in scores.items()}
@@ -131,13 +133,15 @@ def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _C
         if mismatch := _mismatch(stored, layers, model):
             result.faults.append(f"{stored.path} {mismatch}: is {options.model} the right model?")
             break
-        candidates, exact = model.states(stored.input_ids, **image_inputs), {}
+        tokens = stored.input_ids, stored.position_ids
+        candidates, exact = model.states(*tokens, **image_inputs), {}
         for slot, states in _slots(stored, layers, model.num_layers):
             by_place = compared.scores.setdefault(slot, {})
-            by_place[f"{stored.id!r} ({stored.path})"] = score(states, slot.expected, candidates)
+            found = score(states, slot.expected, candidates, stored.position_ids)
+            by_place[f"{stored.id!r} ({stored.path})"] = found
             # Kept in bf16, which halves the memory and moves a cosine by only a millionth.
             exact[slot.expected] = candidates[slot.expected].to("cpu", torch.bfloat16)
-        compared.sample.append(Recomputed(stored.input_ids, image_inputs, exact))
+        compared.sample.append(Recomputed(*tokens, image_inputs, exact))
         compared.dtypes.add(stored.dtype)
         result.num_compared += 1
     return compared
@@ -148,7 +152,7 @@ def sample_positions(source: Source, size: int) -> list[int]:
     size = min(size, len(source))
     positions = [(2 * i + 1) * len(source) // (2 * size) for i in range(size)]
     if isinstance(source, DumpSource):
-        longest = int(source.lengths.argmax())
+        longest = int(source.num_tokens.argmax())
         if longest not in positions:
             positions[longest * size // len(source)] = longest
     return positions

@@ -6,6 +6,7 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from hsdump.common.dtypes import ELEMENTS
@@ -34,9 +35,16 @@ class ReferenceModel:
 
     @torch.inference_mode()
     def states(
-        self, input_ids: torch.Tensor, **image_inputs: torch.Tensor
+        self,
+        input_ids: torch.Tensor,
+        rows: np.ndarray | None = None,
+        /,
+        **image_inputs: torch.Tensor,
     ) -> dict[str, torch.Tensor]:
-        """Compute each slot [T, H]: layers 0 to L - 1, PRE (layer L), POST and TWICE."""
+        """Compute each slot [T, H]: layers 0 to L - 1, PRE (layer L), POST and TWICE.
+
+        With `rows`, return only the states of those tokens.
+        """
         ids, self._last_norm = input_ids.long()[None].to(self._device), None
         try:
             more = {name: tensor.to(self._device) for name, tensor in image_inputs.items()}
@@ -45,7 +53,10 @@ class ReferenceModel:
                     input_ids=ids, **more, output_hidden_states=True, use_cache=False
                 )
         except torch.OutOfMemoryError:
-            raise HsdumpError(f"no memory to recompute {ids.numel()} tokens: {_TOO_BIG}") from None
+            raise HsdumpError(
+                f"no memory to recompute {ids.numel()} tokens: check a view of shorter "
+                f"conversations (`hsdump select --max-seq-len`), {_TOO_BIG}"
+            ) from None
         if len(output.hidden_states) != self.num_layers + 1:
             raise UsageError("--reference cannot tell this model's layers apart in Transformers")
         # In Transformers 4, Gemma 3's `base_model` is the whole model, whose output lacks the name.
@@ -55,7 +66,8 @@ class ReferenceModel:
         states |= entering | {PRE: pre, POST: post}
         if pre.shape == post.shape:
             states[TWICE] = norm(post)
-        return {slot: state.reshape(ids.numel(), -1) for slot, state in states.items()}
+        kept = slice(None) if rows is None else torch.from_numpy(rows)
+        return {slot: state.reshape(ids.numel(), -1)[kept] for slot, state in states.items()}
 
     @contextlib.contextmanager
     def _block_inputs(self, *, has_images: bool) -> Iterator[dict[str, torch.Tensor]]:

@@ -26,7 +26,12 @@ class Score:
     first_bad_token: int | None = None  # the first that is nothing like the expected state
 
 
-def score(stored: torch.Tensor, expected: str, candidates: Mapping[str, torch.Tensor]) -> Score:
+def score(
+    stored: torch.Tensor,
+    expected: str,
+    candidates: Mapping[str, torch.Tensor],
+    position_ids: np.ndarray | None = None,
+) -> Score:
     truth = candidates[expected]
     stored = stored.to(truth.device, torch.float32)
     pairs = {name: (stored, state) for name, state in candidates.items()}
@@ -41,8 +46,10 @@ def score(stored: torch.Tensor, expected: str, candidates: Mapping[str, torch.Te
         name: Fit(float(cosine.double().mean()), float(scale.median()), float(distance.mean()))
         for name, (cosine, scale, distance) in measured.items()
     }
-    bad = (measured[expected][0] < _BAD_COSINE).nonzero()
-    return Score(fits, len(stored), int(bad[0]) if len(bad) else None)
+    bad = (measured[expected][0] < _BAD_COSINE).nonzero().flatten().tolist()
+    if position_ids is not None:
+        bad = position_ids[bad].tolist()
+    return Score(fits, len(stored), bad[0] if bad else None)
 
 
 def pool(scores: Sequence[Score]) -> Score:

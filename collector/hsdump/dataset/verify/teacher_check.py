@@ -19,7 +19,7 @@ from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.dataset.verify.reference_check import Source, sample_positions
 from hsdump.dataset.verify.result import VerifyResult
 from hsdump.store.states.norm import FinalNorm
-from hsdump.store.states.stored import Stored
+from hsdump.store.states.stored import Stored, held_positions
 
 MAX_TOKENS, MIN_TOKENS = 512, 32
 MARGIN = 0.02  # in nats: undoing a mistake must gain this, plus three standard errors
@@ -70,8 +70,9 @@ def _take_sample(
         last = stored.pre if stored.post is None else stored.post
         if last is None:
             raise UsageError(f"{source.root} has no final state, so --teacher has nothing to check")
-        rows = _rows(stored, -(-MAX_TOKENS // len(positions)))
-        tokens = stored.input_ids.long()[rows[:, None] + torch.arange(3)]
+        chosen = _tokens(stored, -(-MAX_TOKENS // len(positions)))
+        tokens = stored.input_ids.long()[chosen[:, None] + torch.arange(3)]
+        rows = held_positions(stored).searchsorted(chosen.numpy())  # any window keeps these
         parts.append((last[rows].float(), stored.aux[rows].float(), tokens))
         is_normed, norm = stored.post is not None, stored.norm
     if sum(len(part[0]) for part in parts) < MIN_TOKENS:
@@ -82,8 +83,8 @@ def _take_sample(
     return _TeacherInput(last, aux, tokens, is_normed, norm, may_be_last)
 
 
-def _rows(stored: Stored, count: int) -> torch.Tensor:
-    """Choose evenly spaced rows whose next token is trained, since a model predicts those best."""
+def _tokens(stored: Stored, count: int) -> torch.Tensor:
+    """Choose evenly spaced tokens before a trained one, since a model predicts those best."""
     rows = torch.arange(1, max(len(stored.input_ids) - 2, 1))
     if stored.loss_mask is not None:
         rows = rows[stored.loss_mask[rows + 1] != 0]

@@ -36,6 +36,7 @@ class Backend(ABC):
     settings: DumpSettings  # those of a dump with the same states
     tokenizer: str | None  # its hash
     shares_prefixes: bool
+    reads_excerpts = False  # else all of a conversation's states are made, to send some
     images: ImageSetup | None
     image_token: int | None = None  # only where states are computed from pixels
     servers: Sequence[Server] = ()  # the vLLM servers behind its engines
@@ -74,6 +75,7 @@ class ModelBackend(Backend):
 
 class DumpBackend(Backend):
     shares_prefixes = False  # so that each conversation gets exactly its stored bits
+    reads_excerpts = True
 
     def __init__(self, config: FeedConfig) -> None:
         assert config.dump
@@ -98,9 +100,8 @@ class DumpBackend(Backend):
         fits_shards = not stored.final_state or all(PRE in readable_slots(dump) for dump in dumps)
         format = (Shards if fits_shards else ModelOpt).resolve(spec).name
         longest = max(dump.settings.max_seq_len for dump in dumps)
-        self.settings = stored.model_copy(
-            update=asdict(spec) | {"format": format, "max_seq_len": longest}
-        )
+        own = {"format": format, "max_seq_len": longest, "window": source.window}
+        self.settings = stored.model_copy(update=asdict(spec) | own)
         self.tokenizer = next((p.tokenizer for p in provenances if p.tokenizer), None)
         self.images = next((p.images for p in provenances if p.images), None)
         self._engine = DumpEngine(source, record)

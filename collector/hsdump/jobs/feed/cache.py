@@ -8,13 +8,13 @@ import asyncio
 import contextlib
 import itertools
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from hsdump.store.states.conversation import common_prefix
+from hsdump.store.states.conversation import Ranges, common_prefix
 
 Fork = tuple[int, int]  # where a segment branches off: a token's position, and its key
 
@@ -43,6 +43,14 @@ class Lease:
 
     pieces: list[tuple[Segment, int]]  # each segment, and how many of its first rows are used
     new: Segment | None  # the last segment, if the lease's holder must have it computed
+
+    def rows(self, runs: Ranges) -> Iterator[tuple[Segment, int, int]]:
+        """Yield where these runs of tokens are: a segment, a first row in it, and a count."""
+        for segment, num_used in self.pieces:
+            for first, count in runs:
+                low, high = max(first, segment.start), min(first + count, segment.start + num_used)
+                if low < high:
+                    yield segment, low - segment.start, high - low
 
 
 class StateCache:

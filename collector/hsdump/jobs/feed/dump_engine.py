@@ -3,14 +3,15 @@
 import asyncio
 
 import numpy as np
+import torch
 import xxhash
 
-from hsdump.common.errors import DamagedError
+from hsdump.common.errors import DamagedError, UsageError
 from hsdump.dataset.dump_source import DumpSource
 from hsdump.engines.base import Advance
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import Fault, Order, Receipt
+from hsdump.store.writer.order import Excerpt, Fault, Order, Receipt
 from hsdump.store.writer.writer import UnitWriter
 
 MAX_READS = 8
@@ -47,21 +48,28 @@ class DumpEngine:
 
     def _copy(self, order: Order) -> Receipt:
         (conversation,) = order.conversations
-        wanted = _hash(conversation)
-        first = self._hashes.searchsorted(wanted, "left")
-        if first == self._hashes.searchsorted(wanted, "right"):
-            return _refusal("absent", "the dump has no states of these tokens")
-        position = int(self._positions[first])
-        try:
-            states = self._source.read(position).slots(self._source.layers)
-        except DamagedError as error:
-            return _refusal("damaged", f"{error}. {self._source.remedy(position)}")
-        writer = UnitWriter(order)
-        try:
-            writer.add(0, states)
-        finally:
-            writer.close()
-        return writer.receipt.result()
+        excerpt = order.excerpt_of or Excerpt(conversation, np.arange(len(conversation)))
+        wanted, detail = _hash(excerpt.whole), "the dump has no states of these tokens"
+        first, stop = (self._hashes.searchsorted(wanted, side) for side in ("left", "right"))
+        for position in self._positions[first:stop].tolist():  # other masks keep other tokens
+            try:
+                stored = self._source.read(position, excerpt.position_ids.astype(np.int64))
+            except DamagedError as error:
+                return _refusal("damaged", f"{error}. {self._source.remedy(position)}")
+            except UsageError:
+                detail = "the dump has only windows of this conversation: use `hsdump train`"
+                continue
+            return _write(order, stored.slots(self._source.layers))
+        return _refusal("absent", detail)
+
+
+def _write(order: Order, states: dict[str, torch.Tensor]) -> Receipt:
+    writer = UnitWriter(order)
+    try:
+        writer.add(0, states)
+    finally:
+        writer.close()
+    return writer.receipt.result()
 
 
 def _hash(conversation: Conversation) -> bytes:

@@ -6,7 +6,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -234,7 +234,8 @@ class _SegmentWork(Work):
             gather_images=self._request.gather_images,
             first_token=segment.start,
             cache_salt=self._salt,
-            **asdict(self._settings.spec),
+            excerpt_of=self._request.excerpt_of,
+            **asdict(replace(self._settings.spec, window=None)),  # the caller chooses the rows
         )
         segment.offsets = order.outputs()[0].contents().container.offsets
         return order

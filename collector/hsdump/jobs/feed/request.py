@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hsdump.dataset.feed_protocol import ImageRequest
+from hsdump.dataset.feed_protocol import TOKEN_TYPE, ImageRequest
 from hsdump.prepare.images.bytes import check_bytes, image_hash, open_image
-from hsdump.store.states.conversation import Conversation, Image, ImagePrompt, ReadImage
+from hsdump.store.states.conversation import Conversation, Image, ImagePrompt, Ranges, ReadImage
+from hsdump.store.writer.order import Excerpt
 
 _HASH = re.compile("[0-9a-f]{32}")
 
@@ -17,6 +18,7 @@ _HASH = re.compile("[0-9a-f]{32}")
 class Request:
     conversation: Conversation
     files: Mapping[str, bytes] = field(default_factory=dict)  # of its images, by hash
+    excerpt_of: Excerpt | None = None
 
     @classmethod
     def of(
@@ -25,8 +27,25 @@ class Request:
         mask = np.zeros(len(input_ids), np.uint8)
         return cls(Conversation(0, "request", input_ids, mask, prompt), files)
 
+    def excerpt(self, position_ids: np.ndarray) -> "Request":
+        """Ask for only these tokens' states, which a dump can give without the others."""
+        whole = self.conversation
+        part = Request.of(whole.input_ids[position_ids]).conversation
+        return Request(part, excerpt_of=Excerpt(whole, position_ids.astype(np.int32)))
+
     def gather_images(self, images: Sequence[Image]) -> ReadImage:
         return lambda image: self.files[image.hash]
+
+
+def split_runs(body: bytes, num_runs: str) -> tuple[Ranges, bytes]:
+    """Take a request's runs of positions off its body. Raise ValueError if they are malformed."""
+    size = 2 * int(num_runs) * TOKEN_TYPE.itemsize
+    if not 0 < size < len(body):
+        raise ValueError
+    starts, counts = np.frombuffer(body[:size], TOKEN_TYPE).astype(np.int64).reshape(-1, 2).T
+    if starts[0] < 0 or counts.min() <= 0 or (starts[1:] < (starts + counts)[:-1]).any():
+        raise ValueError
+    return list(zip(starts.tolist(), counts.tolist(), strict=True)), body[size:]
 
 
 def with_images(given: ImageRequest, image_token: int | None) -> Request:

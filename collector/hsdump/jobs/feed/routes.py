@@ -18,6 +18,7 @@ from hsdump.dataset.feed_protocol import (
     IDENTITY_HEADER,
     IMAGE_REQUEST_TYPE,
     INFO_ROUTE,
+    RUNS_HEADER,
     STATES_ROUTE,
     TOKEN_TYPE,
     ImageRequest,
@@ -27,11 +28,13 @@ from hsdump.jobs.feed.connections import Connections
 from hsdump.jobs.feed.online_files import OnlineFiles
 from hsdump.jobs.feed.options import FeedConfig
 from hsdump.jobs.feed.producer import STARTING, NoStatesError, Producer
-from hsdump.jobs.feed.request import Request, with_images
+from hsdump.jobs.feed.request import Request, split_runs, with_images
 from hsdump.jobs.feed.transfers import json_when_done, read_body, send_file
 from hsdump.jobs.prometheus import counter, gauge, metrics_text
 from hsdump.prepare.rows.conversation import RowError
+from hsdump.store.states.conversation import Ranges
 from hsdump.store.states.layout import PRE
+from hsdump.store.states.windows import positions_of
 
 MODELS_ROUTE, COMPLETIONS_ROUTE = "/v1/models", "/v1/completions"
 MAX_REQUEST_IMAGE_BYTES = 64 << 20  # as base64
@@ -162,21 +165,39 @@ class Routes:
         info, body = self._producer.info, await read_body(request, self._patience)
         if request.headers.get(IDENTITY_HEADER, info.identity) != info.identity:
             raise web.HTTPConflict(text="it was restarted with other settings")
-        wanted = parse(body)
-        input_ids = wanted.conversation.input_ids
+        wanted, runs = self._wanted_rows(request.headers.get(RUNS_HEADER), body, parse)
+        num_rows = sum(count for _, count in runs)
         async with _as_reply(), self._producer.states(wanted) as lease:
             response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
-            response.content_length = len(input_ids) * info.layout.row_bytes
+            response.content_length = num_rows * info.layout.row_bytes
             response.force_close()  # so that a reply which is cut short never looks whole
             with contextlib.suppress(ConnectionError, TimeoutError):  # the caller has gone
                 await response.prepare(request)
                 for tensor in info.layout.tensors:
-                    for segment, count in lease.pieces:
-                        extent = segment.offsets[tensor.name], count * tensor.part.row_bytes
+                    width = tensor.part.row_bytes
+                    for segment, row, count in lease.rows(runs):
+                        extent = segment.offsets[tensor.name] + row * width, count * width
                         with segment.path.open("rb") as file:
                             await send_file(request, file, *extent, self._patience)
-                self._served.update(conversations=1, tokens=len(input_ids))
+                self._served.update(conversations=1, tokens=num_rows)
         return response
+
+    def _wanted_rows(
+        self, num_runs: str | None, body: bytes, parse: Callable[[bytes], Request]
+    ) -> tuple[Request, Ranges]:
+        """Return what the cache must hold, and which of its rows the caller gets."""
+        bad_runs = web.HTTPBadRequest(text="expected runs that ascend, and lie within the tokens")
+        try:
+            runs, body = ([], body) if num_runs is None else split_runs(body, num_runs)
+        except ValueError:
+            raise bad_runs from None
+        wanted = parse(body)
+        if runs and sum(runs[-1]) > len(wanted.conversation):
+            raise bad_runs
+        if runs and self._producer.backend.reads_excerpts:
+            wanted, runs = wanted.excerpt(positions_of(runs)), []
+        self._require_memory(len(wanted.conversation))
+        return wanted, runs or [(0, len(wanted.conversation))]
 
     async def _completion(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -192,7 +213,8 @@ class Routes:
         await self._producer.wait_until_ready()
         if PRE not in self._producer.info.layout.slots:
             raise web.HTTPBadRequest(text="this feed lacks the last state before the norm")
-        tokens = self._check_text_tokens(tokens, self._online_files.size_of(len(tokens)))
+        tokens = self._check_text_tokens(tokens)
+        self._require_memory(len(tokens), self._online_files.size_of(len(tokens)))
         async with _as_reply():
             path = await self._online_files.write(tokens)
         self._served.update(conversations=1, tokens=len(tokens))
@@ -206,24 +228,27 @@ class Routes:
             "kv_transfer_params": {"hidden_states_path": str(path)},
         }
 
-    def _check_text_tokens(self, tokens: np.ndarray, extra_bytes: int = 0) -> np.ndarray:
+    def _check_text_tokens(self, tokens: np.ndarray) -> np.ndarray:
         image_token = self._producer.backend.image_token
         if image_token is not None and image_token in tokens:
             raise web.HTTPBadRequest(text="an image's tokens came without it: use `hsdump train`")
-        return self._check_tokens(tokens, extra_bytes)
+        return self._check_tokens(tokens)
 
-    def _check_tokens(self, tokens: np.ndarray, extra_bytes: int = 0) -> np.ndarray:
-        """Return the tokens as int32, unless they would crash an engine or never fit the cache."""
-        settings, cache = self._producer.settings, self._producer.cache
+    def _check_tokens(self, tokens: np.ndarray) -> np.ndarray:
+        """Return the tokens as int32, unless they would crash an engine."""
+        settings = self._producer.settings
         if len(tokens) > settings.max_seq_len:
             raise self._too_long()
         if not len(tokens) or tokens.min() < 0 or tokens.max() >= settings.vocab_size:
             raise web.HTTPBadRequest(text=f"expected token ids from 0 to {settings.vocab_size - 1}")
-        size = cache.size_of(len(tokens)) + extra_bytes
+        return tokens.astype(np.int32)
+
+    def _require_memory(self, num_rows: int, extra_bytes: int = 0) -> None:
+        cache = self._producer.cache
+        size = cache.size_of(num_rows) + extra_bytes
         if size > cache.capacity:
             text = f"these states take {size:,} bytes: raise the feed's --memory"
             raise web.HTTPRequestEntityTooLarge(cache.capacity, size, text=text)
-        return tokens.astype(np.int32)
 
     def _too_long(self) -> web.HTTPException:
         limit = self._producer.settings.max_seq_len

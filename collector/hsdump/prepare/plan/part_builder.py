@@ -67,6 +67,7 @@ class PartBuilder:
     scanner: Scanner
     rows_per_unit: int
     share_prefixes: bool
+    window: int | None
     num_parts: int  # how many parts the dump had when planning began
 
     def build(self, folder: Path) -> PlanPart:
@@ -105,7 +106,12 @@ class PartBuilder:
                 conversations = (conversation for _, conversation in new_conversations())
             units = pack(conversations, self.rows_per_unit, self.share_prefixes)
             unit_of = write_units(
-                folder, units, first_index, takes_images=scanner.facts.takes_images
+                folder,
+                units,
+                first_index,
+                takes_images=scanner.facts.takes_images,
+                share_prefixes=self.share_prefixes,
+                window=self.window,
             )
             by_input = losses.losses(scanner.options.input_file, reader.rows_read)
             if self.input.limit or self.mix.draws:
@@ -131,6 +137,7 @@ class PartBuilder:
             losses=by_input,
             images=scanner.encoder.image_setup if places.is_used else None,
             has_origins=True,
+            window=self.window,
         )
         write_origins(origins.decide(read_units(folder, part)), folder)
         (folder / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")

@@ -16,6 +16,7 @@ from hsdump.prepare.plan.units import PackedUnit
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.plan import read_ledger
 from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.rows import shard_rows
 
 UNITS_PER_FILE = 256
 
@@ -42,12 +43,18 @@ def table_of(rows: list[tuple], schema: pa.Schema) -> pa.Table:
 
 
 def write_units(
-    folder: Path, units: Iterable[PackedUnit], first_index: int, *, takes_images: bool
+    folder: Path,
+    units: Iterable[PackedUnit],
+    first_index: int,
+    *,
+    takes_images: bool,
+    share_prefixes: bool = False,
+    window: int | None = None,
 ) -> np.ndarray:
-    """Write the token files and the units table. Return the unit of each new conversation."""
+    """Write the token files and the units' sizes. Return the unit of each new conversation."""
     sizes: list[tuple] = []
     schema = layout.IMAGE_TOKENS_SCHEMA if takes_images else layout.TOKENS_SCHEMA
-    indexes = array("q")
+    indexes, num_kept = array("q"), array("i")
     files = itertools.groupby(enumerate(units), lambda each: each[0] // UNITS_PER_FILE)
     for number, group in files:
         with parquet_writer(folder / layout.tokens_file(number), schema) as writer:
@@ -55,10 +62,19 @@ def write_units(
                 rows = [_tokens_row(each)[: len(schema)] for each in unit.conversations]
                 writer.write_table(table_of(rows, schema))
                 masks = np.concatenate([each.loss_mask for each in unit.conversations])
-                sizes.append((len(rows), len(masks), np.count_nonzero(masks), unit.num_stored_rows))
+                num_rows = unit.num_stored_rows
+                if window:  # units are packed as without one, since all tokens are computed
+                    stored = shard_rows(unit.conversations, share_prefixes, window)
+                    num_rows = stored.num_rows
+                    num_kept.extend(sum(count for _, count in each) for each in stored.kept)
+                sizes.append((len(rows), len(masks), np.count_nonzero(masks), num_rows))
                 indexes.extend(each.index - first_index for each in unit.conversations)
     with parquet_writer(folder / layout.UNITS, layout.UNITS_SCHEMA) as writer:
         writer.write_table(table_of(sizes, layout.UNITS_SCHEMA))
+    if window:
+        with parquet_writer(folder / layout.WINDOWS, layout.WINDOWS_SCHEMA) as writer:
+            by_index = np.asarray(num_kept)[np.argsort(indexes)]
+            writer.write_table(pa.table([by_index], schema=layout.WINDOWS_SCHEMA))
     unit_of = np.empty(len(indexes), np.int32)
     counts = np.array([size[0] for size in sizes], int)
     unit_of[np.asarray(indexes)] = np.arange(len(sizes), dtype=np.int32).repeat(counts)

@@ -51,7 +51,7 @@ _TOKEN_SETTINGS = {
     "on_too_long",
 }
 # A plan records these token settings only when they differ from their defaults.
-_OPTIONAL_TOKEN_SETTINGS = {"per_turn", "ids_per_source", "mm_processor_kwargs"}
+_OPTIONAL_TOKEN_SETTINGS = {"per_turn", "ids_per_source", "mm_processor_kwargs", "window"}
 
 
 @dataclass(frozen=True)
@@ -209,6 +209,7 @@ def _extend(
         scanner,
         rows_per_unit=max(request.storage.shard_size // settings.spec.row_bytes, 1),
         share_prefixes=can_share and not request.storage.no_shared_prefixes,
+        window=settings.window,
         num_parts=len((replaced or plan).parts),
     )
     remove_dead_temps(root)
@@ -307,6 +308,7 @@ def _dump_settings(
         final_state=not request.states.no_final_state,
         dtype=request.storage.dtype or facts.dtype,
         hidden_size=facts.hidden_size,
+        window=request.storage.window,
     )
     tokens = request.tokens
     return state_settings(

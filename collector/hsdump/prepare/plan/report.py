@@ -24,7 +24,10 @@ from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.plan_part import REMOVED, SUPERSEDED
 from hsdump.store.dump.space import bytes_free, bytes_needed, tokens_by_unit
 from hsdump.store.dump.status import Status, describe, status
+from hsdump.store.states.rows import shard_rows
 
+USUAL_WINDOW = 2048  # of speculators' drafters
+_SAMPLED_UNITS = 64
 _BAR_WIDTH = 40
 _SOURCES_SHOWN = 20
 _EXAMPLE_RUNS, _EXAMPLE_RUN_CHARS = 8, 600
@@ -54,6 +57,7 @@ class PlanReport:
     bytes_free: int | None
     example: tuple[PlannedRow, list[TextRun]] | None
     sources: list[SourceReport] = field(default_factory=list)
+    window_share: float | None = None  # the share of the rows that USUAL_WINDOW would keep
 
 
 def report_plan(root: Path, model: ModelOptions) -> PlanReport:
@@ -72,7 +76,19 @@ def report_plan(root: Path, model: ModelOptions) -> PlanReport:
         bytes_free=bytes_free(plan.root),
         example=(first, decode_runs(first.conversation, model)) if first else None,
         sources=_sources(plan, bytes_needed(dump.settings, plan, np.ones_like(survey.dumped))),
+        window_share=None if dump.settings.window else _window_share(plan),
     )
+
+
+def _window_share(plan: Plan) -> float | None:
+    """Estimate it from evenly spaced units. It is exact for a plan of few."""
+    num_units = len(plan.units)
+    units = np.linspace(0, num_units - 1, min(num_units, _SAMPLED_UNITS)).round().astype(int)
+    num_kept = sum(
+        shard_rows(plan.read_unit(unit), plan.units.shared_prefixes[unit], USUAL_WINDOW).num_rows
+        for unit in units.tolist()
+    )
+    return num_kept / int(plan.units.num_stored_rows[units].sum()) if num_units else None
 
 
 def _sources(plan: Plan, total_bytes: int) -> list[SourceReport]:
@@ -109,7 +125,7 @@ def _sources(plan: Plan, total_bytes: int) -> list[SourceReport]:
 def plan_as_json(report: PlanReport) -> dict[str, Any]:
     status = report.status
     totals = "planned_tokens", "trained_tokens", "stored_rows", "absent", "lost", "removed"
-    sizes = "num_units", "lengths", "dtype", "bytes_needed", "bytes_free"
+    sizes = "num_units", "lengths", "dtype", "bytes_needed", "bytes_free", "window_share"
     return status.counts() | {
         **{name: getattr(status, name) for name in totals},
         "reasons": {
@@ -173,6 +189,12 @@ def _sizes(report: PlanReport) -> str:
         chosen = " (this dump)" if dtype == report.dtype else ""
         verdict = ": does not fit" if free is not None and needed > free else ""
         lines.append(f"  {dtype:>5} {format_bytes(needed):>9}{chosen}{verdict}")
+    if report.window_share is not None:
+        smaller = format_bytes(report.bytes_needed[report.dtype] * report.window_share)
+        lines.append(
+            f"--window {USUAL_WINDOW} would save {1 - report.window_share:.0%}, and need about "
+            f"{smaller} in {report.dtype}."
+        )
     return "\n".join(lines)
 
 

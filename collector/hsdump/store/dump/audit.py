@@ -90,6 +90,7 @@ class CheckedPlan:
             self._hashes = plan.token_hashes()
             for name in ORIGINS_SCHEMA.names:  # a column at a time, to save memory
                 plan.stored_origins([name])
+            plan.num_kept()
             for table in plan.image_tables:
                 check_places(table)
             self._members = np.argsort(self._units, kind="stable")

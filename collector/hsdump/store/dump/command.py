@@ -24,6 +24,7 @@ _FROM_DUMP = (
     "model",
     "format",
     "dtype",
+    "window",
     "chat_template_kwargs",
     "train_on",
     "max_seq_len",

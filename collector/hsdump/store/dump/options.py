@@ -43,6 +43,8 @@ class StorageOptions(Options):
     """hsdump's shards, or one trainer's own files."""
     dtype: CodecName | None = None
     """How the states are stored. Default: the model's type."""
+    window: PositiveInt | None = None
+    """Store only the trained tokens, and what a drafter with this window reads before them."""
     shard_size: Size = "2GiB"  # type: ignore[assignment]
     """The states in a unit: the most work that a kill can lose, per unit in flight."""
     no_shared_prefixes: bool = False

@@ -43,7 +43,7 @@ class Units:
     num_conversations: np.ndarray
     num_tokens: np.ndarray
     num_trained: np.ndarray
-    num_stored_rows: np.ndarray  # fewer than num_tokens where prefixes are shared
+    num_stored_rows: np.ndarray  # fewer than num_tokens with shared prefixes or a window
     shared_prefixes: np.ndarray  # whether the unit was planned to share them
 
     def __len__(self) -> int:
@@ -131,6 +131,15 @@ class Plan:
     def catalog(self, columns: Sequence[str] = layout.CATALOG_SCHEMA.names) -> pa.Table:
         """Return a table whose row i is about conversation i."""
         return self._table(layout.CATALOG, layout.CATALOG_SCHEMA, columns)
+
+    def num_kept(self) -> np.ndarray:
+        """Return an array whose entry i counts the tokens of conversation i that get states."""
+        if not (self.parts and self.parts[0].window):
+            return self.catalog(["num_tokens"])[0].to_numpy()
+        table = self._table(layout.WINDOWS, layout.WINDOWS_SCHEMA, ["num_kept"])
+        if len(table) != self.num_conversations:
+            raise DamagedError(f"{self.root / PLAN} is damaged (in {layout.WINDOWS}): {RESTORE}")
+        return table[0].to_numpy()
 
     def stored_origins(self, columns: Sequence[str]) -> pa.Table:
         """Return a table whose row i is about conversation i. It has nulls for a part of 0.1."""

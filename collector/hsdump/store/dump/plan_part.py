@@ -3,7 +3,7 @@
 Unit numbers and conversation indexes continue from one part to the next. Let n be a unit's number
 minus the part's `first_unit`. The unit's sizes are row n of UNITS. Its conversations are row group
 `n % units_per_file` of token file `n // units_per_file`, in the order in which a shard stores them.
-Row n of CATALOG and of ORIGINS is about conversation `first_index + n`.
+Row n of CATALOG, ORIGINS and WINDOWS is about conversation `first_index + n`.
 
 The LEDGER says what became of each input row, and only the last part's is current. It lists the
 input's rows in order, then the planned conversations that the input no longer has, so every index
@@ -25,6 +25,7 @@ UNITS = "units.parquet"
 CATALOG = "catalog.parquet"
 LEDGER = "ledger.parquet"
 ORIGINS = "origins.parquet"  # parts of 0.1 have none
+WINDOWS = "windows.parquet"  # only under --window
 IMAGES = "images.sqlite"  # see image_places.py
 
 UNITS_SCHEMA = pa.schema(
@@ -49,6 +50,7 @@ IMAGE_TOKENS_SCHEMA = pa.schema(
 CATALOG_SCHEMA = pa.schema(
     {"id": pa.string(), "unit": pa.int32(), "num_tokens": pa.int32(), "num_trained": pa.int32()}
 )
+WINDOWS_SCHEMA = pa.schema({"num_kept": pa.int32()})  # the tokens that have their states stored
 ORIGINS_SCHEMA = pa.schema(
     {
         "group": pa.uint64(),  # see origins.py
@@ -147,6 +149,7 @@ class PlanPart(BaseModel):
     id_prefixes: dict[str, str] = {}  # for ids that clash and --ids-per-source, by source's path
     images: ImageSetup | None = None  # None if its input has no usable image
     has_origins: bool = False
+    window: int | None = None
     # The remaining fields summarize the ledger, and so the whole plan up to this part.
     counts: dict[str, int]  # by status
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
@@ -161,4 +164,5 @@ class PlanPart(BaseModel):
     @property
     def file_names(self) -> list[str]:
         optional = [ORIGINS] * self.has_origins + [IMAGES] * bool(self.images)
+        optional += [WINDOWS] * bool(self.window)
         return [PART, UNITS, CATALOG, LEDGER, *self.token_files, *optional]

@@ -93,7 +93,7 @@ class DumpSettings(DumpRecord):
         """Hash everything that decides the states of given tokens."""
         own = self.model_dump(include={"format", "layers", "final_state", "dtype"})
         own["lora"] = sampled_part(self.lora)
-        own |= self.model_dump(include={"mm_processor_kwargs"}, exclude_defaults=True)
+        own |= self.model_dump(include={"mm_processor_kwargs", "window"}, exclude_defaults=True)
         revision = sampled_part(self.revision or engine.revision)
         return engine.hash_for_stamps([own, self.hidden_size, revision])
 

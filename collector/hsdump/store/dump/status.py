@@ -44,7 +44,7 @@ class Status:
     bytes: int  # on disk
     planned_tokens: int
     trained_tokens: int  # of those planned
-    stored_rows: int  # the planned tokens, each shared prefix counted once
+    stored_rows: int  # the planned tokens, each shared prefix counted once, within any window
     absent: int  # rows that were planned from an earlier input, and are not in the latest
     reasons: dict[str, dict[str, Tally]]  # by status, then by reason
     notes: dict[str, Tally]  # what is not used or was left out, and truncations
@@ -53,6 +53,7 @@ class Status:
     shares: list[Share] = field(default_factory=list)  # of a sample or a token budget
     # With --regenerate, the first stage. The numbers of rows above include those that it has left.
     regenerated: ReplyCounts | None = None
+    window: int | None = None
 
     def counts(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in ("rows", *STATUSES, "tokens", "bytes")}
@@ -94,6 +95,7 @@ def status(root: str | os.PathLike[str]) -> Status:
         lost=int(survey.lost.sum()),
         removed=counts.get(REMOVED, 0),
         shares=last.shares if last else [],
+        window=last.window if last else None,
     )
     replies = regeneration_of(plan.root)
     return _through_both_stages(dump, replies) if replies else dump
@@ -172,8 +174,9 @@ def describe(status: Status) -> str:
         f"{status.tokens:,} dumped, in {format_bytes(status.bytes)}"
     )
     if saved := status.planned_tokens - status.stored_rows:
+        cause = f"Windows of {status.window:,} and shared" if status.window else "Shared"
         lines.append(
-            f"Shared prefixes save {saved / status.planned_tokens:.1%}: the states of "
+            f"{cause} prefixes save {saved / status.planned_tokens:.1%}: the states of "
             f"{status.stored_rows:,} tokens are stored"
         )
     return "\n".join(map(printable, lines))

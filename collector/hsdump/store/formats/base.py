@@ -84,6 +84,7 @@ class Format(ABC):
     needs_layers = False
     needs_final_state = True
     holds_layers = True
+    holds_windows = False
     holds_masks = True  # and conversation ids; if not, a reader takes both from the plan
     guess_rank: ClassVar[int | None] = None  # the lowest is tried first on a foreign folder
 
@@ -113,6 +114,11 @@ class Format(ABC):
             raise UsageError(
                 f"{cls.name} reads no {spec.dtype}: use another --dtype, or dump shards and export"
             )
+        if spec.window and not cls.holds_windows:
+            raise UsageError(
+                f"{cls.name} files hold whole conversations, and not windows of {spec.window:,}: "
+                "use --format shards, and train with `hsdump train`"
+            )
         if cls.needs_final_state and not spec.final_state:
             raise UsageError(f"{cls.name} needs the final state, which --no-final-state leaves out")
         if cls.needs_layers and not spec.layers:
@@ -131,6 +137,7 @@ class Format(ABC):
         conversations: Sequence[Conversation],
         norm: FinalNorm | None,
         share_prefixes: bool,
+        window: int | None,
     ) -> list[Output]:
         """Describe the files that hold these conversations, in their order."""
 

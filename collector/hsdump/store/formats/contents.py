@@ -20,7 +20,7 @@ from hsdump.store.states.conversation import Ranges
 from hsdump.store.states.layout import Layout, StateSpec, count_last
 from hsdump.store.states.stored import MismatchError, check_spec, decode
 
-FORMAT_VERSION = 2  # the highest version of any file of states
+FORMAT_VERSION = 3  # the highest version of any file of states
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Contents:
 class Output:
     """A file to write. Its contents are made when its first row arrives."""
 
-    ranges: Sequence[Ranges]  # for each of its conversations
+    ranges: Sequence[Ranges]  # for each of its conversations; a negative row is not stored
     num_rows: int
     contents: Callable[[], Contents]
 

@@ -66,6 +66,7 @@ class FilePerConversation(Format):
         conversations: Sequence[Conversation],
         norm: FinalNorm | None,
         share_prefixes: bool,
+        window: int | None,
     ) -> list[Output]:
         return [
             Output([[(0, len(c))]], len(c), partial(cls.contents, layout, c)) for c in conversations

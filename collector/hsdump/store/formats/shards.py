@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,14 +26,16 @@ from hsdump.store.formats.contents import (
     check_facts,
     safetensors_contents,
 )
-from hsdump.store.states.conversation import Conversation, Ranges, assign_rows
+from hsdump.store.states.conversation import Conversation, Ranges
 from hsdump.store.states.findings import Findings, find_flaw, is_float
 from hsdump.store.states.layout import POST, PRE, Layout, Plane, StateSpec, slot_label
 from hsdump.store.states.norm import FinalNorm
+from hsdump.store.states.rows import ShardRows, shard_rows
 from hsdump.store.states.stored import Encoded, MismatchError, check_tokens, find_rows
-from hsdump.store.states.windows import positions_of, runs_of
+from hsdump.store.states.windows import kept_positions, positions_of, runs_of
 
 CACHED_SHARDS = 256  # only their tables are cached, a few kB each; no file stays open
+WINDOW_VERSION = 3  # only with a window, so that older readers can still read the other shards
 
 
 class Shard:
@@ -44,6 +47,7 @@ class Shard:
         try:
             self.slots: tuple[str, ...] = tuple(file.facts["slots"])
             self.norm = self._read_norm()
+            self.window = operator.index(file.facts["window"]) if "window" in file.facts else None
             indexes = self._table("conversation_index").tolist()
             self.positions: dict[int, int] = {index: at for at, index in enumerate(indexes)}
             self._id_bytes = self._table("id_bytes", "uint8").numpy().tobytes()
@@ -77,14 +81,15 @@ class Shard:
         return self._ranges[self._span("range", index)]
 
     def read(self, index: int, position_ids: np.ndarray | None = None) -> Encoded:
-        """Read the states of all of a conversation's tokens, or of some."""
+        """Read all the states that the shard has of a conversation, or those of some tokens."""
         name, input_ids, loss_mask = self.tokens(index)
         ranges, states = self.ranges(index), self.states
+        held = kept_positions(loss_mask.numpy(), self.window)
+        self.check_ranges(index, len(held))
         if position_ids is None:
             parts = self._read_runs(ranges)
+            position_ids = held if self.window else None
         else:
-            held = np.arange(len(input_ids))
-            self.check_ranges(index, len(held))
             parts = self._read_rows(positions_of(ranges)[find_rows(self.path, held, position_ids)])
         encoding = states.dtype, parts, states.hidden_size, self.slots
         return Encoded(self.path, name, input_ids, loss_mask, *encoding, self.norm, position_ids)
@@ -124,11 +129,14 @@ class Shard:
 
     def describe_row(self, row: int) -> str:
         for index in self.positions:
-            token = 0
+            at = 0
             for first, count in self.ranges(index):
                 if first <= row < first + count:
-                    return f"token {token + row - first} of {self.tokens(index)[0]!r}"
-                token += count
+                    name, _, loss_mask = self.tokens(index)
+                    held = kept_positions(loss_mask.numpy(), self.window)
+                    self.check_ranges(index, len(held))
+                    return f"token {held[at + row - first]} of {name!r}"
+                at += count
         return f"row {row}"
 
     def _span(self, table: str, index: int) -> slice:
@@ -187,6 +195,7 @@ class Shards(Format):
     token_bytes = 5
     newest_version = 2
     needs_final_state = False
+    holds_windows = True
 
     @classmethod
     def planes(cls, spec: StateSpec, norm_is_derivable: bool) -> Sequence[Plane]:
@@ -200,10 +209,11 @@ class Shards(Format):
         conversations: Sequence[Conversation],
         norm: FinalNorm | None,
         share_prefixes: bool,
+        window: int | None,
     ) -> list[Output]:
-        ranges, num_rows = assign_rows(conversations, share_prefixes)
-        contents = functools.partial(_contents, layout, conversations, norm, ranges, num_rows)
-        return [Output(ranges, num_rows, contents)]
+        rows = shard_rows(conversations, share_prefixes, window)
+        contents = functools.partial(_contents, layout, conversations, norm, rows, window)
+        return [Output(rows.written, rows.num_rows, contents)]
 
     def unwritten(
         self, unit: int, number: int, conversations: Sequence[Conversation]
@@ -292,6 +302,10 @@ class Shards(Format):
             raise MismatchError(
                 f"{shard.path} has the slots {list(slots)}, not dump.json's {list(layers)}"
             )
+        if shard.window != self.spec.window:
+            raise MismatchError(
+                f"{shard.path} has the window {shard.window}, not dump.json's {self.spec.window}"
+            )
         if PRE in slots and POST not in slots and not shard.norm:
             raise DamagedError(f"{shard.path} lacks the final norm")
         shard.states.check_spec(self.spec, len(layers), has_final=slots != layers)
@@ -301,9 +315,10 @@ def _contents(
     layout: Layout,
     conversations: Sequence[Conversation],
     norm: FinalNorm | None,
-    ranges: Sequence[Ranges],
-    num_rows: int,
+    rows: ShardRows,
+    window: int | None,
 ) -> Contents:
+    ranges = rows.kept
     ids = [conversation.id.encode() for conversation in conversations]
     tables = {
         "conversation_index": np.array([c.index for c in conversations], np.int64),
@@ -317,7 +332,7 @@ def _contents(
     tables[segments.OFFSETS] = offsets
     for tensor in layout.tensors:  # the writer fills these in
         tables[segments.table_name(tensor.name)] = np.zeros(len(offsets) - 1, np.int64)
-    facts = {}
+    facts: dict[str, Any] = {"window": window} if window else {}
     if norm:
         facts["norm"] = {"kind": norm.kind, "eps": norm.eps}
         tables["norm_weight"] = norm.weight
@@ -325,7 +340,8 @@ def _contents(
             tables["norm_bias"] = norm.bias
     tables["loss_mask"] = np.concatenate([c.loss_mask for c in conversations]).astype(np.uint8)
     tables["id_bytes"] = np.frombuffer(b"".join(ids), np.uint8)
-    return safetensors_contents(layout, num_rows, tables, Shards.newest_version, **facts)
+    version = WINDOW_VERSION if window else Shards.newest_version
+    return safetensors_contents(layout, rows.num_rows, tables, version, **facts)
 
 
 def _offsets(items: Sequence[Any]) -> np.ndarray:
@@ -354,4 +370,4 @@ def _check_conversation(shard: Shard, planned: Conversation) -> None:
     if name != planned.id:
         raise DamagedError(f"{shard.path} holds {name!r}, not {planned.id!r}")
     check_tokens(shard.path, input_ids, loss_mask, planned)
-    shard.check_ranges(planned.index, len(input_ids))
+    shard.check_ranges(planned.index, len(kept_positions(planned.loss_mask, shard.window)))

@@ -22,11 +22,13 @@ class StateSpec:
     final_state: bool
     dtype: str  # a codec's name
     hidden_size: int
+    window: int | None = None  # see windows.py; None: every token has its states
 
     @classmethod
     def of(cls, source: Any) -> Self:
-        """Copy the four fields from a dump's settings, an order or a server's info."""
-        return cls(source.layers, source.final_state, source.dtype, source.hidden_size)
+        """Copy the fields from a dump's settings, an order or a server's info."""
+        window = getattr(source, "window", None)  # a server has none
+        return cls(source.layers, source.final_state, source.dtype, source.hidden_size, window)
 
     @property
     def codec(self) -> Codec:

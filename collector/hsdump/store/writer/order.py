@@ -1,13 +1,14 @@
 """An order tells a writer which conversations to store in which files. A receipt is its answer."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from hsdump.common.wire import Int32Array
 from hsdump.store.codecs import CodecName
 from hsdump.store.containers.checksums import Stamp
 from hsdump.store.formats import FORMATS, FormatName
@@ -34,6 +35,12 @@ class Receipt(BaseModel):
     computed_tokens: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class Excerpt:
+    whole: Conversation
+    position_ids: Int32Array
+
+
 class Order(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -44,6 +51,7 @@ class Order(BaseModel):
     final_state: bool
     dtype: CodecName
     hidden_size: int
+    window: int | None = Field(None, gt=0, exclude_if=lambda window: window is None)
     norm: FinalNorm | None = None  # without it, a shard also stores the normed last state
     share_prefixes: bool = False
     settings_hash: str | None = Field(None, pattern="^[0-9a-f]{16}$")  # None: no stamps
@@ -52,6 +60,8 @@ class Order(BaseModel):
     # For the feed, which keeps rows from one order to the next:
     first_token: int = Field(0, ge=0)  # the file begins here; the feed has the earlier rows
     cache_salt: str | None = Field(None, exclude=True)  # None: a fresh one for each attempt
+    # For a dump's feed: the one conversation is made of these positions of a longer one.
+    excerpt_of: Excerpt | None = Field(None, exclude=True)
 
     @classmethod
     def for_pass(
@@ -87,7 +97,7 @@ class Order(BaseModel):
         """Describe each of `files`, in the same order."""
         format = FORMATS[self.format]
         tails = [conversation.tail(self.first_token) for conversation in self.conversations]
-        return format.outputs(self.layout, tails, self.norm, self.share_prefixes)
+        return format.outputs(self.layout, tails, self.norm, self.share_prefixes, self.window)
 
     def stamp(self, positions: slice) -> str:
         """Make the stamp of the file with these conversations. It is empty without a hash."""
@@ -116,6 +126,8 @@ class Order(BaseModel):
             raise ValueError("each conversation needs tokens and a mask of the same length")
         if self.first_token and (self.conversations[1:] or self.first_token >= self.num_tokens):
             raise ValueError("only an order of one conversation can begin inside it")
+        if self.window and not all(c.loss_mask.any() for c in self.conversations):
+            raise ValueError("under a window, each conversation needs a trained token")
         if self.share_prefixes and not format.file_per_unit:
             raise ValueError("only conversations in one file can share prefixes")
         if not self.layout.slots:

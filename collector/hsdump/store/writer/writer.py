@@ -17,6 +17,7 @@ from hsdump.common.errors import HsdumpError
 from hsdump.store.containers import segments
 from hsdump.store.formats.contents import Contents
 from hsdump.store.states.conversation import Ranges, slice_ranges
+from hsdump.store.states.windows import runs_of
 from hsdump.store.writer.disk import PendingFile, sync_names
 from hsdump.store.writer.order import MISSING_ROWS, Fault, Order, Receipt
 from hsdump.store.writer.packing import PackedRows, pack_on_host
@@ -145,6 +146,9 @@ class UnitWriter:
         claimed, token = target.claimed, max(first_token, self.order.first_token)
         start = first_token - self.order.first_token
         for row, length in slice_ranges(ranges, start, start + count):
+            if row < 0:  # outside every window
+                token += length
+                continue
             free = ~claimed[row : row + length]
             claimed[row : row + length] = True
             edges = np.flatnonzero(np.diff(free, prepend=False, append=False))
@@ -176,16 +180,23 @@ class UnitWriter:
         else:
             self._release()
 
-    def add(self, position: int, states: Mapping[str, torch.Tensor]) -> None:
-        """Claim and write a is_complete conversation, given each slot's states [T, H]."""
-        for piece in self.claim(position, 0, len(self.order.conversations[position])):
-            tokens = slice(piece.first_token, piece.first_token + piece.count)
-            rows = None
-            try:
-                layout = self.order.layout
-                rows = pack_on_host(layout, {slot: states[slot][tokens] for slot in layout.slots})
-            finally:
-                self.write(piece, rows)
+    def add(
+        self,
+        position: int,
+        states: Mapping[str, torch.Tensor],
+        position_ids: np.ndarray | None = None,
+    ) -> None:
+        """Claim and write each slot's states [T, H] of a conversation, or of some of its tokens."""
+        if position_ids is None:
+            position_ids = np.arange(len(self.order.conversations[position]))
+        for first_token, count in runs_of(position_ids):
+            for piece in self.claim(position, first_token, count):
+                start, rows = int(position_ids.searchsorted(piece.first_token)), None
+                try:
+                    layout, own = self.order.layout, slice(start, start + piece.count)
+                    rows = pack_on_host(layout, {slot: states[slot][own] for slot in layout.slots})
+                finally:
+                    self.write(piece, rows)
 
     def refuse(self, position: int, fault: Fault) -> None:
         """Record that a conversation has failed, so that its rows will not come."""

@@ -23,6 +23,7 @@ from hsdump.store.dump.passes import next_order
 from hsdump.store.dump.space import check_space
 from hsdump.store.dump.view import members_of
 from hsdump.store.states.conversation import Conversation
+from hsdump.store.states.windows import kept_positions
 from hsdump.store.writer.order import Fault, Order
 from hsdump.store.writer.writer import UnitWriter
 from hsdump.training.export.card import finish_dump
@@ -30,7 +31,7 @@ from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.setup import create_export
 from hsdump.training.export.view_plan import ExportSource, copies_plan, survey_sources
 
-ReadStates = Callable[[Conversation], dict[str, torch.Tensor]]  # by slot
+ReadStates = Callable[[Conversation, np.ndarray | None], dict[str, torch.Tensor]]  # by slot
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class ExportResult:
 
 def export(config: ExportConfig) -> ExportResult:
     """Write what the source has and the output lacks. A damaged unit is left out and reported."""
-    members, whole = members_of(config.dump), copies_plan(config.dump, config.output_dir)
+    members = members_of(config.dump)
+    whole = copies_plan(config.dump, config.output_dir, config.window)
     sources = survey_sources(members, whole=whole)
     if not any(source.survey.committed for source in sources):
         empty = sources[0].member.dump.root
@@ -169,7 +171,9 @@ class _Copier:
                 if self.stop.is_set():
                     raise CancelledError
                 if not writer.receipt.done():  # it is done early when the disk has failed
-                    writer.add(position, read(conversation))
+                    window = order.window
+                    kept = kept_positions(conversation.loss_mask, window) if window else None
+                    writer.add(position, read(conversation, kept), kept)
         finally:
             writer.close()
         receipt = writer.receipt.result()

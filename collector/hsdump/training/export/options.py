@@ -28,6 +28,8 @@ class ExportConfig(ShareOptions):
     """Leave the final state out."""
     dtype: CodecName | None = None
     """How the states are stored. Default: the dump's, if it has one type that fits; else bf16."""
+    window: PositiveInt | None = None
+    """Keep only the trained tokens, and what a drafter with this window reads before them."""
     workers: PositiveInt = 8
     """Units that are rewritten at once."""
     ignore_free_space: bool = False

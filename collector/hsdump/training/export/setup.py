@@ -20,6 +20,7 @@ from hsdump.store.dump.settings import DUMP_VERSION, DumpSettings, ExportRecord
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.layout import StateSpec, slot_label
 from hsdump.store.states.norm import FinalNorm
+from hsdump.store.states.windows import smallest_window
 from hsdump.training.description import stored_slots
 from hsdump.training.export.options import ExportConfig
 from hsdump.training.export.view_plan import ExportSource, write_view_plan
@@ -70,6 +71,7 @@ def _joint_settings(every: Sequence[DumpSettings], images: ImageSetup | None) ->
     dtypes = {settings.dtype for settings in every}
     joint = {
         "dtype": dtypes.pop() if len(dtypes) == 1 else "bf16",
+        "window": smallest_window(settings.window for settings in every),
         "max_seq_len": max(settings.max_seq_len for settings in every),
         # Dumps with images agree on these arguments, and in text-only dumps they had no effect.
         "mm_processor_kwargs": images.kwargs if images else every[0].mm_processor_kwargs,
@@ -92,7 +94,13 @@ def _export_settings(config: ExportConfig, source: DumpSettings) -> DumpSettings
     if not layers and not final_state:
         raise UsageError("nothing is left to export: keep some --layers or the final state")
     default_dtype = source.dtype if format.takes(source.spec.codec) else "bf16"
-    spec = StateSpec(layers, final_state, config.dtype or default_dtype, source.hidden_size)
+    dtype, window = config.dtype or default_dtype, config.window or source.window
+    if window != smallest_window([window, source.window]):
+        raise UsageError(
+            f"--window {window}: {config.dump} holds only windows of {source.window:,}. Use a "
+            "smaller one, or dump again"
+        )
+    spec = StateSpec(layers, final_state, dtype, source.hidden_size, window)
     resolved = format.resolve(spec)
     own = {"format": resolved.name, "format_version": DUMP_VERSION}
     return source.model_copy(update=asdict(spec) | own)

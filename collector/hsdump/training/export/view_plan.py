@@ -1,7 +1,8 @@
 """The plan of an export: how it numbers its sources' conversations, and the plan files of a view.
 
 A view's export plans only the chosen conversations, grouped into units as in their dumps. So does
-the export of a dump with removed rows, which leaves nothing of them, not even their tokens.
+the export of a dump with removed rows, which leaves nothing of them, not even their tokens, and an
+export with another window, whose units have other sizes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -72,9 +73,9 @@ class ExportSource:
         }
 
 
-def copies_plan(origin: Path, root: Path) -> bool:
+def copies_plan(origin: Path, root: Path, window: int | None) -> bool:
     """Whether the export in `root` gets a copy of its source's plan, and so can follow it."""
-    if is_view(origin):
+    if is_view(origin) or window not in (None, DumpSettings.of(origin).window):
         return False
     source = Plan(origin)
     return not source.removed.any() or Plan(root).parts[:1] == source.parts[:1]
@@ -104,7 +105,15 @@ def write_view_plan(root: Path, sources: Sequence[ExportSource], settings: DumpS
             write_origins(_origins(sources), temp)
             with writing_places(temp / layout.IMAGES) as places:
                 units = _units(sources, part.shared_prefixes, places)
-                write_catalog(temp, 0, write_units(temp, units, 0, takes_images=bool(part.images)))
+                unit_of = write_units(
+                    temp,
+                    units,
+                    0,
+                    takes_images=bool(part.images),
+                    share_prefixes=part.shared_prefixes,
+                    window=part.window,
+                )
+                write_catalog(temp, 0, unit_of)
             part.images = part.images if places.is_used else None
             (temp / layout.PART).write_text(part.model_dump_json(indent=2) + "\n", "utf-8")
             commit_part(temp, final)
@@ -117,6 +126,7 @@ def write_view_plan(root: Path, sources: Sequence[ExportSource], settings: DumpS
 
 def _part(sources: Sequence[ExportSource], settings: DumpSettings) -> PlanPart:
     token_settings = set(sources[0].survey.plan.parts[-1].input.token_settings)
+    token_settings |= {"window"} if settings.window else set()
     count = sum(len(source.indexes) for source in sources)
     planned_input = PlannedInput(
         fingerprints=list(map(_fingerprint, sources)),
@@ -136,6 +146,7 @@ def _part(sources: Sequence[ExportSource], settings: DumpSettings) -> PlanPart:
         images=next(filter(None, (s.survey.plan.images for s in sources)), None),
         reading=min(part.reading for source in sources for part in source.survey.plan.parts),
         has_origins=True,
+        window=settings.window,
         counts={layout.PLANNED: count},
         reasons={},
         notes={},

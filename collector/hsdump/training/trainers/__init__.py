@@ -29,13 +29,10 @@ def advise(root: Path, settings: DumpSettings, sizes: Sizes) -> Advice:
     if not trainer:
         name = shlex.quote(str(root))
         export = f"hsdump export {name} --format FORMAT --output-dir DIR"
-        return Advice(
-            f"Read it in Python with hsdump.open({str(root)!r}),",
-            notes=[
-                f"or train on it ({', '.join(RUNNABLE_TRAINERS)}): hsdump train TRAINER {name}",
-                f"or rewrite it for a trainer ({', '.join(TRAINERS)}): {export}",
-            ],
-        )
+        notes = [f"or train on it ({', '.join(RUNNABLE_TRAINERS)}): hsdump train TRAINER {name}"]
+        if not settings.window:  # no trainer's files hold windows
+            notes.append(f"or rewrite it for a trainer ({', '.join(TRAINERS)}): {export}")
+        return Advice(f"Read it in Python with hsdump.open({str(root)!r}),", notes=notes)
     flaw = TeacherFlaw.load(root)
     if not flaw:
         return trainer.advise(root, settings, sizes)
