@@ -45,7 +45,7 @@ class Server:
         self.slow_flag = work / "slow"
         self.log = work / "logs" / f"{self.name}.log"
         self.args = args = ["--load-format", "dummy", "--skip-tokenizer-init"]
-        args += ["--max-model-len", "32784" if shape == "8B" else "8208"]
+        args += ["--max-model-len", "33008" if shape == "8B" else "8208"]
         if cache_gib:
             args += [f"--kv-cache-memory-bytes={cache_gib << 30}", "--gpu-memory-utilization=0.01"]
         else:

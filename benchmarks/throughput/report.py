@@ -30,6 +30,7 @@ GOALS = [
     ("8B shared: int4 to disk", ["8B shared: prefill"], 2.5),
     ("8B short: shards to disk", ["8B short: prefill"], 0.98),
     ("8B eight longest: shards to memory", ["8B eight longest: prefill"], 0.97),
+    ("8B documents: int4 windows to disk", ["8B documents: prefill"], 0.98),
     ("8B plain: feed to a loader", [PREFILL], 0.95),
     ("8B plain: feed to a loader", ["8B plain: connector to a loader"], 1),
     ("8B shared: feed to a loader", ["8B shared: prefill"], 2),
@@ -40,6 +41,7 @@ BYTE_GOALS = [
     ("1.7B plain: fp8 to disk", "1.7B plain: connector to disk", 0.52),
     ("8B plain: int4 to disk", "8B plain: shards to disk", 0.31),
     ("8B shared: int4 to disk", "8B shared: connector to disk", 0.12),
+    ("8B documents: int4 windows to disk", "8B documents: connector to memory", 0.03),
 ]
 PANELS = {
     "8B, plain chats, to memory": {

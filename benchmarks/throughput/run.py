@@ -25,11 +25,11 @@ from fleet import H100_MIB, Server, card_mib, feeding, running
 from loaders import from_connector, from_feed, plan
 from report import chart, table
 from starts import first_answer, first_shard
-from workloads import Workload, log_normal, uniform
+from workloads import Workload, documents, log_normal, uniform
 
 import hsdump
 
-SECTIONS = "dump", "peers", "small", "feed", "start"
+SECTIONS = "dump", "documents", "peers", "small", "feed", "start"
 FEED_MEMORY = "8GiB"  # its default
 SLOW_FROM, SLOW_UNTIL = 12, 22  # seconds into the long dump
 
@@ -160,6 +160,18 @@ class Bench:
             if self.args.long_dump_gb:
                 self.watch_memory(ours)
 
+    def section_documents(self) -> None:
+        """Long prompts, of which only a window is stored. The connector's bytes are in `peers`."""
+        sizes = [("plain", "8B", 12), ("hsdump", "8B", 12)]  # room for two, so steps are full
+        workload = documents(self.args.conversations // 40)
+        windows = partial(dump, window=2048, dtype="int4")
+        with running(*(self.server(*size) for size in sizes)) as (stock, ours):
+            self.time(None, prefill, stock, workload.head(1))
+            self.time(None, windows, ours, workload.head(1))
+            for _ in range(self.args.repeats):
+                self.time("8B documents: prefill", prefill, stock, workload)
+                self.time("8B documents: int4 windows to disk", windows, ours, workload, "disk")
+
     def section_peers(self) -> None:
         sizes = [("connector", "8B", 18), ("hsdump-aux", "8B", 7)]
         some_shared = self.shared.head(self.args.conversations * 2 // 5)  # the disk bounds this one
@@ -171,6 +183,7 @@ class Bench:
                 self.time("8B plain: connector to memory", connector, peer, self.plain)
                 self.time("8B shared: connector to memory", connector, peer, self.shared)
                 self.time("8B shared: connector to disk", synced, peer, some_shared, "disk")
+            self.time("8B documents: connector to memory", connector, peer, documents(2))
             for _ in range(self.args.repeats):
                 self.time("8B plain: no final state to memory", aux, ours, self.plain)
 

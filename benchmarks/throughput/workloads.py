@@ -38,20 +38,25 @@ def write_model(folder: Path, shape: str) -> Path:
 class Workload:
     name: str
     prompts: list[list[int]]
+    reply_tokens: int | None = None  # how many at each end are trained; None: all
 
     @property
     def num_tokens(self) -> int:
         return sum(map(len, self.prompts))
 
     def head(self, count: int) -> "Workload":
-        return Workload(f"{self.name}-{count}", self.prompts[:count])
+        return Workload(f"{self.name}-{count}", self.prompts[:count], self.reply_tokens)
 
     def file(self, folder: Path) -> Path:
         path = folder / f"{self.name}.jsonl"
         if not path.exists():
-            rows = ({"input_ids": ids, "loss_mask": [1] * len(ids)} for ids in self.prompts)
+            rows = ({"input_ids": ids, "loss_mask": self._mask(len(ids))} for ids in self.prompts)
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return path
+
+    def _mask(self, length: int) -> list[int]:
+        trained = self.reply_tokens or length
+        return [0] * (length - trained) + [1] * trained
 
 
 def log_normal(name: str, count: int, mean: int, prefixes: int = 0, seed: int = 0) -> Workload:
@@ -65,6 +70,11 @@ def log_normal(name: str, count: int, mean: int, prefixes: int = 0, seed: int = 
     owners = rng.permutation(count) % len(starts)
     pairs = zip(owners, lengths, strict=True)
     return Workload(name, [starts[o] + rng.integers(0, VOCAB_SIZE, n).tolist() for o, n in pairs])
+
+
+def documents(count: int, prompt_tokens: int = 32_000, reply_tokens: int = 1000) -> Workload:
+    prompts = uniform("", count, prompt_tokens + reply_tokens).prompts
+    return Workload(f"documents{count}", prompts, reply_tokens)
 
 
 def uniform(name: str, count: int, length: int) -> Workload:
