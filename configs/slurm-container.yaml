@@ -1,10 +1,15 @@
-# hsdump submit --config configs/slurm-container.yaml
-# Whole nodes, each with two engines of four GPUs, in an image from kubernetes/Dockerfile.
-# The tests check only that these settings are valid. They have not been run with Apptainer.
+# NOT RUN. Qwen3-235B on whole Slurm nodes, each with two engines of four GPUs.
+# The tasks run in an image from kubernetes/Dockerfile.
+#
+#   hsdump submit --config configs/slurm-container.yaml
+#
+# qwen3-235b-moe.yaml has the commands to train and score, and the calculated costs.
 model: Qwen/Qwen3-235B-A22B-FP8
 input_file: /shared/data/chats
 output_dir: /shared/dumps/qwen3-235b
 engine: vllm
+regenerate: true
+dtype: int4
 vllm_args: --tensor-parallel-size 4
 
 tasks: 8

@@ -1,6 +1,6 @@
 # NOT RUN: this image has never been built.
 # From the repository's root: docker build -f configs/kubernetes/Dockerfile -t hsdump .
-ARG VLLM_VERSION=v0.26.0
+ARG VLLM_VERSION=v0.36.0
 FROM vllm/vllm-openai:${VLLM_VERSION}
 
 COPY pyproject.toml README.md /src/
