@@ -64,7 +64,7 @@ check-release: $(VENV)/.dev
 	$(BIN)/python scripts/compare_release.py
 
 test-gpu:
-	$(GPU_PYTHON) -m pytest -q $(addprefix tests/plugin/,test_capture.py test_proofs.py on_gpu.py)
+	$(GPU_PYTHON) -m pytest -q $(addprefix tests/plugin/,test_capture.py test_proofs.py on_gpu.py ranks_on_gpu.py)
 
 bench:
 	$(GPU_PYTHON) benchmarks/throughput/run.py

@@ -14,13 +14,16 @@ from pathlib import Path
 FIRST_RUNNER = "v1/worker/gpu_model_runner.py"  # gone since 0.35, which the adapter allows for
 SECOND_RUNNER = "v1/worker/gpu/model_runner.py"
 IMAGE_ROUTE = "entrypoints/scale_out/token_in_token_out/protocol.py"  # needed from 0.32 on
-RUNNER = "use_aux_hidden_state_outputs execute_model_state get_model model_memory_usage"
+RUNNER = (
+    "use_aux_hidden_state_outputs execute_model_state get_model model_memory_usage load_model "
+    "intermediate_tensors max_num_tokens model_config device"
+)
 STATE = "hidden_states aux_hidden_states"
 # By file and class: what it must define. A name after "!" must be absent.
 NAMES = {
     FIRST_RUNNER: {"GPUModelRunner": f"{RUNNER} input_batch", "ExecuteModelState": STATE},
     SECOND_RUNNER: {
-        "GPUModelRunner": f"{RUNNER} !input_batch",
+        "GPUModelRunner": f"{RUNNER} pp_handler !input_batch",
         "ExecuteModelState": f"{STATE} input_batch",
     },
     "v1/worker/gpu/input_batch.py": {"InputBatch": "req_ids"},
@@ -43,6 +46,10 @@ NAMES = {
         "SupportsEagle3": "set_aux_hidden_state_layers",
         "EagleModelMixin": "aux_hidden_state_layers _maybe_add_hidden_state",
     },
+    "sequence.py": {"IntermediateTensors": "tensors __setitem__"},
+    "model_executor/models/utils.py": {"PPMissingLayer": "forward"},
+    "model_executor/models/deepseek_v2.py": {"DeepseekV2Model": "layers norm"},
+    "model_executor/models/transformers/base.py": {"Base": "model text_config"},
     "model_executor/models/llama.py": {"LlamaModel": "end_layer norm"},
     "model_executor/layers/logits_processor.py": {"LogitsProcessor": "forward"},
     "models/deepseek_v32/nvidia/model.py": {"DeepseekV32Model": "layers use_sequence_parallel"},
@@ -55,7 +62,7 @@ NAMES = {
     },
     "config/parallel.py": {
         "ParallelConfig": "worker_cls tensor_parallel_size pipeline_parallel_size "
-        "data_parallel_index prefill_context_parallel_size"
+        "data_parallel_index prefill_context_parallel_size use_sequence_parallel_moe"
     },
     "config/cache.py": {
         "CacheConfig": "cache_dtype enable_prefix_caching kv_sharing_fast_prefill "

@@ -18,6 +18,8 @@ from hsdump_vllm.support import USE_TRANSFORMERS, UnsupportedError
 _UNCOMPILED = "vllm.models."
 _UNREDUCED = "vllm.models.deepseek_v32.nvidia."  # also GLM-5
 _MIXED_STREAMS = "vllm.models.deepseek_v4"  # and V4.1
+_PLAIN_BLOCKS = "vllm.model_executor.models.deepseek_v2"  # also V3 and Kimi-K2
+_TRANSFORMERS_BACKEND = "vllm.model_executor.models.transformers."
 _NORM_IN_HEAD = "vllm.models.kimi_k3."  # also Kimi-Linear
 
 
@@ -26,11 +28,28 @@ class CapturedModel:
     decoder: Any  # holds the blocks and the final norm
     returns_pre: bool = False  # the final norm's input is returned after the layers
     late_norm_owner: Any = None  # a model that may apply the norm only in `compute_logits`
+    num_witnesses: int = 0  # returned after the layers; see pipeline.py
+    holder: Any = None  # the module that runs the blocks and returns the layers
+
+    def skip_blocks_after(self, layer: int) -> None:
+        """Do not run the blocks after this layer. Call it once the weights are loaded."""
+        end, family = max(layer, 1), type(self.holder).__module__
+        if _uses_transformers(self.holder):  # it runs every block of its list
+            for blocks in self.decoder.children():
+                depth = self.holder.text_config.num_hidden_layers
+                if isinstance(blocks, torch.nn.ModuleList) and len(blocks) == depth:
+                    del blocks[end:]
+        # In uncompiled models `end_layer` also sets where the streams are last mixed.
+        elif hasattr(self.holder, "end_layer") and not family.startswith(_UNCOMPILED):
+            self.holder.end_layer = end
 
     def mend(self, step: Step) -> Step:
         """Return the step with the final norm's true input and output as `pre` and `post`."""
         if step.post is None:
             return step
+        if self.num_witnesses:
+            count = self.num_witnesses
+            return replace(step, aux=step.aux[:-count], witnesses=step.aux[-count:])
         if self.returns_pre and step.aux:
             return replace(step, aux=step.aux[:-1], pre=step.aux[-1])
         if self.late_norm_owner and getattr(self.late_norm_owner, "needs_norm_in_logits", True):
@@ -38,14 +57,18 @@ class CapturedModel:
         return step
 
 
-def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> CapturedModel:
-    """Set the model up to return these layers, or raise UnsupportedError."""
-    name = type(model).__name__
+def require_layers_exposed(model: Any) -> None:
     if not hasattr(model, "set_aux_hidden_state_layers"):
         raise UnsupportedError(
-            f"vLLM's {name} does not expose its layers: add `-- --model-impl transformers`, "
-            f"or {USE_TRANSFORMERS}"
+            f"vLLM's {type(model).__name__} does not expose its layers: add "
+            f"`-- --model-impl transformers`, or {USE_TRANSFORMERS}"
         )
+
+
+def capture_layers(model: Any, layers: tuple[int, ...]) -> CapturedModel:
+    """Set the model up to return these layers, or raise UnsupportedError."""
+    name = type(model).__name__
+    require_layers_exposed(model)
     model.set_aux_hidden_state_layers(layers)
     holders = [m for m in model.modules() if getattr(m, "aux_hidden_state_layers", None) == layers]
     # The Transformers backend has the outer model record the layers, but only the inner one can.
@@ -56,7 +79,7 @@ def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> Ca
             + USE_TRANSFORMERS
         )
     holder: Any = holders[-1] if holders else model
-    captured, family = CapturedModel(_decoder(holder)), type(holder).__module__
+    captured, family = CapturedModel(_decoder(holder), holder=holder), type(holder).__module__
     if family.startswith(_UNREDUCED):
         _return_reduced_layers(holder, layers)
     elif 0 in layers:
@@ -67,16 +90,30 @@ def capture_layers(model: Any, layers: tuple[int, ...], skip_blocks: bool) -> Ca
             raise UnsupportedError(
                 f"vLLM's {name} has no layer 0: leave it out, or {USE_TRANSFORMERS}"
             )
-        holder._maybe_add_hidden_state = types.MethodType(_add_copy, holder)
+        holder._maybe_add_hidden_state = types.MethodType(add_copy, holder)
     if family.startswith(_MIXED_STREAMS):
         _return_norm_input(holder)
         captured.returns_pre = True
     if family.startswith(_NORM_IN_HEAD):
         captured.late_norm_owner = next(m for m in model.modules() if holder in m.children())
-    # In uncompiled models `end_layer` also sets where the streams are last mixed, so it must stay.
-    if skip_blocks and hasattr(holder, "end_layer") and not family.startswith(_UNCOMPILED):
-        holder.end_layer = max(layers[-1], 1)
     return captured
+
+
+def has_plain_blocks(model: Any, decoder: Any) -> bool:
+    """Whether a layer is known to be just a block's output, in a model that does not report it."""
+    if _uses_transformers(model):
+        return model.model.get_decoder() is model.model  # images can be added between blocks
+    return type(decoder).forward.__module__.startswith((_PLAIN_BLOCKS, _UNREDUCED))
+
+
+def has_partial_blocks(decoder: Any) -> bool:
+    """Whether its blocks leave the MLP's all-reduce to the next norm."""
+    is_unreduced = type(decoder).__module__.startswith(_UNREDUCED)
+    return is_unreduced or getattr(decoder, "mlp_output_is_partial", False)  # Qwen3.5
+
+
+def _uses_transformers(model: Any) -> bool:
+    return any(kind.__module__.startswith(_TRANSFORMERS_BACKEND) for kind in type(model).__mro__)
 
 
 def _decoder(holder: Any) -> torch.nn.Module:
@@ -87,7 +124,7 @@ def _decoder(holder: Any) -> torch.nn.Module:
     return getattr(inner, "language_model", inner)
 
 
-def _add_copy(self: Any, found: Any, layer: int, hidden: torch.Tensor, residual: Any) -> Any:
+def add_copy(self: Any, found: Any, layer: int, hidden: torch.Tensor, residual: Any) -> Any:
     # Before 0.35 vLLM keeps the embeddings themselves, and the first block then overwrites them.
     hidden = hidden.clone() if residual is None else hidden
     return type(self)._maybe_add_hidden_state(self, found, layer, hidden, residual)

@@ -3,9 +3,11 @@
 scripts/check_vllm_names.py checks the names used here against a vLLM release.
 """
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -38,6 +40,7 @@ class Step:
     aux: list[torch.Tensor]  # [rows, H] per captured layer, ascending; rows may be padded
     post: torch.Tensor | None
     pre: torch.Tensor | None = None  # where the last layer is not the final norm's input
+    witnesses: Sequence[torch.Tensor] = ()  # one for each layer, under pipeline parallelism
 
 
 def _extra_args(request: Any) -> dict[str, Any]:
@@ -66,12 +69,56 @@ class RunnerAdapter:
         needed = "use_aux_hidden_state_outputs", "execute_model_state", "get_model"
         return [name for name in needed if not hasattr(self._runner, name)]
 
-    def model(self) -> torch.nn.Module:
+    def model(self) -> Any:
         return self._runner.get_model()
 
-    def enable_aux_outputs(self) -> None:
-        """Call this after `load_model`, or the second runner demands a speculative config."""
+    @contextlib.contextmanager
+    def loading(
+        self, on_built: Callable[[Any], None], on_loaded: Callable[[], None]
+    ) -> Iterator[None]:
+        """Have the worker's `load_model` call `on_built(model)` before it reads any weights.
+
+        `on_loaded` is called before the worker fixes which tensors its pipeline stages exchange.
+        """
+        from vllm.model_executor.model_loader import base_loader
+
+        build, load, built = base_loader.initialize_model, self._runner.load_model, []
+
+        def build_and_tell(*args: Any, **kwargs: Any) -> Any:
+            built.append(build(*args, **kwargs))
+            on_built(built[-1])
+            return built[-1]
+
+        def load_and_tell(*args: Any, **kwargs: Any) -> None:
+            load(*args, **kwargs)
+            if not built:  # a few loaders build the model in a way of their own
+                on_built(self.model())
+            on_loaded()
+
+        with (
+            mock.patch.object(base_loader, "initialize_model", build_and_tell),
+            mock.patch.object(self._runner, "load_model", load_and_tell),
+        ):
+            yield
+
+    def enable_aux_outputs(self, count: int) -> None:
+        """Call this after the runner's `load_model`, which would demand a speculative config."""
         self._runner.use_aux_hidden_state_outputs = True
+        if handler := getattr(self._runner, "pp_handler", None):
+            handler.num_aux_hidden_states = count  # which it checks since 0.35
+
+    def expect_tensor(self, key: str, width: int) -> None:
+        """Add a buffer, unless its width is 0, to those in which a later stage receives."""
+        runner, dtype = self._runner, self._runner.model_config.dtype
+        rows, device = runner.max_num_tokens, runner.device
+        # The first runner makes its buffers only in a warm-up, which the CPU skips.
+        if runner.intermediate_tensors is None:
+            make = self.model().make_empty_intermediate_tensors
+            runner.intermediate_tensors = make(batch_size=rows, dtype=dtype, device=device)
+        if width:
+            runner.intermediate_tensors[key] = torch.zeros(rows, width, dtype=dtype, device=device)
+        if device.type != "cpu":
+            self.count_memory(rows * width * dtype.itemsize)
 
     def count_memory(self, size: int) -> None:
         """Count a device buffer as model memory, so that the KV cache leaves room for it."""

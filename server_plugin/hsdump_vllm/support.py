@@ -35,7 +35,13 @@ def check_config(config: Any, setup: PluginSetup) -> None:
     parallel, cache, model = config.parallel_config, config.cache_config, config.model_config
     passes = config.compilation_config.pass_config
     conflicts = {
-        "pipeline parallelism: use --tensor-parallel-size": parallel.pipeline_parallel_size > 1,
+        "other parallel sizes than `hsdump serve` was given": (
+            (parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+            != (setup.topology.tensor, setup.topology.stages)
+        ),
+        "tensor, data, expert and pipeline parallelism all at once: leave one of them out": (
+            parallel.pipeline_parallel_size > 1 and parallel.use_sequence_parallel_moe
+        ),
         "micro-batches: leave out --enable-dbo": getattr(parallel, "use_ubatching", False),
         "float16, in which vLLM scales this model's layers: use --dtype bfloat16 after --": (
             model.dtype == torch.float16

@@ -1,6 +1,6 @@
 """The server's end of the proofs: collects each test prompt's states and the LM head's logits.
 
-Every tensor-parallel rank does this, since the head is a collective. Only rank 0 answers.
+Every rank of the last pipeline stage does this, since the head is a collective. The writer answers.
 """
 
 import contextlib
@@ -64,13 +64,10 @@ class Trials:
         for span in spans:
             _, length, trial = self.open[span.request_id]
             if not span.first_token:  # also after a preemption
-                trial.states, trial.step_tokens = {}, sum(each.count for each in step.spans)
-            count = min(span.count, KEPT_TOKENS - span.first_token)
-            if count > 0:
-                for slot, tensor in states.items():
-                    rows = tensor[span.first_row : span.first_row + count].float().cpu().numpy()
-                    earlier = trial.states.get(slot, rows[:0])[: span.first_token]
-                    trial.states[slot] = np.concatenate([earlier, rows])
+                trial.step_tokens = sum(each.count for each in step.spans)
+            _keep_first_rows(trial.states, states, span)
+            # The layers come first among the states, in the order of their witnesses.
+            _keep_first_rows(trial.witnesses, dict(zip(states, step.witnesses, strict=False)), span)
             if span.first_token + span.count >= length:
                 ended.append(span)
         # One row per request, as the sampler passes them: a LoRA head accepts no other shape.
@@ -96,6 +93,14 @@ class Trials:
                 self._channel.answer_trial(key, trial)
         except (HsdumpError, OSError) as error:
             self._logger.error("hsdump: %s", error)
+
+
+def _keep_first_rows(kept: dict[str, np.ndarray], tensors: States, span: Span) -> None:
+    count = min(span.count, KEPT_TOKENS - span.first_token)
+    if count > 0:
+        for slot, tensor in tensors.items():
+            rows = tensor[span.first_row : span.first_row + count].float().cpu().numpy()
+            kept[slot] = np.concatenate([kept.get(slot, rows)[: span.first_token], rows])
 
 
 def head_alone(model: torch.nn.Module, states: torch.Tensor) -> torch.Tensor | None:

@@ -22,6 +22,7 @@ from hsdump_vllm import support
 from hsdump_vllm.attempts import Attempts
 from hsdump_vllm.families import capture_layers
 from hsdump_vllm.modelopt_protocol import ModelOptProtocol
+from hsdump_vllm.pipeline import RELAY_KEY, PipelineStage
 from hsdump_vllm.ring import Ring
 from hsdump_vllm.runners import RunnerAdapter
 from hsdump_vllm.tap import Tap, name_states
@@ -44,21 +45,41 @@ class CaptureWorker(PlatformWorker):
     _trials: Trials | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        setup = self._read_setup()
+        setup = self._setup = self._read_setup()
         self._adapter = RunnerAdapter(self.model_runner)
         support.check_version(vllm.__version__, self._adapter.missing_names())
         support.check_config(self.vllm_config, setup)
-        super().load_model(*args, **kwargs)
+        last = {self.model_config.hf_text_config.num_hidden_layers} if setup.final_state else set()
+        self._layers = tuple(sorted({*setup.layers, *last}))
+        with self._adapter.loading(self._set_up_model, self._set_up_runner):
+            super().load_model(*args, **kwargs)
+        if self.rank >= setup.topology.writer:  # earlier stages only pass their layers on
+            self._set_up_capture()
 
+    def _set_up_model(self, model: Any) -> None:
+        if self._setup.topology.stages == 1:
+            self._captured = capture_layers(model, self._layers)
+            return
+        config = self.model_config
+        shape = config.hf_text_config.num_hidden_layers, config.get_hidden_size()
+        self._stage = PipelineStage(model, self._layers, *shape)
+        self._captured = self._stage.captured
+
+    def _set_up_runner(self) -> None:
+        topology = self._setup.topology
+        if self._setup.skip_blocks:
+            self._captured.skip_blocks_after(self._layers[-1])
+        if self.rank >= topology.tensor:
+            self._adapter.expect_tensor(RELAY_KEY, self._stage.received_width)
+        if self.rank >= topology.writer:
+            self._adapter.enable_aux_outputs(len(self._layers) + self._captured.num_witnesses)
+
+    def _set_up_capture(self) -> None:
+        setup, layers, model = self._setup, self._layers, self._adapter.model()
         learn_hashes(setup.weight_hashes)
         info = self._describe(setup)
-        last = {info.num_layers} if setup.final_state else set()
-        layers = tuple(sorted({*setup.layers, *last}))
-        model = self._adapter.model()
-        self._captured = capture_layers(model, layers, setup.skip_blocks)
-        self._adapter.enable_aux_outputs()
         # Tensor parallelism replicates the states, and its first rank writes them.
-        channel = None if self.rank else Channel(setup.channel)
+        channel = Channel(setup.channel) if self.rank == setup.topology.writer else None
         head = partial(head_alone, model) if setup.final_state else None
         self._trials = Trials(partial(name_states, layers, info), head, channel, logger)
         if not channel:
@@ -121,7 +142,8 @@ class CaptureWorker(PlatformWorker):
             max_model_len=model.max_model_len,
             step_tokens=self.scheduler_config.max_num_batched_tokens,
             rank=self.parallel_config.data_parallel_index,
-            num_ranks=setup.num_ranks,
+            num_ranks=setup.topology.data,
+            num_stages=setup.topology.stages,
             on_gpu=not current_platform.is_cpu(),
             is_quantized=support.is_quantized(self.vllm_config),
             images=setup.images and ImageSetup.of(source, setup.images.kwargs),

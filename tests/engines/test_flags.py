@@ -9,9 +9,13 @@ import pytest
 from hsdump.cli.flags import read_flags
 from hsdump.cli.main import parse
 from hsdump.common.errors import UsageError
-from hsdump.engines.vllm.command import gpus_per_engine, require_capturable, require_private
+from hsdump.common.options import ModelOptions
+from hsdump.engines.vllm.command import require_capturable, require_private
 from hsdump.engines.vllm.flags import KNOWN, ONLY_ON, SHORT, flag_value, normalise
+from hsdump.engines.vllm.nodes import FirstNodeServer, Node
+from hsdump.engines.vllm.options import ServerOptions
 from hsdump.engines.vllm.serving import ServeConfig, server_process
+from hsdump.engines.vllm.topology import Topology
 from hsdump.jobs.config import SubmitConfig
 from support.clusters import job_flags
 from support.commands import call
@@ -32,6 +36,7 @@ LINES = {
     "--tensor_parallel_size=4 --max-model-len -1": 4,
     "--tensor-par 4 --seed 3": 4,
     "-tp 16 -n 2 -r 0": 8,
+    "-tp 8 --pipeline_parallel 4 -n 4": 8,
     "--data-parallel-size 16 --data-parallel-size-local 8": 8,
     "--config {config}": 4,
     "-tp 2 --config {config}": 2,
@@ -61,7 +66,21 @@ def parser():
 @pytest.mark.parametrize("line", LINES)
 def test_the_gpus_of_a_node_are_found_in_any_spelling(words, line):
     flags = normalise(words(line))
-    assert gpus_per_engine(flags) == LINES[line] and normalise(flags) == flags
+    assert Topology.of(flags).gpus_per_node == LINES[line] and normalise(flags) == flags
+
+
+@pytest.mark.parametrize(
+    ("line", "writer", "is_shared"),
+    [
+        ("-tp 4 -pp 2", 4, False),
+        ("-tp 16 -n 2", 0, False),
+        ("-tp 8 -pp 3 -n 3", 16, True),
+        ("-dp 16 -n 2", 0, True),
+    ],
+)
+def test_the_channel_is_shared_if_a_writer_is_on_another_node(line, writer, is_shared):
+    topology = Topology.of(normalise(line.split()))
+    assert (topology.writer, topology.needs_shared_channel) == (writer, is_shared)
 
 
 @pytest.mark.slow
@@ -88,7 +107,8 @@ def test_the_tables_of_flags_are_vllms(parser):
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        ("--pipeline_parallel 2", "pipeline parallelism"),
+        ("--prefill_context 2", "prefill context parallelism"),
+        ("-dp 4 -dpr 0", "balances the ranks itself"),
         ("--speculative-config.method mtp", "only prefills"),
         ("--enable-dbo", "micro-batches"),
         ("-dp 2 -dpe", "balances the ranks itself"),
@@ -125,6 +145,22 @@ def test_a_dotted_key_joins_the_plugins_own(tmp_path):
         model=tiny_model(), channel_dir=tmp_path, vllm_args=["--additional-config.x", "1"]
     )
     assert json.loads(server_process(config)[0][-1]).keys() == {"x", "hsdump"}
+
+
+def test_a_headless_node_gets_its_address_and_no_rust_front_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    monkeypatch.delenv("VLLM_HOST_IP", raising=False)
+    line = "-dp 2 -n 2 -r 1 --headless --data-parallel-start-rank 1 --master-addr localhost"
+    config = ServeConfig(model=tiny_model(), channel_dir=tmp_path, vllm_args=line.split())
+    env = server_process(config)[1]
+    assert (env["VLLM_HOST_IP"], env["VLLM_USE_RUST_FRONTEND"]) == ("127.0.0.1", "0")
+
+
+def test_a_first_node_whose_name_is_loopback_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_HOST_IP", raising=False)
+    monkeypatch.setattr("socket.gethostname", lambda: "localhost")
+    with pytest.raises(UsageError, match=r"cannot reach localhost at 127\.0\.0\.1: set VLLM_HOST"):
+        FirstNodeServer(Node(0, tmp_path), ModelOptions(model=tiny_model()), ServerOptions())
 
 
 def test_a_model_that_would_skip_late_layers_is_told_not_to(tmp_path):
@@ -165,7 +201,7 @@ def test_a_recipe_can_be_captured_and_fits_its_nodes(path):
     config, flags = recipe_flags(path)
     require_capturable(flags)
     require_private(flags)
-    assert gpus_per_engine(flags) in (1, 8) and config.engine == "vllm"
+    assert Topology.of(flags).gpus_per_node in (1, 8) and config.engine == "vllm"
 
 
 @pytest.mark.slow

@@ -37,6 +37,36 @@ def test_multimodal_models(tmp_path, family):
     dump_and_check(tmp_path, family, *exact, layers="0,2,5,7")
 
 
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("granite", "-pp 3"),  # it counts its layers from 0 on each stage
+        ("gpt_oss", "-pp 2"),
+        ("qwen3_5", "-pp 2"),
+        ("llama", "-pp 2 --model-impl transformers"),
+        ("qwen3", "-pp 2 -tp 2"),
+    ],
+)
+def test_pipelines(tmp_path, family, flags):
+    dump_and_check(tmp_path, family, *flags.split(), layers="0,2,3,4,5,7")
+
+
+def test_a_pipeline_that_cannot_be_captured_is_refused_before_its_weights_load(tmp_path):
+    with pytest.raises(hsdump.HsdumpError, match="Cohere2MoeForCausalLM with pipeline parallelism"):
+        dump_and_check(tmp_path, "cohere2_moe", "-pp", "2")
+    (log,) = (tmp_path / "dump" / "logs").iterdir()
+    assert "Loading weights" not in log.read_text()
+
+
+def test_the_transformers_backend_without_its_last_blocks(tmp_path):
+    dump_and_check(tmp_path, "llama", "--model-impl", "transformers", no_final_state=True)
+
+
+def test_images_in_a_pipeline(tmp_path):
+    rows = dump_images(tmp_path, "qwen3_vl", "-pp", "2")
+    assert_images_match(tmp_path / "dump", rows)
+
+
 def dump_images(folder, family, *flags):
     options = {"engine": "vllm", "max_seq_len": 512, "vllm_args": list(flags), "max_restarts": 0}
     dump_rows(folder, rows := image_rows(folder), model=image_model(family), **options)

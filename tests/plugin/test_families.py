@@ -60,7 +60,8 @@ class NormInHead(Decoder):
 
 
 def captured_step(model, layers):
-    captured = families.capture_layers(model, layers, skip_blocks=True)
+    captured = families.capture_layers(model, layers)
+    captured.skip_blocks_after(layers[-1] - 1)
     assert model.model.end_layer == DEPTH
     for _ in range(2):  # nothing of one step is left for the next
         post, aux = model.model(ROWS)
@@ -87,7 +88,15 @@ def test_the_last_state_is_the_norms_own_input_and_output(kind, name):
         [step.pre, step.post], [ROWS.square(), model.model.norm(ROWS.square())]
     )
     with pytest.raises(UnsupportedError, match="has no layer 0"):
-        families.capture_layers(model, (0, 2), skip_blocks=False)
+        families.capture_layers(model, (0, 2))
+
+
+def test_the_transformers_backend_runs_no_block_after_the_last_layer():
+    backend = type("Base", (Model,), {"__module__": "vllm.model_executor.models.transformers.base"})
+    model = backend(Unreduced, "transformers.models.toy")
+    model.text_config = SimpleNamespace(num_hidden_layers=DEPTH)
+    families.CapturedModel(model.model, holder=model).skip_blocks_after(2)
+    torch.testing.assert_close(model.model(ROWS), model.model.norm(ROWS + 2))
 
 
 @pytest.mark.parametrize("first", [{}, {"vLLM's --dtype": "bf16"}], ids=["0.1", "now"])

@@ -54,6 +54,19 @@ def test_latent_attention(tmp_path):
     dump_and_check(tmp_path, tiny_model("deepseek_v2", initializer_range=0.02), vllm_args=[])
 
 
+@pytest.mark.parametrize("kind", ["experts", "latent attention"])
+def test_a_pipeline_with_layers_on_both_sides_of_its_boundary(tmp_path, kind):
+    """vLLM relays the layers of neither model. test_proofs.py has a dense one."""
+    flags = ["--pipeline-parallel-size", "2"]
+    if kind == "experts":
+        model = tiny_model("qwen3_moe", dtype="float32")
+        flags += [*CHUNKED, "--dtype", "float32"]
+    else:
+        model = tiny_model("deepseek_v2", initializer_range=0.02)
+    dump_and_check(tmp_path, model, vllm_args=flags, layers="0,3,4,5")
+    assert json.loads((tmp_path / "dump" / "engine.json").read_text())["proofs"]["layer"] == 0
+
+
 def test_a_hybrid_of_linear_and_full_attention(tmp_path):
     # Every expert is used, since rounding makes a random router choose others.
     model = tiny_model("qwen3_next", initializer_range=0.02, num_experts_per_tok=4)
@@ -81,6 +94,8 @@ def test_an_architecture_without_aux_outputs_is_refused_and_the_way_out_works(tm
     (error,) = outcome.errors
     assert outcome.status == 1 and "Gemma2ForCausalLM does not expose its layers" in error
     assert "--model-impl transformers" in error
+    (log,) = (tmp_path / "dump" / "logs").iterdir()
+    assert "Starting to load model" in log.read_text() and "Loading weights" not in log.read_text()
     dump_and_check(tmp_path, model, vllm_args=[*CHUNKED, "--model-impl", "transformers"])
 
 

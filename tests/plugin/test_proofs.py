@@ -15,6 +15,8 @@ from support.servers import SMALL_GPU_CACHE, serve
 
 pytestmark = pytest.mark.vllm
 ROWS = token_rows(2) + token_rows(1, seed=1, lengths=(100, 100))
+ON_GPU = torch.cuda.is_available()
+TWO_STAGES = pytest.mark.skipif(ON_GPU, reason="on one GPU the server has one pipeline stage")
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +24,7 @@ def planted(tmp_path_factory):
     (fault := tmp_path_factory.mktemp("planted") / "fault").touch()
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[1])])
     flags = ["--skip-tokenizer-init", "--max-model-len", 512]
-    if torch.cuda.is_available():
-        flags += SMALL_GPU_CACHE
+    flags += SMALL_GPU_CACHE if ON_GPU else ["--pipeline-parallel-size", 2]
     flags += ["--worker-extension-cls", "support.planting.Planter"]
     with serve(
         tiny_model(), *flags, env={"PYTHONPATH": path, "PLANTED_FAULT": str(fault)}
@@ -54,6 +55,8 @@ def run(planted, tmp_path, capsys):
         ("shifted layers", "head", "rows are shifted"),
         ("partial sum", "step", "partial sum"),
         ("zeroed window", "row", "only for a window"),
+        pytest.param("early end of the first stage", "layer", "layer 4 differs", marks=TWO_STAGES),
+        pytest.param("late start of the second stage", "layer", "layer 5 diff", marks=TWO_STAGES),
     ],
 )
 def test_a_proof_stops_the_run_and_names_the_cause(run, tmp_path, fault, proof, cause):
@@ -69,6 +72,7 @@ def test_the_dump_records_passed_and_skipped_proofs(run, tmp_path, capsys):
     shown = json.loads(call(capsys, "info", tmp_path / "dump", "--json").out)["proofs"]
     passed, skipped = sorted(shown, key=lambda proofs: proofs["skipped"])
     assert passed["head"] <= passed["head_tolerance"] and passed["step"] <= passed["step_tolerance"]
+    assert ON_GPU or passed["layer"] == 0
     assert skipped["skipped"] and "skipped (vLLM" in call(capsys, "info", tmp_path / "dump").out
 
 

@@ -36,7 +36,7 @@ def test_a_version_that_does_not_fit_is_named():
 @pytest.mark.parametrize(
     ("section", "name", "value", "message"),
     [
-        ("parallel_config", "pipeline_parallel_size", 2, "pipeline parallelism"),
+        ("parallel_config", "pipeline_parallel_size", 2, "other parallel sizes"),
         ("parallel_config", "enable_dbo", True, "micro-batches"),
         ("model_config", "dtype", torch.float16, "float16, in which vLLM scales"),
         ("cache_config", "kv_sharing_fast_prefill", True, "skips prompt tokens"),
@@ -65,7 +65,7 @@ def test_settings_that_hide_states_are_refused(section, name, value, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["-pp", "2"], "pipeline parallelism"),
+        (["-pcp", "2"], "prefill context parallelism"),
         (["--worker-cls", "mine.Worker"], "--worker-cls"),
         (["--layers", "99"], "out of range"),
         (["--meta-channel-id", "../up"], "--meta-channel-id"),

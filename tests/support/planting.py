@@ -4,10 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from hsdump_vllm import pipeline
 from hsdump_vllm.families import CapturedModel
 
 WINDOW, LARGE_STEP = 64, 100
-_mend = CapturedModel.mend
+_mend, _keep_reported = CapturedModel.mend, pipeline._keep_reported
 
 
 class Planter:
@@ -41,11 +42,28 @@ FAULTS = {
     "zeroed window": _zeroed_window,
 }
 
+# The numbers that the model reports in place of the true ones. The stages meet at layer 4.
+MISNUMBERINGS = {
+    "early end of the first stage": {3: 4, 4: 3},
+    "late start of the second stage": {5: 6, 6: 5},
+}
+
+
+def _fault():
+    return Path(os.environ["PLANTED_FAULT"]).read_text()
+
+
+def _misnumbered(decoder, found, number, *states):
+    if _fault().startswith("late") == (decoder.start_layer > 0):
+        number = MISNUMBERINGS.get(_fault(), {}).get(number, number)
+    return _keep_reported(decoder, found, number, *states)
+
 
 def _spoiled(self, step):
-    step, fault = _mend(self, step), Path(os.environ["PLANTED_FAULT"]).read_text()
-    return FAULTS[fault](step, self.decoder.norm) if fault and step.spans else step
+    step, fault = _mend(self, step), _fault()
+    return FAULTS[fault](step, self.decoder.norm) if fault in FAULTS and step.spans else step
 
 
 if "PLANTED_FAULT" in os.environ:
     CapturedModel.mend = _spoiled
+    pipeline._keep_reported = _misnumbered

@@ -47,15 +47,16 @@ class Server:
         lines = self._get("/metrics").splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
 
-    def wait(self):
+    def wait(self, seconds=START_SECONDS, other_nodes=()):
         """Return once it is ready."""
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
+        deadline, nodes = time.monotonic() + seconds, [self, *other_nodes]
+        while all(node.process.poll() is None for node in nodes) and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self._get("/health")
                 return self
             time.sleep(0.25)
-        lines = self.log_file.read_text(errors="replace").splitlines()
+        logs = [node.log_file.read_text(errors="replace") for node in reversed(nodes)]
+        lines = "".join(logs).splitlines()
         errors = [line for line in lines if "Error" in line]
         raise RuntimeError("vLLM did not start:\n" + "\n".join([*errors[:10], *lines[-30:]]))
 
@@ -71,12 +72,12 @@ def free_port():
 
 
 @contextlib.contextmanager
-def launch(model, *flags, plugin=True, env=None, log_file=None):
+def launch(model, *flags, plugin=True, env=None, log_file=None, channel_dir=None):
     """`hsdump serve` on loopback, or stock vLLM without `plugin`. It is not ready before `wait`."""
     port = free_port()
     args = [*map(str, flags), "--port", str(port)]
     with tempfile.TemporaryDirectory() as name:
-        channel_dir, log_file = Path(name, "channel"), log_file or Path(name, "log")
+        channel_dir, log_file = channel_dir or Path(name, "channel"), log_file or Path(name, "log")
         if plugin:
             command = [sys.executable, "-m", "hsdump", "serve", str(model), *args]
             command += ["--channel-dir", str(channel_dir)]

@@ -1,4 +1,4 @@
-"""The rule for servers that hsdump runs: beyond loopback they need a key."""
+"""Addresses, and the rule for servers that hsdump runs: beyond loopback they need a key."""
 
 import ipaddress
 import os
@@ -36,3 +36,11 @@ def is_loopback(host: str) -> bool:
     except (OSError, UnicodeError):  # as for the empty name, which means every interface
         return False
     return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+
+
+def address_towards(host: str) -> str:
+    """Return this machine's address on the network that reaches `host`. Nothing is sent."""
+    family, *_, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]

@@ -2,6 +2,7 @@
 
 Head: the LM head, applied to the captured last state, gives the engine's own log-probabilities.
 Step: a token has the same states alone in a small step as early in a long prompt in a large batch.
+Layer: across pipeline stages, each slot holds what the block of its number received.
 Row: no state is all zeros or non-finite. The writer checks that again for every row.
 """
 
@@ -71,7 +72,22 @@ class Prover:
             proofs.known_state = self._known_state(alone)
         steps = [self._step(alone, trial) for trial in others]
         proofs.step, proofs.step_tolerance = max(steps, key=_share_of_tolerance)
+        if alone.witnesses:
+            proofs.layer = max(map(self._layer, trials))
         return proofs
+
+    def _layer(self, trial: Trial) -> float:
+        """Return the layer proof's error. A slot and its witness differ only by one rounding."""
+        changes = {
+            slot: _change(witness, trial.states[slot][:, : witness.shape[1]])
+            for slot, witness in sorted(trial.witnesses.items())
+        }
+        for slot, change in changes.items():
+            if not change <= STEP_FLOORS[self.dtype]:
+                found = f"{slot_label(slot)} differs by {change:.1%} from the stream at that block"
+                cause = "the model numbers its layers otherwise on a pipeline's stages"
+                raise ProofError(self.engine, "layer", found, cause)
+        return max(changes.values())
 
     def _known_state(self, alone: Trial) -> KnownState:
         """Keep the last token's state, with tokens from all over the range of its logits."""

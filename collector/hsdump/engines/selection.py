@@ -19,17 +19,16 @@ from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.channel import Channel, ServerInfo
 from hsdump.engines.vllm.command import (
     cpu_build,
-    gpus_per_engine,
     needs_tokenizer,
     require_capturable,
     require_model,
     vllm_installed,
 )
 from hsdump.engines.vllm.engine import VllmEngine
-from hsdump.engines.vllm.flags import flag_count
 from hsdump.engines.vllm.nodes import Node, server_kind
 from hsdump.engines.vllm.owned import OwnedServer
 from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
+from hsdump.engines.vllm.topology import Topology
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.settings import DumpSettings
 
@@ -65,7 +64,7 @@ def check_vllm_flags(settings: EngineSettings) -> None:
     flags = settings.servers.vllm_flags
     require_model(flags, settings.model.model)
     require_capturable(flags)
-    gpus_per_engine(flags)
+    Topology.of(flags)
 
 
 def gpu_groups(gpus: Sequence[str], size: int, wanted: int | None) -> list[Sequence[str]]:
@@ -86,7 +85,7 @@ def own_servers(
     node: Node | None = None,
 ) -> list[OwnedServer]:
     """Set up a server with the plugin for each group of GPUs, without starting it."""
-    size = gpus_per_engine(settings.servers.vllm_flags)
+    size = Topology.of(settings.servers.vllm_flags).gpus_per_node
     wanted = 1 if node else settings.choice.num_engines
     groups = gpu_groups([] if cpu_build() else visible_gpus(), size, wanted)
     facts = read_model_facts(settings.model)
@@ -112,15 +111,14 @@ def _own_server(
     node: Node | None,
 ) -> OwnedServer:
     folder, capture, flags = OwnedServer.new_folder(), settings.capture, settings.servers.vllm_flags
-    num_ranks = flag_count(flags, "--data-parallel-size")
-    # Every data-parallel rank uses the channel, so across nodes it must be in the shared folder.
-    channel_parent = node.folder if node and num_ranks > 1 else folder
+    topology = Topology.of(flags)
+    channel_parent = node.folder if node and topology.needs_shared_channel else folder
     setup = PluginSetup(
         layers=capture.layer_ids(facts.num_layers),
         final_state=not capture.no_final_state,
         skip_blocks=capture.no_final_state,
         channel=channel_parent / _CHANNEL,
-        num_ranks=num_ranks,
+        topology=topology,
         host_buffer=capture.host_buffer,
         images=images,
         weight_hashes=hashes_of(settings.model.model, settings.servers.lora_path),

@@ -8,6 +8,7 @@ from safetensors.numpy import load, save
 
 TRIAL_ARG = "hsdump_trial"  # in vllm_xargs, in place of a key: the request is a test prompt
 KEPT_TOKENS = 32  # the length of the prefix that all test prompts share
+_WITNESS = "witness."
 
 
 @dataclass
@@ -18,9 +19,12 @@ class Trial:
     logits: np.ndarray | None  # from the LM head, applied to the last token's captured last state
     step_tokens: int  # the size of the step that computed the first token
     served: dict[int, float] = field(default_factory=dict)  # the engine's own top log-probabilities
+    # Under pipeline parallelism: the first columns of what each layer's block received, by slot.
+    witnesses: dict[str, np.ndarray] = field(default_factory=dict)
 
     def as_bytes(self) -> bytes:
         arrays = self.states | {"step_tokens": np.array(self.step_tokens)}
+        arrays |= {_WITNESS + slot: rows for slot, rows in self.witnesses.items()}
         if self.logits is not None:
             arrays["logits"] = self.logits
         return save(arrays)
@@ -29,4 +33,6 @@ class Trial:
     def parse(cls, data: bytes) -> Self:
         arrays = load(data)
         logits, step_tokens = arrays.pop("logits", None), int(arrays.pop("step_tokens"))
-        return cls(arrays, logits, step_tokens)
+        names = [name for name in arrays if name.startswith(_WITNESS)]
+        witnesses = {name.removeprefix(_WITNESS): arrays.pop(name) for name in names}
+        return cls(arrays, logits, step_tokens, witnesses=witnesses)

@@ -25,9 +25,7 @@ def _multiply_in_float32():
         torch.nn.functional.linear = linear
 
 
-if "KEEP_SPAWN" not in os.environ and any(
-    word.startswith("vllm.entrypoints.openai.") for word in sys.orig_argv
-):
+if "KEEP_SPAWN" not in os.environ and "hsdump_vllm.serve" in sys.orig_argv:
     from multiprocessing import context
 
     context._concrete_contexts["spawn"] = context._concrete_contexts["fork"]

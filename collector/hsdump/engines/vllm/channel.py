@@ -58,6 +58,7 @@ class ServerInfo(BaseModel):
     record: EngineRecord
     rank: int = 0  # of data parallelism
     num_ranks: int = 1
+    num_stages: int = 1  # of pipeline parallelism
     on_gpu: bool = False
     is_quantized: bool = False
     norm_fit: NormFit | None = None  # only if no formula fits the norm

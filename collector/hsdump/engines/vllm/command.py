@@ -50,12 +50,14 @@ _TEMPLATE_FLAGS = {
 def require_capturable(flags: Sequence[str]) -> None:
     """Refuse flags under which the plugin cannot capture every token's states."""
     _refuse(flags, _BLOCKS_CAPTURE)
-    for name, kind in ("pipeline", "pipeline"), ("prefill-context", "prefill context"):
-        if flag_count(flags, f"--{name}-parallel-size") > 1:
-            raise UsageError(
-                f"hsdump cannot capture with {kind} parallelism: use --tensor-parallel-size, "
-                "also across nodes, or --data-parallel-size"
-            )
+    if flag_count(flags, "--prefill-context-parallel-size") > 1:
+        raise UsageError(
+            "hsdump cannot capture with prefill context parallelism: use --tensor-parallel-size, "
+            "--pipeline-parallel-size or --data-parallel-size"
+        )
+    is_headless = flag_value(flags, "--headless") is not None
+    if not is_headless:  # on a node that serves, this flag turns on vLLM's hybrid balancer
+        _refuse(flags, {"--data-parallel-start-rank": _BALANCED})
     if flag_value(flags, "--runner") not in (None, "auto", "generate"):
         raise UsageError("hsdump needs a model that generates: leave out vLLM's --runner")
 
@@ -113,23 +115,6 @@ def cpu_build() -> bool:
     return version is None or "cpu" in version
 
 
-def gpus_per_engine(flags: Sequence[str]) -> int:
-    """Return the number of GPUs that an engine takes on each of its nodes."""
-    sizes = "--tensor-parallel-size", "--data-parallel-size", "--nnodes"
-    tensor, data, nodes = (flag_count(flags, name) for name in sizes)
-    for kind in "pipeline", "prefill-context":  # which only generating can use
-        tensor *= flag_count(flags, f"--{kind}-parallel-size")
-    if tensor * data % nodes:
-        raise UsageError(
-            f"an engine of {tensor * data} GPUs does not divide among {nodes} nodes: set "
-            "--tensor-parallel-size or --data-parallel-size after --"
-        )
-    local = flag_value(flags, "--data-parallel-size-local") or ""
-    if local.isdecimal():
-        return max(min(tensor * int(local), tensor * data // nodes), 1)
-    return tensor * data // nodes
-
-
 def needs_tokenizer(flags: Sequence[str]) -> bool:
     """Whether a flag needs the tokenizer. vLLM builds its parsers at start-up, even if unused."""
     return any(re.match("--.*(parser|reasoning|tool|structured|tokenizer)", word) for word in flags)
@@ -141,13 +126,9 @@ def serve_command(model: ModelOptions, args: Sequence[str]) -> list[str]:
         raise UsageError("vLLM is not installed: install hsdump[vllm], or use --base-url")
     require_model(args, model.model)
     # `vllm serve` needs a distribution of that very name, which renamed builds lack.
-    if _distribution_version():
-        entry = ["vllm.entrypoints.cli.main", "serve", model.model]
-    elif any(flag_value(args, name) is not None for name in ("--headless", "--api-server-count")):
-        entry = ["hsdump_vllm.serve", model.model]
-    else:
-        entry = ["vllm.entrypoints.openai.api_server", "--model", model.model]
-    command = [sys.executable, "-P", "-m", *entry, "--host", "127.0.0.1"]
+    is_renamed = _distribution_version() is None
+    entry = ["hsdump_vllm.serve"] if is_renamed else ["vllm.entrypoints.cli.main", "serve"]
+    command = [sys.executable, "-P", "-m", *entry, model.model, "--host", "127.0.0.1"]
     command += ["--disable-uvicorn-access-log"]
     if model.revision:
         command += ["--revision", model.revision]
@@ -178,7 +159,8 @@ def serve_environment(args: Sequence[str]) -> dict[str, str]:
         defaults["VLLM_CPU_KVCACHE_SPACE"] = "1"  # GiB; else it claims nearly all memory
     if _runs_eagerly(args):  # else vLLM still compiles its sampler, during the proofs
         defaults["TORCH_COMPILE_DISABLE"] = "1"
-    return defaults | dict(os.environ)
+    # The Rust front end takes no body over 32 MiB, and none of hsdump's middleware.
+    return defaults | dict(os.environ) | {"VLLM_USE_RUST_FRONTEND": "0"}
 
 
 def lora_flags(name: str, path: str) -> list[str]:

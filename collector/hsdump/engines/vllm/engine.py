@@ -41,7 +41,6 @@ from hsdump.store.writer.order import Fault, Order, Receipt
 MAX_INFLIGHT = 512
 # Amounts of work are in steps, of --max-num-batched-tokens each.
 SENT_STEPS = 5  # in flight: two running, one waiting, and two to cover HTTP's latency
-QUEUED_STEPS = SENT_STEPS + 1  # one more is ready to be sent
 OPEN_STEPS, OPEN_ORDERS = 32, 4  # take another order while uncommitted work is below either limit
 BUNDLES_PER_STEP = 8  # a request carries short conversations up to this fraction of a step
 SENT_IMAGE_BYTES = 256 << 20
@@ -93,6 +92,11 @@ class VllmRank:
     def queued_tokens(self) -> int:
         return sum(load.queued for load in self._loads.values())
 
+    @property
+    def _sent_steps(self) -> int:
+        """Each further stage of a pipeline works on a step of its own."""
+        return SENT_STEPS + self.info.num_stages - 1
+
     async def start(self) -> None:
         self._model = await self._server.served_name()
         self.info = await self._probe()
@@ -108,7 +112,8 @@ class VllmRank:
 
     def wants_more(self) -> bool:
         loads, step = self._loads.values(), self.info.step_tokens
-        return self.queued_tokens < QUEUED_STEPS * step and (
+        queued_steps = self._sent_steps + 1  # one more is ready to be sent
+        return self.queued_tokens < queued_steps * step and (
             len(loads) < OPEN_ORDERS or sum(load.total for load in loads) < OPEN_STEPS * step
         )
 
@@ -173,7 +178,7 @@ class VllmRank:
             salt = salt_for(positions.start)
             cost = sum(load.costs[position] for position in positions)
             try:
-                async with self._window.admit(cost, SENT_STEPS * self.info.step_tokens):
+                async with self._window.admit(cost, self._sent_steps * self.info.step_tokens):
                     prompt = conversations[positions.start].image_prompt
                     if read_image and prompt:
                         await self._complete_images(prompt, read_image, key, positions.start, salt)

@@ -21,6 +21,7 @@ from pydantic import BaseModel
 
 from hsdump.common.commit import list_folder, make_folder, storage_errors
 from hsdump.common.errors import UsageError
+from hsdump.common.listening import address_towards, is_loopback
 from hsdump.engines.vllm.owned import OwnedServer
 
 POLL_SECONDS = 0.5
@@ -94,7 +95,7 @@ class OtherNodeServer(OwnedServer):
             if latest > current:
                 self._stop()
                 start = _Start.model_validate_json((folder / latest).read_bytes())
-                self.env["VLLM_HOST_IP"] = _address_towards(start.address)
+                self.env["VLLM_HOST_IP"] = address_towards(start.address)
                 self._spawn([*start.flags(self._node.rank), "--api-server-count", "0"])
                 current, is_up = latest, True
             elif is_up and self._process.poll() is not None:
@@ -116,14 +117,12 @@ def _post(path: Path, text: str) -> None:
 
 
 def _own_address() -> str:
+    """Return the address at which the other nodes reach this one."""
+    name, remedy = socket.gethostname(), "set VLLM_HOST_IP in --setup"
     try:
-        return socket.gethostbyname(socket.gethostname())
+        address = socket.gethostbyname(name)
     except OSError:
-        raise UsageError("this node's name has no address: set VLLM_HOST_IP in --setup") from None
-
-
-def _address_towards(address: str) -> str:
-    """Return this node's address on the network that reaches `address`. Nothing is sent."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 1))
-        return probe.getsockname()[0]
+        raise UsageError(f"this node's name has no address: {remedy}") from None
+    if is_loopback(address):  # the other nodes would call themselves
+        raise UsageError(f"the other nodes cannot reach {name} at {address}: {remedy}")
+    return address

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
 from hsdump.engines.vllm.command import cpu_build, require_capturable, vllm_release
 from hsdump.engines.vllm.flags import flag_object, flag_value
+from hsdump.engines.vllm.topology import Topology
 from hsdump.store.dump.image_setup import ImageSetup
 
 ENV_NAME = "HSDUMP_PLUGIN"
@@ -25,9 +27,14 @@ class PluginSetup(BaseModel):
     channel: Path
     host_buffer: int
     legacy_meta_file: Path | None = None  # turns on ModelOpt's protocol
-    num_ranks: int = 1  # the data-parallel size, which vLLM hides from a dense model's workers
+    topology: Topology = Topology()
     images: ImageSetup | None = None
     weight_hashes: dict[str, str] = {}  # so that the plugin does not hash the weights again
+
+    @model_validator(mode="after")
+    def _a_pipeline_runs_every_block(self) -> Self:
+        self.skip_blocks &= self.topology.stages == 1
+        return self
 
     def graph_key(self) -> dict[str, object]:
         """The settings that change the compiled graph, for the key of vLLM's compile cache."""
@@ -45,7 +52,7 @@ class PluginSetup(BaseModel):
     def required_flags(self, user_args: Sequence[str], facts: ModelFacts) -> list[str]:
         """Return the flags that capture needs. They must follow the user's, to override them."""
         require_capturable(user_args)
-        if self.legacy_meta_file and self.num_ranks > 1:
+        if self.legacy_meta_file and self.topology.data > 1:
             raise UsageError("--legacy-meta-file needs one rank: leave out --data-parallel-size")
         config = flag_object(user_args, "--additional-config") | {"hsdump": self.graph_key()}
         flags = ["--worker-cls", WORKER_CLASS, "--additional-config", json.dumps(config)]

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from hsdump.common.listening import OpenPortOptions, is_loopback
+from hsdump.common.listening import OpenPortOptions, address_towards, is_loopback
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
 from hsdump.common.weights import hashes_of
@@ -16,8 +16,9 @@ from hsdump.engines.options import ServedImageOptions
 from hsdump.engines.vllm.channel import Channel
 from hsdump.engines.vllm.client import KEY_VARIABLE
 from hsdump.engines.vllm.command import serve_command, serve_environment
-from hsdump.engines.vllm.flags import flag_count, flag_value, normalise
+from hsdump.engines.vllm.flags import flag_value, normalise
 from hsdump.engines.vllm.plugin_setup import PluginSetup
+from hsdump.engines.vllm.topology import Topology
 
 KEYED_ROUTES = "hsdump_vllm.keyed_routes.OnlyKeyedRoutes"
 
@@ -51,14 +52,17 @@ def server_process(config: ServeConfig) -> tuple[list[str], dict[str, str]]:
         channel=Channel.of(config).folder,
         host_buffer=config.host_buffer,
         legacy_meta_file=config.legacy_meta_file and config.legacy_meta_file.absolute(),
-        num_ranks=flag_count(flags, "--data-parallel-size"),
+        topology=Topology.of(flags),
         images=config.image_setup(config, facts),
         weight_hashes=hashes_of(config.model),
     )
     if config.mm_processor_kwargs and not config.images:  # it is vLLM's flag too
         flags += ["--mm-processor-kwargs", json.dumps(config.mm_processor_kwargs)]
     args = [*setup.default_flags(), *flags, *setup.required_flags(flags, facts)]
-    return serve_command(config, args), serve_environment(args) | setup.environment()
+    env = serve_environment(args) | setup.environment()
+    if setup.topology.nodes > 1 and "VLLM_HOST_IP" not in env:  # else vLLM tries a public address
+        env["VLLM_HOST_IP"] = address_towards(flag_value(flags, "--master-addr") or "127.0.0.1")
+    return serve_command(config, args), env
 
 
 def _guard_port(config: ServeConfig, flags: list[str]) -> list[str]:

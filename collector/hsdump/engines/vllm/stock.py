@@ -9,11 +9,12 @@ from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
 from hsdump.common.tasks import num_cores
 from hsdump.engines.selection import CORES_PER_FRONT_END, gpu_groups, log_files, visible_gpus
-from hsdump.engines.vllm.command import cpu_build, gpus_per_engine
-from hsdump.engines.vllm.flags import flag_count, flag_value, without_flag
+from hsdump.engines.vllm.command import cpu_build
+from hsdump.engines.vllm.flags import flag_value, without_flag
 from hsdump.engines.vllm.nodes import Node, server_kind
 from hsdump.engines.vllm.options import ServerOptions
 from hsdump.engines.vllm.owned import OwnedServer
+from hsdump.engines.vllm.topology import Topology
 
 MAX_FRONT_ENDS = 4  # for each rank. One costs about as much for each token as the scheduler does.
 # An engine's scheduler is one Python thread, and cannot keep a GPU busy with a model this small.
@@ -38,7 +39,8 @@ def stock_servers(
     With `may_share_gpus` and no `num_engines`, a small model gets several servers on each GPU.
     """
     flags, gpus = options.vllm_flags, [] if cpu_build() else visible_gpus()
-    size = gpus_per_engine(flags)
+    topology = Topology.of(flags)
+    size = topology.gpus_per_node
     groups = gpu_groups(gpus, size, 1 if node else num_engines)
     cores = num_cores() * size // len(gpus) if gpus and not node else 0
     copies = min(cores // CORES_PER_ENGINE, MAX_ENGINES_PER_GPU)
@@ -51,9 +53,8 @@ def stock_servers(
         flags = [*without_flag(flags, _CACHE_BYTES), _CACHE_BYTES, str(cache // copies)]
         options = options.model_copy(update={"vllm_args": flags})
         defaults += ["--gpu-memory-utilization", "0.02", "--max-num-seqs", str(GRAPHED_REQUESTS)]
-    num_ranks = flag_count(flags, "--data-parallel-size")
-    front_ends = min(cores // CORES_PER_FRONT_END, MAX_FRONT_ENDS * num_ranks)
-    if front_ends > num_ranks:  # vLLM starts one for each rank by itself
+    front_ends = min(cores // CORES_PER_FRONT_END, MAX_FRONT_ENDS * topology.data)
+    if front_ends > topology.data:  # vLLM starts one for each rank by itself
         defaults += ["--api-server-count", str(front_ends)]
     return [
         server_kind(node)(

@@ -57,7 +57,7 @@ class SlurmOptions(Options):
     tasks: PositiveInt = 1
     """The array tasks to deal the pending units to."""
     nodes_per_task: PositiveInt = 1
-    """Spread each task's one engine over this many nodes, by vLLM's -tp or -dp."""
+    """Spread each task's one engine over this many nodes, by vLLM's -tp, -pp or -dp."""
     max_running_tasks: PositiveInt | None = None
     """The most tasks that run at once. Default: as many as Slurm has room for."""
     partition: Line | None = None

@@ -15,7 +15,7 @@ from unittest import mock
 
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.terminal import log
-from hsdump.engines.vllm.command import gpus_per_engine
+from hsdump.engines.vllm.topology import Topology
 from hsdump.jobs.activity import StageProgress
 from hsdump.jobs.launchers.options import CPUS_PER_GPU
 from hsdump.jobs.launchers.ray_actor import StageActor
@@ -170,11 +170,11 @@ def pool_shape(
         num_actors = min(wanted or 1, num_units)
         cpus = int(max(node.get("CPU", 0) for node in nodes)) // num_actors
         return PoolShape(num_actors, 0, max(min(cpus, CPUS_PER_GPU), 1))
-    gpus = gpus_per_engine(flags)
+    gpus = Topology.of(flags).gpus_per_node
     fitting = [(node, int(node["GPU"]) // gpus) for node in nodes if node.get("GPU", 0) >= gpus]
     if not fitting:
         raise UsageError(
-            f"--tensor-parallel-size {gpus} needs that many GPUs on one node; "
+            f"an engine needs {gpus} GPUs on one node; "
             f"the largest in the Ray cluster has {most_gpus}"
         )
     cpus = min(CPUS_PER_GPU * gpus, *(int(node.get("CPU", 0)) // room for node, room in fitting))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hsdump.engines.vllm.command import gpus_per_engine
+from hsdump.engines.vllm.topology import Topology
 from hsdump.jobs.launchers.options import CPUS_PER_GPU, SlurmOptions
 
 # The status of a task that was stopped with work left. It is also what the shell reports when the
@@ -58,7 +58,7 @@ def batch_script(
     """Return a script that runs one task of `job_file`, and requeues it if it is interrupted."""
     gpus = slurm.gpus_per_task
     if gpus is None:
-        gpus = gpus_per_engine(vllm_flags)
+        gpus = Topology.of(vllm_flags).gpus_per_node
     cpus = slurm.cpus_per_task
     # sbatch refuses --cpus-per-task together with --cpus-per-gpu.
     if not cpus and not any(option.startswith("cpus-per-") for option in slurm.sbatch_option):

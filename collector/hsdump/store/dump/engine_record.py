@@ -46,6 +46,7 @@ class Proofs(BaseModel):
     head_tolerance: float | None = None
     step: float | None = None  # the largest median change of a slot, as a share of its length
     step_tolerance: float | None = None
+    layer: float | None = None  # the same against its witness; only with pipeline parallelism
     known_state: KnownState | None = None
 
     @property
@@ -56,6 +57,8 @@ class Proofs(BaseModel):
         if self.skipped:
             return "skipped"
         step = f"step {self.step:.2g} of {self.step_tolerance:.2g} allowed"
+        if self.layer is not None:
+            step += f", layer {self.layer:.2g}"
         if self.head is None:
             return step
         return f"head {self.head:.2g} of {self.head_tolerance:.2g}, {step}"
