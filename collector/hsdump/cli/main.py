@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from hsdump.common.errors import HsdumpError
+from hsdump.common.errors import HsdumpError, OutageError
+from hsdump.common.outages import is_outage
 from hsdump.common.terminal import (
     escape_what_the_locale_lacks,
     log,
@@ -195,7 +196,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        log(f"error: {error}. Mend that and run the same command again.")
+        remedy = (
+            OutageError.remedy if is_outage(error) else "Mend that and run the same command again"
+        )
+        log(f"error: {error}. {remedy}.")
         return 1
     except KeyboardInterrupt:
         log("Interrupted. The same command carries on from here.")

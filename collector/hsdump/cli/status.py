@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import json
+import math
 import threading
 from pathlib import Path
 
 from hsdump.common.errors import UsageError
 from hsdump.common.options import flag
+from hsdump.common.outages import Patience
 from hsdump.jobs.options import MetricsOptions
 
 
@@ -52,7 +54,7 @@ def _follow(args: argparse.Namespace) -> None:
         raise UsageError("--metrics-port keeps running, so it takes no --json, --rows or --removed")
     options = MetricsOptions(metrics_port=args.metrics_port, metrics_host=args.metrics_host)
     monitor = Monitor(args.dump)
-    monitor.snapshot()  # refuses a folder that is no dump
+    Patience(math.inf).call(monitor.snapshot)  # refuses a folder that is no dump
     with contextlib.suppress(KeyboardInterrupt), serving_job_metrics(monitor, options):
         if args.watch:
             watch(monitor)

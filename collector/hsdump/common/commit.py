@@ -7,20 +7,24 @@ import contextlib
 import errno
 import functools
 import os
+import random
 import re
 import shutil
 import socket
+import stat
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
-from hsdump.common.errors import StorageError
+from hsdump.common.errors import OutageError, StorageError
+from hsdump.common.outages import exists, list_folder, raise_if_outage, read_if_present
 
 TEMP_FOLDER = ".partial"
 FOREIGN_TEMP_SECONDS = 3600  # another host's file is dead once it has been idle for this long
+MAX_LIVE_FILES_SEEN = 8
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
 _TEMP_NAME = re.compile(r"[0-9a-f]{8}-\d+-[0-9a-f]{12}\.tmp")
 
@@ -31,11 +35,10 @@ def storage_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        raise_if_outage(error, path, "write")
         remedy = "Make the folder writable"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             remedy = "Free some space"
-        elif error.errno == errno.EIO:
-            remedy = "Check the disk"
         raise StorageError(
             f"cannot write {path}: {error.strerror or error}. {remedy}, then run the same "
             "command again; what was committed is kept"
@@ -44,8 +47,14 @@ def storage_errors(path: Path) -> Iterator[None]:
 
 @functools.cache
 def _host() -> str:
-    """Identify this host and its pid namespace, since containers can share a host name."""
+    """Identify the processes whose ids this one can look up.
+
+    Machines can share a host name, and containers a kernel. Every Linux gives its first pid
+    namespace the same number.
+    """
     name = socket.gethostname()
+    with contextlib.suppress(OSError):
+        name += Path("/proc/sys/kernel/random/boot_id").read_text()
     with contextlib.suppress(OSError):
         name += os.readlink("/proc/self/ns/pid")
     return f"{zlib.crc32(name.encode()):08x}"
@@ -53,7 +62,7 @@ def _host() -> str:
 
 def temp_path(root: Path) -> Path:
     """Make a new temporary name under `root`. It names this process, and no trainer loads it."""
-    (root / TEMP_FOLDER).mkdir(parents=True, exist_ok=True)
+    make_folder(root / TEMP_FOLDER, durable=False)
     return root / TEMP_FOLDER / f"{_host()}-{os.getpid()}-{os.urandom(6).hex()}.tmp"
 
 
@@ -69,11 +78,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def make_folder(folder: Path) -> None:
-    """Create a folder so that it survives a power cut."""
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
+def make_folder(folder: Path, *, durable: bool = True) -> None:
+    """Create a folder, so that it survives a power cut. Other nodes may do so at the same time."""
+    if folder.is_dir():
+        return
+    make_folder(folder.parent, durable=durable)
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        if not (exists(folder) and folder.is_dir()):  # `exists` gets past this node's cached "no"
+            raise
+    if durable:
         sync(folder.parent)
 
 
@@ -87,7 +102,7 @@ def link(temp: Path, final: Path) -> bool:
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise
-        if final.exists():
+        if exists(final):
             return False
         temp.rename(final)
     finally:
@@ -116,23 +131,45 @@ def commit_bytes(root: Path, final: Path, data: bytes, *, replace: bool = False)
 
 def commit_if_changed(root: Path, final: Path, data: bytes) -> None:
     """Replace a file, unless it already holds these bytes."""
-    with contextlib.suppress(FileNotFoundError):
-        if final.read_bytes() == data:
-            return
-    commit_bytes(root, final, data, replace=True)
+    if read_if_present(final) != data:
+        commit_bytes(root, final, data, replace=True)
 
 
 def remove_dead_temps(root: Path) -> None:
     """Remove the temporary files of dead processes."""
+    with contextlib.suppress(OSError, OutageError):
+        temps = _temps(root)
+        for path in temps:
+            if path.name.startswith(_host()):
+                _remove_if(_is_dead, path)
+        remove_idle([p for p in temps if not p.name.startswith(_host())], FOREIGN_TEMP_SECONDS)
+
+
+def remove_idle(paths: Sequence[Path], seconds: float) -> None:
+    """Remove those of other workers' files that have not changed for this long.
+
+    It stops once it has met a few that are in use, or else each of N workers would look at N files.
+    """
+    num_kept = 0
+    for path in random.SystemRandom().sample(paths, len(paths)):
+        num_kept += not _remove_if(lambda path: time.time() - _last_change(path) > seconds, path)
+        if num_kept == MAX_LIVE_FILES_SEEN:
+            return
+
+
+def _remove_if(is_due: Callable[[Path], bool], path: Path) -> bool:
     with contextlib.suppress(OSError):
-        for path in _temps(root):
-            with contextlib.suppress(OSError):
-                if not _is_dead(path):
-                    continue
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
+        if is_due(path):
+            remove: Callable[[Path], None] = shutil.rmtree if path.is_dir() else os.unlink
+            remove(path)
+            return True
+    return False
+
+
+def _last_change(path: Path) -> float:
+    status = path.stat()
+    parts = path.iterdir() if stat.S_ISDIR(status.st_mode) else ()
+    return max([status.st_mtime, *(part.stat().st_mtime for part in parts)])
 
 
 def temp_bytes(root: Path) -> int:
@@ -150,10 +187,7 @@ def _temps(root: Path) -> list[Path]:
 
 
 def _is_dead(path: Path) -> bool:
-    host, pid, _ = path.name.split("-", 2)
-    changed = max(part.stat().st_mtime for part in [path, *path.glob("*")])
-    if host != _host():
-        return time.time() - changed > FOREIGN_TEMP_SECONDS
+    pid, changed = path.name.split("-")[1], _last_change(path)
     try:
         owner = psutil.Process(int(pid))
         # A process that started after the file was written has only been given the same pid.
@@ -163,11 +197,3 @@ def _is_dead(path: Path) -> bool:
         return True
     except psutil.AccessDenied:
         return False
-
-
-def list_folder(folder: Path) -> list[str]:
-    """List a folder's names in sorted order. A missing folder has none."""
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []

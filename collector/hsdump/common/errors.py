@@ -5,7 +5,7 @@ import os
 
 # The remedy for a damaged record that cannot be rebuilt.
 RESTORE = "restore it from a copy, or start again in another --output-dir"
-_OUT_OF_RESOURCES = errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENODEV, errno.EIO
+_OUT_OF_RESOURCES = errno.ENOMEM, errno.ENODEV
 
 
 class HsdumpError(Exception):
@@ -22,6 +22,23 @@ class UsageError(HsdumpError):
 
 class StorageError(HsdumpError):
     """A file could not be written or synced."""
+
+
+class OutageError(StorageError):
+    """A file cannot be read or written just now, which says nothing against it. See outages.py."""
+
+    is_routine = False  # a short wait for it is not worth a line in the log
+    remedy = "Check the mount or disk, then run the same command again; what was committed is kept"
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"{self.fault}. {self.remedy}"
+
+    def after(self, seconds: float) -> "OutageError":
+        return type(self)(f"{self.fault}, and {seconds:.0f} s of waiting did not help")
 
 
 class DamagedError(HsdumpError):

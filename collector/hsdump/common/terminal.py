@@ -1,5 +1,6 @@
 """What reaches the terminal: logs and progress bars, with keys and control characters hidden."""
 
+import contextlib
 import io
 import os
 import re
@@ -65,7 +66,8 @@ class Progress:
         """A negative count takes back the work of a lost attempt."""
         self.position += count
         if self._bar is not None:
-            self._bar.update(count)
+            with _lossy():
+                self._bar.update(count)
 
     def annotate(self, text: str) -> None:
         if self._bar is not None:
@@ -73,7 +75,8 @@ class Progress:
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with _lossy():
+                self._bar.close()
 
 
 def printable(text: str, *, keep: str = "") -> str:
@@ -83,7 +86,13 @@ def printable(text: str, *, keep: str = "") -> str:
 
 def log(message: str) -> None:
     """Write a message to stderr without tearing a progress bar."""
-    tqdm.write(printable(without_credentials(message), keep="\n"), file=sys.stderr)
+    with _lossy():
+        tqdm.write(printable(without_credentials(message), keep="\n"), file=sys.stderr)
+
+
+def _lossy() -> contextlib.AbstractContextManager[None]:
+    """A job's log often lies on the shared mount. A line lost there must not end the job."""
+    return contextlib.suppress(OSError)
 
 
 def format_bytes(count: float) -> str:

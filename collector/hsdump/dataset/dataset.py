@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import Dataset
 
 from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.outages import DEFAULT_TIMEOUT, Patience
 from hsdump.common.terminal import log
 from hsdump.dataset.dump_source import FEED_TIMEOUT, DumpSource
 from hsdump.dataset.folder_source import FolderSource
@@ -113,7 +114,7 @@ class DumpDataset(Dataset[Item]):
         if position_ids is not None:
             position_ids = np.asarray(position_ids, np.int64)
         try:
-            return self._item(position, position_ids)
+            return Patience(DEFAULT_TIMEOUT).call(lambda: self._item(position, position_ids))
         except DamagedError as error:
             lost, remedy = self._source.describe(position), self._source.remedy(position)
             raise DamagedError(f"cannot read {lost}: {error}. {remedy}") from None

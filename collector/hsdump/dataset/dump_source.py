@@ -159,6 +159,7 @@ class _MemberRows:
         self.window = member.dump.settings.window
         self.lengths = self.plan.num_kept() if self.window else self.num_tokens
         self.id_prefix, self.units = member.id_prefix, survey.units
+        self._pass_numbers = survey.pass_numbers
         self.sources = source_names(self.plan)
         self.indexes = member.indexes_in(self.plan)
         self.num_planned = len(self.indexes)
@@ -180,10 +181,14 @@ class _MemberRows:
         unit, name = int(self.units[index]), self.ids[index].as_py()
         if not self._reader.dump.format.holds_masks:
             return self._reader.read_planned(unit, self.planned(index), position_ids)
-        stored = self._reader.read(Place(unit, index, name), position_ids)
-        images = self.planned(index).images if self.plan.images else ()
+        place = Place(unit, index, name, int(self._pass_numbers[index]))
+        stored = self._reader.read(place, position_ids)
         planned_hash = self.hashes[index].tobytes()
-        if not has_tokens(stored.input_ids, stored.loss_mask, images, planned_hash):
+        fits = partial(has_tokens, stored.input_ids, stored.loss_mask)
+        # Only a conversation with images needs the plan's file, since its hash covers them.
+        if not fits((), planned_hash) and not (
+            self.plan.images and fits(self.planned(index).images, planned_hash)
+        ):
             raise DamagedError(
                 f"{stored.path} differs from the plan in the ids or mask of {name!r}"
             )

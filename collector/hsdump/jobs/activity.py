@@ -1,6 +1,7 @@
 """A worker's progress: its bar, and the report file from which other nodes read its rate.
 
-The reports are only for display. No decision about what is stored depends on them.
+The reports are for display, and tell a worker whom to wait for. No decision about what is stored
+depends on them.
 """
 
 import contextlib
@@ -17,6 +18,9 @@ from typing import ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from hsdump.common.commit import make_folder, remove_idle
+from hsdump.common.errors import OutageError
+from hsdump.common.outages import list_folder, read_if_present, unless_outage
 from hsdump.common.terminal import Progress, format_bytes
 from hsdump.store.dump.names import WORKERS
 from hsdump.store.dump.ownership import STALE_SECONDS
@@ -97,11 +101,14 @@ class WorkerReport(BaseModel):
 
 @contextlib.contextmanager
 def reporting(
-    root: Path, progress: StageProgress, interval: float = REPORT_SECONDS
+    root: Path, progress: StageProgress, timeout: float = 0, interval: float = REPORT_SECONDS
 ) -> Iterator[None]:
-    """Rewrite this process's report every `interval` s, in a thread, as the disk may be slow."""
+    """Rewrite this process's report every `interval` s, in a thread, as the disk may be slow.
+
+    A silent worker's report is left for `timeout` s, since its node may only be cut off.
+    """
     done = threading.Event()
-    arguments = root / WORKERS, progress, interval, done
+    arguments = root / WORKERS, progress, max(timeout, STALE_SECONDS), interval, done
     thread = threading.Thread(target=_report, args=arguments, daemon=True)
     thread.start()
     try:
@@ -111,12 +118,14 @@ def reporting(
         thread.join(interval)
 
 
-def _report(folder: Path, progress: StageProgress, interval: float, done: threading.Event) -> None:
+def _report(
+    folder: Path, progress: StageProgress, kept_for: float, interval: float, done: threading.Event
+) -> None:
     name = f"{socket.gethostname()}:{os.getpid()}"
     path = folder / os.urandom(8).hex()  # containers can share both a host name and a pid
     draft = path.with_suffix(".tmp")
     samples: deque[tuple[float, int, int, int]] = deque(maxlen=RATE_SAMPLES)
-    _remove_stale(folder)
+    _remove_stale(folder, kept_for)
     while not done.is_set():
         samples.append((time.monotonic(), *progress.counters()))
         seconds, tokens, size, rows = (b - a for a, b in zip(samples[0], samples[-1], strict=True))
@@ -131,39 +140,38 @@ def _report(folder: Path, progress: StageProgress, interval: float, done: thread
         )
         if worker.starting:  # keep the start-up time out of the rates
             samples = deque([samples[-1]], RATE_SAMPLES)
-        with contextlib.suppress(OSError):
-            folder.mkdir(exist_ok=True)
+        with contextlib.suppress(OSError, OutageError):
+            make_folder(folder, durable=False)
             draft.write_text(worker.model_dump_json())
             draft.replace(path)
         done.wait(interval)
     for own in (path, draft):
         with contextlib.suppress(OSError):
             own.unlink()
-    _remove_stale(folder)
+    _remove_stale(folder, kept_for)
     with contextlib.suppress(OSError):
         folder.rmdir()
 
 
 def _report_files(folder: Path) -> list[Path]:
-    try:
-        return [path for path in folder.iterdir() if _REPORT_NAME.fullmatch(path.name)]
-    except OSError:
-        return []
+    with unless_outage(OSError):
+        return [folder / name for name in list_folder(folder) if _REPORT_NAME.fullmatch(name)]
+    return []
 
 
-def _remove_stale(folder: Path) -> None:
-    for path in _report_files(folder):
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > STALE_SECONDS:
-                path.unlink()
+def _remove_stale(folder: Path, seconds: float) -> None:
+    with contextlib.suppress(OutageError):
+        remove_idle(_report_files(folder), seconds)
+
+
+def recent_reports(root: Path, seconds: float = STALE_SECONDS) -> Iterator[WorkerReport]:
+    """Yield the reports of the last `seconds`. Each is read only when it is asked for."""
+    for path in _report_files(root / WORKERS):
+        with unless_outage(OSError, ValueError):
+            worker = WorkerReport.model_validate_json(read_if_present(path) or b"")
+            if not path.suffix and abs(time.time() - worker.written_at) <= seconds:
+                yield worker
 
 
 def live_workers(root: Path) -> list[WorkerReport]:
-    """Return the reports that were written recently, sorted by name."""
-    workers = []
-    for path in _report_files(root / WORKERS):
-        with contextlib.suppress(OSError, ValueError):
-            worker = WorkerReport.model_validate_json(path.read_bytes())
-            if not path.suffix and abs(time.time() - worker.written_at) <= STALE_SECONDS:
-                workers.append(worker)
-    return sorted(workers, key=lambda worker: worker.name)
+    return sorted(recent_reports(root), key=lambda worker: worker.name)

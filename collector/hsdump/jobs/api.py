@@ -26,10 +26,10 @@ def run(config: RunConfig) -> RunResult:
     job.check()
     with serving_job_metrics(Monitor(job.root), config.part(MetricsOptions)):
         costs = regenerate(job, launcher) if config.regenerate else {}
-        dump = plan_job(job)
+        dump, engines = job.patience.call(lambda: plan_job(job)), job.dump_worker.engines
         if launcher.launcher == "local":
-            run_to_end(restore_engine_record(job.dump_worker.engines, dump))
-        stage = dump_stage(job, dump)
+            job.patience.call(lambda: run_to_end(restore_engine_record(engines, dump)))
+        stage = job.patience.call(lambda: dump_stage(job, dump))
         launch(stage, launcher)
         result = stage.finish()
     return replace(result, costs=costs | result.costs)
@@ -42,12 +42,16 @@ def plan(config: RunConfig) -> PlanReport:
     Raises HsdumpError if the plan, which is written, loses much of an input.
     """
     job = split(Job, given_values(config))
-    if config.regenerate:
+    return job.patience.call(lambda: _plan(job))
+
+
+def _plan(job: Job) -> PlanReport:
+    if job.rewrite.regenerate:
         open_regeneration(job)
-    if not config.regenerate or is_regenerated(job.root):
+    if not job.rewrite.regenerate or is_regenerated(job.root):
         made = plan_with_known_weights(job.dump_planning)
         job.remember()
-        require_small_losses(made, config.dismiss)
+        require_small_losses(made, job.planning.rows.dismiss)
     return report_plan(job.root, job.planning.model)
 
 

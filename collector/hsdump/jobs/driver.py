@@ -5,8 +5,10 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
-from hsdump.common.errors import EngineDownError, HsdumpError, StorageError
+from hsdump.common.errors import EngineDownError, HsdumpError
+from hsdump.common.outages import Patience
 from hsdump.common.terminal import log
 from hsdump.engines.base import CrashedOnError, Engine
 from hsdump.jobs.activity import DumpProgress
@@ -16,7 +18,7 @@ from hsdump.jobs.stopping import Stop
 from hsdump.jobs.work import Work
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import Fault, Order, Receipt
+from hsdump.store.writer.order import OUTAGE, STORAGE, Fault, Order, Receipt
 
 MAX_FAILED_ATTEMPTS = 3
 LOGGED_FAILURES = 5
@@ -25,7 +27,10 @@ LOGGED_FAILURES = 5
 class PoolDriver(Workload[S, W]):
     """Sends work to a pool of servers, until a signal stops it."""
 
-    def __init__(self, servers: Sequence[S], options: DriverOptions, stop: Stop | None) -> None:
+    def __init__(
+        self, servers: Sequence[S], options: DriverOptions, timeout: float, stop: Stop | None
+    ) -> None:
+        """An outage of the files is waited out for `timeout` seconds."""
         self.max_restarts = options.max_restarts
         self.out_of_restarts = (
             f". --max-restarts ({options.max_restarts}) is used up: check the server's log, then "
@@ -33,6 +38,7 @@ class PoolDriver(Workload[S, W]):
         )
         self._pool = ServerPool(servers, self)
         self._stop = stop or Stop(options.grace)
+        self._patience = Patience(timeout, lambda: self._stop.overdue)
 
     async def drive(self, works: Iterable[W]) -> bool:
         """Do the work, as far as the deadline allows. Return whether a signal stopped that."""
@@ -52,12 +58,13 @@ class Driver(PoolDriver[Engine, Work]):
         self,
         engines: Sequence[Engine],
         options: DriverOptions,
+        timeout: float,
         progress: DumpProgress,
         accept: Callable[[EngineRecord], EngineRecord] = lambda record: record,
         stop: Stop | None = None,
     ) -> None:
         """`accept` checks a started engine against the dump, and returns the dump's record."""
-        super().__init__(engines, options, stop)
+        super().__init__(engines, options, timeout, stop)
         self._deadline, self._progress, self._accept = options.deadline, progress, accept
         self._records: dict[Engine, EngineRecord] = {}
         self._num_preparing: Counter[Engine] = Counter()  # orders not yet sent to each engine
@@ -74,15 +81,18 @@ class Driver(PoolDriver[Engine, Work]):
         return not self._stop.requested and next_unit_ends_at < (self._deadline or math.inf)
 
     async def start(self, server: Engine) -> None:
-        await self._admit(server, await server.start())
+        await self._admit(server, await self._patience.wait_for(server.start))
 
     async def restart(self, server: Engine) -> None:
-        await self._admit(server, await server.restart())
+        await self._admit(server, await self._patience.wait_for(server.restart))
 
     def has_room(self, server: Engine, num_in_flight: int) -> bool:
         return not num_in_flight or (not self._num_preparing[server] and server.wants_more())
 
     async def attempt(self, item: WorkItem[Work], state: ServerState[Engine]) -> bool:
+        return await self._patience.wait_for(partial(self._attempt, item, state))
+
+    async def _attempt(self, item: WorkItem[Work], state: ServerState[Engine]) -> bool:
         work = item.work
         while order := await self._next_order(work, state.server):
             if work.crashed_before(order.conversations) and not item.is_isolated:
@@ -99,6 +109,7 @@ class Driver(PoolDriver[Engine, Work]):
             for position, fault in receipt.faults.items():
                 await self._give_up(work, order.conversations[position], fault)
             if not receipt.faults:
+                work.written.add(order)
                 self._progress.committed(order, receipt)
                 self._failure_streak = 0
                 state.succeeded()
@@ -109,17 +120,21 @@ class Driver(PoolDriver[Engine, Work]):
 
     async def blame(self, work: Work, error: EngineDownError) -> bool:
         if isinstance(error, CrashedOnError):
-            await self._give_up(work, error.conversation, Fault(reason="crash", detail=str(error)))
+            fault = Fault(reason="crash", detail=str(error))
+            await self._patience.wait_for(partial(self._give_up, work, error.conversation, fault))
         return False
 
     async def _admit(self, engine: Engine, record: EngineRecord) -> None:
-        self._records[engine] = await asyncio.to_thread(self._accept, record)
+        self._records[engine] = await self._patience.wait_for(
+            partial(asyncio.to_thread, self._accept, record)
+        )
         self._progress.start()
 
     async def _next_order(self, work: Work, engine: Engine) -> Order | None:
         self._num_preparing[engine] += 1
         try:
-            return await asyncio.to_thread(work.next_order, self._records[engine])
+            make = partial(work.next_order, self._records[engine])
+            return await asyncio.to_thread(work.written.next_order, make)
         finally:
             self._num_preparing[engine] -= 1
             self._pool.wake()
@@ -142,8 +157,8 @@ class Driver(PoolDriver[Engine, Work]):
             self._progress.advance(kept - shown)  # a failed attempt moves the bar back
 
     async def _note_failed_attempt(self, work: Work, order: Order, fault: Fault) -> None:
-        if fault.reason == "storage":
-            raise StorageError(fault.detail)
+        if fault.reason in (STORAGE, OUTAGE):
+            raise fault.as_error()
         work.num_failed_attempts += 1
         log(f"An attempt at a unit failed: {fault.detail}")
         if work.num_failed_attempts >= MAX_FAILED_ATTEMPTS:

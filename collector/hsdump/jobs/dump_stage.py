@@ -32,7 +32,7 @@ from hsdump.store.dump.names import LOGS
 from hsdump.store.dump.options import OutputOptions
 from hsdump.store.dump.ownership import has_states, require_vouched
 from hsdump.store.dump.plan import plan_identity
-from hsdump.store.dump.status import Status, describe, status
+from hsdump.store.dump.status import Status, describe, status_of
 from hsdump.store.replies.records import FAILED
 from hsdump.training.export.card import finish_dump
 
@@ -50,7 +50,7 @@ class WorkerSettings:
 class RunResult:
     """What `run` did, and the `status` of the whole dump afterwards."""
 
-    status: Status
+    status: Status  # a worker counts the other workers' shares from listings alone
     complete: bool  # every conversation of this process's share is dumped, and no reply failed
     conversations: int  # these four count what this run committed
     tokens: int
@@ -64,9 +64,9 @@ class RunResult:
 class DumpStage(Stage):
     progress: DumpProgress
 
-    def __init__(self, settings: WorkerSettings, backlog: Backlog, share: Sequence[int]) -> None:
+    def __init__(self, settings: WorkerSettings, backlog: Backlog) -> None:
         self._settings, self.backlog, self.root = settings, backlog, backlog.dump.root
-        self.units = backlog.pending(share)
+        self.units = backlog.pending()
         self.progress = DumpProgress(backlog.num_tokens(self.units))
         self.servers, self.driver = settings.engines.servers, settings.driver
         self.num_engines = settings.engines.choice.num_engines
@@ -82,7 +82,7 @@ class DumpStage(Stage):
         require_planned_weights(settings.engines, dump)
         _require_same_plan(dump.root, document["plan"])
         audit(dump, share, units_only=True)
-        return cls(settings, Backlog(dump, document["only"]), share)
+        return cls(settings, Backlog(dump, share, document["only"]))
 
     def own_servers(self, node: Node | None) -> list[OwnedServer]:
         engines = replace(self._settings.engines, servers=self.servers)
@@ -92,22 +92,28 @@ class DumpStage(Stage):
         remove_dead_temps(self.root)
         engines = _engines(self._settings.engines, self.backlog.dump, servers)
         self.progress.num_gpus = self.progress.num_gpus or len(engines)
-        driver = Driver(engines, self.driver, self.progress, self._accept, stop)
+        driver = Driver(
+            engines, self.driver, self.servers.timeout, self.progress, self._accept, stop
+        )
         return lambda units: driver.drive(self.backlog.as_work(units))
 
     def salvage(self) -> None:
         if self.backlog.dump.format.commits():
-            finish_dump(self.root)
+            finish_dump(self.root, self.backlog.survey_again)
 
     def finish(self) -> RunResult:
         """Clean up after the workers, make the dump usable by its trainer, and count the result."""
+        return self.patience.call(self._finish)
+
+    def _finish(self) -> RunResult:
         backlog, progress = self.backlog, self.progress
         remove_dead_temps(self.root)  # left by the servers that have just stopped
-        survey = backlog.dump.survey()
+        survey = backlog.survey_again()
         # Check the earlier runs' conversations too: files can vanish during a long run.
-        asked = backlog.conversations(self.units) | backlog.survey.dumped
-        advice = finish_dump(self.root) if survey.committed else ""
-        counts, is_dumped = status(self.root), bool(survey.dumped[np.flatnonzero(asked)].all())
+        asked = backlog.conversations(self.units) | (backlog.survey.dumped & backlog.survey.is_read)
+        advice = finish_dump(self.root, backlog.survey_again) if survey.committed else ""
+        counts = status_of(backlog.dump, survey)
+        is_dumped = bool(survey.dumped[np.flatnonzero(asked)].all())
         return RunResult(
             status=counts,
             complete=is_dumped and not (counts.regenerated and counts.regenerated.statuses[FAILED]),

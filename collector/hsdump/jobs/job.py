@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hsdump.common.options import given_values
+from hsdump.common.outages import Patience
 from hsdump.common.terminal import log
 from hsdump.common.weights import hashes_of, keep_hashes, recall_hashes
 from hsdump.engines.selection import check_vllm_flags
@@ -39,6 +40,11 @@ class Job:
     @property
     def root(self) -> Path:
         return self.planning.output.output_dir
+
+    @property
+    def patience(self) -> Patience:
+        """Every step of a job can be repeated, so one that an outage ends is begun again."""
+        return Patience(self.worker.engines.servers.timeout)
 
     @property
     def dump_planning(self) -> PlanSettings:
@@ -106,10 +112,9 @@ def dump_stage(job: Job, dump: Dump) -> DumpStage:
     """Check this process's share of the dump, and that there is room for what it lacks."""
     plan, limit = dump.plan(), job.dump_planning.rows.limit
     share = list(filter(job.share.takes, range(len(plan.units))))
-    audit(dump, share)
-    stage = DumpStage(
-        job.dump_worker, Backlog(dump, plan.first_rows(limit) if limit else None), share
-    )
+    audit(dump, share, units_only=not job.share.takes(0))  # one worker looks for stray files
+    only = plan.first_rows(limit) if limit else None
+    stage = DumpStage(job.dump_worker, Backlog(dump, share, only))
     require_space(job, stage.backlog, stage.units)
     return stage
 

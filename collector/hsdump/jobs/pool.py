@@ -11,7 +11,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -54,6 +54,29 @@ class ServerState(Generic[S]):
 
     def succeeded(self) -> None:
         self.deaths = 0
+
+
+class WorkQueue(deque[W]):
+    """A queue as an iterator, which can yield again after it was exhausted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_taken = asyncio.Event()
+
+    async def wait_until_empty(self) -> None:
+        while self:
+            self._last_taken.clear()
+            await self._last_taken.wait()
+
+    def __iter__(self) -> Iterator[W]:
+        return self
+
+    def __next__(self) -> W:
+        if not self:
+            raise StopIteration
+        if len(self) == 1:
+            self._last_taken.set()
+        return self.popleft()
 
 
 class Workload(ABC, Generic[S, W]):

@@ -15,7 +15,7 @@ from hsdump.engines.selection import channel_of
 from hsdump.engines.vllm.channel import ServerInfo
 from hsdump.engines.vllm.engine import VllmEngine
 from hsdump.engines.vllm.owned import open_servers
-from hsdump.jobs.activity import REGENERATE, StageCost, live_workers
+from hsdump.jobs.activity import REGENERATE, StageCost, recent_reports
 from hsdump.jobs.generate.config import GenerateConfig
 from hsdump.jobs.generate.generate import GenerateStage, input_sources
 from hsdump.jobs.generate.output import write_output
@@ -27,12 +27,12 @@ from hsdump.prepare.plan.losses import require_little_lost
 from hsdump.prepare.plan.planner import claim_folder
 from hsdump.store.dump.command import absolute_input
 from hsdump.store.dump.names import REGENERATED
-from hsdump.store.dump.ownership import has_states
+from hsdump.store.dump.ownership import STALE_SECONDS, has_states
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.replies.folder import ReplyFolder, folder_of
 from hsdump.store.replies.records import AFRESH, ReplyRecord
 
-WAIT_SECONDS = 2
+WAIT_SECONDS = 1, 30  # between looks at the other shares: a tenth of the wait, within these limits
 
 
 def open_regeneration(job: Job) -> GenerateStage:
@@ -64,7 +64,7 @@ def open_regeneration(job: Job) -> GenerateStage:
 
 def regenerate(job: Job, launcher: LauncherOptions) -> dict[str, StageCost]:
     """Do this process's share, and return its cost once no row is pending in any share."""
-    stage = open_regeneration(job)
+    stage = job.patience.call(lambda: open_regeneration(job))
     if stage.units and job.dump_worker.engines.servers.base_url:
         run_to_end(_check_servers(job.dump_worker.engines))
     stopped = launch(stage, launcher)
@@ -74,12 +74,17 @@ def regenerate(job: Job, launcher: LauncherOptions) -> dict[str, StageCost]:
             f"{summary.done:,} of {summary.rows:,} rows are regenerated, and the dump waits for "
             "the rest. The same command carries on from here"
         )
-    while not (is_regenerated(job.root) or stage.driver.past_deadline):
-        if not any(worker.stage == REGENERATE for worker in live_workers(job.root)):
-            break
-        time.sleep(WAIT_SECONDS)
-    require_regenerated(job.root)
+    began_at = time.monotonic()
+    while not stage.driver.past_deadline and job.patience.call(lambda: _waits_for_others(job)):
+        time.sleep(min(max((time.monotonic() - began_at) / 10, WAIT_SECONDS[0]), WAIT_SECONDS[1]))
+    job.patience.call(lambda: require_regenerated(job.root))
     return stage.progress.costs()
+
+
+def _waits_for_others(job: Job) -> bool:
+    """A worker that has fallen silent is waited for as long as it would wait out an outage."""
+    reports = recent_reports(job.root, max(job.worker.engines.servers.timeout, STALE_SECONDS))
+    return not is_regenerated(job.root) and any(each.stage == REGENERATE for each in reports)
 
 
 def is_regenerated(root: Path) -> bool:

@@ -9,10 +9,12 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from hsdump.common.errors import HsdumpError
+from hsdump.common.errors import HsdumpError, OutageError
+from hsdump.common.outages import Patience
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.flags import normalise, without_flag
 from hsdump.engines.vllm.nodes import Node
@@ -35,6 +37,12 @@ class Stage(ABC):
     servers: ServerOptions
     num_engines: int | None
     driver: DriverOptions
+    was_stopped = False  # by a signal
+
+    @property
+    def patience(self) -> Patience:
+        """For outages. A process that was told to stop has no time to wait."""
+        return Patience(self.servers.timeout, lambda: self.was_stopped)
 
     def portable(self) -> dict[str, Any]:
         """Return JSON from which `received` makes this stage on another node, days later.
@@ -47,6 +55,12 @@ class Stage(ABC):
     def received(cls, document: Mapping[str, Any], share: Sequence[int]) -> Self:
         """Raises UsageError if this node's model, or the plan, is no longer the document's."""
         raise NotImplementedError
+
+    @classmethod
+    def receive(cls, document: Mapping[str, Any], share: Sequence[int]) -> Self:
+        """Call `received`, and wait out an outage."""
+        patience = Patience(ServerOptions.pick(document["settings"]).timeout)
+        return patience.call(lambda: cls.received(document, share))
 
     @abstractmethod
     def own_servers(self, node: Node | None) -> list[OwnedServer]:
@@ -67,6 +81,8 @@ class Stage(ABC):
     def salvaging(self) -> Iterator[None]:
         try:
             yield
+        except OutageError:
+            raise
         except HsdumpError:
             with contextlib.suppress(HsdumpError, OSError):
                 self.salvage()
@@ -95,12 +111,15 @@ class Worker:
         if not units or stage.driver.past_deadline:
             return False
         if self._drive is None:
-            opening = open_servers(stage.servers, lambda: stage.own_servers(self._node))
+            own = partial(stage.patience.call, partial(stage.own_servers, self._node))
+            opening = open_servers(stage.servers, own)
             servers = await self._stack.enter_async_context(opening)
             stage.progress.num_gpus = len({gpu for server in servers for gpu in _gpus(server)})
-            self._drive = await stage.open_driver(servers, self.stop)
+            self._drive = await stage.patience.wait_for(
+                partial(stage.open_driver, servers, self.stop)
+            )
             self._stack.callback(stage.progress.close)
-            self._stack.enter_context(reporting(stage.root, stage.progress))
+            self._stack.enter_context(reporting(stage.root, stage.progress, stage.servers.timeout))
         return await self._drive(units)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import shutil
 import sys
 import threading
@@ -15,6 +16,7 @@ from pathlib import Path
 from prometheus_client import Metric
 
 from hsdump.common.errors import HsdumpError
+from hsdump.common.outages import Patience
 from hsdump.common.terminal import format_bytes, printable
 from hsdump.jobs.activity import WorkerReport, live_workers
 from hsdump.jobs.options import MetricsOptions
@@ -80,7 +82,7 @@ class Monitor:
 def watch(monitor: Monitor) -> None:
     """Print the job's state until no row is pending and no worker is left."""
     while True:
-        snapshot = monitor.snapshot()
+        snapshot = Patience(math.inf).call(monitor.snapshot)
         if sys.stdout.isatty():
             print(_CLEAR_SCREEN + render(snapshot, shutil.get_terminal_size().lines), flush=True)
         else:

@@ -9,8 +9,8 @@ import numpy as np
 
 from hsdump.prepare.images.planned import PlannedImages
 from hsdump.store.dump.engine_record import EngineRecord
-from hsdump.store.dump.folder import Dump, Failure
-from hsdump.store.dump.passes import next_order
+from hsdump.store.dump.folder import Dump, Failure, Survey
+from hsdump.store.dump.passes import WrittenFiles, next_order
 from hsdump.store.dump.plan import plan_identity
 from hsdump.store.dump.space import tokens_by_unit
 from hsdump.store.states.conversation import Conversation
@@ -26,6 +26,7 @@ class Work(ABC):
     def __init__(self) -> None:
         self.num_failed_attempts = 0  # orders that failed without naming a conversation
         self.failed_before: dict[int, Failure] = {}  # in earlier runs, by conversation index
+        self.written = WrittenFiles()
 
     def crashed_before(self, conversations: Sequence[Conversation]) -> bool:
         """Whether any of the conversations crashed an engine in an earlier run."""
@@ -56,6 +57,10 @@ class DumpUnit(Work):
 
     @cached_property
     def _wanted(self) -> dict[int, Conversation]:
+        for index in self.failed_before:  # a Ray actor has no share, so its survey read none
+            if not self._backlog.survey.is_read[index]:
+                failure = self._backlog.dump.failure(self._number, index)
+                self.failed_before[index] = failure or self.failed_before[index]
         conversations = self._backlog.plan.read_unit(self._number)
         return {c.index: c for c in conversations if self._backlog.wanted[c.index]}
 
@@ -81,10 +86,11 @@ class DumpUnit(Work):
 class Backlog:
     """What a dump still lacked when this object was made."""
 
-    def __init__(self, dump: Dump, only: Sequence[int] | None = None) -> None:
-        """`only` limits the backlog to these conversation indexes, as `--limit` does."""
+    def __init__(self, dump: Dump, share: Sequence[int], only: Sequence[int] | None = None) -> None:
+        """Only the units in `share` are read. `only` has the indexes that `--limit` leaves."""
         self.identity = plan_identity(dump.root)
-        self.dump, self.only, self.survey = dump, only, dump.survey()
+        self.dump, self.share, self.only = dump, share, only
+        self.survey = self.survey_again()
         self.plan = self.survey.plan
         self.wanted = np.full(self.plan.num_conversations, only is None)
         self.wanted[list(only or [])] = True
@@ -94,9 +100,16 @@ class Backlog:
         for index, failure in self.survey.failures.items():
             self._failures[failure.unit][index] = failure
 
-    def pending(self, units: Iterable[int]) -> list[int]:
-        """Return the units that have work left. Units with earlier failures come last."""
-        left = (unit for unit in units if self._tokens_left[unit])
+    def survey_again(self) -> Survey:
+        survey = self.dump.survey(self.share)
+        if self.only is not None:  # the other workers have left the rest out too
+            is_asked = np.isin(np.arange(len(survey.dumped)), self.only)
+            survey.dumped[~survey.is_read & ~is_asked] = False
+        return survey
+
+    def pending(self) -> list[int]:
+        """Return the share's units that have work left. Units with earlier failures come last."""
+        left = (unit for unit in self.share if self._tokens_left[unit])
         return sorted(left, key=lambda unit: unit in self._failures)
 
     def conversations(self, units: Sequence[int]) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from hsdump.common.options import as_list
 from hsdump.common.terminal import printable
 from hsdump.store.dump.engine_record import EngineRecord, logged_engines
-from hsdump.store.dump.folder import Dump
+from hsdump.store.dump.folder import Dump, Survey
 from hsdump.store.dump.settings import DumpSettings, ExportRecord
 from hsdump.store.dump.view import Member
 from hsdump.store.formats import FORMATS
@@ -115,9 +115,11 @@ def stored_slots(settings: DumpSettings, norm_is_derivable: bool) -> tuple[str, 
     return FORMATS[settings.format].layout(settings.spec, norm_is_derivable).slots
 
 
-def describe(dump: Dump, indexes: np.ndarray | None = None) -> Description:
+def describe(
+    dump: Dump, indexes: np.ndarray | None = None, survey: Survey | None = None
+) -> Description:
     """Describe a dump, counting only the conversations in `indexes` if given. Reads no states."""
-    survey = dump.survey()
+    survey = survey or dump.survey()
     chosen = Member(dump, indexes).indexes_in(survey.plan)
     catalog = survey.plan.catalog(["num_tokens", "num_trained"])
     lengths, trained = (column.to_numpy()[chosen] for column in catalog.columns)

@@ -52,7 +52,7 @@ def test_plan_reports_lengths_tokens_and_bytes(job):
 def test_a_dump_that_cannot_fit_is_refused_unless_overridden(job, monkeypatch):
     plan = job.plan([tokens([1] * 100), tokens([2] * 100)], shard_size=1)
     usage = SimpleNamespace(total=10**9, free=150 * ROW_BYTES)
-    backlog = Backlog(Dump(plan.root))
+    backlog = Backlog(Dump(plan.root), range(len(plan.units)))
 
     def asked(**flags):
         return split(running.Job, given_values(job.config(**flags)))

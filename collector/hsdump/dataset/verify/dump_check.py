@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hsdump.common.errors import DamagedError
+from hsdump.common.errors import DamagedError, OutageError
+from hsdump.common.outages import confirm_absent
 from hsdump.common.tasks import check_all
 from hsdump.dataset.verify.options import VerifyOptions
 from hsdump.dataset.verify.repair import set_aside
@@ -29,6 +30,7 @@ def check_dump(member: Member, options: VerifyOptions, result: VerifyResult) -> 
     plan = CheckedPlan(dump.root)
     require_planned(commits, plan.num_units)
     dump.format.check_records()
+    dump.survey()  # its listings drop what this node has cached as missing
     for check_record in (require_engine_record, logged_engines):
         try:
             check_record(dump.root)
@@ -57,16 +59,17 @@ def _check_units(
     def check(unit: int) -> Findings:
         try:
             planned = {c.index: c for c in plan.read_unit(unit)}
-        except DamagedError as error:
+            own = commits.get(unit, [])
+            return _check_unit(dump, unit, own, planned, record, chosen, plan.plan.removed)
+        except (DamagedError, OutageError) as error:  # it names no file, so a repair moves none
             return Findings([str(error)])
-        own = commits.get(unit, [])
-        return _check_unit(dump, unit, own, planned, record, chosen, plan.plan.removed)
 
     total, faulty = Findings(), dict[int, list[Path]]()
     for unit, found in zip(units, check_all(check, units, options.workers, "unit"), strict=True):
         total.add(found)
         if files := found.damaged + found.mismatched:
             faulty[unit] = files
+    confirm_absent(total.missing)
     result.num_conversations, result.num_bytes = total.num_conversations, total.num_bytes
     result.faults += total.faults
     # One wrong digit in dump.json must not make a repair throw a whole dump away.

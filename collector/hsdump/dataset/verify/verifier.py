@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.errors import DamagedError, OutageError, UsageError
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
 from hsdump.common.terminal import log
@@ -41,7 +41,7 @@ def verify(folder: str | os.PathLike[str], **flags: Any) -> VerifyResult:
         else:
             refuse_holdout(options.folder)
             _verify_folder(options, result)
-    except DamagedError as error:
+    except (DamagedError, OutageError) as error:
         result.faults.append(str(error))
     result.faults = list(dict.fromkeys(result.faults))  # several checks can meet one damaged file
     return result
@@ -60,7 +60,7 @@ def _verify_members(members: list[Member], options: VerifyOptions, result: Verif
             if options.reference or options.teacher:
                 recorded = _with_recorded_model(options, member.dump.settings)
                 _check_states(_source_of(member), recorded, own)
-        except DamagedError as error:  # the other dumps can still be checked
+        except (DamagedError, OutageError) as error:  # the other dumps can still be checked
             own.faults.append(str(error))
         result.add(own)
 

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from hsdump.common.options import LoraOptions, as_list
+from hsdump.common.outages import DEFAULT_TIMEOUT
 from hsdump.engines.vllm.flags import normalise
 
 
@@ -40,8 +41,8 @@ class ServerOptions(LoraOptions):
     """The servers' key. Default: $VLLM_API_KEY. Never stored."""
     max_inflight: PositiveInt | None = None
     """The most requests in flight per server. Default: enough to keep it busy."""
-    timeout: PositiveFloat = 600
-    """Seconds without any reply after which a server counts as hung."""
+    timeout: PositiveFloat = DEFAULT_TIMEOUT
+    """Seconds after which a silent server counts as hung, or a failing mount as gone."""
     startup_timeout: PositiveFloat = 3600
     """Seconds that a server started by hsdump gets to load the model."""
     vllm_args: list[str] = []

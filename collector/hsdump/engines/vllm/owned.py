@@ -16,6 +16,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+from hsdump.common.commit import make_folder
 from hsdump.common.errors import EngineDownError
 from hsdump.common.options import ModelOptions
 from hsdump.common.tasks import raise_open_file_limit
@@ -67,6 +68,7 @@ class OwnedServer(Server):
         self.log_file = log_file or self.folder.with_suffix(".log")
         self._keep_log = log_file is not None
         self._guard: subprocess.Popen[bytes] | None = None
+        self._kill_at = 0.0
         super().__init__("http://localhost", options, str(self._socket))
 
     @staticmethod
@@ -106,7 +108,7 @@ class OwnedServer(Server):
         log(f"Starting vLLM; its log is {self.log_file}")
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._socket.unlink(missing_ok=True)  # left behind if the last guard was killed
-        self.log_file.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(self.log_file.parent, durable=False)
         with self.log_file.open("ab") as sink:
             self._log_start = sink.tell()
             self._guard = start_guard(self.folder, sink)
@@ -121,14 +123,20 @@ class OwnedServer(Server):
         group = self._process, self._guard.pid
         threading.Thread(target=_end_group_with, args=group, daemon=True).start()
 
+    def begin_to_stop(self) -> None:
+        """Give vLLM STOP_SECONDS from now to remove its shared memory and exit."""
+        if self._guard and not self._kill_at:
+            self._kill_at = time.monotonic() + STOP_SECONDS
+            self._process.send_signal(self._stop_signal)
+
     def _stop(self) -> None:
-        guard, self._guard = self._guard, None
+        self.begin_to_stop()
+        guard, kill_at, self._guard, self._kill_at = self._guard, self._kill_at, None, 0.0
         if guard is None:
             return
         try:
-            self._process.send_signal(self._stop_signal)  # lets vLLM remove its shared memory
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(STOP_SECONDS)
+                self._process.wait(max(kill_at - time.monotonic(), 0))
         finally:
             guard.communicate()
             with contextlib.suppress(ProcessLookupError):  # in case the guard was killed first
@@ -186,4 +194,8 @@ async def open_servers(
     remote = [RemoteServer(url, options) for url in dict.fromkeys(options.base_url)]
     servers: Iterable[Server] = remote or make_own()
     async with contextlib.AsyncExitStack() as stack:
-        yield [await stack.enter_async_context(server) for server in servers]
+        entered = [await stack.enter_async_context(server) for server in servers]
+        for server in entered:  # these run first, so that the servers stop side by side
+            if isinstance(server, OwnedServer):
+                stack.callback(server.begin_to_stop)
+        yield entered

@@ -75,7 +75,7 @@ class FeedConfig(
     def _has_one_backend(self) -> Self:
         if (self.dump is None) == (self.model is None):
             raise ValueError("give either --model, or the folder of a dump")
-        own = {*FeedOptions.model_fields, *DriverOptions.model_fields, "dump", "layers"}
+        own = {*FeedOptions.model_fields, *DriverOptions.model_fields, "dump", "layers", "timeout"}
         given = {name for name in self.model_fields_set - own if getattr(self, name)}
         if self.dump and given:
             raise ValueError(f"a dump is served with no engine: drop {flag(min(given))}")

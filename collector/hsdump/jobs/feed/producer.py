@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import math
 import threading
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hsdump.common.commit import remove_dead_temps
-from hsdump.common.errors import HsdumpError, UsageError
+from hsdump.common.errors import HsdumpError, OutageError, UsageError
 from hsdump.common.tasks import run_all
 from hsdump.common.terminal import format_bytes, log
 from hsdump.dataset.feed_protocol import FeedInfo
@@ -26,13 +25,14 @@ from hsdump.jobs.feed.backends import Backend
 from hsdump.jobs.feed.cache import Lease, Segment, StateCache
 from hsdump.jobs.feed.request import Request
 from hsdump.jobs.options import DriverOptions
+from hsdump.jobs.pool import ServerState, WorkItem, WorkQueue
 from hsdump.jobs.work import Work
 from hsdump.store.containers.container import PAGE
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.formats import FORMATS
 from hsdump.store.states.conversation import Conversation
-from hsdump.store.writer.order import MISSING_ROWS, Fault, Order
+from hsdump.store.writer.order import MISSING_ROWS, OUTAGE, Fault, Order
 
 WATCH_SECONDS = 2
 STARTING = "its engines are starting"
@@ -55,14 +55,14 @@ class Producer:
         self._became_ready = asyncio.Event()
         self.num_recomputed = 0
         self._memory, self._folder = memory, folder
-        self._queue = _WorkQueue()
+        self._queue = WorkQueue[Work]()
         self._salt = new_key() if backend.shares_prefixes else None  # for vLLM's prefix cache
         self._loop = asyncio.get_running_loop()
         self._setup_lock = threading.Lock()
 
-    async def run(self, engines: Sequence[Engine], options: DriverOptions) -> None:
+    async def run(self, engines: Sequence[Engine], options: DriverOptions, timeout: float) -> None:
         """Drive the engines until a signal or the deadline. Raise once no engine is left."""
-        self._driver = _EndlessDriver(engines, options, self.progress, self._accept)
+        self._driver = _EndlessDriver(engines, options, timeout, self.progress, self._accept)
         await self._driver.drive(self._queue)
 
     async def wait_until_ready(self) -> None:
@@ -176,21 +176,17 @@ class _EndlessDriver(Driver):
         await super().restart(server)
         self.engines_up.add(server)
 
+    async def attempt(self, item: WorkItem[Work], state: ServerState[Engine]) -> bool:
+        try:
+            return await super().attempt(item, state)
+        except OutageError as error:  # it has outlasted --timeout, and goes to its callers
+            assert isinstance(item.work, _SegmentWork)
+            item.work.fail(Fault(reason=OUTAGE, detail=str(error)))
+            return False
+
     @property
     def expects_more(self) -> bool:
         return self.is_open
-
-
-class _WorkQueue(deque[Work]):
-    """A queue as an iterator, which can yield again after it was exhausted."""
-
-    def __iter__(self) -> Iterator[Work]:
-        return self
-
-    def __next__(self) -> Work:
-        if not self:
-            raise StopIteration
-        return self.popleft()
 
 
 class _SegmentWork(Work):
@@ -241,4 +237,7 @@ class _SegmentWork(Work):
         return order
 
     def give_up(self, conversation: Conversation, fault: Fault) -> None:
+        self.fail(fault)
+
+    def fail(self, fault: Fault) -> None:
         self._fault = f"{fault.reason}: {fault.detail}"

@@ -66,7 +66,7 @@ async def serve(config: FeedConfig, backend: Backend, listener: socket.socket) -
         stack.push_async_callback(runner.cleanup)
         assert runner.server
         tasks = [
-            asyncio.create_task(producer.run(engines, config.part(DriverOptions))),
+            asyncio.create_task(producer.run(engines, config.part(DriverOptions), config.timeout)),
             asyncio.create_task(producer.revive_idle_engines()),
             asyncio.create_task(online_files.sweep_forever()),
             asyncio.create_task(connections.serve(listener, runner.server)),

@@ -35,7 +35,7 @@ class JobOptions(DriverOptions, ServerOptions, LoadOptions):
     max_inflight: PositiveInt | None = None
     """The most rows in flight per server. Default: as many as its KV cache holds."""
     timeout: PositiveFloat = REPLY_SECONDS
-    """Seconds without any reply after which a server counts as hung."""
+    """Seconds after which a silent server counts as hung, or a failing mount as gone."""
     overwrite: bool = False
     """Discard the output and start again, in place of resuming it."""
 

@@ -17,7 +17,8 @@ from typing import BinaryIO
 import xxhash
 
 from hsdump.common.commit import commit_bytes, storage_errors, sync, temp_path
-from hsdump.common.errors import UsageError
+from hsdump.common.errors import OutageError, UsageError
+from hsdump.common.outages import refresh_name
 from hsdump.jobs.generate.rows import json_line
 from hsdump.prepare.rows.ids import database
 from hsdump.prepare.rows.sources import Source
@@ -64,9 +65,9 @@ def write_output(path: Path, grown: "OutputFile | None", *, is_ordered: bool) ->
     stat, folder = grown and grown.close(), ReplyFolder(path)
     if folder.counts_if_written() or not (grown or all(map(folder.is_begun, folder.units))):
         return
+    if not grown and any(folder.count([unit]).pending for unit in reversed(folder.units)):
+        return  # after a few reads, since the last units are the last to be finished
     counts = folder.count(folder.units, with_settled=True)
-    if counts.pending and not grown:
-        return
     if not (grown and stat and grown.num_lines == counts.lines):
         output = OutputFile(folder, is_ordered=is_ordered)
         stat = output.open(unless_it_has=counts.lines) or output.close()
@@ -103,6 +104,8 @@ class OutputFile:
 
         If it has that many lines already, leave it as it is and return its `stat`.
         """
+        self._written, self._next_unit, self.num_lines = IndexSet(), 0, 0  # after an outage
+        refresh_name(self._path)
         with storage_errors(self._path), self._path.open("a+b") as found:
             stat = os.fstat(found.fileno())
             size, rest_of_cut_rows = self._check(found)
@@ -124,7 +127,7 @@ class OutputFile:
         """Append what these units have committed. If that fails, `write_output` makes up for it."""
         try:
             self._add(units if self._file else ())
-        except OSError:  # as on a network file system, once another process has replaced the file
+        except (OSError, OutageError):  # as on NFS, once another process has replaced the file
             self.close()
 
     def close(self) -> os.stat_result | None:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hsdump.common.commit import list_folder, remove_dead_temps, storage_errors
+from hsdump.common.commit import remove_dead_temps, storage_errors
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import list_folder
 from hsdump.common.weights import hashes_of, keep_hashes, recall_hashes, weights_revision
 from hsdump.jobs.generate.answerer import Answerer
 from hsdump.jobs.generate.migration import import_journal, journal_path

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from hsdump.common.errors import EngineDownError
 from hsdump.common.tasks import cancel_all, raise_open_file_limit, run_all
@@ -18,11 +19,11 @@ from hsdump.jobs.generate.output import OutputFile, progress_path
 from hsdump.jobs.generate.plan import CRASH
 from hsdump.jobs.generate.progress import ReplyProgress
 from hsdump.jobs.generate.rows import Row, json_line
-from hsdump.jobs.pool import ServerState, WorkItem
+from hsdump.jobs.pool import ServerState, WorkItem, WorkQueue
 from hsdump.jobs.stopping import Stop
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.replies.folder import ReplyFolder
-from hsdump.store.replies.records import FAILED, Outcome
+from hsdump.store.replies.records import FAILED, Outcome, ReplyCounts
 
 COMEBACK_SECONDS: float = 600  # for a server that somebody else runs
 LOG_SECONDS: float = 60
@@ -53,7 +54,7 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
         stop: Stop,
     ) -> None:
         """With `output`, this is the job's only process. It adds to that, and keeps the log."""
-        super().__init__(endpoints, answerer.options, stop)
+        super().__init__(endpoints, answerer.options, answerer.options.timeout, stop)
         self._answerer, self._options, self._progress = answerer, answerer.options, progress
         self._folder, self._output = folder, output
         self._started: list[Endpoint] = []
@@ -63,23 +64,35 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
 
     async def drive_units(self, units: Sequence[int]) -> bool:
         self._open: dict[int, _UnitInFlight] = {}
+        counts = self._patience.call(lambda: self._take_up(units))
+        self._num_unread, self._ended = counts.rows - counts.final, asyncio.Event()
+        self._saving = asyncio.create_task(self._keep_saving())
+        self._queue = WorkQueue[UnitRow]()
+        self._reading = asyncio.create_task(self._queue_rows(units))
+        watching = [asyncio.create_task(work) for work in (self._scrape(), self._keep_log())]
+        try:
+            was_stopped = await self.drive(self._queue)
+            if self._reading.done():
+                self._reading.result()
+            return was_stopped
+        finally:
+            self._ended.set()
+            await cancel_all([*watching, self._reading])
+            await self._saving
+
+    def _take_up(self, units: Sequence[int]) -> ReplyCounts:
         self._folder.refresh()  # on Ray, these may be the units of an actor that has died
         for unit in self._folder.logs.keys() & units:
             self._folder.commit(unit)
-        counts = self._folder.count(units)
-        self._num_unsent, self._ended = counts.rows - counts.final, asyncio.Event()
-        self._saving = asyncio.create_task(self._keep_saving())
-        watching = [asyncio.create_task(work) for work in (self._scrape(), self._keep_log())]
-        try:
-            return await self.drive(self._rows(units))
-        finally:
-            self._ended.set()
-            await cancel_all(watching)
-            await self._saving
+        return self._folder.count(units)
 
     @property
     def is_open(self) -> bool:
         return not (self._stop.requested or self._options.past_deadline)
+
+    @property
+    def expects_more(self) -> bool:
+        return self.is_open and not self._reading.done()
 
     @property
     def is_overdue(self) -> bool:
@@ -92,13 +105,14 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
         return work[1].has_crashed
 
     async def start(self, server: Endpoint) -> None:
-        await server.start()
+        await self._patience.wait_for(server.start)
         await self._answerer.check(server)
         self._started.append(server)
         self._progress.start()
 
     async def restart(self, server: Endpoint) -> None:
-        await server.server.restart(min(self._options.timeout, COMEBACK_SECONDS))
+        seconds = min(self._options.timeout, COMEBACK_SECONDS)
+        await self._patience.wait_for(partial(server.server.restart, seconds))
 
     def has_room(self, server: Endpoint, num_in_flight: int) -> bool:
         limit = self._options.max_inflight
@@ -106,7 +120,7 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
             limit = max(1, server.window.limit // self._answerer.requests_per_row)
             if self._options.deadline:
                 limit = min(limit, INFLIGHT_UNDER_DEADLINE)
-            elif self._num_unsent < limit * self._num_servers:
+            elif self._num_unread + len(self._queue) < limit * self._num_servers:
                 limit *= 2  # the last rows wait in the server, which starts each as it has room
         return num_in_flight < min(limit, self._max_rows)
 
@@ -114,7 +128,9 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
         row = item.work[1]
         self._progress.submitted += item.deaths == row.has_crashed
         try:
-            answer = await self._answerer.answer(row, state.server)
+            answer = await self._patience.wait_for(
+                partial(self._answerer.answer, row, state.server)
+            )
             outcome = answer.outcome(row)
             self._progress.add(answer)
             state.server.window.finished(self._answerer.requests_per_row)
@@ -131,22 +147,30 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
         self._finish(work, work[1].unanswered(FAILED, CRASH, detail, is_final=False))
         return True
 
-    def _rows(self, units: Sequence[int]) -> Iterator[UnitRow]:
-        """Yield the rows without a final outcome. Those that have killed a server come last."""
+    async def _queue_rows(self, units: Sequence[int]) -> None:
+        """Queue the rows without a final outcome. Those that have killed a server come last.
+
+        Units are read in a thread, so that a stalled mount holds up neither replies nor signals.
+        """
         last = []
         for number in units:
-            known = self._folder.outcomes(number)
-            rows = [Row(**fields) for fields in self._folder.rows(number)]
-            rows = [r for r in rows if not (r.index in known and known[r.index].is_final)]
+            read = partial(asyncio.to_thread, self._rows_left, number)
+            rows = await self._patience.wait_for(read)
             unit = self._open[number] = _UnitInFlight(len(rows))
-            for row in rows:
-                self._num_unsent -= 1
-                row.has_crashed |= row.index in known and known[row.index].reason == CRASH
-                if row.has_crashed:
-                    last.append((unit, row))
-                else:
-                    yield unit, row
-        yield from last
+            self._num_unread -= len(rows)
+            self._queue.extend((unit, row) for row in rows if not row.has_crashed)
+            last += [(unit, row) for row in rows if row.has_crashed]
+            self._pool.wake()
+            await self._queue.wait_until_empty()
+        self._queue.extend(last)
+        self._pool.wake()
+
+    def _rows_left(self, unit: int) -> list[Row]:
+        known = self._folder.outcomes(unit)
+        rows = [Row(**fields) for fields in self._folder.rows(unit)]
+        for row in rows:
+            row.has_crashed |= row.index in known and known[row.index].reason == CRASH
+        return [row for row in rows if not (row.index in known and known[row.index].is_final)]
 
     def _finish(self, work: UnitRow, outcome: Outcome) -> None:
         unit, row = work
@@ -170,7 +194,7 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
             logs = {n: u.outcomes[u.num_logged :] for n, u in self._open.items()}
             for unit in self._open.values():
                 unit.num_logged = len(unit.outcomes)
-            await asyncio.to_thread(self._save, commits, logs)
+            await self._patience.wait_for(partial(asyncio.to_thread, self._save, commits, logs))
             pause = min(max(10 * (time.monotonic() - started), SAVE_SECONDS[0]), SAVE_SECONDS[1])
 
     def _save(self, commits: dict[int, list[Outcome]], logs: dict[int, list[Outcome]]) -> None:

@@ -79,6 +79,9 @@ class ReplyStage(Stage):
 
     def finish(self) -> GenerationSummary:
         """Write the output if it is due, and count this process's share."""
+        return self.patience.call(self._finish)
+
+    def _finish(self) -> GenerationSummary:
         self.salvage()
         self.folder.refresh()
         counts = self.folder.count(self._share, with_settled=self._is_first)

@@ -16,5 +16,7 @@ def launch(stage: Stage, options: LauncherOptions | None = None, node: Node | No
 
     with stage.salvaging():
         if options and options.launcher == "ray":
-            return bool(stage.units) and ray.run_on_actors(stage, options.ray_address)
-        return run_to_end(work_here())
+            stage.was_stopped = bool(stage.units) and ray.run_on_actors(stage, options.ray_address)
+        else:
+            stage.was_stopped = run_to_end(work_here())
+    return stage.was_stopped

@@ -55,7 +55,7 @@ class StageActor:
     def _run(self, units: list[int]) -> dict[str, float]:
         if self._worker is None:  # not in __init__, where Ray would retry a fault without end
             self._document["settings"]["num_engines"] = 1
-            stage = self._kind.received(self._document, ())
+            stage = self._kind.receive(self._document, ())
             self._worker, self._progress = Worker(stage), stage.progress
             self._progress.hide()
             self._stack.push_async_exit(self._worker)

@@ -15,17 +15,23 @@ from hsdump.jobs.launchers.options import CPUS_PER_GPU, SlurmOptions
 # signal comes before Python can handle it.
 STOPPED_STATUS = 128 + signal.SIGUSR1
 SHUTDOWN_SECONDS = 40  # after the grace time: to stop the engines and to requeue
+REQUEUE_SECONDS = 10  # the last of those, in which a task that has not ended is killed
 
 _BODY = """\
 # Only hsdump gets the warning, so its engines live to finish the units in flight.
-trap 'warned=1; [ -z "$task" ] || kill -USR1 "$task" 2>/dev/null' USR1 TERM
+trap 'warned=${{warned:-$SECONDS}}; [ -z "$task" ] || kill -USR1 "$task" 2>/dev/null' USR1 TERM
 {setup}
 {command} "$SLURM_ARRAY_TASK_ID" &
 task=$!
 {other_nodes}[ -z "$warned" ] || kill -USR1 "$task"
-while kill -0 "$task" 2>/dev/null; do wait "$task"; done  # a signal ends a wait early
-wait "$task"
-status=$?
+while [ -z "$warned" ] && kill -0 "$task" 2>/dev/null; do wait "$task"; done  # a signal ends a wait
+while kill -0 "$task" 2>/dev/null && (( SECONDS - warned < {stop_seconds} )); do sleep 0.1; done
+if kill -KILL "$task" 2>/dev/null; then  # it hangs, and would miss its requeue
+    status={stopped}
+else
+    wait "$task"
+    status=$?
+fi
 
 # A job that was cancelled, or that Slurm requeues itself, is no longer RUNNING.
 job="${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
@@ -87,7 +93,7 @@ def batch_script(
     if not slurm_can_log:
         name = '"/slurm-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log"'
         lines.append(f"exec >>{shlex.quote(str(log_folder))}{name} 2>&1")
-    return "\n".join([*lines, "task= warned=", _body(slurm, job_file, cpus)])
+    return "\n".join([*lines, "task= warned=", _body(slurm, job_file, cpus, grace)])
 
 
 def after_flags(job_id: str) -> list[str]:
@@ -107,7 +113,7 @@ def chain_script(first: str, second: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _body(slurm: SlurmOptions, job_file: Path, cpus: int | None) -> str:
+def _body(slurm: SlurmOptions, job_file: Path, cpus: int | None, grace: float) -> str:
     python = slurm.python or ("python3" if slurm.container else sys.executable)
     command = shlex.join([python, "-P", "-m", "hsdump.jobs.launchers.slurm_task", str(job_file)])
     if slurm.container:
@@ -124,6 +130,7 @@ def _body(slurm: SlurmOptions, job_file: Path, cpus: int | None) -> str:
         setup=setup,
         command=command,
         other_nodes=other_nodes,
+        stop_seconds=math.ceil(grace) + SHUTDOWN_SECONDS - REQUEUE_SECONDS,
         stopped=STOPPED_STATUS,
         terminated=128 + signal.SIGTERM,
         max_requeues=slurm.max_requeues,

@@ -8,6 +8,7 @@ from typing import Any
 
 from hsdump.common.errors import DamagedError, HsdumpError
 from hsdump.common.options import split
+from hsdump.common.outages import DEFAULT_TIMEOUT, Patience, is_outage, read_if_present
 from hsdump.common.tasks import run_to_end
 from hsdump.common.terminal import log
 from hsdump.engines.vllm.nodes import Node, OtherNodeServer
@@ -30,17 +31,18 @@ def run_task(job_file: Path, task: int, *, follows: bool = False) -> int:
 
     With `follows`, this is a further node of the task, which only runs its part of the engine.
     """
+    data = Patience(DEFAULT_TIMEOUT).call(lambda: read_if_present(job_file))
     try:
-        document = json.loads(job_file.read_bytes())
+        document = json.loads(data or b"")
         num_nodes = document["nodes"]
         share = document["units"][task] if "num_shares" not in document else None
         kind = STAGES[document.get("stage", DUMP)]
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError):
         raise DamagedError(f"{job_file} is missing or damaged: submit again") from None
     if share is None:
         stage = _share_of_regenerated(document["job"], task, document["num_shares"])
     else:
-        stage = kind.received(document, () if follows else share)
+        stage = kind.receive(document, () if follows else share)
     stage.servers = across_nodes(stage.servers, num_nodes)
     if follows:
         return run_to_end(_follow(stage))
@@ -48,15 +50,16 @@ def run_task(job_file: Path, task: int, *, follows: bool = False) -> int:
     status = stage.report()
     if stopped:
         return status and STOPPED_STATUS
-    if isinstance(stage, GenerateStage) and is_regenerated(stage.root):
-        plan_job(split(Job, document["job"]))  # once, or each task of the dump would, on its GPUs
+    if isinstance(stage, GenerateStage):  # plan once, or each task of the dump would, on its GPUs
+        job = split(Job, document["job"])
+        job.patience.call(lambda: is_regenerated(job.root) and plan_job(job))
     return status
 
 
 def _share_of_regenerated(values: dict[str, Any], task: int, count: int) -> Stage:
     job = split(Job, values | {"num_shards": count, "shard_id_step": count, "shard_id_begin": task})
-    require_regenerated(job.root)
-    return dump_stage(job, plan_job(job))
+    job.patience.call(lambda: require_regenerated(job.root))
+    return job.patience.call(lambda: dump_stage(job, plan_job(job)))
 
 
 async def _follow(stage: Stage) -> int:
@@ -77,7 +80,8 @@ def main(job_file: str, task: str, role: str = "") -> int:
         return run_task(Path(job_file), int(task), follows=role == "follow")
     except (HsdumpError, OSError) as error:
         log(f"error: {error}")
-        return getattr(error, "exit_status", 1)
+        # After a requeue the mount may be back, or the task on another node.
+        return STOPPED_STATUS if is_outage(error) else getattr(error, "exit_status", 1)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from typing import Self
 
 import xxhash
 
-from hsdump.common.commit import list_folder, remove_dead_temps
+from hsdump.common.commit import remove_dead_temps
 from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.outages import list_folder
 from hsdump.common.weights import same_weights, sampled_part
 from hsdump.engines.vllm.channel import ServerInfo
 from hsdump.prepare.rows.conversation import RowError

@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hsdump.common.commit import list_folder, make_folder, storage_errors
+from hsdump.common.commit import make_folder, storage_errors
 from hsdump.common.errors import DamagedError, UsageError
 from hsdump.common.options import ModelOptions, given_values
+from hsdump.common.outages import list_folder
 from hsdump.common.tasks import run_to_end
 from hsdump.common.terminal import log
 from hsdump.engines.vllm.base import RemoteServer
@@ -77,7 +78,7 @@ async def _send(config: SendConfig) -> SendResult:
         reader = _UnitReader(config, engine.info, result)
         units = itertools.chain.from_iterable(map(reader.units, files))
         progress = DumpProgress()
-        driver = Driver([engine], config, progress)
+        driver = Driver([engine], config, options.timeout, progress)
         try:
             stopped = await driver.drive(units)
         finally:

@@ -17,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 import xxhash
 
 from hsdump.common.errors import first_line
+from hsdump.common.outages import is_file, raise_if_outage
 from hsdump.prepare.rows.conversation import (
     Chat,
     ImageSource,
@@ -73,7 +74,7 @@ def find_file(source: str, folders: Sequence[Path]) -> str:
             f"{name_of(source)} lies outside {roots[-1]}; name a folder that holds it with "
             "--image-root"
         )
-    found = next(filter(os.path.isfile, inside), None)
+    found = next(filter(is_file, inside), None)
     if not found:
         raise bad_image(
             f"{name_of(source)} is not in {' or '.join(roots)}; name its folder with --image-root, "
@@ -84,12 +85,13 @@ def find_file(source: str, folders: Sequence[Path]) -> str:
 
 def read_file(path: str) -> bytes:
     try:
-        if not os.path.isfile(path):  # a pipe would never end
+        if not is_file(path):  # a pipe would never end
             raise bad_image(f"{name_of(path)} is missing; put it back")
         with open(path, "rb") as file:
             check_bytes(path, os.fstat(file.fileno()).st_size)
             return file.read()
     except OSError as error:
+        raise_if_outage(error, path)
         raise bad_image(f"{name_of(path)} cannot be read ({error.strerror}); mend that") from None
 
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from hsdump.common.commit import storage_errors
 from hsdump.common.errors import UsageError, first_line
+from hsdump.common.outages import raise_if_outage
 from hsdump.prepare.images.bytes import image_hash, is_url, name_of, read_file, read_inline
 from hsdump.prepare.rows.conversation import RowError, Text, bad_image
 from hsdump.prepare.rows.files import arrow_rows_at, file_rows, file_stamp
@@ -167,6 +168,7 @@ def _payloads(place: ImagePlace, rows: Sequence[int]) -> Generator[Payload, None
     try:
         yield from _finder(path, file_stamp(path), known_columns(_options(place))).payloads(rows)
     except (OSError, ValueError, UsageError, pa.ArrowException) as error:
+        raise_if_outage(error, path)
         cause = first_line(error)
     yield from itertools.repeat(bad_image(f"the row cannot be read again ({cause}); {_REMEDY}"))
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from hsdump.common.outages import exists, unless_outage
 from hsdump.prepare.rows.sources import SUBSET_MARK, Source
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.plan_part import ABSENT, PLANNED
@@ -38,7 +39,7 @@ class EarlierInputs:
         number = self._numbers.get(_resolved(identity))
         if number is not None:
             return number
-        is_deleted = os.path.isabs(identity) and not os.path.exists(_without_subset(identity))
+        is_deleted = os.path.isabs(identity) and _is_gone(_without_subset(identity))
         return _DELETED if is_deleted and self._would_be_read(Path(identity)) else _NOT_NAMED
 
     def is_read(self, identity: str, *, is_mostly_found: bool) -> bool:
@@ -51,7 +52,7 @@ class EarlierInputs:
             return True
         if not (path and is_mostly_found):
             return False
-        return not os.path.exists(path) or Path(path).name in self._file_names
+        return _is_gone(path) or Path(path).name in self._file_names
 
     def _would_be_read(self, path: Path) -> bool:
         for name in self._given:
@@ -84,3 +85,10 @@ def _from_fingerprints(file: str, fingerprints: Sequence[str]) -> str:
     if os.path.realpath(file) in paths:
         return os.path.realpath(file)
     return next((path for path in paths if path.endswith(tail)), file + SUBSET_MARK)
+
+
+def _is_gone(path: str) -> bool:
+    """Its rows are then removed, so neither an outage nor a cached "no" may decide this."""
+    with unless_outage(OSError, ValueError):
+        return not exists(Path(path))
+    return True

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import is_file, is_folder, refresh_name
 from hsdump.common.terminal import log, printable
 from hsdump.prepare.rows import hub
 from hsdump.prepare.rows.files import file_fingerprint, file_rows, holds_rows, require_intact
@@ -54,7 +55,8 @@ class Source:
     @property
     def path(self) -> str:
         """The name, made absolute if it is a local path."""
-        path = os.path.abspath(self.name) if os.path.exists(self.name) else self.name
+        is_local = is_file(self.name) or is_folder(self.name)
+        path = os.path.abspath(self.name) if is_local else self.name
         return os.fsencode(path).decode(errors="backslashreplace")
 
     @property
@@ -106,7 +108,7 @@ def find_sources(
             sources.setdefault(source.fingerprint, replace(source, input=number))
     if not sources:
         raise UsageError("--input-file is required")
-    if _has_dataset_flags(options) and all(os.path.isfile(each.name) for each in sources.values()):
+    if _has_dataset_flags(options) and all(is_file(each.name) for each in sources.values()):
         raise UsageError(
             "--dataset-config, --dataset-split and --dataset-revision are for a Hugging Face "
             "dataset, and --input-file names only files; remove them"
@@ -125,11 +127,12 @@ class _Finder:
     as_0_1: bool
 
     def expand(self, name: str) -> list[Source]:
-        if _is_dump_or_view(Path(name)) or os.path.exists(Path(name, HALVES[0], VIEW)):
+        refresh_name(Path(name))  # another node may have just written it
+        if _is_dump_or_view(Path(name)) or is_file(Path(name, HALVES[0], VIEW)):
             return [_dump(name, self.options)]
-        if os.path.isdir(name):
+        if is_folder(name):
             return self._folder(name)
-        if os.path.lexists(name):
+        if is_file(name) or os.path.lexists(name):
             return [file_source(name, self.options)]
         if any(mark in name for mark in "*?["):
             return self._glob(name)
@@ -152,7 +155,7 @@ class _Finder:
     def _glob(self, pattern: str) -> list[Source]:
         sources = []
         for name in sorted(glob.glob(pattern, recursive=True)):
-            if not os.path.isdir(name):
+            if not is_folder(name):
                 if not _METADATA.fullmatch(os.path.basename(name)):
                     sources.append(file_source(name, self.options))
             elif "**" not in pattern:  # `**` has already matched the files inside
@@ -196,7 +199,7 @@ def _dump(name: str, options: InputOptions) -> Source:
 
 
 def _is_dump_or_view(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in _DUMP_OR_VIEW_FILES)
+    return any(is_file(folder / name) for name in _DUMP_OR_VIEW_FILES)
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -13,15 +13,16 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from zlib_ng import zlib_ng
 
 from hsdump.common.errors import DamagedError, is_the_machines_fault
 from hsdump.common.lazy import torch
+from hsdump.common.outages import raise_if_outage
 from hsdump.store.containers.container import STAMP_KEY, STAMP_LENGTH
 from hsdump.store.containers.mapping import read_into
-from hsdump.store.containers.safetensors import TensorFile
+from hsdump.store.containers.safetensors import TensorFile, held_open
 
 _STAMP = re.compile(r"hsdump:([0-9a-f]{16})-([0-9a-f]{16})")
 
@@ -41,12 +42,12 @@ class Stamp(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> Self | None:
         """Return None if the file has no stamp. Raise DamagedError for a bad safetensors header."""
-        with path.open("rb", buffering=0) as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-            file.seek(max(os.fstat(file.fileno()).st_size - STAMP_LENGTH, 0))
-            text = file.read().decode("latin-1")
-        if is_safetensors:
-            text = str(TensorFile(path).facts.get(STAMP_KEY))
+        with held_open(path) as descriptor:
+            if os.pread(descriptor, 1, 8) == b"{":
+                text = str(TensorFile(path).facts.get(STAMP_KEY))
+            else:
+                start = max(os.fstat(descriptor).st_size - STAMP_LENGTH, 0)
+                text = os.pread(descriptor, STAMP_LENGTH, start).decode("latin-1")
         match = _STAMP.fullmatch(text)
         return cls(*match.groups()) if match else None
 
@@ -61,11 +62,12 @@ def check_safetensors(path: Path, *, foreign: bool = False) -> None:
 def check_tensors(file: TensorFile, inspect: Inspector | None = None) -> None:
     """Check each tensor's checksum, and pass each block of rows to `inspect` as it is read."""
     # Not through mmap, where a bad sector would kill the process with SIGBUS.
-    with file.path.open("rb", buffering=0) as raw:
+    with held_open(file.path) as descriptor:
         for name, entry in file.entries.items():
             size, crc, row = entry.stop - entry.start, 0, 0
             width = size // entry.shape[0] if size and entry.shape else 1
-            for block in _blocks(raw, entry.start, size, max(BLOCK_BYTES // width, 1) * width):
+            step = max(BLOCK_BYTES // width, 1) * width
+            for block in _blocks(file.path, descriptor, entry.start, size, step):
                 crc = zlib_ng.crc32(block.numpy().data, crc)
                 if inspect and entry.shape:
                     inspect(name, row, block.view(entry.dtype).view(-1, *entry.shape[1:]))
@@ -81,6 +83,7 @@ def check_zip(path: Path, *, foreign: bool = False) -> None:
         try:
             records = zipfile.ZipFile(raw).infolist()
         except Exception as error:  # zipfile raises many kinds for a damaged directory
+            raise_if_outage(error, path)  # zipfile hides an OSError behind its own error
             if is_the_machines_fault(error):
                 raise
             raise DamagedError(f"{path} is cut short, or its zip directory is damaged") from None
@@ -95,19 +98,21 @@ def check_zip(path: Path, *, foreign: bool = False) -> None:
             raw.seek(record.header_offset + _NAME_LENGTHS_AT)
             start = raw.tell() + 4 + sum(struct.unpack("<2H", raw.read(4)))
             crc = 0
-            for block in _blocks(raw, start, record.file_size, BLOCK_BYTES):
+            for block in _blocks(path, raw.fileno(), start, record.file_size, BLOCK_BYTES):
                 crc = zlib_ng.crc32(block.numpy().data, crc)
             if crc != record.CRC:
                 raise DamagedError(f"{path} fails the checksum of {record.filename!r}")
 
 
-def _blocks(raw: BinaryIO, start: int, size: int, step: int) -> Iterator[torch.Tensor]:
+def _blocks(
+    path: Path, descriptor: int, start: int, size: int, step: int
+) -> Iterator[torch.Tensor]:
     """Read a range of the file in blocks. They share one buffer, so each overwrites the last."""
     buffer = torch.empty(min(size, step), dtype=torch.uint8)
     for at in range(0, size, step):
         block = buffer[: size - at]
         try:
-            read_into(raw.fileno(), start + at, block)
+            read_into(descriptor, start + at, block)
         except EOFError:
-            raise DamagedError(f"{raw.name} is cut short") from None
+            raise DamagedError(f"{path} is cut short") from None
         yield block

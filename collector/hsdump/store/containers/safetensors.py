@@ -5,18 +5,21 @@ A file's `facts` are hsdump's own metadata: a JSON object under METADATA_KEY in 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from zlib_ng import zlib_ng
 
-from hsdump.common.dtypes import ELEMENTS
+from hsdump.common.dtypes import ELEMENTS, Element
 from hsdump.common.errors import DamagedError
 from hsdump.common.lazy import torch
 from hsdump.store.containers.container import PAGE, STAMP_KEY, STAMP_LENGTH, TensorSpec, round_up
@@ -26,6 +29,25 @@ METADATA_KEY, METADATA_CRC_KEY = "hsdump", "hsdump_crc32"
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ELEMENTS = {element.safetensors_code: element for element in ELEMENTS.values()}
+_held: ContextVar[tuple[Path, int] | None] = ContextVar("held", default=None)
+
+
+@contextlib.contextmanager
+def held_open(path: Path) -> Iterator[int]:
+    """Yield a descriptor to read by offset. Blocks inside this one, in this thread, share it.
+
+    On a network file system each `open` is a call to the server, so wrap a series of reads in this.
+    """
+    held = _held.get()
+    if held and held[0] == path:
+        yield held[1]
+        return
+    with path.open("rb", buffering=0) as file:
+        outer = _held.set((path, file.fileno()))
+        try:
+            yield file.fileno()
+        finally:
+            _held.reset(outer)
 
 
 def facts_checksum(facts: str) -> str:
@@ -64,10 +86,14 @@ class SafetensorsFile:
 
 @dataclass(frozen=True)
 class TensorEntry:
-    dtype: torch.dtype
+    element: Element
     shape: tuple[int, ...]
     start: int  # in the file
     stop: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.element.dtype
 
 
 class TensorFile:
@@ -78,14 +104,14 @@ class TensorFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            length = int.from_bytes(file.read(8), "little")
+        with held_open(path) as descriptor:
+            size = os.fstat(descriptor).st_size
+            length = int.from_bytes(os.pread(descriptor, 8, 0), "little")
             if length > MAX_HEADER_BYTES:
                 raise DamagedError(f"{path} has a damaged header")
             if 8 + length > size:
                 raise DamagedError(f"{path} is cut short: it ends inside its header")
-            header = file.read(length)
+            header = os.pread(descriptor, length, 8)
         try:
             self.entries, self.facts, self._size = _parse(header)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -100,6 +126,16 @@ class TensorFile:
     def read(self, name: str) -> torch.Tensor:
         entry = self.entry(name)
         return self._load([(entry.start, entry.stop - entry.start)], entry.dtype, entry.shape)
+
+    def read_integers(self, name: str) -> list[int]:
+        """Read a table of int64 without torch, whose import takes seconds."""
+        entry = self.entry(name)
+        size = entry.stop - entry.start
+        with held_open(self.path) as descriptor:
+            data = os.pread(descriptor, size, entry.start)
+        if entry.element != ELEMENTS["int64"] or len(data) != size:
+            raise DamagedError(f"{self.path} has a damaged {name!r}")
+        return np.frombuffer(data, "<i8").tolist()
 
     def read_checked(self, name: str) -> torch.Tensor:
         tensor = self.read(name)
@@ -125,10 +161,10 @@ class TensorFile:
     ) -> torch.Tensor:
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype)
-        with self.path.open("rb", buffering=0) as file:
-            self._check_size(os.fstat(file.fileno()).st_size)
+        with held_open(self.path) as descriptor:
+            self._check_size(os.fstat(descriptor).st_size)
             try:
-                data = private_bytes(file.fileno(), extents)
+                data = private_bytes(descriptor, extents)
             except EOFError:
                 raise DamagedError(f"{self.path} is cut short") from None
         if data.data_ptr() % dtype.itemsize:
@@ -154,11 +190,11 @@ def _parse(header: bytes) -> tuple[dict[str, TensorEntry], dict[str, Any], int]:
     entries, base = {}, 8 + len(header)
     end = base
     for name, spec in sorted(document.items(), key=lambda item: item[1]["data_offsets"]):
-        dtype, shape = _ELEMENTS[spec["dtype"]].dtype, tuple(spec["shape"])
+        element, shape = _ELEMENTS[spec["dtype"]], tuple(spec["shape"])
         if not all(type(n) is int and n >= 0 for n in (*shape, *spec["data_offsets"])):
             raise ValueError("not a size")
         start, stop = (base + offset for offset in spec["data_offsets"])
-        if start != end or stop - start != math.prod(shape) * dtype.itemsize:
+        if start != end or stop - start != math.prod(shape) * element.size:
             raise ValueError("the tensors do not tile the file")
-        entries[name], end = TensorEntry(dtype, shape, start, stop), stop
+        entries[name], end = TensorEntry(element, shape, start, stop), stop
     return entries, facts, end

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from hsdump.common.errors import RESTORE, DamagedError, HsdumpError, is_the_machines_fault
+from hsdump.common.outages import confirm_absent, exists, raise_if_outage
 from hsdump.common.tasks import check_all
 from hsdump.store.containers.checksums import Stamp
 from hsdump.store.dump.engine_record import EngineRecord, logged_engines
@@ -138,6 +139,7 @@ class CheckedPlan:
         except HsdumpError:
             raise
         except Exception as error:  # a damaged footer gives other columns, of any name and type
+            raise_if_outage(error, self._folder)
             if is_the_machines_fault(error):
                 raise
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -167,6 +169,7 @@ def audit(dump: Dump, units: Sequence[int], *, units_only: bool = False) -> None
     if findings.contradicts_records and len(units) < plan.num_units:
         audit(dump, range(plan.num_units))  # blame the records only if no file at all agrees
     if findings.faults:
+        confirm_absent(findings.missing)
         raise _refusal(dump.root, findings)
     if findings.num_agreeing:
         require_engine_record(dump.root)
@@ -198,7 +201,7 @@ def audit_unit(
 
 def require_engine_record(root: Path) -> None:
     path = root / EngineRecord.file_name
-    if has_states(root) and not path.exists():
+    if has_states(root) and not exists(path):
         raise DamagedError(
             f"{path} is missing: restore it from a copy, or have `hsdump run --output-dir "
             f"{shlex.quote(str(root))}` write it again, on a machine that can start the model"

@@ -11,6 +11,7 @@ from typing import Any
 
 from hsdump.common.commit import commit_if_changed
 from hsdump.common.errors import HsdumpError
+from hsdump.common.outages import raise_if_outage, read_if_present
 from hsdump.common.terminal import is_secret_flag, log
 from hsdump.common.weights import code_hash
 from hsdump.store.dump.ownership import starts_like
@@ -134,13 +135,14 @@ def _code_of(model: str, revision: str | None) -> str:
 def _recall(root: Path) -> dict[str, Any]:
     """Read the settings in command.json. None apply if it is lost, damaged or another dump's."""
     try:
-        document = json.loads((root / FILE_NAME).read_bytes())
+        document = json.loads(read_if_present(root / FILE_NAME) or b"")
         if document["made_for"] != _made_for(Plan(root)):
             return {}
         values = {n: v for n, v in document["settings"].items() if _is_kept(n) or n == "lora_name"}
         values["trusted_code"] = document.get("trusted_code")
         is_home = document["home"] == _home(root)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise_if_outage(error, root / FILE_NAME)
         return {}
     untrusted = sorted(values.keys() & _TRUSTED)
     if untrusted and not is_home:

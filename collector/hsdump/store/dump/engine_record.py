@@ -12,8 +12,9 @@ from typing import Any, Self
 import xxhash
 from pydantic import BaseModel
 
-from hsdump.common.commit import commit_bytes, list_folder
+from hsdump.common.commit import commit_bytes
 from hsdump.common.errors import DamagedError, HsdumpError, UsageError
+from hsdump.common.outages import list_folder, open_stored, raise_if_outage
 from hsdump.common.weights import same_weights, sampled_part
 from hsdump.common.wire import Float32Array, Int32Array
 from hsdump.store.dump.names import ENGINES
@@ -143,7 +144,8 @@ def logged_engines(root: Path) -> dict[Path, EngineRecord]:
     for name in filter(_LOG_NAME.fullmatch, list_folder(root / ENGINES)):
         path = root / ENGINES / name
         try:
-            found[path] = EngineRecord.parse(path.read_bytes(), root)
+            with open_stored(path) as file:
+                found[path] = EngineRecord.parse(file.read(), root)
         except FileNotFoundError:  # another process is planning the dump anew
             continue
         except (ValueError, IsADirectoryError):
@@ -152,5 +154,6 @@ def logged_engines(root: Path) -> dict[Path, EngineRecord]:
                 "restore it from a copy, or move it away if the engine's settings have not changed"
             ) from None
         except OSError as error:
+            raise_if_outage(error, path)
             raise HsdumpError(f"cannot read {path}: {error.strerror}") from None
     return found

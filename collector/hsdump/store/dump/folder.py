@@ -6,17 +6,18 @@ dumped, lost nor failed, whatever is on the disk.
 """
 
 import functools
-import itertools
 import json
 import os
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
-from hsdump.common.commit import commit_bytes, list_folder, storage_errors
+from hsdump.common.commit import commit_bytes, storage_errors
 from hsdump.common.errors import DamagedError
+from hsdump.common.outages import if_present, list_folder
 from hsdump.common.tasks import check_all
 from hsdump.store.dump.names import FAILURES
 from hsdump.store.dump.ownership import refuse_view, starts_like
@@ -46,12 +47,14 @@ class Survey:
 
     plan: Plan  # read after the commits, so it has all their units even while a job runs
     committed: dict[int, list[Path]]  # each unit's commits
-    bytes: int  # that the commits hold
+    bytes: int  # that the commits hold that were read
     failures: dict[int, Failure]  # by conversation index
     # The arrays have an entry for each conversation.
     units: np.ndarray
     dumped: np.ndarray
     lost: np.ndarray  # it was committed, but its file is gone or its commit cannot be read
+    pass_numbers: np.ndarray  # of the first commit that lists it
+    is_read: np.ndarray  # false outside the share that was surveyed, where `dumped` is presumed
 
 
 class Dump:
@@ -66,27 +69,39 @@ class Dump:
         """Read the plan again, since a running job may have extended it."""
         return Plan(self.root)
 
-    def survey(self) -> Survey:
-        """Find what is dumped, from listings and the commits' indexes. `audit` checks more."""
+    def survey(self, share: Collection[int] | None = None) -> Survey:
+        """Find what is dumped, from listings and the commits' indexes. `audit` checks more.
+
+        With `share`, only those units' files are opened, so that a job's load on the file server
+        does not grow with workers times units. Any other unit that has a commit is presumed to
+        hold all its conversations, except those with a failure record.
+        """
         committed, plan = self.format.commits(), self.plan()
         require_planned(committed, len(plan.units))
         units = plan.catalog(["unit"])["unit"].to_numpy()
+        is_read = np.ones(len(units), bool) if share is None else np.isin(units, list(share))
+        to_read = sorted(committed.keys() if share is None else committed.keys() & share)
         dumped, lost = np.zeros((2, len(units)), bool)
+        pass_numbers = np.zeros(len(units), np.int16)
         listed, unreadable, size = {}, [], 0
-        readings = check_all(lambda unit: self._read(unit, committed[unit], units), list(committed))
-        for unit, reading in zip(committed, readings, strict=True):
-            if reading is None:
+        readings = check_all(lambda unit: self._read(unit, committed[unit], units), to_read)
+        for unit, passes in zip(to_read, readings, strict=True):
+            if passes is None:
                 unreadable.append(unit)
-            else:
-                indexes, unit_bytes = reading
-                listed[unit] = indexes[~plan.removed[indexes]]
-                size += unit_bytes
-                dumped[listed[unit]] = True
+                continue
+            for number, (indexes, num_bytes) in reversed(list(enumerate(passes))):
+                pass_numbers[indexes] = number
+                size += num_bytes
+            indexes = np.unique(np.concatenate([np.empty(0, np.int64), *(p[0] for p in passes)]))
+            listed[unit] = indexes[~plan.removed[indexes]]
+            dumped[listed[unit]] = True
         lost[self.format.lost(listed, plan)] = True
         lost |= np.isin(units, unreadable) & ~plan.removed
         dumped &= ~lost
-        failures = self._list_failures(units, ~dumped & ~plan.removed)
-        return Survey(plan, committed, size, failures, units, dumped, lost)
+        failures = self._list_failures(units, ~dumped & ~plan.removed, is_read)
+        dumped |= ~is_read & np.isin(units, list(committed)) & ~plan.removed
+        dumped[list(failures)] = False
+        return Survey(plan, committed, size, failures, units, dumped, lost, pass_numbers, is_read)
 
     def hide_removed(self) -> None:
         """Make the trainer's files agree with a plan in which rows were removed or came back."""
@@ -117,34 +132,39 @@ class Dump:
     def _failure_path(self, unit: int, index: int) -> Path:
         return self._failures / f"{unit}-{index}.json"
 
-    def _list_failures(self, units: np.ndarray, lacking: np.ndarray) -> dict[int, Failure]:
+    def _list_failures(
+        self, units: np.ndarray, lacking: np.ndarray, is_read: np.ndarray
+    ) -> dict[int, Failure]:
         failures = {}
         for match in filter(None, map(_FAILURE_NAME.fullmatch, list_folder(self._failures))):
             unit, index = map(int, match.groups())
-            is_undumped = index < len(units) and units[index] == unit and lacking[index]
-            if is_undumped and (failure := self.failure(unit, index)):
-                failures[index] = failure
+            if index < len(units) and units[index] == unit and lacking[index]:
+                unread = Failure(unit, "in other shares", "`hsdump status` gives the reasons")
+                if failure := self.failure(unit, index) if is_read[index] else unread:
+                    failures[index] = failure
         return failures
 
     def _read(
         self, unit: int, commits: list[Path], units: np.ndarray
-    ) -> tuple[np.ndarray, int] | None:
-        """Read the indexes and bytes of a unit's passes, up to a gap. None means damage."""
-        passes = (self.format.commit_path(unit, number) for number in itertools.count())
-        found, size = set(), 0
-        for path in itertools.takewhile(commits.__contains__, passes):
+    ) -> list[tuple[np.ndarray, int]] | None:
+        """Read the indexes and the bytes of each of a unit's passes. None means damage."""
+        passes = []
+        for path in self.format.up_to_gap(unit, commits):
             try:
-                status = os.stat(path)
-                identity = status.st_ino, status.st_size, status.st_ctime_ns
-                indexes, more = _read_commit(type(self.format), self.format.spec, path, identity)
-            except (DamagedError, FileNotFoundError, OverflowError):
+                reading = if_present(path, self._read_commit)
+            except (DamagedError, OverflowError):
                 return None
+            indexes = reading[0] if reading else np.empty(0, np.int64)
             in_plan = len(indexes) and indexes.min() >= 0 and indexes.max() < len(units)
-            if not in_plan or (units[indexes] != unit).any():
+            if not reading or not in_plan or (units[indexes] != unit).any():
                 return None
-            found.update(indexes.tolist())
-            size += more
-        return np.fromiter(found, np.int64), size
+            passes.append(reading)
+        return passes
+
+    def _read_commit(self, path: Path) -> tuple[np.ndarray, int]:
+        status = os.stat(path)
+        identity = status.st_ino, status.st_size, status.st_ctime_ns
+        return _read_commit(type(self.format), self.format.spec, path, identity)
 
 
 @functools.lru_cache(CACHED_COMMITS)

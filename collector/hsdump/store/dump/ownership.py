@@ -14,8 +14,9 @@ from pathlib import Path
 
 import xxhash
 
-from hsdump.common.commit import commit_if_changed, list_folder, make_folder
+from hsdump.common.commit import commit_if_changed, make_folder
 from hsdump.common.errors import RESTORE, DamagedError, UsageError
+from hsdump.common.outages import exists, if_present, list_folder, unless_outage
 from hsdump.store.containers.checksums import Stamp
 from hsdump.store.dump import names
 from hsdump.store.dump.engine_record import EngineRecord
@@ -56,7 +57,7 @@ def require_dump_or_empty(root: Path, expected: Iterable[Path] = ()) -> None:
 
 
 def is_view(root: Path) -> bool:
-    return (Path(root) / names.VIEW).exists() and not is_dump(Path(root))
+    return not is_dump(Path(root)) and exists(Path(root) / names.VIEW)
 
 
 def refuse_view(root: Path) -> None:
@@ -70,14 +71,14 @@ def refuse_view(root: Path) -> None:
 
 
 def refuse_holdout(root: Path) -> None:
-    halves = [root / name for name in names.HALVES if is_view(root / name)]
-    if halves and not is_dump(root):
+    halves = [] if is_dump(root) else [root / n for n in names.HALVES if is_view(root / n)]
+    if halves:
         raise UsageError(f"{root} is a holdout: name its view {' or '.join(map(str, halves))}")
 
 
 def is_dump(root: Path) -> bool:
     """Whether the folder is a dump, even one that has lost its dump.json or its plan."""
-    return DumpSettings.exist_in(root) or (part_folder(root, 0) / PART).exists()
+    return DumpSettings.exist_in(root) or exists(part_folder(root, 0) / PART)
 
 
 def is_in_use(root: Path) -> bool:
@@ -85,14 +86,15 @@ def is_in_use(root: Path) -> bool:
     if has_states(root):
         return True
     for name in list_folder(root / names.WORKERS):
-        with contextlib.suppress(OSError):
+        with unless_outage(OSError):
             if time.time() - (root / names.WORKERS / name).stat().st_mtime <= STALE_SECONDS:
                 return True
     return False
 
 
 def has_states(root: Path) -> bool:
-    return any(_files_in(root, {f for format in FORMATS.values() for f in format.folders}))
+    folders = {folder for format in FORMATS.values() for folder in format.folders}
+    return any(_files_in(root, folders.intersection(list_folder(root))))
 
 
 def require_vouched(
@@ -115,7 +117,7 @@ def settings_hashes_of(files: Iterable[Path]) -> set[str]:
     """Collect the settings hashes from the stamps of the first few files."""
     settings_hashes = set()
     for path in itertools.islice(files, _SAMPLED_STAMPS):
-        with contextlib.suppress(DamagedError, OSError):
+        with unless_outage(DamagedError, OSError):
             if stamp := Stamp.read(path):
                 settings_hashes.add(stamp.settings_hash)
     return settings_hashes
@@ -146,7 +148,7 @@ class DerivedFiles:
         self._markers = root / names.RECEIPTS
 
     def is_own(self, found: bytes, wanted: bytes) -> bool:
-        return wanted.startswith(found) or self._marker(found).exists()
+        return wanted.startswith(found) or exists(self._marker(found))
 
     def write(self, folder: Path, path: Path, data: bytes) -> None:
         if not self._marker(data).exists():
@@ -160,14 +162,18 @@ class DerivedFiles:
 
 
 def _files_in(root: Path, folders: Iterable[str]) -> Iterator[Path]:
-    for top in folders:
-        for folder, _, found in os.walk(root / top):
-            yield from (Path(folder, name) for name in found)
+    """Yield files at any depth. It lists only as much as is taken, and hides no outage."""
+    for folder in (root / name for name in folders):
+        with if_present(folder, os.scandir) or contextlib.nullcontext(()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    yield from _files_in(folder, [entry.name])
+                else:
+                    yield folder / entry.name
 
 
 def _identity(file: Path | int) -> tuple[int, int] | None:
-    try:
+    with unless_outage(OSError):
         status = os.stat(file)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
+        return status.st_dev, status.st_ino
+    return None

@@ -1,12 +1,43 @@
 """Finds what a unit still lacks on disk. A run and an export both resume this way."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 
+from hsdump.common.errors import OutageError
+from hsdump.common.outages import exists, list_folder
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.plan import Plan
 from hsdump.store.states.conversation import Conversation
 from hsdump.store.writer.order import Order
+
+
+class UnseenFileError(OutageError):
+    is_routine = True  # when the server runs on another node, whose files take a while to show
+    remedy = (
+        "The client and the server do not share that folder: mount it at the same path for both, "
+        "then run the same command again"
+    )
+
+
+class WrittenFiles:
+    """The files of a unit whose receipts said yes. Ordering one again could go on without end."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def add(self, order: Order) -> None:
+        self._names.update(order.files)
+
+    def next_order(self, make: Callable[[], Order | None]) -> Order | None:
+        """Return the order of `make`. Raise UnseenFileError if it asks for one of these files."""
+        order = make()
+        if order and (unseen := self._names.intersection(order.files)):
+            list_folder((order.root / min(unseen)).parent)  # this drops a cached "no such file"
+            order = make()
+        if order and (unseen := self._names.intersection(order.files)):
+            path = order.root / min(unseen)
+            raise UnseenFileError(f"{path} was reported as written, but is not to be seen here")
+        return order
 
 
 def next_order(
@@ -44,3 +75,6 @@ def next_order(
         listed = format.indexes_in(passes)  # a lost file that was written again needs no new pass
         if unlisted := [c for c in batch if c.index not in listed]:
             format.finish_pass(unit, len(passes), unlisted)
+            commit = format.commit_path(unit, len(passes))
+            if not exists(commit):  # the next round must see it, whichever worker has made it
+                raise OutageError(f"{commit} was committed, but is not to be seen here")

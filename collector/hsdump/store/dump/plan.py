@@ -7,7 +7,6 @@ files.
 
 import contextlib
 import errno
-import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -22,8 +21,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from hsdump.common.commit import list_folder, make_folder, storage_errors, sync, temp_path
+from hsdump.common.commit import make_folder, storage_errors, sync, temp_path
 from hsdump.common.errors import RESTORE, DamagedError, UsageError, first_line
+from hsdump.common.outages import exists, list_folder, open_stored, raise_if_outage, read_if_present
 from hsdump.store.dump import plan_part as layout
 from hsdump.store.dump.image_setup import ImageSetup
 from hsdump.store.dump.names import PLAN
@@ -198,12 +198,12 @@ class Plan:
         """Give another dump this plan. Parts that it already has are kept."""
         for number, part in enumerate(self.parts):
             final = part_folder(other_root, number)
-            if not final.exists():
+            if not exists(final):
                 with building(other_root) as temp:
                     for name in part.file_names:
                         path = part_folder(self.root, number) / name
                         with _reading(path):  # a missing file is damage, not a failed write
-                            path.stat()
+                            open_stored(path).close()
                         shutil.copyfile(path, temp / name)
                     commit_part(temp, final)
             if _read_part(final) != part:
@@ -233,7 +233,7 @@ class Plan:
 def plan_identity(root: Path) -> str:
     """Return a hash that changes when the dump is planned anew, but not when its plan grows."""
     paths = root / DumpSettings.file_name, part_folder(root, 0) / layout.PART
-    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths if path.exists()))
+    return xxhash.xxh3_64_hexdigest(b"".join(read_if_present(path) or b"" for path in paths))
 
 
 def part_folder(root: Path, number: int) -> Path:
@@ -323,16 +323,13 @@ def commit_part(temp: Path, final: Path) -> bool:
 
 def _num_parts(root: Path) -> int:
     """Count by the highest number, so that a lost part is an error and not the plan's end."""
-    try:
-        names = os.listdir(root / PLAN)
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
+    names = list_folder(root / PLAN)
     return max((int(name) + 1 for name in names if _PART_NAME.fullmatch(name)), default=0)
 
 
 def _read_part(folder: Path) -> PlanPart:
-    with _reading(folder / layout.PART):
-        return PlanPart.model_validate_json((folder / layout.PART).read_bytes())
+    with _reading(folder / layout.PART), open_stored(folder / layout.PART) as file:
+        return PlanPart.model_validate_json(file.read())
 
 
 def _conversation(
@@ -360,7 +357,7 @@ def _token_ids(data: bytes) -> np.ndarray:
 def _parquet(path: Path, *schemas: pa.Schema) -> Iterator[Any]:
     with (
         _reading(path),
-        path.open("rb") as raw,  # Arrow cannot open a path that is not UTF-8
+        open_stored(path) as raw,  # Arrow cannot open a path that is not UTF-8
         pq.ParquetFile(raw, page_checksum_verification=True, pre_buffer=False) as file,
     ):
         if file.schema_arrow not in schemas:  # checksums cover only the pages
@@ -370,11 +367,12 @@ def _parquet(path: Path, *schemas: pa.Schema) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """Report a failure in the block as damage to the file at `path`."""
+    """Report a failure in the block as damage to the file at `path`, unless it may pass."""
     try:
         yield
     except PermissionError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (OSError, ValueError, TypeError, LookupError, pa.ArrowException) as error:
+        raise_if_outage(error, path)
         cause = first_line(error)
         raise DamagedError(f"{path} is damaged ({cause}): {RESTORE}") from None

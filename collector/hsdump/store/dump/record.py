@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from hsdump.common.commit import commit_bytes
 from hsdump.common.errors import RESTORE, DamagedError, UsageError
+from hsdump.common.outages import exists, read_if_present
 
 
 class DumpRecord(BaseModel):
@@ -23,9 +24,8 @@ class DumpRecord(BaseModel):
         """Return None if the file is missing. Raise DamagedError if it cannot be parsed."""
         path = root / cls.file_name
         try:
-            return cls.parse(path.read_bytes(), root)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+            data = read_if_present(path)
+            return None if data is None else cls.parse(data, root)
         except (ValueError, KeyError, TypeError, IsADirectoryError):
             raise DamagedError(f"{path} is damaged: {cls.if_damaged}") from None
 
@@ -42,7 +42,7 @@ class DumpRecord(BaseModel):
 
     def claim(self, root: Path) -> Self:
         """Save this record, or check it against the saved one. Return the saved one."""
-        if not (root / self.file_name).exists():
+        if not exists(root / self.file_name):
             self.save(root)
         stored = self.load(root) or self
         if message := stored.conflict(self, root):

@@ -12,6 +12,7 @@ from pydantic import ConfigDict
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
 from hsdump.common.options import flag
+from hsdump.common.outages import exists
 from hsdump.common.weights import same_weights, sampled_part, weights_revision
 from hsdump.store.codecs import CodecName
 from hsdump.store.dump.engine_record import EngineRecord
@@ -99,7 +100,7 @@ class DumpSettings(DumpRecord):
 
     @classmethod
     def exist_in(cls, root: Path) -> bool:
-        return (root / cls.file_name).exists()
+        return exists(root / cls.file_name)
 
     @classmethod
     def of(cls, root: Path) -> Self:

@@ -47,7 +47,7 @@ def bytes_free(root: Path) -> int | None:
 def check_space(dump: Dump, plan: Plan, chosen: np.ndarray) -> None:
     remove_dead_temps(dump.root)
     needed, free = bytes_needed(dump.settings, plan, chosen), bytes_free(dump.root)
-    if free is not None and needed > free + temp_bytes(dump.root):
+    if free is not None and needed > free and needed > free + temp_bytes(dump.root):
         raise StorageError(
             f"the dump needs {format_bytes(needed)} more, and {dump.root} has "
             f"{format_bytes(free)} free. Free some space, start a smaller dump (another --dtype, "

@@ -15,7 +15,7 @@ from hsdump.store.dump.folder import Dump, Survey
 from hsdump.store.dump.notes import meaning, remedy
 from hsdump.store.dump.plan import Plan, ledger_lines
 from hsdump.store.dump.plan_part import ABSENT, PLANNED, REMOVED, SUPERSEDED, Share, Tally
-from hsdump.store.dump.space import tokens_by_unit
+from hsdump.store.dump.space import bytes_needed, tokens_by_unit
 from hsdump.store.formats.base import Place
 from hsdump.store.replies.folder import ReplyFolder
 from hsdump.store.replies.records import ReplyCounts, add_reasons
@@ -61,8 +61,15 @@ class Status:
 
 def status(root: str | os.PathLike[str]) -> Status:
     """Count a dump's rows. Safe while it is being written."""
-    survey = Dump(Path(root)).survey()
+    dump = Dump(Path(root))
+    return status_of(dump, dump.survey())
+
+
+def status_of(dump: Dump, survey: Survey) -> Status:
+    """Count a survey. The size of the files that it has not read is worked out from the plan."""
     plan = survey.plan
+    presumed = survey.dumped & ~survey.is_read
+    size = survey.bytes + (bytes_needed(dump.settings, plan, presumed) if presumed.any() else 0)
     last = plan.parts[-1] if plan.parts else None
     counts, reasons = (last.counts, dict(last.reasons)) if last else ({}, {})
     dumped = int(survey.dumped.sum())
@@ -77,7 +84,7 @@ def status(root: str | os.PathLike[str]) -> Status:
     failed = sum(tally.count for tally in failures.values())
     planned = counts.get(PLANNED, 0) + counts.get(ABSENT, 0)
     skipped, invalid = counts.get("skipped", 0), counts.get("invalid", 0)
-    dump = Status(
+    counted = Status(
         rows=planned + skipped + invalid,
         dumped=dumped,
         pending=planned - dumped - failed,
@@ -85,7 +92,7 @@ def status(root: str | os.PathLike[str]) -> Status:
         invalid=invalid,
         failed=failed,
         tokens=int(lengths[survey.dumped].sum(dtype="int64")),
-        bytes=survey.bytes,
+        bytes=size,
         planned_tokens=int(planned_tokens.sum()),
         trained_tokens=int(trained[~plan.removed].sum(dtype="int64")),
         stored_rows=int(np.minimum(plan.units.num_stored_rows, planned_tokens).sum()),
@@ -98,7 +105,7 @@ def status(root: str | os.PathLike[str]) -> Status:
         window=last.window if last else None,
     )
     replies = regeneration_of(plan.root)
-    return _through_both_stages(dump, replies) if replies else dump
+    return _through_both_stages(counted, replies) if replies else counted
 
 
 def _through_both_stages(dump: Status, folder: ReplyFolder) -> Status:

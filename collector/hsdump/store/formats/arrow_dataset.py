@@ -12,6 +12,7 @@ import xxhash
 
 from hsdump.common.errors import DamagedError
 from hsdump.common.lazy import pyarrow as pa
+from hsdump.common.outages import open_stored, raise_if_outage, read_if_present, unless_outage
 
 STATE_FILES = STATE_FILE, INFO_FILE = "state.json", "dataset_info.json"
 
@@ -29,16 +30,16 @@ def to_bytes(table: pa.Table) -> bytes:
 
 def holds(path: Path, table: pa.Table) -> bool:
     """Whether an Arrow file is readable, and holds exactly this table."""
-    try:
-        found = pa.ipc.open_stream(path.read_bytes()).read_all()
+    with unless_outage(OSError, ValueError, pa.ArrowException), open_stored(path) as file:
+        found = pa.ipc.open_stream(file.read()).read_all()
         found.validate(full=True)
         return bool(found.equals(table))
-    except (OSError, ValueError, pa.ArrowException):
-        return False
+    return False
 
 
 def read_state(root: Path) -> dict[str, bytes]:
-    return {name: (root / name).read_bytes() for name in STATE_FILES if (root / name).exists()}
+    found = {name: read_if_present(root / name) for name in STATE_FILES}
+    return {name: data for name, data in found.items() if data is not None}
 
 
 def count_pieces(state: Mapping[str, bytes]) -> int:
@@ -82,6 +83,7 @@ def load_dataset(root: Path, columns: Sequence[str]) -> Any:
     try:
         dataset = load_from_disk(str(root)).with_format(None)
     except Exception as error:  # Arrow, JSON and datasets share no base class
+        raise_if_outage(error, root)
         raise DamagedError(f"the Arrow dataset in {root} is damaged: {error}") from None
     if lacking := set(columns) - set(dataset.column_names):
         raise DamagedError(f"the Arrow dataset in {root} has no column {min(lacking)!r}")

@@ -6,7 +6,6 @@ lists its conversations.
 """
 
 import itertools
-import os
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -16,8 +15,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from hsdump.common.commit import list_folder
-from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.errors import DamagedError, OutageError, UsageError
+from hsdump.common.outages import exists, list_folder
 from hsdump.store.codecs.base import Codec
 from hsdump.store.formats.contents import Output
 from hsdump.store.states.conversation import Conversation
@@ -35,6 +34,7 @@ class Place(NamedTuple):
     unit: int
     conversation_index: int
     id: str
+    pass_number: int = 0  # where a survey found it, which saves looking through the others
 
 
 class PlanTables(Protocol):
@@ -171,9 +171,14 @@ class Format(ABC):
         return dict(found)
 
     def passes(self, unit: int) -> list[Path]:
-        """List one unit's commits in order, up to the first that is missing."""
+        """List one unit's commits in order, with no listing. A new one may not show yet."""
         paths = (self.commit_path(unit, number) for number in itertools.count())
-        return list(itertools.takewhile(os.path.exists, paths))
+        return list(itertools.takewhile(Path.exists, paths))
+
+    def up_to_gap(self, unit: int, commits: Sequence[Path]) -> list[Path]:
+        """Put a unit's listed commits in order. Those after a missing one do not count."""
+        paths = (self.commit_path(unit, number) for number in itertools.count())
+        return list(itertools.takewhile(commits.__contains__, paths))
 
     def indexes_in(self, commits: Sequence[Path]) -> set[int]:
         return {index for path in commits for index in self.committed_indexes(path)}
@@ -219,6 +224,8 @@ class Format(ABC):
         try:
             found = self.load(place, norm, position_ids)
         except FileNotFoundError as error:
+            if exists(Path(error.filename)):
+                raise OutageError(f"{error.filename} did not show on this node at once") from None
             raise DamagedError(f"{error.filename} is missing") from None
         self.check_place(found, place)
         return found

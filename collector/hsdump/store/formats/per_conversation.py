@@ -19,8 +19,9 @@ from typing import ClassVar, TypeVar
 import numpy as np
 import xxhash
 
-from hsdump.common.commit import commit_bytes, list_folder, make_folder, storage_errors, sync
+from hsdump.common.commit import commit_bytes, make_folder, storage_errors, sync
 from hsdump.common.errors import DamagedError
+from hsdump.common.outages import exists, list_folder
 from hsdump.store.formats.base import Format, Place, Planned, PlanTables, check_planned
 from hsdump.store.formats.contents import Contents, Output
 from hsdump.store.states.conversation import Conversation
@@ -89,7 +90,7 @@ class FilePerConversation(Format):
                 for folder in {path.parent for path in paths}:
                     sync(folder)  # an attempt that died may have left names unsynced
         except Exception:
-            if marker.exists():  # another worker finished first, and has published the files
+            if exists(marker):  # another worker finished first, and has published the files
                 return
             raise
         document = {"indexes": [c.index for c in conversations], "bytes": size}
@@ -169,7 +170,9 @@ class FilePerConversation(Format):
         self, unit: int, commits: Sequence[Path], planned: Planned, findings: Findings
     ) -> Iterator[tuple[Path, list[Conversation]]]:
         self._check_markers(commits, planned, findings)
-        strays = {self.root / name for name in self._samples_in(_unit_folder(unit))}
+        folder = _unit_folder(unit)  # confirming that it is absent would list all units' folders
+        names = self._samples_in(folder) if (self.root / folder).exists() else []
+        strays = {self.root / name for name in names}
         for index, conversation in planned.items():
             for path in self.possible_paths(Place(unit, index, conversation.id)):
                 strays.discard(path)

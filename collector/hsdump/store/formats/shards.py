@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from hsdump.common.dtypes import ELEMENTS
 from hsdump.common.errors import DamagedError
 from hsdump.common.lazy import torch
 from hsdump.store.containers import segments
 from hsdump.store.containers.checksums import check_safetensors, check_tensors
-from hsdump.store.containers.safetensors import TensorFile
+from hsdump.store.containers.safetensors import TensorFile, held_open
 from hsdump.store.formats.base import Format, Place, Planned, check_planned
 from hsdump.store.formats.contents import (
     Contents,
@@ -176,9 +177,12 @@ def _take(part: torch.Tensor, runs: Ranges) -> torch.Tensor:
     return torch.from_numpy(np.concatenate(pieces) if pieces[1:] else pieces[0]).view(part.dtype)
 
 
-def open_shard(path: Path) -> Shard:
-    status = path.stat()  # a repair and a new run can put another file under the same name
-    return _cached_shard(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+@contextlib.contextmanager
+def open_shard(path: Path) -> Iterator[Shard]:
+    """Open the file once, for its tables and for all that the block reads."""
+    with held_open(path) as descriptor:
+        status = os.fstat(descriptor)  # a repair and a new run can put another file under the name
+        yield _cached_shard(path, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 @functools.lru_cache(CACHED_SHARDS)
@@ -222,9 +226,9 @@ class Shards(Format):
 
     def committed_indexes(self, commit: Path) -> list[int]:
         try:
-            with safe_open(commit, "np") as shard:  # not `Shard`, which would import torch
-                return shard.get_tensor("conversation_index").tolist()
-        except SafetensorError:
+            with held_open(commit):
+                return TensorFile(commit).read_integers("conversation_index")
+        except DamagedError:
             raise self.damaged(commit) from None
 
     def committed_bytes(self, commit: Path) -> int:
@@ -233,15 +237,18 @@ class Shards(Format):
     def load(
         self, place: Place, norm: FinalNorm | None, position_ids: np.ndarray | None
     ) -> Encoded:
-        for number in itertools.count():
-            path = self.commit_path(place.unit, number)
-            if number and not path.exists():
-                break
-            shard = open_shard(path)
-            if place.conversation_index in shard.positions:
-                self._check_slots(shard)
-                return shard.read(place.conversation_index, position_ids)
+        for path in self._likely_passes(place):
+            with open_shard(path) as shard:
+                if place.conversation_index in shard.positions:
+                    self._check_slots(shard)
+                    return shard.read(place.conversation_index, position_ids)
         raise DamagedError(f"{self.commit_path(place.unit)} lacks {place.id!r}")
+
+    def _likely_passes(self, place: Place) -> Iterator[Path]:
+        expected = self.commit_path(place.unit, place.pass_number)
+        if not place.pass_number or expected.exists():  # a repair may have merged the passes
+            yield expected
+        yield from self.passes(place.unit)
 
     @classmethod
     def check_bytes(cls, path: Path, *, foreign: bool = False) -> None:
@@ -261,7 +268,7 @@ class Shards(Format):
     ) -> set[int]:
         present: set[int] = set()
         for commit in commits:
-            with findings.checking(commit):
+            with findings.checking(commit), held_open(commit):
                 shard = Shard(commit)
                 findings.num_bytes += commit.stat().st_size
                 _check_states(shard, findings)

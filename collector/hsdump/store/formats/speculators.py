@@ -23,6 +23,7 @@ from hsdump.common.commit import (
 from hsdump.common.errors import RESTORE, DamagedError, UsageError
 from hsdump.common.lazy import pyarrow as pa
 from hsdump.common.lazy import torch
+from hsdump.common.outages import exists, list_folder
 from hsdump.store.codecs.base import Codec
 from hsdump.store.containers.checksums import check_safetensors
 from hsdump.store.containers.safetensors import TensorFile
@@ -169,7 +170,7 @@ class Speculators(FilePerConversation):
         for name in arrow_dataset.unexpected_state(state, numbers.additions, _COLUMNS):
             findings.add_damaged(root / name, f"{root / name} is not what hsdump wrote")
         wanted = [*arrow_dataset.STATE_FILES, *map(arrow_dataset.piece_name, range(count))]
-        missing = [name for name in wanted if count and not (root / name).exists()]
+        missing = [name for name in wanted if count and not exists(root / name)]
         findings.unfinished += [f"{root / name} is missing" for name in missing]
         if count and not missing and arrow_dataset.count_pieces(state) < count:
             findings.unfinished.append(f"{root / arrow_dataset.STATE_FILE} lacks the last rows")
@@ -189,11 +190,14 @@ class Speculators(FilePerConversation):
         plan = open_plan()
         if len(_removed(plan, indexes)):
             return True
-        waiting = np.setdiff1d(self._committed(plan), indexes)
+        waiting = np.setdiff1d(_incoming(self.root), indexes)
         if not len(waiting):
             return False
         is_held = plan.holdout_ranks(HOLDOUT) < 0
         planned = indexes[indexes < len(is_held)]
+        waiting = self._committed(plan, waiting) if is_held[planned].any() else planned[:0]
+        if not len(waiting):
+            return False
         in_order = np.concatenate([is_held[planned], np.sort(is_held[waiting])])
         return bool((in_order[:-1] > in_order[1:]).any())
 
@@ -209,23 +213,21 @@ class Speculators(FilePerConversation):
         plan = open_plan()
         units, lengths = (c.to_numpy() for c in plan.catalog(["unit", "num_tokens"]).columns)
         is_whole = self.commits().keys() >= set(units[~plan.removed].tolist())
-        ranks, ready = plan.holdout_ranks(HOLDOUT), self._committed(plan)
-        ready = ready if is_whole else ready[ranks[ready] >= 0]
+        ranks, incoming = plan.holdout_ranks(HOLDOUT), np.array(_incoming(self.root), np.int64)
+        incoming = incoming[incoming < len(ranks)]
+        ready = self._committed(plan, incoming if is_whole else incoming[ranks[incoming] >= 0])
         waiting = ready[np.argsort(-np.minimum(ranks[ready], 2 * HOLDOUT), kind="stable")].tolist()
         while waiting := [index for index in waiting if numbers.row(index) is None]:
             piece = waiting[: np.searchsorted(lengths[waiting].cumsum(), PIECE_TOKENS) + 1]
             numbers.propose(piece, int((ranks[piece] < 0).sum()))
 
-    def _committed(self, plan: PlanTables) -> np.ndarray:
-        """List the conversations in incoming/ whose unit's commit has them, in ascending order."""
-        waiting = np.array(_incoming(self.root), np.int64)
-        if not len(waiting):
-            return waiting
-        units = plan.catalog(["unit"])["unit"].to_numpy()
+    def _committed(self, plan: PlanTables, waiting: np.ndarray) -> np.ndarray:
+        """Keep those of these conversations that their unit's commits list."""
+        units, commits = plan.catalog(["unit"])["unit"].to_numpy(), self.commits()
         committed: set[int] = set()
         waiting = waiting[waiting < len(units)]
         for unit in np.unique(units[waiting]).tolist():
-            committed |= self.indexes_in(self.passes(unit))
+            committed |= self.indexes_in(self.up_to_gap(unit, commits.get(unit, [])))
         return np.asarray(waiting[np.isin(waiting, list(committed)) & ~plan.removed[waiting]])
 
 
@@ -235,7 +237,7 @@ class _SpeculatorsFolder(ForeignFolder):
 
     def __init__(self, root: Path) -> None:
         state = arrow_dataset.STATE_FILE
-        if not (root / state).exists():
+        if not exists(root / state):
             raise UsageError(f"{root} is not a speculators folder: it has no {state}")
         self.root, self._rows = root, arrow_dataset.load_dataset(root, ["input_ids", "loss_mask"])
         self.names = [f"{PUBLISHED}/hs_{row}.safetensors" for row in range(len(self._rows))]
@@ -260,7 +262,8 @@ def _read_file(path: Path, norm: FinalNorm | None) -> Stored:
 
 
 def _incoming(root: Path) -> list[int]:
-    stems = (path.stem for path in (root / INCOMING).glob("*" + INCOMING_SUFFIX))
+    names = (name for name in list_folder(root / INCOMING) if name.endswith(INCOMING_SUFFIX))
+    stems = (name.removesuffix(INCOMING_SUFFIX) for name in names)
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
@@ -271,7 +274,8 @@ def _removed(plan: PlanTables, indexes: np.ndarray) -> np.ndarray:
 
 def _write_arrow_files(open_plan: OpenPlan, numbers: RowNumbers) -> None:
     paths = [numbers.root / arrow_dataset.piece_name(n) for n in range(len(numbers.additions))]
-    missing = [number for number, path in enumerate(paths) if not path.exists()]
+    present = set(list_folder(numbers.root))
+    missing = [number for number, path in enumerate(paths) if path.name not in present]
     for number, table in _arrow_tables(open_plan, numbers, missing):
         commit_bytes(numbers.root, paths[number], arrow_dataset.to_bytes(table))
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from hsdump.common.commit import commit_bytes, make_folder, storage_errors, sync
 from hsdump.common.errors import RESTORE, DamagedError
+from hsdump.common.outages import exists, list_folder, read_if_present
 from hsdump.store.formats.arrow_dataset import STATE_FILES
 from hsdump.store.formats.per_conversation import move_files, numbered_files
 
@@ -96,9 +97,11 @@ class RowNumbers:
 
     def _read(self, number: int) -> tuple[np.ndarray, int] | None:
         path = self._path(number)
-        has_next = self._path(number + 1).exists()  # asked first: another worker may add both
+        names = list_folder(path.parent)
+        if path.name not in names and self._path(number + 1).name not in names:
+            return None
         try:
-            document = json.loads(path.read_bytes())
+            document = json.loads(read_if_present(path) or b"")
             indexes = np.array(document["indexes"], np.int64)
             known = indexes[indexes < len(self._rows)]
             is_new = indexes.min() >= 0 and (self._rows[known] < 0).all()
@@ -106,9 +109,6 @@ class RowNumbers:
             fits = document["first_row"] == self.num_rows and 0 <= num_held_out <= len(indexes)
             if fits and is_new:
                 return indexes, num_held_out
-        except FileNotFoundError:
-            if not has_next:
-                return None
         except (ValueError, KeyError, TypeError, OverflowError):
             pass
         raise DamagedError(f"{path} is damaged or missing: {RESTORE}")
@@ -128,7 +128,7 @@ def unpublish_if(root: Path, is_wrong: Callable[[np.ndarray], bool]) -> RowNumbe
                 raise
         if stage != _next_stage(root):  # another worker took rows/ away while it was read
             continue
-        if not (numbers.num_rows and (stage.exists() or is_wrong(numbers.indexes))):
+        if not (numbers.num_rows and (exists(stage) or is_wrong(numbers.indexes))):
             return numbers
         with storage_errors(stage):
             _unpublish(numbers, stage)
@@ -136,7 +136,7 @@ def unpublish_if(root: Path, is_wrong: Callable[[np.ndarray], bool]) -> RowNumbe
 
 def _next_stage(root: Path) -> Path:
     stages = (root / _UNPUBLISHED / str(number) for number in itertools.count())
-    return next(stage for stage in stages if not (stage / ADDITIONS).exists())
+    return next(stage for stage in stages if not exists(stage / ADDITIONS))
 
 
 def _unpublish(numbers: RowNumbers, stage: Path) -> None:

@@ -18,6 +18,7 @@ import numpy as np
 from hsdump.common.dtypes import element_name
 from hsdump.common.errors import DamagedError, UsageError, is_the_machines_fault
 from hsdump.common.lazy import torch
+from hsdump.common.outages import raise_if_outage
 from hsdump.store.codecs.base import Codec
 from hsdump.store.containers.checksums import check_zip
 from hsdump.store.containers.torch_writer import TorchFile
@@ -188,6 +189,7 @@ def load_torch_file(path: Path) -> dict[str, Any]:
         kind = MismatchError if magic == b"PK" else DamagedError  # a zip may be a sound checkpoint
         raise kind(f"{path} is damaged, or holds more than tensors and text") from None
     except Exception as error:  # torch's zip reader and unpickler raise many kinds
+        raise_if_outage(error, path)
         if is_the_machines_fault(error):
             raise
         raise DamagedError(f"{path} is cut short or damaged: torch cannot load it") from None

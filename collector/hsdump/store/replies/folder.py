@@ -16,12 +16,19 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
-from hsdump.common.commit import commit_bytes, list_folder, make_folder, storage_errors
+from hsdump.common.commit import commit_bytes, make_folder, storage_errors
 from hsdump.common.errors import DamagedError
+from hsdump.common.outages import (
+    list_folder,
+    open_stored,
+    raise_if_outage,
+    read_if_present,
+    refresh_name,
+)
 from hsdump.store.dump.names import PLAN
 from hsdump.store.dump.plan import part_folder
 from hsdump.store.replies.records import Outcome, ReplyCounts, ReplyPlan, ReplyRecord
@@ -71,8 +78,8 @@ class ReplyFolder:
         self._part = part_folder(self.root, self.num_plans - 1)
         self.plan = ReplyPlan(earlier=[n for n in list_folder(self.root) if n == FROM_JOURNAL])
         if numbers:
-            with _reading(self._part / PLAN_FILE) as path:
-                self.plan = ReplyPlan.model_validate_json(path.read_bytes())
+            with _reading(self._part / PLAN_FILE) as file:
+                self.plan = ReplyPlan.model_validate_json(file.read())
         self._replies, self._writer = self._part / self.plan.identity, os.urandom(8).hex()
         self._num_passes: dict[int, int] = defaultdict(int)
         self.logs: dict[int, set[Path]] = defaultdict(set)  # of other processes, by unit
@@ -87,7 +94,7 @@ class ReplyFolder:
 
     def rows(self, unit: int) -> list[dict[str, Any]]:
         offset, size, _ = self.plan.units[unit]
-        with _reading(self._part / ROWS) as path, path.open("rb") as file:
+        with _reading(self._part / ROWS) as file:
             file.seek(offset)
             return list(map(json.loads, gzip.decompress(file.read(size)).splitlines()))
 
@@ -100,7 +107,7 @@ class ReplyFolder:
 
     def read(self, files: Iterable[Path | str], remedy: str = _REMOVE) -> Iterator[Outcome]:
         for name in files:
-            with _reading(self.root / name, remedy) as path, gzip.open(path) as file:
+            with _reading(self.root / name, remedy) as raw, gzip.open(raw) as file:
                 lines = map(json.loads, file)
                 yield from (Outcome(**line) for line in lines if "counts" not in line)
 
@@ -126,7 +133,8 @@ class ReplyFolder:
         for unit in units:
             counts.rows += self.plan.units[unit][2]
             if self.is_begun(unit):
-                with _reading(self._last_pass(unit), _REMOVE) as path, gzip.open(path) as file:
+                path = self._last_pass(unit)
+                with _reading(path, _REMOVE) as raw, gzip.open(raw) as file:
                     header = json.loads(file.readline())
                     counts.merge(ReplyCounts.model_validate(header["counts"][path.name]))
         return counts
@@ -143,7 +151,7 @@ class ReplyFolder:
 
     def commit(self, unit: int, own: Sequence[Outcome] = ()) -> dict[int, Outcome]:
         """Commit all of this process's outcomes, and the others' logs. Return the unit's."""
-        logs = self.logs.pop(unit, set())
+        logs = self.logs.get(unit, set())
         new = [*(outcome for path in sorted(logs) for outcome in _read_log(path)), *own]
         while True:
             known = self.outcomes(unit)
@@ -152,6 +160,7 @@ class ReplyFolder:
             if merged == known or self._commit_pass(unit, merged):
                 break
             self.refresh()
+        self.logs.pop(unit, None)
         for path in (*logs, self._own_log(unit)):
             with contextlib.suppress(OSError):
                 path.unlink()
@@ -165,7 +174,8 @@ class ReplyFolder:
     def counts_if_written(self) -> ReplyCounts | None:
         """Return the counts of `mark_written`, unless a pass or the output has changed since."""
         with contextlib.suppress(FileNotFoundError, ValueError):
-            state, counts = (self.root / WRITTEN).read_text().split("\n")
+            state, counts = (read_if_present(self.root / WRITTEN) or b"").decode().split("\n")
+            refresh_name(self.output)
             with self.output.open("rb") as file:  # opening asks the server, and `stat` may not
                 is_current = state == self._state(os.fstat(file.fileno()))
             if is_current:
@@ -217,9 +227,13 @@ def _read_log(path: Path) -> Iterator[Outcome]:
 
 
 @contextlib.contextmanager
-def _reading(path: Path, remedy: str = ReplyRecord.if_damaged) -> Iterator[Path]:
-    """Report damage as such. Any other fault, such as an I/O error, may pass."""
+def _reading(path: Path, remedy: str = ReplyRecord.if_damaged) -> Iterator[BinaryIO]:
+    """Open a file, and report a failure in the block as damage or as an outage."""
     try:
-        yield path
+        with open_stored(path) as file:
+            yield file
     except _DAMAGE:
         raise DamagedError(f"{path} is missing or damaged: {remedy}") from None
+    except OSError as error:
+        raise_if_outage(error, path)
+        raise

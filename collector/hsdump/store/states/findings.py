@@ -13,6 +13,7 @@ import numpy as np
 from hsdump.common.dtypes import ELEMENTS, element_name
 from hsdump.common.errors import DamagedError, HsdumpError, first_line
 from hsdump.common.lazy import torch
+from hsdump.common.outages import raise_if_outage
 from hsdump.store.states.layout import POST, PRE, slot_label
 from hsdump.store.states.stored import MismatchError, Stored
 
@@ -89,6 +90,7 @@ class Findings:
 
     faults: list[str] = field(default_factory=list)
     damaged: list[Path] = field(default_factory=list)  # files that are damaged or missing
+    missing: list[Path] = field(default_factory=list)  # act on these only after `confirm_absent`
     mismatched: list[Path] = field(default_factory=list)  # intact, but they contradict the records
     unfinished: list[str] = field(default_factory=list)  # what the next run will mend by itself
     num_agreeing: int = 0  # files that agree with the records
@@ -114,7 +116,7 @@ class Findings:
 
     @contextlib.contextmanager
     def checking(self, path: Path) -> Iterator[None]:
-        """Record an error in the block as a fault of this file."""
+        """Record an error in the block as a fault of this file. An outage is raised instead."""
         try:
             yield
         except MismatchError as error:
@@ -124,10 +126,13 @@ class Findings:
             self.add_damaged(path, str(error))
         except FileNotFoundError:
             self.add_damaged(path, f"{path} is missing")
-        except OSError as error:  # permissions or a failing mount: the file itself may be sound
+            self.missing.append(path)
+        except OSError as error:  # such as permissions: the file itself may be sound
+            raise_if_outage(error, path)
             self.faults.append(f"{path} cannot be read: {error.strerror}")
         except HsdumpError:
             raise
         except Exception as error:  # no evidence against the file: our own libraries may be broken
+            raise_if_outage(error, path)
             cause = f"{type(error).__name__}: {first_line(error)}"
             self.faults.append(f"{path} could not be checked ({cause}): check the installation")

@@ -8,6 +8,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from hsdump.common.errors import OutageError, StorageError
 from hsdump.common.wire import Int32Array
 from hsdump.store.codecs import CodecName
 from hsdump.store.containers.checksums import Stamp
@@ -19,11 +20,16 @@ from hsdump.store.states.layout import Layout, StateSpec
 from hsdump.store.states.norm import FinalNorm
 
 MISSING_ROWS = "missing_rows"  # the reason when the engine had cached tokens that an order needs
+STORAGE, OUTAGE = "storage", "outage"  # the reasons when a file cannot be written, or not just now
 
 
 class Fault(BaseModel):
     reason: str  # a short code
     detail: str
+
+    def as_error(self) -> StorageError:
+        """Give the error of a writer that could not store its files."""
+        return OutageError(self.detail) if self.reason == OUTAGE else StorageError(self.detail)
 
 
 class Receipt(BaseModel):

@@ -13,13 +13,13 @@ import torch
 from zlib_ng import zlib_ng
 
 from hsdump.common.commit import storage_errors
-from hsdump.common.errors import HsdumpError
+from hsdump.common.errors import HsdumpError, OutageError
 from hsdump.store.containers import segments
 from hsdump.store.formats.contents import Contents
 from hsdump.store.states.conversation import Ranges, slice_ranges
 from hsdump.store.states.windows import runs_of
 from hsdump.store.writer.disk import PendingFile, sync_names
-from hsdump.store.writer.order import MISSING_ROWS, Fault, Order, Receipt
+from hsdump.store.writer.order import MISSING_ROWS, OUTAGE, STORAGE, Fault, Order, Receipt
 from hsdump.store.writer.packing import PackedRows, pack_on_host
 
 
@@ -251,8 +251,10 @@ class UnitWriter:
         try:
             action()
         except Exception as error:  # whatever it is, it must fail this order and not the engine
-            if isinstance(error, HsdumpError):
-                fault = Fault(reason="storage", detail=str(error))
+            if isinstance(error, OutageError):
+                fault = Fault(reason=OUTAGE, detail=error.fault)
+            elif isinstance(error, HsdumpError):
+                fault = Fault(reason=STORAGE, detail=str(error))
             else:
                 fault = Fault(reason="internal", detail=repr(error))
             with self._lock:

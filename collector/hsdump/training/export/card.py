@@ -2,11 +2,13 @@
 
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from hsdump.common.commit import commit_if_changed
+from hsdump.common.outages import read_if_present
 from hsdump.common.terminal import log, printable
-from hsdump.store.dump.folder import Dump
+from hsdump.store.dump.folder import Dump, Survey
 from hsdump.store.dump.names import CARD, TRAINER_FLAGS
 from hsdump.store.dump.ownership import DerivedFiles
 from hsdump.training.description import Description, describe
@@ -15,21 +17,23 @@ GENERATED = "<!-- Written by hsdump. Delete this line to keep your own edits. --
 _WRITE_ATTEMPTS = 3
 
 
-def finish_dump(root: Path) -> str:
+def finish_dump(root: Path, survey: Callable[[], Survey] | None = None) -> str:
     """Update the trainer's index, the card and the flags. Return advice on how to use the dump.
 
-    This is safe on an unfinished dump, to repeat, and in several workers at once.
+    This is safe on an unfinished dump, to repeat, and in several workers at once. A worker passes
+    the `survey` of its own share.
     """
     dump = Dump(root)
+    survey = survey or dump.survey
     dump.format.publish(dump.plan)
     if dump.settings.format != "shards":
         from hsdump.training.teacher.stock import mend_stock_teacher  # which imports torch
 
         mend_stock_teacher(dump.root, dump.settings)
-    description = describe(dump)
+    description = describe(dump, survey=survey())
     for _ in range(_WRITE_ATTEMPTS):  # our card may have replaced another worker's newer one
         _write_files(dump.root, description)
-        written, description = description, describe(dump)
+        written, description = description, describe(dump, survey=survey())
         if written.counts == description.counts:
             break
     return printable(description.advice.text(), keep="\n")
@@ -57,7 +61,7 @@ def _write_files(root: Path, description: Description) -> None:
 
 
 def _read(path: Path) -> bytes:
-    return path.read_bytes() if path.exists() else b""
+    return read_if_present(path) or b""
 
 
 def _card_shows(card: bytes, flags: bytes) -> bool:

@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from hsdump.common.errors import DamagedError, StorageError, UsageError
+from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.outages import DEFAULT_TIMEOUT, Patience, confirm_absent
 from hsdump.dataset.states import StateReader
 from hsdump.store.dump.audit import audit, audit_unit
 from hsdump.store.dump.engine_record import EngineRecord
 from hsdump.store.dump.folder import Dump, Failure, Survey
-from hsdump.store.dump.passes import next_order
+from hsdump.store.dump.passes import WrittenFiles, next_order
 from hsdump.store.dump.space import check_space
 from hsdump.store.dump.view import members_of
 from hsdump.store.states.conversation import Conversation
@@ -133,18 +134,25 @@ class _Copier:
 
     def copy(self, unit: int) -> None:
         """Write the conversations of a unit that the source has and the export lacks."""
+        patience = Patience(DEFAULT_TIMEOUT, self.stop.is_set)
+        patience.call(partial(self._copy, unit, WrittenFiles()))
+
+    def _copy(self, unit: int, written: WrittenFiles) -> None:
         source, old_unit = self._origins[unit]
         dump, commits = source.member.dump, source.survey.committed[old_unit]
         planned = {c.index: c for c in source.survey.plan.read_unit(old_unit)}
-        if faults := audit_unit(dump, old_unit, commits, planned, source.record).faults:
-            raise DamagedError(faults[0])
+        findings = audit_unit(dump, old_unit, commits, planned, source.record)
+        if findings.faults:
+            confirm_absent(findings.missing)
+            raise DamagedError(findings.faults[0])
         committed = dump.format.indexes_in(commits)
         kept = {index for index in committed if not source.survey.plan.removed[index]}
         renamed = source.renamed([c for c in planned.values() if c.index in kept])
         wanted = {new.index: new for new in renamed.values()}
         originals = {new.index: planned[old_index] for old_index, new in renamed.items()}
         given_up: set[int] = set()
-        while order := next_order(
+        make_order = partial(
+            next_order,
             self._target,
             self.plan,
             unit,
@@ -152,11 +160,15 @@ class _Copier:
             wanted,
             failed_before=self._failed_before[unit],
             given_up=given_up,
-        ):
+        )
+        while order := written.next_order(make_order):
             to_read = [originals[c.index] for c in order.conversations]
             _check_bytes(dump, old_unit, to_read)
             read = partial(self._readers[source].slots, old_unit)
-            for position, fault in self._write(order, to_read, read).items():
+            faults = self._write(order, to_read, read)
+            if not faults:
+                written.add(order)
+            for position, fault in faults.items():
                 index = order.conversations[position].index
                 self._target.record_failure(index, Failure(unit, fault.reason, fault.detail))
                 given_up.add(index)
@@ -178,7 +190,7 @@ class _Copier:
             writer.close()
         receipt = writer.receipt.result()
         if receipt.error:
-            raise StorageError(receipt.error.detail)
+            raise receipt.error.as_error()
         return receipt.faults
 
 
@@ -188,4 +200,5 @@ def _check_bytes(source: Dump, unit: int, conversations: Sequence[Conversation])
         try:
             source.format.check_bytes(path)
         except FileNotFoundError:
+            confirm_absent([path])
             raise DamagedError(f"{path} is missing") from None

@@ -7,6 +7,7 @@ the trainer's flags name. Where no folder can make it right, the dump has no fla
 from dataclasses import replace
 from pathlib import Path
 
+from hsdump.common.outages import raise_if_outage
 from hsdump.common.weights import weights_revision
 from hsdump.dataset.teacher.target import TargetFiles, Teacher, has_norm
 from hsdump.dataset.teacher.weight_files import UnreadableWeightsError
@@ -59,8 +60,9 @@ def mend_stock_teacher(root: Path, settings: DumpSettings) -> None:
         return
     try:
         flaw = find_flaw(settings, engine)
-    except UnreadableWeightsError:  # what a machine with the model has found still holds
-        return
+    except UnreadableWeightsError as error:
+        raise_if_outage(error, settings.model)
+        return  # what a machine with the model has found still holds
     if not flaw:
         (root / TeacherFlaw.file_name).unlink(missing_ok=True)
         return
