@@ -98,13 +98,13 @@ def fail_for_states(monkeypatch, name, number):
 
 @pytest.mark.parametrize(
     ("name", "number", "remedy"),
-    [("fsync", errno.EIO, "Check the disk"), ("pwrite", errno.EDQUOT, "Free some space")],
+    [("fsync", errno.EIO, "Check the mount"), ("pwrite", errno.EDQUOT, "Free some space")],
 )
 def test_a_failed_write_or_sync_names_no_file(tmp_path, capsys, monkeypatch, name, number, remedy):
     args = command(tmp_path)
     with monkeypatch.context() as patch:
         fail_for_states(patch, name, number)
-        outcome = call(capsys, *args)
+        outcome = call(capsys, *args, "--timeout", 0.1)
     (error,) = outcome.errors
     assert outcome.status == 1 and remedy in error
     assert len(state_files(tmp_path / "dump")) <= 1

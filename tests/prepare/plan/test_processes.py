@@ -59,8 +59,8 @@ def test_a_failed_sync_commits_no_part(job, monkeypatch):
     job.plan([chat("a")])
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", failing)
-        with pytest.raises(StorageError, match="Check the disk"):
-            job.plan([chat("a"), chat("b")])
+        with pytest.raises(StorageError, match="Check the mount"):
+            job.plan([chat("a"), chat("b")], timeout=0.1)
     assert len(Plan(job.root).parts) == 1
     assert job.plan().num_conversations == 2
 

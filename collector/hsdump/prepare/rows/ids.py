@@ -86,7 +86,9 @@ def database(path: Path | None = None) -> Iterator[sqlite3.Connection]:
                 connection.execute(f"PRAGMA cache_size=-{_CACHE_KIB}")
             yield connection
     except sqlite3.OperationalError as error:
-        number = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
+        number = errno.EIO if path else errno.EACCES  # only the dump's folder is waited for
+        if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+            number = errno.ENOSPC
         message = str(error) if path else f"cannot keep the ids in $TMPDIR: {error}"
         raise OSError(number, message) from error
     finally:
