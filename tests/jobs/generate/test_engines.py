@@ -14,7 +14,7 @@ from hsdump.engines.vllm.window import MAX_PER_RANK, WITHOUT_METRICS, RequestWin
 from support.plans import save_model
 
 
-def metrics(usage, running, waiting=0, capacity=100_000):
+def metrics(usage, running, waiting=0, capacity=1_000_000):
     values = {"kv_cache_usage_perc": usage, "num_requests_running": running}
     values["num_requests_waiting"] = waiting
     lines = [f'vllm:{name}{{engine="0"}} {value}' for name, value in values.items()]
@@ -28,20 +28,28 @@ def test_the_window_follows_the_most_that_requests_have_lately_held():
     window.observe(metrics(0, 0))
     assert window.limit == MAX_PER_RANK
     window.sent(488, 30_000)  # replies are guessed to have 512 tokens
-    assert window.limit == 97
-    window.observe(metrics(0.5, 97))  # they are still young, which allows no more
-    assert window.limit == 97
-    window.observe(metrics(1, 50, waiting=47))
-    assert window.limit == 48
+    assert window.limit == 970
+    window.observe(metrics(0.5, 970))  # they are still young, which allows no more
+    assert window.limit == 970
+    window.observe(metrics(1, 500, waiting=470))
+    assert window.limit == 485
     window.observe(metrics(0.5, 2))  # a few stragglers say nothing
-    assert window.limit == 48
-    for limit in 48, 48, 194:  # shorter replies raise it once two turnovers have shown them
-        window.observe(metrics(0.24, 48))
+    assert window.limit == 485
+    for limit in 485, 485, 1960:  # shorter replies raise it once two turnovers have shown them
+        window.observe(metrics(0.24, 485))
         assert window.limit == limit
-        window.finished(48)
+        window.finished(485)
 
 
-def test_a_job_keeps_to_the_window_until_its_last_rows(command, stub):
+@pytest.mark.parametrize(("capacity", "limit"), [(50_000, 96), (200_000, 256), (400_000, 388)])
+def test_a_small_cache_is_overfilled_up_to_a_full_step(capacity, limit):
+    window = RequestWindow(None)
+    window.observe(metrics(0, 0, capacity=capacity))
+    window.sent(900, 100)
+    assert window.limit == limit
+
+
+def test_a_job_keeps_to_the_window(command, stub):
     in_flight = []
 
     async def before(_):
@@ -52,9 +60,9 @@ def test_a_job_keeps_to_the_window_until_its_last_rows(command, stub):
         before,
         lambda: metrics(stub.in_flight / 10, stub.in_flight, 0, 1008),
     )
-    rows = [{"id": at, "input_ids": [at] * 50} for at in range(9 + 18)]
+    rows = [{"id": at, "input_ids": [at] * 50} for at in range(40)]
     command.lines("generate", rows, "--base-url", stub.url, "--max-tokens", 50)
-    assert max(in_flight[:18]) == 9 < max(in_flight) <= 18
+    assert max(in_flight) == 2 * 9
 
 
 @pytest.fixture

@@ -16,6 +16,9 @@ from hsdump.engines.vllm.client import Client, RefusedError
 WITHOUT_METRICS = 1024
 MAX_PER_RANK = 2048  # twice what vLLM runs at most by default, so that it has the next ones at hand
 FILL = 0.97  # of the cache
+# A step with fewer requests takes as long as reading the weights does. Up to here, a fuller step
+# gains more than the dropped requests cost.
+FULL_STEP = 256
 FIRST_GUESS = 512  # the tokens of a reply, until some have finished
 SCRAPE_SECONDS = 5
 _GAUGE = re.compile(
@@ -25,10 +28,7 @@ _CACHE_INFO = re.compile(r"^vllm:cache_config_info\{.*", re.M)
 
 
 class RequestWindow:
-    """The limit is the cache divided by the most that a running request has lately held on average.
-
-    "Lately" is the last two turnovers of the window, since replies of equal length peak together.
-    """
+    """How many requests to keep in flight on one server."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -43,10 +43,22 @@ class RequestWindow:
     def limit(self) -> int:
         if not self.gauges:
             return WITHOUT_METRICS
+        return max(self._fitting, min(2 * self._fitting, FULL_STEP * self._num_ranks))
+
+    @property
+    def _num_ranks(self) -> int:
+        return len(self.gauges["kv_cache_usage_perc"])
+
+    @property
+    def _fitting(self) -> int:
+        """The cache divided by the most that a running request has lately held on average.
+
+        "Lately" is the last two turnovers, since replies of equal length peak together.
+        """
         share = max(self._peaks)
         if len(self._peaks) == 1 and self._capacity and self._num_sent:
             share = max(share, self._guessed_tokens / self._num_sent / self._capacity)
-        ceiling = MAX_PER_RANK * len(self.gauges["kv_cache_usage_perc"])
+        ceiling = MAX_PER_RANK * self._num_ranks
         return max(1, int(FILL / max(share, FILL / ceiling)))
 
     def sent(self, prompt_tokens: int, max_tokens: int) -> None:
@@ -55,7 +67,7 @@ class RequestWindow:
 
     def finished(self, num_requests: int) -> None:
         self._num_finished += num_requests
-        if self._num_finished >= self.limit:
+        if self._latest and self._num_finished >= self._fitting:
             self._num_finished = 0
             self._peaks.append(self._latest)
 
@@ -82,7 +94,7 @@ class RequestWindow:
         self._capacity = sum(map(_cache_tokens, _CACHE_INFO.findall(metrics)))
         running, waiting = sum(gauges["num_requests_running"]), sum(gauges["num_requests_waiting"])
         # While the window fills or drains, the requests in it are unusually young or old.
-        if running and running + waiting >= 0.75 * self.limit:
+        if running and running + waiting >= 0.75 * self._fitting:
             self._latest = fmean(gauges["kv_cache_usage_perc"]) / running
             self._peaks[-1] = max(self._peaks[-1], self._latest)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import time
 from collections.abc import Sequence
@@ -23,13 +24,15 @@ from hsdump.jobs.pool import ServerState, WorkItem, WorkQueue
 from hsdump.jobs.stopping import Stop
 from hsdump.prepare.rows.conversation import RowError
 from hsdump.store.replies.folder import ReplyFolder
-from hsdump.store.replies.records import FAILED, Outcome, ReplyCounts
+from hsdump.store.replies.records import FAILED, Outcome
 
 COMEBACK_SECONDS: float = 600  # for a server that somebody else runs
 LOG_SECONDS: float = 60
 SCRAPE_SECONDS = 0.5
 SAVE_SECONDS = 0.1, 2.0  # the pause between saves is ten times the last one, within these limits
 INFLIGHT_UNDER_DEADLINE = 256  # few, since every row in flight is still finished after it
+# At Python's default, searching the rows in flight for garbage takes a quarter of the client's CPU.
+OBJECTS_PER_COLLECTION = 20_000
 ERRORS_SHOWN, SPARE_DESCRIPTORS = 10, 256
 
 
@@ -58,33 +61,35 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
         self._answerer, self._options, self._progress = answerer, answerer.options, progress
         self._folder, self._output = folder, output
         self._started: list[Endpoint] = []
-        self._num_servers, self._num_errors = len(endpoints), 0
+        self._num_errors = 0
         sockets = raise_open_file_limit() - SPARE_DESCRIPTORS
         self._max_rows = max(1, sockets // (answerer.requests_per_row * len(endpoints)))
 
     async def drive_units(self, units: Sequence[int]) -> bool:
         self._open: dict[int, _UnitInFlight] = {}
-        counts = self._patience.call(lambda: self._take_up(units))
-        self._num_unread, self._ended = counts.rows - counts.final, asyncio.Event()
+        self._patience.call(lambda: self._take_up(units))
+        self._ended = asyncio.Event()
         self._saving = asyncio.create_task(self._keep_saving())
         self._queue = WorkQueue[UnitRow]()
         self._reading = asyncio.create_task(self._queue_rows(units))
         watching = [asyncio.create_task(work) for work in (self._scrape(), self._keep_log())]
+        thresholds = gc.get_threshold()
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
         try:
             was_stopped = await self.drive(self._queue)
             if self._reading.done():
                 self._reading.result()
             return was_stopped
         finally:
+            gc.set_threshold(*thresholds)
             self._ended.set()
             await cancel_all([*watching, self._reading])
             await self._saving
 
-    def _take_up(self, units: Sequence[int]) -> ReplyCounts:
+    def _take_up(self, units: Sequence[int]) -> None:
         self._folder.refresh()  # on Ray, these may be the units of an actor that has died
         for unit in self._folder.logs.keys() & units:
             self._folder.commit(unit)
-        return self._folder.count(units)
 
     @property
     def is_open(self) -> bool:
@@ -120,8 +125,6 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
             limit = max(1, server.window.limit // self._answerer.requests_per_row)
             if self._options.deadline:
                 limit = min(limit, INFLIGHT_UNDER_DEADLINE)
-            elif self._num_unread + len(self._queue) < limit * self._num_servers:
-                limit *= 2  # the last rows wait in the server, which starts each as it has room
         return num_in_flight < min(limit, self._max_rows)
 
     async def attempt(self, item: WorkItem[UnitRow], state: ServerState[Endpoint]) -> bool:
@@ -157,11 +160,10 @@ class ReplyDriver(PoolDriver[Endpoint, UnitRow]):
             read = partial(asyncio.to_thread, self._rows_left, number)
             rows = await self._patience.wait_for(read)
             unit = self._open[number] = _UnitInFlight(len(rows))
-            self._num_unread -= len(rows)
+            await self._queue.wait_until_empty()
             self._queue.extend((unit, row) for row in rows if not row.has_crashed)
             last += [(unit, row) for row in rows if row.has_crashed]
             self._pool.wake()
-            await self._queue.wait_until_empty()
         self._queue.extend(last)
         self._pool.wake()
 
