@@ -168,6 +168,13 @@ def test_a_resume_refuses_other_weights_but_not_their_new_place(model, command, 
     assert command.status("generate", rows, *model.flags) == 0
 
 
+def test_a_resume_refuses_other_stop_tokens(model, command, capsys):
+    model.lines([{"prompt": "Hi"}])
+    (model.folder / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    assert command.status("generate", [{"prompt": "Hi"}, {"prompt": "Ho"}], *model.flags) == 2
+    assert "stop tokens changed" in capsys.readouterr().err
+
+
 def test_a_resume_keeps_the_templates_date_and_refuses_another(model, command, capsys):
     model.use_template("{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
     rows = [{"prompt": "Hi"}, {"prompt": "Ho"}]

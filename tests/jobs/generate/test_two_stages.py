@@ -110,9 +110,8 @@ def test_status_accounts_for_every_row_through_both_stages(run, stub, root, caps
     assert rows_by_status(capsys, root) == {"dumped": 12} and stub.count == 13
     replies = {row["id"]: row["input_ids"] for row in read_lines(root / "regenerated.jsonl")}
     assert {it["conversation_id"]: it["input_ids"].tolist() for it in hsdump.open(root)} == replies
-    assert re.search(
-        r"Regenerated +.*temperature 0.6,1.0, top_p 1", (root / "README.md").read_text()
-    )
+    card = (root / "README.md").read_text()
+    assert re.search(r"Regenerated +temperature 0.6,1.0, top_p 1.*thinking.*stop_tokens 2", card)
     chosen = call(capsys, "select", root, "--source", "*code*", "--output-dir", root.parent / "v")
     assert "Chose 4 of 12" in chosen.out
 

@@ -40,7 +40,7 @@ from hsdump.prepare.rows.rows import row_id
 from hsdump.prepare.rows.sources import Source, find_sources
 from hsdump.store.dump.notes import is_dismissed
 from hsdump.store.replies.folder import ReplyFolder
-from hsdump.store.replies.records import WEIGHTS, ReplyPlan, ReplyRecord
+from hsdump.store.replies.records import STOP_TOKENS, WEIGHTS, ReplyPlan, ReplyRecord
 
 LOOP, EFFORT = "loop", "reasoning_effort"
 # Each further request of a sample adds this to the seed, so that it draws new random numbers.
@@ -134,6 +134,8 @@ class _Generator(Answerer):
         newer = EFFORT, "ids_per_source", "mm_processor_kwargs"  # than release 0.1
         own |= {name: getattr(config, name) or None for name in newer}
         record = self._prompter.record({"command": "generate"} | self.sampling | own)
+        if not self._scanner.begun_by_0_1:
+            record.facts[STOP_TOKENS] = ",".join(map(str, sorted(self._prompter.end_ids))) or None
         record.flags = config.model_dump(
             include=set(RewriteOptions.model_fields), exclude_unset=True
         )

@@ -131,7 +131,8 @@ class Prompter(ImageEncoder):
     def end_ids(self) -> frozenset[int]:
         """The tokens at which vLLM ends a reply."""
         more = generation_config(self.model).get("eos_token_id")
-        ids = [self.tokenizer.eos_token_id, *(more if isinstance(more, list) else [more])]
+        own = self.tokenizer.eos_token_id if self.has_tokenizer else None
+        ids = [own, *(more if isinstance(more, list) else [more])]
         return frozenset(token for token in ids if token is not None)
 
     @cached_property

@@ -18,6 +18,7 @@ VERSION = 2  # version 1 was a journal beside the output
 ANSWERED, FAILED = "answered", "failed"  # a row's statuses, with RowError's two
 AFRESH = "or use another --output-file, or --overwrite to discard it"
 WEIGHTS, ADAPTER, DATE = "weights", "adapter", "template date"  # among a record's `facts`
+STOP_TOKENS = "stop tokens"
 
 
 class ReplyRecord(DumpRecord):

@@ -7,7 +7,14 @@ from typing import Any
 
 from hsdump.store.dump.names import REGENERATED
 from hsdump.store.replies.folder import ReplyFolder, folder_of
-from hsdump.store.replies.records import ANSWERED, FAILED, Outcome, ReplyCounts, ReplyRecord
+from hsdump.store.replies.records import (
+    ANSWERED,
+    FAILED,
+    STOP_TOKENS,
+    Outcome,
+    ReplyCounts,
+    ReplyRecord,
+)
 
 UNANSWERED = "skipped", "invalid", FAILED
 _SAMPLING = (
@@ -29,6 +36,7 @@ def sampling_of(root: Path) -> dict[str, Any] | None:
         return None
     values = {name: record.settings.get(name) for name in _SAMPLING}
     values["thinking"] = {True: "on", False: "off", None: "as in the template"}[values["thinking"]]
+    values["stop_tokens"] = record.facts.get(STOP_TOKENS)
     return {name: value for name, value in values.items() if value is not None}
 
 
