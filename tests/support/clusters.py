@@ -28,13 +28,18 @@ def job_flags(folder, root, num_rows, engine="transformers"):
 
 
 def regenerating_flags(folder, root):
-    """Draws 240 and 80 prompts of two files. Replies are written few at a time, by real vLLM."""
+    """Draws 240 and 80 prompts of two files. Replies are written few at a time, by real vLLM.
+
+    Transformers dumps them, which spares each task a second start of vLLM.
+    """
     flags = ["--model", tiny_model(), "--output-dir", root, "--shard-size", "100KB"]
     for seed, name in enumerate(("chat", "code")):
         rows = [{"id": r["id"], "input_ids": r["input_ids"]} for r in token_rows(400, seed)]
         flags += ["--input-file", write_jsonl(folder / f"{name}.jsonl", rows)]
     flags += ["--regenerate", "--sample", 320, "--weights", "3,1", "--max-tokens", 8]
-    return list(map(str, [*flags, "--max-seq-len", 128, "--max-inflight", 2]))
+    return list(
+        map(str, [*flags, "--max-seq-len", 128, "--max-inflight", 2, "--engine", "transformers"])
+    )
 
 
 def num_answered(root):

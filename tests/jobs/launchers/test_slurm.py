@@ -56,9 +56,7 @@ def log_of(root, task):
 
 
 @pytest.mark.vllm
-def test_a_task_of_each_stage_is_warned_of_its_time_limit_commits_and_requeues(
-    submit, tmp_path, monkeypatch
-):
+def test_a_task_of_each_stage_is_warned_of_its_time_limit_commits_and_requeues(submit, tmp_path):
     def requeue(task, has_begun):
         wait_until(has_begun, lambda: log_of(root, task))
         slurm("scancel", "--batch", "--signal=USR1", task)
@@ -69,7 +67,6 @@ def test_a_task_of_each_stage_is_warned_of_its_time_limit_commits_and_requeues(
         await_state(task, "COMPLETED", restarts=1)
         return committed
 
-    monkeypatch.setenv("KEEP_SPAWN", "1")
     root = tmp_path / "dump"
     job = submit(*regenerating_flags(tmp_path, root), "--tasks", "2")
     (first,) = set(slurm("squeue", "--noheader", "--format=%F").split()) - {job}
