@@ -80,6 +80,7 @@ class Contest:
 
     def __init__(self, name, model, tokenizer, args, folder):
         self.name, self.model, self.tokenizer, self.folder = name, str(model), tokenizer, folder
+        self.device = None
         gib, context, self.most_running = MEMORY[name]
         cache = int(gib * args.cache_scale * 2**30)
         self.settings = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.02}

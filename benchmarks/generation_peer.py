@@ -1,7 +1,10 @@
 """The peer of generation.py: `vllm.LLM` in a process of its own, at any concurrency."""
 
 import gc
+import multiprocessing
 import os
+import signal
+import threading
 import time
 
 
@@ -22,9 +25,16 @@ class Concurrency:
         self.found_scheduler.max_num_active_reqs = count
 
 
+def _end_with_parent():
+    """A benchmark that is killed must not leave an engine on the GPU."""
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
+
+
 def serve(pipe, model, settings, log_file):
     """Send the device's name. Then time each set of prompts, and send the tokens and seconds."""
     os.setsid()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     with open(log_file, "wb") as log:
         for stream in 1, 2:
             os.dup2(log.fileno(), stream)
