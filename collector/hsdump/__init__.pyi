@@ -19,6 +19,9 @@ from .jobs.generate.config import ReadoutConfig as ReadoutConfig
 from .jobs.generate.generate import generate as generate
 from .jobs.generate.progress import GenerationSummary as GenerationSummary
 from .jobs.generate.readout import readout as readout
+from .jobs.score.options import ScoreConfig as ScoreConfig
+from .jobs.score.result import ScoreResult as ScoreResult
+from .jobs.score.score import score as score
 from .prepare.plan.report import PlanReport as PlanReport
 from .store.dump.status import Status as Status
 from .store.dump.status import status as status

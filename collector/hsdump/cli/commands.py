@@ -96,8 +96,19 @@ def train(config: TrainConfig, args: Namespace) -> int:
         print(printable(without_keys(shlex.join(result.trainer_args), result.trainer_args)))
     elif result.servable:
         log(f"{result.servable} holds the drafter of {result.checkpoint}. Serve it with:")
-        print(printable(shlex.join(result.serve_command)))
+        print(printable(shlex.join(result.serve_command)), flush=True)
+        log(f"Or measure and prove it: hsdump score {shlex.quote(str(result.output_dir))}")
     return 0
+
+
+def score(config: hsdump.ScoreConfig, args: Namespace) -> int:
+    from hsdump.jobs.score.report import describe_score
+
+    result = hsdump.score(config)
+    print(json.dumps(dataclasses.asdict(result)) if args.json else describe_score(result))
+    if result.exit_status:
+        log(f"error: the proof of the round did not pass: {result.proof.reason}")
+    return result.exit_status
 
 
 def feed(config: FeedConfig, args: Namespace) -> int:

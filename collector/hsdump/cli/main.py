@@ -55,6 +55,13 @@ COMMANDS = {
         "training.options:TrainConfig",
         positional="trainer dump",
     ),
+    "score": Command(
+        "Serve a drafter in vLLM, measure it, and prove that it serves as it was trained.",
+        "jobs.score.options:ScoreConfig",
+        positional="drafter dump",
+        aliases={"input_file": "-i"},
+        switches={"--json": "Print the score as one object."},
+    ),
     "feed": Command(
         "Serve states over HTTP, from live engines or from a dump.",
         "jobs.feed.options:FeedConfig",

@@ -6,10 +6,12 @@ import json
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 from hsdump.common.commit import commit_if_changed, storage_errors, sync, temp_path
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import printable
+from hsdump.common.weights import weights_revision
 from hsdump.dataset.teacher.weight_files import WEIGHTS_FILE, WeightFiles
 from hsdump.engines.vllm.command import lora_flags
 from hsdump.training.description import aligned
@@ -20,9 +22,29 @@ from hsdump.training.trainers.base import RunnableTrainer
 from hsdump.training.trainers.launch import Servable
 
 SERVABLE_FOLDER = "servable"
-SERVABLE_RECORD = "hsdump.json"  # the run's record, with `checkpoint` and `speculative_config`
+SERVABLE_RECORD = "hsdump.json"
 ADAPTER_NAME = "adapter"  # under which vLLM serves the target's LoRA adapter
 _LISTED_SOURCES = 20
+_OVERRIDES = (
+    *("--kv-cache-dtype", "--mamba-ssm-cache-dtype"),
+    *("--quantization", "--hf-overrides", "--load-format"),
+)
+
+
+class ServableRecord(RunRecord):
+    """The run's record, with what the folder was made from and how it is served."""
+
+    file_name = SERVABLE_RECORD
+    if_damaged = "write it again with `hsdump train --servable-only`"
+
+    checkpoint: str  # relative to the run's output folder
+    checkpoint_revision: str | None
+    speculative_config: dict[str, Any]
+
+    @property
+    def output(self) -> Path:
+        """The run's output folder, when this was written."""
+        return Path(self.speculative_config["model"]).parent
 
 
 def require_own_servable(output: Path) -> None:
@@ -47,8 +69,13 @@ def write_servable(
         weights = weights | {name: WeightFiles(str(teacher)).read(shared[name]) for name in lacking}
     speculative = _speculative_config(drafter, folder)
     command = serve_command(record.target, speculative)
-    more = {"checkpoint": checkpoint.name, "speculative_config": speculative}
-    documents = {SERVABLE_RECORD: record.model_dump() | more, "config.json": drafter.config}
+    whole = ServableRecord(
+        **record.model_dump(),
+        checkpoint=os.path.relpath(checkpoint.resolve(), output.resolve()),
+        checkpoint_revision=weights_revision(str(checkpoint)),
+        speculative_config=speculative,
+    )
+    documents = {SERVABLE_RECORD: whole.model_dump(), "config.json": drafter.config}
     for name, document in documents.items():
         commit_if_changed(own, folder / name, json.dumps(document, indent=2).encode() + b"\n")
     with storage_errors(folder / WEIGHTS_FILE):
@@ -72,12 +99,21 @@ def serve_command(target: TargetModel, speculative_config: dict[str, object]) ->
     command += ["--trust-remote-code"] if target.trust_remote_code else []
     if target.adapter:
         command += lora_flags(ADAPTER_NAME, target.adapter)
+    speculative = json.dumps(speculative_config, ensure_ascii=False)
+    return [*command, *override_flags(target), "--speculative-config", speculative]
+
+
+def override_flags(target: TargetModel) -> list[str]:
+    """Return vLLM's flags with which the dump's engine overrode the model's own files."""
+    flags = []
     for name, value in target.vllm_flags.items():
+        if name not in _OVERRIDES:  # a drafter's record may come from anyone
+            continue
         if value.startswith("{"):  # recorded as Python prints it
             with contextlib.suppress(ValueError, SyntaxError):
                 value = json.dumps(ast.literal_eval(value))
-        command += [name, value]
-    return [*command, "--speculative-config", json.dumps(speculative_config, ensure_ascii=False)]
+        flags += [name, value]
+    return flags
 
 
 def _speculative_config(drafter: Servable, folder: Path) -> dict[str, object]:

@@ -34,7 +34,8 @@ class RequestWindow:
         self._client = client
         self.metrics = ""  # the last scrape
         self.gauges: dict[str, list[float]] = {}  # for each data-parallel rank
-        self._has_metrics, self._capacity = True, 0
+        self.capacity = 0  # the tokens that the KV cache holds, if the server has said so
+        self._has_metrics = True
         self._peaks = deque([0.0], maxlen=2)  # as shares of the cache
         self._latest = 0.0
         self._num_sent = self._guessed_tokens = self._num_finished = 0
@@ -56,8 +57,8 @@ class RequestWindow:
         "Lately" is the last two turnovers, since replies of equal length peak together.
         """
         share = max(self._peaks)
-        if len(self._peaks) == 1 and self._capacity and self._num_sent:
-            share = max(share, self._guessed_tokens / self._num_sent / self._capacity)
+        if len(self._peaks) == 1 and self.capacity and self._num_sent:
+            share = max(share, self._guessed_tokens / self._num_sent / self.capacity)
         ceiling = MAX_PER_RANK * self._num_ranks
         return max(1, int(FILL / max(share, FILL / ceiling)))
 
@@ -91,7 +92,7 @@ class RequestWindow:
         if len(gauges) < 3:  # as under --disable-log-stats
             return
         self.gauges = dict(gauges)
-        self._capacity = sum(map(_cache_tokens, _CACHE_INFO.findall(metrics)))
+        self.capacity = sum(map(_cache_tokens, _CACHE_INFO.findall(metrics)))
         running, waiting = sum(gauges["num_requests_running"]), sum(gauges["num_requests_waiting"])
         # While the window fills or drains, the requests in it are unusually young or old.
         if running and running + waiting >= 0.75 * self._fitting:

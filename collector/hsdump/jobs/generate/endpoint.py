@@ -35,7 +35,7 @@ class Endpoint:
     async def complete(
         self, prompt: list[int], *, images: Sequence[str] = (), **fields: Any
     ) -> dict[str, Any]:
-        """Return a completion's only choice, with its `token_ids`. None in `fields` is left out."""
+        """Return the only choice, with `token_ids` and `metrics`. None in `fields` is left out."""
         fields = {name: value for name, value in fields.items() if value is not None}
         self.window.sent(len(prompt), fields["max_tokens"])
         body = {"model": self.name, "prompt": prompt, "return_token_ids": True} | fields
@@ -47,7 +47,7 @@ class Endpoint:
             (choice,) = reply["choices"]
             echo, finish = prompt if images else choice["prompt_token_ids"], choice["finish_reason"]
             if echo == prompt and choice["token_ids"] and finish not in ("abort", "error"):
-                return choice
+                return dict(choice, metrics=reply.get("metrics"))
         except (KeyError, TypeError, ValueError):
             echo = None
         if echo is None:
