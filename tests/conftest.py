@@ -58,3 +58,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(SLOW_TEST_SECONDS))
     long = {groups[item] for item in items if item.get_closest_marker("vllm")}
     items.sort(key=lambda item: (groups[item] != "servers", groups[item] not in long))
+
+
+def pytest_configure(config):
+    # The GPU's tests run without pytest-xdist, and an unknown marker is an error.
+    config.addinivalue_line("markers", "xdist_group: tests that stay on one worker")

@@ -120,10 +120,11 @@ def test_the_states_are_those_of_transformers(engines, name):
     (first, *others), folder, stack = engines[name]
     with stack:
         first.wait(START_SECONDS, others)
-        options = first.options | {"layers": LAYERS, "shard_size": "2MiB", "max_restarts": 0}
-        dump_rows(folder, ROWS, engine="vllm", limit=1, **options)
+        options = first.options | {"layers": LAYERS, "max_seq_len": 1000, "shard_size": "2MiB"}
+        options |= {"engine": "vllm", "max_restarts": 0}
+        dump_rows(folder, ROWS, limit=1, **options)
         record = json.loads((folder / "dump" / "engine.json").read_text())
         print(name, record["engine"], record["proofs"] | {"known_state": "..."})
         assert (record["proofs"]["layer"] is not None) == name.startswith("pipeline")
-        dump_rows(folder, ROWS, engine="vllm", **options)
+        dump_rows(folder, ROWS, **options)
         assert_matches_transformers(folder / "dump", ROWS)
