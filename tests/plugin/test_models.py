@@ -125,5 +125,6 @@ def test_data_parallelism(tmp_path, monkeypatch, family):
     if family == "qwen3_moe":  # its ranks step together; the CPU's kernel crashes under -ep
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
         flags += ["--worker-extension-cls", "support.cpu_experts.Collectives"]
+        flags += ["--api-server-count", "1"]  # the other family has one for each rank
     dump_and_check(tmp_path, tiny_model(family, dtype="float32"), vllm_args=flags, shard_size="1MB")
     assert ranks == {0, 1}
