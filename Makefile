@@ -71,6 +71,8 @@ bench:
 	$(GPU_PYTHON) benchmarks/images.py
 	$(GPU_PYTHON) benchmarks/reading.py
 	$(GPU_PYTHON) benchmarks/reading.py --tokens 512 --conversations 68 --open-conversations 0
+	$(GPU_PYTHON) benchmarks/generation.py
+	$(GPU_PYTHON) benchmarks/generation_memory.py
 
 $(VENV)/.base: pyproject.toml requirements/constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
