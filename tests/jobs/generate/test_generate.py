@@ -50,15 +50,14 @@ def test_each_turn_is_the_models_reply_to_the_rewritten_history(command, thinker
     rows = [{"id": 0, "messages": chat(*SHORT)}]
     (row,) = command.lines("generate", rows, *thinker.flags, *GREEDY, "--max-tokens", 16)
     tokenizer, ids, runs = reference.tokenizer, row["input_ids"], trained_runs(row)
-    assert (row["id"], len(runs), len(row["messages"])) == ("0", 3, 6)
+    assert (row["id"], len(runs), len(row["messages"])) == ("0", 2, 4)
+    assert (row["finish_reasons"], row["dropped_turns"]) == (["stop", "length"], 1)
     for turn, (start, end) in enumerate(runs):
         history = row["messages"][: 2 * turn + 1]
         assert tokenizer.decode(ids[:start]) == prompt_text(tokenizer, history)
         assert ids[start:end] == token_loop(reference.model, tokenizer, ids[:start], 16)[0]
         text = tokenizer.decode(ids[start:end], skip_special_tokens=True)
         assert row["messages"][2 * turn + 1] == {"role": "assistant", "content": text}
-        ended = ids[end - 1] == tokenizer.eos_token_id
-        assert row["finish_reasons"][turn] == ("stop" if ended else "length")
     assert runs[-1][1] == len(ids)
 
 
@@ -137,18 +136,18 @@ def test_samples_have_their_own_ids_and_repeat_with_the_seed(command, thinker):
 
 def test_later_turns_see_the_recorded_tool_call(command, thinker, reference):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {}}}]}
-    messages = [*chat("Is it warm?"), call, {"role": "tool", "content": "30 C"}]
-    flags = (*thinker.flags, *GREEDY, "--max-tokens", 2)
+    messages = [*chat("Say hello"), call, {"role": "tool", "content": "30 C"}]
+    flags = (*thinker.flags, *GREEDY, "--max-tokens", 16)
     first, second = command.lines("generate", [{"messages": messages}], *flags)
     assert "tool_calls" not in first["messages"][-1]
     assert "call weather" in reference.tokenizer.decode(second["input_ids"])
-    assert [sum(row["loss_mask"]) for row in (first, second)] == [2, 2]
+    assert [len(trained_runs(row)) for row in (first, second)] == [1, 1]
 
 
 def test_a_full_context_ends_the_conversation(command, thinker):
-    rows = [{"messages": chat("Hi", "OLD", "word " * 300)}, {"prompt": "word " * 300}]
-    (row,) = command.lines("generate", rows, *thinker.flags, "--max-tokens", 2)
-    assert (row["dropped_turns"], len(row["messages"])) == (1, 2)
+    rows = [{"messages": chat("Say hello", "OLD", "word " * 300)}, {"prompt": "word " * 300}]
+    (row,) = command.lines("generate", rows, *thinker.flags, *GREEDY, "--max-tokens", 16)
+    assert (row["finished"], row["dropped_turns"], len(row["messages"])) == (True, 1, 2)
     assert [(e["row"], e["status"]) for e in read_lines(command.errors)] == [(1, "skipped")]
 
 

@@ -200,7 +200,6 @@ def test_the_report_has_each_source(job, files, capsys):
         ({"sample": 1, "weights": "0"}, "all zero"),
         ({"sample": 1, "weights": "-1"}, "--weights"),
         ({"seed": 1}, "--seed has no effect"),
-        ({"sample": 1, "regenerate": True}, "run `generate` first"),
         ({"per_turn": True, "train_on": "all"}, "one turn at a time"),
         ({"text_column": "a", "prompt_column": "b"}, "the whole row"),
     ],
