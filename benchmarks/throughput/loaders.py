@@ -17,9 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from workloads import Workload
 
 import hsdump
+from hsdump.dataset.dataset import DumpDataset
 from hsdump.dataset.dump_source import DumpSource
-from hsdump.store.states.layout import PRE
-from hsdump.training.data import Samples
 from hsdump.training.trainers.speculators import to_sample
 
 WORKERS, PREFETCH, BATCH_TOKENS, LOCK_POLL_SECONDS = 12, 4, 8192, 0.1
@@ -34,13 +33,19 @@ def plan(server: Server, workload: Workload) -> Path:
 
 
 def from_feed(url: str, server: Server, workload: Workload, _: Path, rate: float = np.inf) -> Pass:
-    """The dataset of `hsdump train speculators --feed`."""
-    samples = Samples(DumpSource(plan(server, workload), feed=url), PRE, to_sample)
-    return _consume(samples, workload, rate)
+    source = DumpSource(plan(server, workload), feed=url)
+    return _consume(_Fed(source, pre_norm=True, post_norm=False), workload, rate)
 
 
 def from_connector(server: Server, workload: Workload, _: Path) -> Pass:
     return _consume(_Connector(server, workload), workload, np.inf)
+
+
+class _Fed(DumpDataset):
+    """A feed's items as speculators' samples."""
+
+    def __getitems__(self, positions: list[int]) -> list[dict]:
+        return list(map(to_sample, super().__getitems__(positions)))
 
 
 class _Connector(Dataset):

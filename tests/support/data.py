@@ -12,6 +12,16 @@ def random_tokens(count, seed=0):
     return [rng.randrange(30, VOCAB_SIZE - 12) for _ in range(count)]
 
 
+def random_mask(count, seed=0):
+    """Trained stretches and gaps of any size, from one token to most of the conversation."""
+    rng, mask = random.Random(seed), []
+    value = rng.randint(0, 1)
+    while len(mask) < count:
+        mask += [value] * rng.randint(1, rng.choice([2, 8, count // 2 + 1]))
+        value = 1 - value
+    return mask[:count] if any(mask[:count]) else [*mask[: count - 1], 1]
+
+
 def token_row(name, ids):
     half = len(ids) // 2
     return {"id": name, "input_ids": ids, "loss_mask": [0] * half + [1] * (len(ids) - half)}

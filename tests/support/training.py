@@ -173,6 +173,18 @@ def train_words(trainer, dump, *words, flags=()):
     return "train", trainer, dump, *script, *flags, "--", *own[trainer], *words
 
 
+def start_run(dump, trainer, *words, **settings):
+    """What `train` hands to an adapter. No trainer starts."""
+    from hsdump import TrainConfig
+    from hsdump.training.data import TrainingData
+    from hsdump.training.run import TrainingRun
+    from hsdump.training.trainers import RUNNABLE_TRAINERS
+
+    config = TrainConfig(trainer=trainer, dump=dump, trainer_args=words, **settings)
+    data = TrainingData(config)
+    return TrainingRun(config, data, RUNNABLE_TRAINERS[trainer].prepare(data, config.trainer_args))
+
+
 def with_tokenizer(source, folder):
     """A copy of a tiny model. Its weights stay as Transformers saved them."""
     return save_byte_tokenizer(shutil.copytree(source, folder))

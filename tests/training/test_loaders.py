@@ -80,7 +80,7 @@ def test_the_check_tells_a_neighbouring_layer(shards, rows, tmp_path):
         check_seen(through_speculators(root), rows, tiny_model(dtype="float32"), [4, "pre"], 0.035)
 
 
-def test_the_flags_carry_the_model_and_the_length_limit(rows, tmp_path):
+def test_the_flags_carry_the_model_and_a_length_that_cuts_nothing(rows, tmp_path):
     source = dump_rows(tmp_path / "shards", rows, "--max-seq-len", 300)
     model = str(tiny_model(dtype="float32"))
     longest = max(len(row["input_ids"]) for row in rows)
@@ -90,10 +90,10 @@ def test_the_flags_carry_the_model_and_the_length_limit(rows, tmp_path):
     assert recipe.eagle.eagle_export_rope_scaling["original_max_position_embeddings"] == padded
     config = specforge_config(export_dump(source, tmp_path / "b", "specforge"))
     teacher = str(tmp_path / "b/teacher")  # SpecForge cannot read a model without an index
-    assert (config.model.target_model_path, config.data.max_length) == (teacher, 300)
+    assert (config.model.target_model_path, config.data.max_length) == (teacher, 8192)
     flags = " ".join(saved_flags(export_dump(source, tmp_path / "c", "speculators")))
     assert f"--verifier-name-or-path {model} " in flags
-    assert "--total-seq-len 300 " in flags
+    assert "--total-seq-len 8192 " in flags
 
 
 @pytest.mark.vllm

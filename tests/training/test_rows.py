@@ -6,20 +6,15 @@ import pytest
 import hsdump
 from hsdump.store.dump.groups import is_held_out
 from hsdump.store.dump.sides import choose_held_out
-from hsdump.training.data import TrainingData
-from hsdump.training.run import TrainingRun
-from hsdump.training.trainers import RUNNABLE_TRAINERS
+from hsdump.training.trainers.launch import Reach
 from support.data import token_rows, write_jsonl
 from support.trainer_dumps import dump_rows, hsdump_cli
+from support.training import start_run
 
 
 def start(dump, trainer="speculators", *words, **settings):
-    config = hsdump.TrainConfig(trainer=trainer, dump=dump, trainer_args=words, **settings)
-    data = TrainingData(config)
-    launch = RUNNABLE_TRAINERS[trainer].prepare(data, config.trainer_args)
-    run = TrainingRun(config, data, launch)
-    sides = run.samples(None, lambda item: item["conversation_id"], 512)
-    return [set(side.__getitems__(range(len(side)))) for side in sides]
+    sides = start_run(dump, trainer, *words, **settings).samples(None, Reach(), 512)
+    return [{side[at]["conversation_id"] for at in range(len(side))} for side in sides]
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import islice, starmap
+from itertools import groupby, islice, starmap
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ from hsdump.dataset.dump_source import FEED_TIMEOUT, DumpSource
 from hsdump.dataset.folder_source import FolderSource
 from hsdump.store.dump.ownership import is_view, refuse_holdout
 from hsdump.store.dump.settings import DumpSettings
-from hsdump.store.states.stored import Encoded, Stored, held_positions
+from hsdump.store.states.stored import Encoded, Stored, held_positions, join, storage_of
 
 Item = dict[str, Any]
 READ_AHEAD = 16  # items that one process asks a feed for at once
@@ -56,6 +56,12 @@ class ItemStates:
     def pin_memory(self) -> Self:
         """Copy the bytes to pinned memory. A DataLoader calls this."""
         return dataclasses.replace(self, _found=self._found.with_states(torch.Tensor.pin_memory))
+
+    @classmethod
+    def joined(cls, every: Sequence[Self]) -> list[Self]:
+        """Join the rows of a dataset's items, wherever neighbours are stored in the same way."""
+        runs = (list(run) for _, run in groupby(every, lambda each: storage_of(each._found)))
+        return [dataclasses.replace(run[0], _found=join([s._found for s in run])) for run in runs]
 
 
 class DumpDataset(Dataset[Item]):

@@ -1,68 +1,22 @@
 """The data that `hsdump train` hands to a trainer: a dump, a view or a holdout, and any feed."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
-from torch.utils.data import Dataset
 
 from hsdump.common.commit import commit_bytes, commit_if_changed
 from hsdump.common.errors import UsageError
 from hsdump.common.layers import presets
-from hsdump.dataset.dataset import DumpDataset, Item
 from hsdump.dataset.dump_source import FEED_TIMEOUT, DumpSource
 from hsdump.dataset.states import readable_slots, require_layers
 from hsdump.store.dump.names import HALVES
 from hsdump.store.dump.ownership import is_dump, is_view
 from hsdump.store.dump.view import Member, members_of, require_alike
-from hsdump.store.formats.per_conversation import file_stem
-from hsdump.store.states.layout import POST, PRE, slot_label
+from hsdump.store.states.layout import POST, slot_label
 from hsdump.training.options import TrainConfig
 from hsdump.training.trainers.base import DraftVocabulary, VocabTrainer
 from hsdump.training.vocab import choose_vocabulary, count_trained_tokens
-
-
-class Samples(Dataset[Any]):
-    """A dump's items, converted to a trainer's samples. It can be pickled if `convert` can.
-
-    This is the one place where an item becomes a sample, for every trainer.
-    """
-
-    def __init__(
-        self, source: DumpSource, last_state: str | None, convert: Callable[[Item], Any]
-    ) -> None:
-        self._items = DumpDataset(source, pre_norm=last_state == PRE, post_norm=last_state == POST)
-        self._source, self._convert, self._positions = source, convert, np.arange(len(source))
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    def __getitem__(self, position: int) -> Any:
-        return self.__getitems__([position])[0]
-
-    def __getitems__(self, positions: Sequence[int]) -> list[Any]:
-        items = self._items.__getitems__(self._positions[list(positions)].tolist())
-        return list(map(self._convert, items))
-
-    def take(self, positions: Sequence[int] | np.ndarray) -> Self:
-        other = copy.copy(self)
-        other._positions = self._positions[np.asarray(positions, np.int64)]
-        return other
-
-    def filled_to(self, count: int) -> Self:
-        """Repeat samples if there are fewer than `count`, of which a trainer would make no step."""
-        return self.take(np.arange(count) % len(self)) if 0 < len(self) < count else self
-
-    def lengths(self) -> list[int]:
-        return list(self._source.lengths[self._positions].tolist())
-
-    def in_export_order(self, suffix: str) -> Self:
-        """Sort the samples as an export's files would sort."""
-        source = self._source
-        names = [(source.unit(at), file_stem(source.ids[at]) + suffix) for at in self._positions]
-        return self.take(sorted(range(len(self)), key=names.__getitem__))
 
 
 class TrainingData:
@@ -93,8 +47,7 @@ class TrainingData:
     def _read_settings(self) -> None:
         every = [*self.members, *self.validation_members]
         self.dumps = list({member.dump.root: member.dump for member in every}.values())
-        longest = max(dump.settings.max_seq_len for dump in self.dumps)
-        self.settings = self.dumps[0].settings.model_copy(update={"max_seq_len": longest})
+        self.settings = self.dumps[0].settings
         self.slots = set.intersection(*map(readable_slots, self.dumps))
 
     def longest(self) -> int:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from hsdump.common.options import Options, PathLike
 from hsdump.training.trainers import RunnableTrainerName
@@ -26,6 +26,8 @@ class TrainConfig(Options):
     """Print the trainer's arguments, and write nothing. The trainer need not be installed."""
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The fraction to validate on, unless the folder is a holdout. Default: 0.05."""
+    window: PositiveInt | None = None
+    """Train on windows of this many tokens, even if the drafter looks back further."""
     allow_partial: bool = False
     """Train on what an unfinished dump has so far."""
     servable_only: bool = False

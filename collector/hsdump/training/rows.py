@@ -28,18 +28,6 @@ def require_complete(source: DumpSource, config: TrainConfig) -> None:
     log(f"{lacks}, and this run goes without them.")
 
 
-def require_whole(source: DumpSource, launch: Launch) -> None:
-    """Refuse a length at which the trainer would cut off trained tokens."""
-    too_long = source.conversations(source.lengths > launch.max_length)
-    cut = [np.count_nonzero(each.loss_mask[launch.max_length :]) for _, each in too_long]
-    if any(cut):
-        raise UsageError(
-            f"{launch.length_setting} is {launch.max_length:,}, which would cut {sum(cut):,} "
-            f"trained tokens off {np.count_nonzero(cut):,} conversations. Raise it to "
-            f"{source.lengths.max()}, or leave those out with `hsdump select --max-seq-len`"
-        )
-
-
 def usable_rows(source: DumpSource, launch: Launch) -> np.ndarray:
     """Mark the conversations that the algorithm can use, and say how many it cannot."""
     usable, rule = np.ones(len(source), bool), launch.row_rule

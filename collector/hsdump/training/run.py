@@ -1,7 +1,6 @@
 """One start of a trainer: its rows, its teacher, and the record that ties it to earlier starts."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +13,13 @@ import xxhash
 from hsdump.common.errors import UsageError
 from hsdump.common.terminal import log
 from hsdump.common.weights import recall_hashes, same_weights, weights_revision
-from hsdump.dataset.dataset import Item
 from hsdump.dataset.teacher.target import TargetFiles
 from hsdump.dataset.teacher.weight_files import UnreadableWeightsError
 from hsdump.store.dump.engine_record import EngineRecord, logged_engines
 from hsdump.store.dump.view import ViewRecord
-from hsdump.training.data import Samples, TrainingData
+from hsdump.training.data import TrainingData
 from hsdump.training.options import TrainConfig
+from hsdump.training.pieces import choose_pieces
 from hsdump.training.record import (
     HSDUMP_FOLDER,
     VALIDATION_VIEW,
@@ -33,9 +32,9 @@ from hsdump.training.rows import (
     choose_split,
     kept_rows,
     require_complete,
-    require_whole,
     usable_rows,
 )
+from hsdump.training.samples import Samples
 from hsdump.training.split import Rows, SavedSplit, Split
 from hsdump.training.teacher import proof
 from hsdump.training.teacher.folder import (
@@ -44,7 +43,7 @@ from hsdump.training.teacher.folder import (
     one_writer,
     write_teacher_folder,
 )
-from hsdump.training.trainers.launch import Launch
+from hsdump.training.trainers.launch import Launch, Reach
 
 
 class TrainingRun:
@@ -93,23 +92,27 @@ class TrainingRun:
         log(f"{self.config.trainer} passed the proof of the teacher, against the {against}.")
 
     def samples(
-        self, last_state: str | None, convert: Callable[[Item], Any], draft_vocab_size: int
+        self, last_state: str | None, reach: Reach, draft_vocab_size: int
     ) -> tuple[Samples, Samples]:
         """Return the samples to train on and to validate on, and record the run.
 
         Every rank must call this at the same point, once its drafter is built and proven.
         """
-        if not distributed.is_initialized() or distributed.get_rank() == 0:
-            self._save_record(draft_vocab_size)
         if distributed.is_initialized():  # the dump may be growing, so rank 0 decides for all
             choice: list[Any] = [self._source.indexes, self._split]
             distributed.broadcast_object_list(choice)
             indexes, self._split = choice
             if not all(map(np.array_equal, indexes, self._source.indexes)):
                 self._source = self.data.open(self.launch.layers, only=indexes)
+        train, validation = self._split.train, self._split.validation
+        used = np.zeros(len(self._source), bool)
+        used[train] = used[validation] = True
+        pieces = choose_pieces(self._source, used, self.launch, reach, self.config.window)
+        if not distributed.is_initialized() or distributed.get_rank() == 0:
+            self._save_record(draft_vocab_size)
         self.has_begun = True
-        samples = Samples(self._source, last_state, convert)
-        return samples.take(self._split.train), samples.take(self._split.validation)
+        samples = Samples(self._source, pieces, last_state)
+        return samples.of_conversations(train), samples.of_conversations(validation)
 
     @property
     def validates(self) -> bool:
@@ -171,7 +174,6 @@ class TrainingRun:
     def _choose_rows(self) -> tuple[Rows, Split]:
         source, launch = self._source, self.launch
         require_complete(source, self.config)
-        require_whole(source, launch)
         rows = Rows.of(source)
         used = kept_rows(rows, usable_rows(source, launch), launch, self._earlier)
         num_first = sum(map(len, source.indexes[: len(self.data.members)]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -140,6 +140,34 @@ class Encoded:
             self.position_ids,
         )
         return stored if self.layer_columns is None else stored.with_layers(self.layer_columns)
+
+
+def storage_of(found: Stored | Encoded) -> object:
+    """Return a value that is equal for conversations whose states can be decoded as one."""
+    if isinstance(found, Encoded):
+        shapes = [part.shape[1:] for part in found.parts]
+        return found.dtype, shapes, found.slots, found.layer_columns, found.convert_to
+    return found.aux.dtype, found.aux.shape[1:], found.pre is None, found.post is None
+
+
+def join(run: Sequence[Found]) -> Found:
+    """Put states of one `storage_of` end to end, only for decoding: they lose their tokens."""
+    parts = [torch.cat(each) for each in zip(*map(_parts_of, run), strict=True)]
+    first, positions = run[0], np.concatenate(list(map(held_positions, run)))
+    changes: dict[str, Any] = {"position_ids": positions, "loss_mask": None}
+    changes["input_ids"] = first.input_ids[:1].clone()
+    if isinstance(first, Encoded):
+        changes["parts"] = parts
+    else:
+        names = [name for name in ("aux", "pre", "post") if getattr(first, name) is not None]
+        changes.update(zip(names, parts, strict=True))
+    return replace(first, **changes)
+
+
+def _parts_of(found: Stored | Encoded) -> Sequence[torch.Tensor]:
+    if isinstance(found, Encoded):
+        return found.parts
+    return [states for states in (found.aux, found.pre, found.post) if states is not None]
 
 
 def held_positions(found: Stored | Encoded) -> np.ndarray:

@@ -138,6 +138,7 @@ def proof_item(
     item = last | {
         "input_ids": torch.zeros(3, dtype=torch.long),
         "loss_mask": torch.ones(3, dtype=torch.long),
+        "position_ids": torch.arange(3),
         "aux_hidden_states": torch.zeros(3, num_layers, width),
     }
     return item, post

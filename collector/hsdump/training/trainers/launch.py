@@ -15,6 +15,8 @@ from hsdump.store.states.conversation import Conversation
 
 VLLM_LAYERS = "eagle_aux_hidden_state_layer_ids"  # at the top of a config, in hsdump's numbering
 EAGLE_DRAFTS = 3  # a round, in the `vllm serve` line
+BATCH_LENGTH = 8192  # rows, unless the trainer's own setting is given
+_WHOLE_CONVERSATION = 2**40
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,23 @@ class RowRule(NamedTuple):
     reason: str  # completes "conversations, since"
 
 
+@dataclass(frozen=True)
+class Reach:
+    """How many rows around a trained token can change its loss. The default is full attention."""
+
+    before: int = _WHOLE_CONVERSATION
+    after: int = 1  # SpecForge's EAGLE-3 does not train on a sample's last row
+
+    @property
+    def has_window(self) -> bool:
+        return self.before < _WHOLE_CONVERSATION
+
+    @property
+    def shortest_batch(self) -> int:
+        """In a shorter batch, the pieces of a long stretch would be almost all overlap."""
+        return self.before + self.before // 4 + self.after + 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     args: list[str]  # the trainer's command line. When it runs, the teacher folder is the model.
@@ -65,7 +84,7 @@ class Launch:
     output: Path
     model: str | None  # as the user named it, to be read in place of the dump's
     trust_remote_code: bool
-    max_length: int  # at which the trainer cuts a conversation
+    max_length: int  # the most rows that the trainer takes of a sample
     length_setting: str
     start: SavedDrafter | None
     how_to_go_on: str  # with a finished drafter and new data; completes "To train on them,"

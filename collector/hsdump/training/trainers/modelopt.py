@@ -29,6 +29,7 @@ from hsdump.training.trainers.base import (
     torch_bytes,
 )
 from hsdump.training.trainers.launch import (
+    BATCH_LENGTH,
     Launch,
     SavedDrafter,
     Servable,
@@ -206,12 +207,16 @@ def _read_recipe(name: str) -> dict[str, Any]:
 def _choose_length(
     data: "TrainingData", given: dict[str, Any], overrides: dict[str, Any], is_eagle: bool
 ) -> int:
-    """Take the user's override, or else the longest conversation. A recipe's length is ignored."""
+    """Take the user's override, or else the longest conversation up to a usual batch.
+
+    A recipe's length is ignored.
+    """
     if _LENGTH in overrides:
         return integer(overrides[_LENGTH], _LENGTH)
     block = 1 if is_eagle else integer(given.get(_BLOCK_SIZE, _COMMON_BLOCK_SIZE), _BLOCK_SIZE)
     ranks = integer(given.get("training.cp_size", 1), "training.cp_size")
-    return _round_up(data.longest(), math.lcm(block, 2 * ranks if ranks > 1 else 1))
+    longest = min(data.longest(), BATCH_LENGTH)
+    return _round_up(longest, math.lcm(block, 2 * ranks if ranks > 1 else 1))
 
 
 def _round_up(length: int, step: int) -> int:

@@ -23,9 +23,10 @@ from hsdump.dataset.teacher.weight_files import WEIGHTS_FILE, reading
 from hsdump.store.states.layout import POST
 from hsdump.training.record import RunRecord
 from hsdump.training.run import TrainingRun
+from hsdump.training.samples import Collate
 from hsdump.training.teacher.proof import TrainerTeacher
 from hsdump.training.trainers.hooks import hook_point, replaced
-from hsdump.training.trainers.launch import EAGLE_DRAFTS, VLLM_LAYERS, Servable
+from hsdump.training.trainers.launch import EAGLE_DRAFTS, VLLM_LAYERS, Reach, Servable
 
 _NO_LABEL = -100
 _STATES, _LOGITS = "base_model_hidden_states", "base_model_logits"
@@ -121,17 +122,19 @@ def _data(run: TrainingRun, model: Any, args: Any, sample_size: int) -> dict[str
     config = getattr(model, "eagle_config", None) or getattr(model, "dflash_config", None)
     if not config:
         raise UsageError("hsdump feeds ModelOpt's EAGLE and DFlash recipes, and this is neither")
+    if run.config.window and not args.answer_only_loss:
+        raise UsageError("--window needs the mask: leave out training.answer_only_loss=false")
     convert = functools.partial(to_sample, args.answer_only_loss, model.dtype)
     run.prove(_complete_teacher(run.teacher.teacher, model, convert), POST)
     size = getattr(config, "draft_vocab_size", config.vocab_size)
-    train, validation = run.samples(POST, convert, size)
+    train, validation = run.samples(POST, Reach(), size)
     if sample_size > 0:
         train = train.take(range(min(sample_size, len(train))))
     step = args.per_device_eval_batch_size * args.world_size  # a smaller rest would be dropped
     return {
         "train_dataset": train,
         "eval_dataset": validation.filled_to(step) if len(validation) else None,
-        "data_collator": EagleOfflineDataCollator(train_len=args.training_seq_len),
+        "data_collator": Collate(convert, EagleOfflineDataCollator(args.training_seq_len)),
     }
 
 

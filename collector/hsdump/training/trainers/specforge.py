@@ -29,6 +29,7 @@ from hsdump.training.trainers.base import (
     torch_bytes,
 )
 from hsdump.training.trainers.launch import (
+    BATCH_LENGTH,
     EAGLE_DRAFTS,
     VLLM_LAYERS,
     Launch,
@@ -99,7 +100,7 @@ class SpecForgeTrainer(RunnableTrainer):
         overrides = [
             f"{MODEL}={settings.model}",
             f"{_DATA}={root}",
-            f"{_LENGTH}={settings.max_seq_len}",
+            f"{_LENGTH}={sizes.num_tokens.max(initial=BATCH_LENGTH)}",
             f"training.strategy={strategy}",
         ]
         lead = "Train with `specforge train -c CONFIG` and these overrides:"
@@ -135,7 +136,7 @@ class SpecForgeTrainer(RunnableTrainer):
             raise UsageError(f"offline, SpecForge trains {known}, not {strategy}")
         start = _find_start(data, given, strategy, output)
         layers = _choose_layers(data, given, strategy, start)
-        defaults = {MODEL: data.settings.model, _LENGTH: data.settings.max_seq_len}
+        defaults = {MODEL: data.settings.model, _LENGTH: BATCH_LENGTH}
         if "WORLD_SIZE" in os.environ and "deployment.trainer.nnodes" not in given:
             defaults[_RANKS] = os.environ["WORLD_SIZE"]
         if not on_cpu.has_accelerator():

@@ -24,15 +24,15 @@ from hsdump.dataset.teacher.target import Teacher
 from hsdump.dataset.teacher.weight_files import WeightFiles
 from hsdump.store.formats.torch_files import SpecForge, SpecForgeDflash, TorchFiles
 from hsdump.store.states.layout import POST
-from hsdump.training.data import Samples
 from hsdump.training.record import VALIDATION_VIEW
 from hsdump.training.run import TrainingRun
+from hsdump.training.samples import Samples
 from hsdump.training.teacher.folder import EMBEDDINGS_KEY, HEAD_KEY
 from hsdump.training.teacher.proof import TrainerTeacher
 from hsdump.training.trainers import on_cpu, specforge
 from hsdump.training.trainers.base import StoppedError, VocabTrainer
 from hsdump.training.trainers.hooks import hook_point, replaced
-from hsdump.training.trainers.launch import VLLM_LAYERS, load_tensors
+from hsdump.training.trainers.launch import VLLM_LAYERS, Reach, load_tensors
 from hsdump.training.trainers.specforge import DEPTH, DRAFT, DRAFT_CONFIG, MAPPING, WARM_START
 from hsdump.training.trainers.user_config import read_config, take_flags
 
@@ -49,15 +49,19 @@ def _train(run: TrainingRun, args: list[str]) -> None:
     list_files = hook_point(offline_reader, "list_feature_files")
     load_file = hook_point(feature_store, "load_feature_file")
     opened: dict[str, Samples] = {}  # by the path in the config
+    convert: Callable[[Item], dict[str, Any]]
+    device: torch.device
 
     def build_and_prove(config: Any, **others: Any) -> Any:
+        nonlocal convert, device
         bundle = build(config, **others)
+        device = _own_device()
         format = SpecForge if run.launch.algorithm == "eagle3" else SpecForgeDflash
         convert = functools.partial(to_sample, format, getattr(torch, config.model.torch_dtype))
         last_state = POST if run.launch.reads_last_state else None
         if last_state:
             run.prove(_complete_teacher(run.teacher.teacher, bundle, config, convert), last_state)
-        train, validation = run.samples(last_state, convert, bundle.draft_vocab_size)
+        train, validation = run.samples(last_state, Reach(), bundle.draft_vocab_size)
         opened[config.data.hidden_states_path] = train.in_export_order(SpecForge.suffix)
         if len(validation):
             opened[config.data.eval_hidden_states_path] = validation
@@ -72,7 +76,10 @@ def _train(run: TrainingRun, args: list[str]) -> None:
 
     def load_sample(name: str) -> Any:
         path, _, position = name.rpartition("#")
-        return opened[path][int(position)] if path in opened else load_file(name)
+        if path not in opened:
+            return load_file(name)
+        item = opened[path][int(position)]
+        return convert(item | item["states"].decode(device))
 
     with (
         contextlib.nullcontext() if on_cpu.has_accelerator() else on_cpu.specforge_on_cpu(),
@@ -91,6 +98,13 @@ def _train(run: TrainingRun, args: list[str]) -> None:
             ) from None
     if status:
         raise StoppedError(status)
+
+
+def _own_device() -> torch.device:
+    """Name this rank's device in full: SpecForge loads in threads, whose default is the first."""
+    if not on_cpu.has_accelerator():
+        return torch.device("cpu")
+    return torch.device(torch.accelerator.current_device_index())
 
 
 def to_sample(format: type[TorchFiles], dtype: Any, item: Item) -> dict[str, Any]:

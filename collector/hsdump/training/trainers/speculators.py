@@ -29,6 +29,7 @@ from hsdump.training.trainers.base import (
     torch_bytes,
 )
 from hsdump.training.trainers.launch import (
+    BATCH_LENGTH,
     VLLM_LAYERS,
     Launch,
     RowRule,
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
 INTERRUPTED = "interrupted"  # the checkpoint that speculators saves on a signal
 _EAGLE_FAMILY = "eagle3", "peagle"
 _LAYERS = "--target-layer-ids"
+_ATTENTION_BLOCK = 128  # a batch's length must be a multiple of flex attention's block
 _DEFAULT_EPOCHS, _DEFAULT_OUTPUT = 20, "output/checkpoints"
 _SETTINGS_READ = (  # the trainer's settings that `prepare` looks at
     *("config", "data_path", "verifier_name_or_path", "total_seq_len", "speculator_type"),
@@ -75,11 +77,12 @@ class SpeculatorsTrainer(RunnableTrainer):
 
     def advise(self, root: Path, settings: DumpSettings, sizes: Sizes) -> Advice:
         layers = [_LAYERS, *map(str, settings.layers)]
+        longest = int(sizes.num_tokens.max(initial=BATCH_LENGTH))  # by itself it cuts no windows
         flags = [
             ["--verifier-name-or-path", settings.model],
             ["--data-path", str(root)],
             layers if settings.layers else ["--speculator-type", "mtp"],
-            ["--total-seq-len", str(settings.max_seq_len)],
+            ["--total-seq-len", str(_in_blocks(longest))],
             ["--on-missing", "raise"],  # by default it asks a server for missing files
         ]
         rows = RowNumbers(root)
@@ -127,10 +130,12 @@ class SpeculatorsTrainer(RunnableTrainer):
         algorithm = start.algorithm if start else given.get("speculator_type", "eagle3")
         layers = _choose_layers(data, given, algorithm, start)
         defaults: dict[str, Any] = {"verifier_name_or_path": data.settings.model}
-        defaults["total_seq_len"] = data.settings.max_seq_len
+        defaults["total_seq_len"] = BATCH_LENGTH
         defaults |= {"speculator_type": algorithm} if start else {}
         if not on_cpu.has_accelerator():
             defaults |= on_cpu.SPECULATORS_SETTINGS
+            # There attention is dense, so a batch's cost grows with the square of its length.
+            defaults["total_seq_len"] = min(_in_blocks(data.longest()), BATCH_LENGTH)
         if algorithm == "mtp":
             defaults.pop("draft_attn_impl", None)
         own = [_LAYERS, *map(str, layers)] if layers and "target_layer_ids" not in given else []
@@ -219,8 +224,12 @@ def to_sample(item: dict[str, Any]) -> dict[str, Any]:
         "verifier_last_hidden_states": last,
         "loss_mask": item["loss_mask"],
         "lengths": torch.tensor([length]),
-        "position_ids": torch.arange(length),
+        "position_ids": item["position_ids"],
     }
+
+
+def _in_blocks(length: int) -> int:
+    return length + -length % _ATTENTION_BLOCK
 
 
 def _has_no_image(conversation: Conversation) -> bool:

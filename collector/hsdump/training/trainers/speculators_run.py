@@ -5,23 +5,25 @@ import functools
 import json
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from speculators.convert import entrypoints
-from speculators.train import checkpointer, cli, dataloader
+from speculators.train import checkpointer, cli, dataloader, distributed
 from speculators.train.config import TrainConfig
+from torch.utils.data import DataLoader
 
 from hsdump.dataset.dataset import Item
 from hsdump.dataset.teacher.weight_files import WEIGHTS_FILE, reading
 from hsdump.store.states.layout import POST, PRE
-from hsdump.training.data import Samples
 from hsdump.training.run import TrainingRun
+from hsdump.training.samples import Collate, Samples
 from hsdump.training.teacher.folder import is_plain
 from hsdump.training.teacher.proof import TrainerTeacher
-from hsdump.training.trainers import on_cpu, speculators
+from hsdump.training.trainers import on_cpu, speculators, speculators_windows
 from hsdump.training.trainers.base import StoppedError
 from hsdump.training.trainers.hooks import hook_point, replaced
 
@@ -35,6 +37,9 @@ def run_speculators(run: TrainingRun) -> None:
     last_state = PRE if applies_norm else POST
     build = hook_point(cli, "build_draft_model")
     splits: dict[str, Samples] = {}
+    has_blocks = run.launch.algorithm in speculators_windows.BLOCK_FAMILY
+    convert = speculators_windows.to_block_sample if has_blocks else speculators.to_sample
+    hooks = contextlib.ExitStack()
 
     def build_and_prove(args: Any, *others: Any) -> Any:
         with tempfile.TemporaryDirectory() as folder:
@@ -45,8 +50,11 @@ def run_speculators(run: TrainingRun) -> None:
         verifier.name_or_path, verifier.architectures = run.target.model, run.teacher.architectures
         run.prove(_complete_teacher(run, drafter, last_state), last_state)
         if run.launch.takes_steps:
-            samples = run.samples(last_state, speculators.to_sample, drafter.draft_vocab_size)
+            reach = speculators_windows.reach_of(drafter, run.launch.algorithm, args.ttt_steps)
+            samples = run.samples(last_state, reach, drafter.draft_vocab_size)
             splits.update(zip(("train", "val"), samples, strict=True))
+        if has_blocks:
+            hooks.enter_context(speculators_windows.own_anchors(drafter))
         return drafter
 
     def dataset(*, split: str, hidden_states_dtype: Any, **_: Any) -> Any:
@@ -55,17 +63,27 @@ def run_speculators(run: TrainingRun) -> None:
         part.approx_lengths, part.hidden_states_dtype = part.lengths(), hidden_states_dtype
         return part
 
+    def loader(samples: Samples, *, collate_fn: Any, **others: Any) -> _DecodingLoader:
+        return _DecodingLoader(samples, collate_fn=Collate(convert, collate_fn), **others)
+
     interrupted = run.launch.output / speculators.INTERRUPTED / WEIGHTS_FILE
     before = _changed_at(interrupted)
     with (
         contextlib.nullcontext() if on_cpu.has_accelerator() else on_cpu.speculators_on_cpu(),
         replaced(cli, build_draft_model=build_and_prove),
-        replaced(dataloader, ArrowDataset=dataset),
+        replaced(dataloader, ArrowDataset=dataset, DataLoader=loader),
         replaced(checkpointer.BaseCheckpointer, cleanup_keep_only_best=_remove_other_epochs),
+        hooks,
     ):
         cli.main(config)
     if _changed_at(interrupted) != before:  # speculators itself returns as if it had finished
         raise StoppedError
+
+
+class _DecodingLoader(DataLoader[Item]):
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        device = hook_point(distributed, "get_local_rank")()
+        return (batch.to(device) for batch in super().__iter__())
 
 
 def native_mtp_weights(checkpoint: Path, teacher: Path) -> dict[str, torch.Tensor]:
