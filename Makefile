@@ -68,6 +68,7 @@ test-gpu:
 
 bench:
 	$(GPU_PYTHON) benchmarks/throughput/run.py
+	$(GPU_PYTHON) benchmarks/training/run.py
 	$(GPU_PYTHON) benchmarks/images.py
 	$(GPU_PYTHON) benchmarks/reading.py
 	$(GPU_PYTHON) benchmarks/reading.py --tokens 512 --conversations 68 --open-conversations 0
