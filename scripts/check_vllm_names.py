@@ -14,6 +14,7 @@ from pathlib import Path
 FIRST_RUNNER = "v1/worker/gpu_model_runner.py"  # gone since 0.35, which the adapter allows for
 SECOND_RUNNER = "v1/worker/gpu/model_runner.py"
 IMAGE_ROUTE = "entrypoints/scale_out/token_in_token_out/protocol.py"  # needed from 0.32 on
+ROUNDS = "entrypoints/generate/base/protocol.py"  # for `score`, which needs 0.32 too
 RUNNER = (
     "use_aux_hidden_state_outputs execute_model_state get_model model_memory_usage load_model "
     "intermediate_tensors max_num_tokens model_config device"
@@ -77,6 +78,11 @@ NAMES = {
     },
     "entrypoints/openai/completion/protocol.py": {"CompletionRequest": "cache_salt vllm_xargs"},
     IMAGE_ROUTE: {"GenerateRequest": "token_ids content_parts sampling_params cache_salt"},
+    ROUNDS: {
+        "PerRequestMetrics": "speculative_decoding",
+        "SpeculativeDecodingMetrics": "num_spec_steps num_spec_tokens per_step_accepted "
+        "per_step_drafted",
+    },
 }
 
 
@@ -103,7 +109,7 @@ def problems(wheel: Path) -> list[str]:
     is_old = bool(re.match(r"vllm\w*-0\.(2\d|3[01])\.", wheel.name))
     with zipfile.ZipFile(wheel) as archive:
         for file, classes in NAMES.items():
-            if file == IMAGE_ROUTE and is_old:
+            if file in (IMAGE_ROUTE, ROUNDS) and is_old:
                 continue
             if f"vllm/{file}" not in archive.namelist():
                 found += [] if file == FIRST_RUNNER else [f"{file} is gone"]

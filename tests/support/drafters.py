@@ -83,23 +83,15 @@ def _specforge(algorithm, dump, folder):
 
 
 def _modelopt(algorithm, dump, folder):
-    mode = "eagle" if algorithm == "eagle3" else "dflash"
     shape = ["num_attention_heads=2", "num_key_value_heads=2", "intermediate_size=128"]
-    shape += ["head_dim=32"]
-    own = [f"{mode}_use_torch_compile=false"]
-    if mode == "eagle":
-        shape += [f"draft_vocab_size={DRAFT_VOCAB_SIZE}"]
-    else:
-        shape += ["num_hidden_layers=3"]
-        own += ["dflash_mask_token_id=0", "dflash_num_anchors=24", "dflash_block_size=4"]
-        own += ["dflash_use_flex_attention=false"]
-    own += [f"{mode}_architecture_config.{setting}" for setting in shape]
+    shape += ["head_dim=32", f"draft_vocab_size={DRAFT_VOCAB_SIZE}"]
+    own = ["use_torch_compile=false", *(f"architecture_config.{setting}" for setting in shape)]
     training = ["num_train_epochs=1", "output_dir=out", "warmup_steps=0", "report_to=none"]
     training += ["per_device_train_batch_size=2", "learning_rate=0.005", "disable_tqdm=true"]
     return [
         *("--config", f"general/speculative_decoding/{algorithm}"),
         *(f"training.{setting}" for setting in training),
-        *(f"{mode}.{setting}" for setting in own),
+        *(f"eagle.eagle_{setting}" for setting in own),
     ]
 
 

@@ -22,6 +22,7 @@ MODELOPT_SCRIPT = Path(
 )
 _PRELOADED = (
     "hsdump.training.train",
+    "hsdump.jobs.score.score",
     "speculators.train.cli",
     "specforge.launch",
     "specforge.algorithms.eagle3.model",

@@ -40,6 +40,8 @@ def train(config: TrainConfig) -> TrainResult:
             f"warning: vLLM cannot serve this drafter: {launch.unservable}. There will be "
             f"checkpoints, but no {SERVABLE_FOLDER}/."
         )
+    if launch.algorithm == "peagle":
+        log("warning: vLLM 0.32 serves P-EAGLE, but vLLM 0.36 no longer does.")
     if config.dry_run:
         return result
     _check_installed(trainer)

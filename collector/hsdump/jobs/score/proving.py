@@ -18,7 +18,7 @@ from hsdump.common.terminal import log
 from hsdump.dataset.dataset import DumpDataset
 from hsdump.dataset.dataset import open as open_dump
 from hsdump.engines.selection import visible_gpus
-from hsdump.engines.vllm.command import require_capturable
+from hsdump.engines.vllm.command import require_capturable, vllm_installed
 from hsdump.engines.vllm.flags import flag_value
 from hsdump.jobs.api import run
 from hsdump.jobs.config import RunConfig
@@ -122,7 +122,7 @@ class ProofJob:
         own = self._engine_settings() | {"layers": layers, "max_seq_len": longest, "dismiss": "*"}
         try:
             result = run(RunConfig(input_file=rows, output_dir=root, **own))
-        except EngineDownError as error:
+        except (EngineDownError, UsageError) as error:
             if not self.config.base_url:
                 raise
             # The user's own server may hold the GPU.
@@ -138,8 +138,8 @@ class ProofJob:
             settings["dtype"] = "fp32"
         if self.config.engine != "transformers":
             # Compiling would take longer than these few prefills.
-            is_vllm = self.config.engine == "vllm" or flags
-            settings["vllm_args"] = ["--enforce-eager", *flags] if is_vllm or has_gpu else []
+            is_vllm = self.config.engine == "vllm" or flags or (has_gpu and vllm_installed())
+            settings["vllm_args"] = ["--enforce-eager", *flags] if is_vllm else []
         return settings | {"num_engines": 1}
 
 

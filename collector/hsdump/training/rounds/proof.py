@@ -88,7 +88,7 @@ class RoundProver:
         self, served: Sequence[ServedRounds], states: Iterable[torch.Tensor], num_drafts: int
     ) -> RoundProof:
         """`states` has each conversation's [tokens, `layers`, hidden]."""
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        device = "cuda" if torch.cuda.is_available() else "cpu"
         self._predictor.model.to(device).eval()
         vocabularies = [torch.tensor(each.vocabulary, device=device) for each in self._variants]
         outcomes: list[list[torch.Tensor]] = [[] for _ in self._variants]

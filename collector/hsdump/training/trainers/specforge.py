@@ -180,6 +180,7 @@ class SpecForgeTrainer(RunnableTrainer):
         if record.algorithm == "eagle3":
             embeddings = WeightFiles(str(teacher)).read("model.embed_tokens.weight")
             weights.setdefault("embed_tokens.weight", embeddings.to(weights["fc.weight"].dtype))
+            config.pop("norm_output", None)  # vLLM takes it to mean that the next step is normed
             if record.draft_vocab_size == config["vocab_size"]:  # vLLM then has no place for it
                 del weights["d2t"]
             return Servable(config, weights, "eagle3", EAGLE_DRAFTS)
