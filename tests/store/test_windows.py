@@ -150,9 +150,8 @@ def test_a_feed_sends_only_the_windows(backend, whole, windowed, tmp_path):
     live = {"model": tiny_model(), "engine": "transformers"}
     settings = live if backend == "model" else {"dump": whole.with_name(backend)}
     with feed_in_thread(**settings) as feed:
-        dataset = hsdump.open(plan, feed=feed.url)
-        assert_has_windows_of(dataset, whole, WINDOW, tolerance=0.01 * (backend == "model"))
-        assert feed.metric("tokens_total") <= dataset.lengths.sum()
+        assert_has_windows_of(plan, whole, WINDOW, 0.01 * (backend == "model"), feed.url)
+        assert feed.metric("tokens_total") <= hsdump.open(windowed).lengths.sum()
         for runs in [5, 0], [-1, 2], [95, 6], [10, 5, 12, 1]:
             header = {"X-Num-Runs": str(len(runs) // 2)}
             assert feed.ask("/v1/states", runs + ROWS[0]["input_ids"], **header)[0] == 400
@@ -188,7 +187,7 @@ def test_on_vllm_with_shared_prefixes_chunks_and_a_resume(smol_server, tmp_path)
     second = dump_rows(root, rows, **flags)
     assert first.conversations and second.conversations and second.complete
     assert first.computed_tokens + second.computed_tokens < 0.8 * (first.tokens + second.tokens)
-    assert_has_windows_of(root, whole, 32, tolerance=0.1)
+    assert_has_windows_of(root, whole, 32)
 
 
 @pytest.mark.slow

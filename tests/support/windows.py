@@ -6,7 +6,7 @@ import torch
 import hsdump
 from support.data import random_tokens
 
-STATES = "aux_hidden_states", "hidden_states"
+STATES = "aux_hidden_states", "pre_norm_states"  # as stored; the derived norm may round otherwise
 
 
 def masked_row(name, ids, *trained):
@@ -33,9 +33,12 @@ def gappy_rows(scale=1):
     ]
 
 
-def assert_has_windows_of(windowed, whole, window, tolerance=0.0):
+def assert_has_windows_of(windowed, whole, window, tolerance=0.0, feed=None):
     """Each item has just the positions of the definition, and the whole dump's rows at them."""
-    windowed, whole = (d if hasattr(d, "lengths") else hsdump.open(d) for d in (windowed, whole))
+    windowed, whole = (
+        hsdump.open(windowed, pre_norm=True, feed=feed),
+        hsdump.open(whole, pre_norm=True),
+    )
     assert windowed.ids == whole.ids
     assert windowed.lengths.sum() < whole.lengths.sum()
     for item, full, length in zip(windowed, whole, windowed.lengths, strict=True):
