@@ -59,7 +59,6 @@ def dump(server: Server, workload: Workload, out: Path, **options: object) -> Pa
             output_dir=out,
             base_url=server.live.url,
             channel_dir=server.live.channel_dir,
-            max_seq_len=33000,
             timeout=60,
             max_restarts=0,
             **options,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hsdump.common import long_rope
 from hsdump.common.dtypes import element_name
 from hsdump.engines.vllm.plugin_setup import PluginSetup
 
@@ -102,4 +103,5 @@ def conditions(config: Any) -> dict[str, str]:
     if cache.cache_dtype != "auto":
         skipped = " ".join(sorted(cache.kv_cache_dtype_skip_layers))
         found["--kv-cache-dtype-skip-layers"] = skipped or "not set"
+    found |= long_rope.condition(long_rope.original_length(model.hf_config), model.max_model_len)
     return found | {name: str(int(os.getenv(name) or 0)) for name in _STATE_ENV_VARS}

@@ -6,8 +6,11 @@ from typing import Any
 
 from hsdump.common.dtypes import element_name
 from hsdump.common.errors import UsageError, first_line
+from hsdump.common.long_rope import original_length
 from hsdump.common.options import ModelOptions
 from hsdump.common.weights import weights_revision
+
+UNSTATED_POSITIONS = 2**20  # the length limit for a model whose config has none
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class ModelFacts:
     multimodal: bool = False
     architecture: str = ""
     image_token: int | None = None  # the id of an image's placeholder tokens
+    short_rope_length: int | None = None  # see long_rope.py
 
     @property
     def revision(self) -> str | None:
@@ -31,6 +35,13 @@ class ModelFacts:
     @property
     def takes_images(self) -> bool:
         return self.image_token is not None
+
+    def length_limit(self, max_seq_len: int | None) -> int:
+        """Turn --max-seq-len into a new dump's limit. By default it is all that a server reads."""
+        short = self.short_rope_length
+        if short and max_seq_len in (None, short):
+            return short - 1  # vLLM counts the sampled token, and must stay with the short factors
+        return max_seq_len or self.max_positions or UNSTATED_POSITIONS
 
     def longest(self, max_seq_len: int) -> int:
         """Give the longest conversation that both the user's limit and the model allow."""
@@ -56,6 +67,7 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
         multimodal=multimodal,
         architecture=next(iter(getattr(config, "architectures", None) or []), ""),
         image_token=image_token if multimodal else None,
+        short_rope_length=original_length(config),
     )
 
 

@@ -19,6 +19,7 @@ import torch
 
 from hsdump.common.errors import EngineDownError, HsdumpError, UsageError, first_line
 from hsdump.common.listening import FEED_KEY_VARIABLE, feed_key_from_environment
+from hsdump.common.long_rope import require_factors
 from hsdump.common.terminal import log
 from hsdump.dataset.feed_protocol import (
     IDENTITY_HEADER,
@@ -62,6 +63,7 @@ class FeedMatch:
             ours = Provenance.of(dump)
             if ours.images and not theirs.images:
                 raise UsageError(f"{dump.root} has images: start {name} with --images")
+            require_factors(name, info.engine.conditions, dump.settings.max_seq_len)
             window = dump.settings.window
             if window != smallest_window([window, info.settings.window]):
                 raise UsageError(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hsdump.common import long_rope
 from hsdump.common.dtypes import element_name
 from hsdump.common.errors import UsageError, first_line
 from hsdump.common.options import ModelOptions
@@ -32,13 +33,15 @@ class HookedModel:
         with_vision: bool,
     ) -> None:
         self.device, self._settings = device, settings
-        model = self._with_head = _load(source, adapter, device, with_vision)
+        model = self._with_head = _load(source, adapter, device, with_vision, settings.max_seq_len)
         # For some classes `base_model` is the whole model, LM head included.
         self._backbone = model.model if model.base_model is model else model.base_model
         self.dtype = element_name(model.dtype)
         self.is_quantized = hasattr(model.config, "quantization_config")
         text_config = model.config.get_text_config()
         self.max_tokens = getattr(text_config, "max_position_embeddings", 0) or sys.maxsize
+        original = long_rope.original_length(model.config)
+        self.conditions = long_rope.condition(original, settings.max_seq_len + 1)
         self.norm_fit: NormFit | None = None
         self._states: dict[str, torch.Tensor] = {}
         self._decoder, blocks = _find_blocks(self._backbone, settings.num_layers)
@@ -127,7 +130,9 @@ class HookedModel:
             raise _EarlyExitError
 
 
-def _load(options: ModelOptions, adapter: str | None, device: str, with_vision: bool) -> Any:
+def _load(
+    options: ModelOptions, adapter: str | None, device: str, with_vision: bool, max_seq_len: int
+) -> Any:
     import transformers
     from transformers.utils import logging
 
@@ -136,7 +141,10 @@ def _load(options: ModelOptions, adapter: str | None, device: str, with_vision: 
         torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a new plan for every length
     try:
         source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
-        kind = type(transformers.AutoConfig.from_pretrained(options.model, **source))
+        config = transformers.AutoConfig.from_pretrained(options.model, **source)
+        kind = type(config)
+        if long_rope.original_length(config):
+            source["config"] = long_rope.as_served(config, max_seq_len)
         loader = transformers.AutoModelForCausalLM
         needs_full_model = with_vision or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if needs_full_model and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from hsdump.common import long_rope
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts, read_model_facts
 from hsdump.common.tasks import num_cores
@@ -25,6 +26,7 @@ from hsdump.engines.vllm.command import (
     vllm_installed,
 )
 from hsdump.engines.vllm.engine import VllmEngine
+from hsdump.engines.vllm.length import Lengths
 from hsdump.engines.vllm.nodes import Node, server_kind
 from hsdump.engines.vllm.owned import OwnedServer
 from hsdump.engines.vllm.plugin_setup import ENV_NAME, PluginSetup
@@ -83,6 +85,7 @@ def own_servers(
     *,
     images: ImageSetup | None = None,
     node: Node | None = None,
+    lengths: Lengths | None = None,
 ) -> list[OwnedServer]:
     """Set up a server with the plugin for each group of GPUs, without starting it."""
     size = Topology.of(settings.servers.vllm_flags).gpus_per_node
@@ -90,8 +93,9 @@ def own_servers(
     groups = gpu_groups([] if cpu_build() else visible_gpus(), size, wanted)
     facts = read_model_facts(settings.model)
     logs = log_files(log_folder) if log_folder else itertools.repeat(None)
+    lengths = lengths or Lengths(settings.length.max_seq_len)
     return [
-        _own_server(settings, facts, gpus, log_file, images, node)
+        _own_server(settings, facts, gpus, log_file, images, node, lengths)
         for gpus, log_file in zip(groups, logs, strict=False)
     ]
 
@@ -109,6 +113,7 @@ def _own_server(
     log_file: Path | None,
     images: ImageSetup | None,
     node: Node | None,
+    lengths: Lengths,
 ) -> OwnedServer:
     folder, capture, flags = OwnedServer.new_folder(), settings.capture, settings.servers.vllm_flags
     topology = Topology.of(flags)
@@ -123,11 +128,10 @@ def _own_server(
         images=images,
         weight_hashes=hashes_of(settings.model.model, settings.servers.lora_path),
     )
-    longest = facts.longest(settings.length.max_seq_len)
-    # vLLM wants room for the sampled token too, though that token never enters the model.
-    defaults = [*setup.default_flags(), "--max-model-len", str(longest + 1)]
+    max_model_len = lengths.max_model_len(facts)
+    defaults = [*setup.default_flags(), "--max-model-len", max_model_len]
     env = setup.environment()
-    if longest == facts.max_positions:
+    if facts.max_positions and max_model_len == str(facts.max_positions + 1):
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     if images:
         defaults += image_flags(0 if node else len(gpus))
@@ -137,7 +141,7 @@ def _own_server(
         defaults += ["--skip-tokenizer-init"]
     if gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    return server_kind(node)(
+    server = server_kind(node)(
         settings.model,
         settings.servers,
         default_args=defaults,
@@ -146,6 +150,8 @@ def _own_server(
         log_file=log_file,
         folder=folder,
     )
+    server.advise = lengths.advise
+    return server
 
 
 def image_flags(num_gpus: int) -> list[str]:
@@ -201,6 +207,7 @@ def check_server(
             f"{name} serves {info.model} (revision {info.revision}), but the dump is of "
             f"{settings.model} (revision {settings.revision}): check --model and --base-url"
         )
+    long_rope.require_factors(name, info.record.conditions, settings.max_seq_len)
     if not set(settings.layers) <= set(info.layers):
         wanted = ",".join(map(str, settings.layers))
         raise UsageError(

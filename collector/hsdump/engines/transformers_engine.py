@@ -64,6 +64,7 @@ class TransformersEngine:
             engine=f"Transformers {metadata.version('transformers')}",
             revision=weights_revision(self._source.model, self._source.revision),
             norm=norm,
+            conditions=self._model.conditions,
             proofs=proofs,
         )
 

@@ -17,6 +17,7 @@ from hsdump.engines.base import Engine
 from hsdump.engines.options import EngineSettings
 from hsdump.engines.selection import make_engines, own_servers, uses_vllm
 from hsdump.engines.vllm.base import Server
+from hsdump.engines.vllm.length import Lengths
 from hsdump.engines.vllm.nodes import Node
 from hsdump.engines.vllm.owned import OwnedServer, open_servers
 from hsdump.jobs.activity import DumpProgress, StageCost
@@ -173,7 +174,8 @@ def _own_servers(
 ) -> list[OwnedServer]:
     if not uses_vllm(settings):
         return []
-    return own_servers(settings, dump.root / LOGS, images=dump.plan().images, node=node)
+    logs, images = dump.root / LOGS, dump.plan().images
+    return own_servers(settings, logs, images=images, node=node, lengths=Lengths.of(dump))
 
 
 def _engines(settings: EngineSettings, dump: Dump, servers: Sequence[Server]) -> list[Engine]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hsdump.common.errors import HsdumpError, UsageError
-from hsdump.common.model_facts import read_model_facts
+from hsdump.common.model_facts import ModelFacts, read_model_facts
 from hsdump.common.options import given_values
 from hsdump.common.tasks import run_all, run_to_end
 from hsdump.common.weights import hashes_of, keep_hashes, recall_hashes
@@ -14,6 +14,7 @@ from hsdump.engines.options import EngineSettings
 from hsdump.engines.selection import channel_of
 from hsdump.engines.vllm.channel import ServerInfo
 from hsdump.engines.vllm.engine import VllmEngine
+from hsdump.engines.vllm.length import fits_itself
 from hsdump.engines.vllm.owned import open_servers
 from hsdump.jobs.activity import REGENERATE, StageCost, recent_reports
 from hsdump.jobs.generate.config import GenerateConfig
@@ -40,12 +41,13 @@ def open_regeneration(job: Job) -> GenerateStage:
     recall_hashes(job.root)
     settings = claim_folder(replace(job.dump_planning, inputs=job.planning.inputs))
     output = job.root / REGENERATED
-    longest = read_model_facts(job.planning.model).longest(job.planning.tokens.max_seq_len)
+    facts = read_model_facts(job.planning.model)
+    longest = facts.longest(settings.max_seq_len)
     own: dict[str, Any] = {"max_seq_len": longest, "output_file": output}
     own["template_date"] = settings.template_date
     if not job.worker.engines.servers.base_url:
         flags = [*job.worker.engines.servers.vllm_flags, *job.rewrite.regenerate_flags]
-        own["vllm_args"] = ["--max-model-len", str(longest), *flags]
+        own["vllm_args"] = ["--max-model-len", _context(facts, settings.max_seq_len), *flags]
     config = GenerateConfig.pick(given_values(job) | own)
     record = ReplyRecord.load(folder_of(output))
     if record:
@@ -60,6 +62,10 @@ def open_regeneration(job: Job) -> GenerateStage:
     if not (stage.before.lines or has_states(job.root)):  # a job that has begun goes on
         require_little_lost(stage.folder.plan.losses, config.dismiss)
     return stage
+
+
+def _context(facts: ModelFacts, limit: int) -> str:
+    return "auto" if fits_itself(facts, limit) else str(facts.longest(limit))
 
 
 def regenerate(job: Job, launcher: LauncherOptions) -> dict[str, StageCost]:

@@ -123,7 +123,7 @@ def test_other_settings_are_refused_by_name_before_anything_is_written(job):
         job.plan([A, B], layers="1,2", max_seq_len=99)
     assert snapshot(job.root) == before
     (job.root / "dump.json").unlink()
-    with pytest.raises(UsageError, match="--max-seq-len: 8192 in the plan"):
+    with pytest.raises(UsageError, match=r"--max-seq-len: \d+ in the plan"):
         job.plan(max_seq_len=99)
 
 

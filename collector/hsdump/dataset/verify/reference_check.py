@@ -44,20 +44,27 @@ class Recomputed:
     states: dict[str, torch.Tensor]  # by slot, as computed in float32
 
 
-def rounding_cosines(options: VerifyOptions, sample: Sequence[Recomputed]) -> dict[str, float]:
+def rounding_cosines(
+    source: Source, options: VerifyOptions, sample: Sequence[Recomputed]
+) -> dict[str, float]:
     """Measure each slot's mean cosine between the model in 16 bits and in float32.
 
     The stored states play no part, so a wrong dump cannot widen its own tolerance.
     """
     model = options.part(ModelOptions)
     dtype = "fp16" if read_model_facts(model).dtype == "fp16" else "bf16"
-    rounding_model = ReferenceModel(options.model_copy(update={"reference_dtype": dtype}))
+    rounding_model = _model_of(source, options.model_copy(update={"reference_dtype": dtype}))
     scores: dict[str, list[Score]] = {}
     for exact in tqdm(sample, "Measuring rounding", disable=None, leave=False):
         rounded = rounding_model.states(exact.input_ids, exact.position_ids, **exact.image_inputs)
         for slot, states in exact.states.items():
             scores.setdefault(slot, []).append(score(rounded[slot], slot, {slot: states}))
     return {slot: pool(every).fits[slot].cosine for slot, every in scores.items()}
+
+
+def _model_of(source: Source, options: VerifyOptions) -> ReferenceModel:
+    limit = source.settings.max_seq_len if isinstance(source, DumpSource) else None
+    return ReferenceModel(options, limit)
 
 
 class ReferenceImages:
@@ -100,7 +107,7 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
     thresholds_given = options.min_cosine or options.min_conversation_cosine
     if doubtful and options.reference_dtype == "fp32" and not thresholds_given:
         gc.collect()  # frees the float32 model, whose hooks form a reference cycle
-        cosines = rounding_cosines(options, compared.sample)
+        cosines = rounding_cosines(source, options, compared.sample)
         result.rounding_cosines = {slot.name: cosines[slot.expected] for slot in scores}
         for slot in doubtful:
             calibrated = thresholds.allowing(1 - cosines[slot.expected], loss)
@@ -115,7 +122,7 @@ def check_reference(source: Source, options: VerifyOptions, result: VerifyResult
 
 
 def _compare(source: Source, options: VerifyOptions, result: VerifyResult) -> _Compared:
-    model, compared = ReferenceModel(options), _Compared()
+    model, compared = _model_of(source, options), _Compared()
     images = ReferenceImages(source, options.part(ModelOptions))
     positions = sample_positions(source, options.sample)
     for position in tqdm(positions, "Recomputing", disable=None, leave=False):

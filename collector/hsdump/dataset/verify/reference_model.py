@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hsdump.common import long_rope
 from hsdump.common.dtypes import ELEMENTS
 from hsdump.common.errors import HsdumpError, UsageError, first_line
 from hsdump.common.model_facts import model_load_error
@@ -20,9 +21,9 @@ _TOO_BIG = "lower --reference-dtype to bf16, or pass --device cpu"
 
 
 class ReferenceModel:
-    def __init__(self, options: VerifyOptions) -> None:
+    def __init__(self, options: VerifyOptions, max_seq_len: int | None) -> None:
         """The caller has filled the dump's model, revision and adapter into `options`."""
-        model = _load(options)
+        model = _load(options, max_seq_len)
         text = model.config.get_text_config()
         self.num_layers: int = text.num_hidden_layers
         self.hidden_size: int = text.hidden_size
@@ -96,7 +97,7 @@ def _norms_outside_blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             yield from _norms_outside_blocks(child)
 
 
-def _load(options: VerifyOptions) -> Any:
+def _load(options: VerifyOptions, max_seq_len: int | None) -> Any:
     import transformers
 
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -105,6 +106,8 @@ def _load(options: VerifyOptions) -> Any:
     spread = options.device is None and device == "cuda" and importlib.util.find_spec("accelerate")
     try:
         config = transformers.AutoConfig.from_pretrained(options.model, **source)
+        if max_seq_len and long_rope.original_length(config):
+            source["config"] = long_rope.as_served(config, max_seq_len)
         loader = transformers.AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             loader = transformers.AutoModelForImageTextToText

@@ -66,6 +66,7 @@ class OwnedServer(Server):
         self.folder = folder or self.new_folder()
         self._socket = self.folder / "socket"
         self.log_file = log_file or self.folder.with_suffix(".log")
+        self.advise: Callable[[str], str] = str  # may reword an error of vLLM's
         self._keep_log = log_file is not None
         self._guard: subprocess.Popen[bytes] | None = None
         self._kill_at = 0.0
@@ -153,7 +154,7 @@ class OwnedServer(Server):
 
     def _with_log(self, what: str) -> str:
         self._keep_log = True
-        cause = _last_error(self.log_file, self._log_start)
+        cause = self.advise(_last_error(self.log_file, self._log_start))
         last = f". Its last error: {cause}" if cause else ""
         return f"{what}{last}. Its log is {self.log_file}"
 

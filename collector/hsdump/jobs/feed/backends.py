@@ -56,7 +56,7 @@ class ModelBackend(Backend):
         facts = read_model_facts(engines.model)
         layers, dtype = config.layer_ids(facts.num_layers), config.dtype or facts.dtype
         spec = StateSpec(layers, not config.no_final_state, dtype, facts.hidden_size)
-        longest = facts.longest(config.max_seq_len)
+        longest = facts.longest(facts.length_limit(config.max_seq_len))
         self.settings = state_settings(
             facts, spec, Shards.name, config.lora_path, max_seq_len=longest
         )

@@ -140,7 +140,8 @@ class _UnitReader:
         model = ModelOptions(
             model=config.model_card or info.model, trust_remote_code=config.trust_remote_code
         )
-        self._encoder = Encoder(model, TokenOptions.pick(given_values(config)))
+        limit = {"max_seq_len": config.max_seq_len}  # its default is ModelOpt's, and not ours
+        self._encoder = Encoder(model, TokenOptions.pick(given_values(config) | limit))
         self._columns = InputOptions(input_file=[str(config.input_file)])
         self._num_logged = 0
 

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from hsdump.common.model_facts import UNSTATED_POSITIONS
 from hsdump.common.options import ModelOptions
 from hsdump.prepare.chat.fitting import fit
 from hsdump.prepare.chat.loading import added_tokens
@@ -36,6 +37,8 @@ class Encoder(Renderer):
         """With `as_0_1`, --per-turn only cuts chats, as in the release that began some dumps."""
         super().__init__(model, options)
         self.options, self._as_0_1 = options, as_0_1
+        self.max_tokens = options.max_seq_len or UNSTATED_POSITIONS
+        self.too_long_remedy = "raise --max-seq-len, or use --on-too-long truncate"
         self._masker = lru_cache(maxsize=MAX_CACHED_TEMPLATES)(self._make_masker)
         self._served = ServedForms(self, self._masker)
 
@@ -85,7 +88,7 @@ class Encoder(Renderer):
             except RowError as error:
                 results[position] = error
         texts = [each.text for each in rendered.values()]
-        tokenized = self.text_tokenizer(texts, self.options.max_seq_len) if texts else []
+        tokenized = self.text_tokenizer(texts, self.max_tokens) if texts else []
         for position, tokens in zip(rendered, tokenized, strict=True):
             text, seam = rendered[position].text, rendered[position].seam
             # Past the tokens that were made, the seam is beyond --max-seq-len too.
@@ -169,20 +172,20 @@ class Encoder(Renderer):
         return np.array(self.text_tokenizer.with_one_bos(tokens.ids), np.int32)
 
     def _check_length(self, count: int, *, is_exact: bool = True) -> None:
-        limit = self.options.max_seq_len
+        limit = self.max_tokens
         if count < MIN_TOKENS:
             raise RowError("too_short", f"{count} tokens; the minimum is {MIN_TOKENS}")
         if count > limit and self.options.on_too_long == "skip":
             raise RowError(
                 "too_long",
                 f"{'' if is_exact else 'at least '}{count} tokens, over the limit of {limit}; "
-                "raise --max-seq-len, or use --on-too-long truncate",
+                + self.too_long_remedy,
                 count,
             )
 
     def _truncated(self, ids: np.ndarray, mask: np.ndarray, notes: list[str]) -> Conversation:
         """Make a conversation of at most --max-seq-len tokens."""
-        limit = self.options.max_seq_len
+        limit = self.max_tokens
         if len(ids) > limit:
             if not mask[:limit].any():
                 detail = f"nothing to train in the first {limit} tokens; raise --max-seq-len"

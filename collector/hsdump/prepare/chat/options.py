@@ -28,8 +28,8 @@ class TemplateOptions(Options):
 class LengthOptions(Options):
     help_group = "Tokens and masks"
 
-    max_seq_len: PositiveInt = 8192
-    """The most tokens in a conversation."""
+    max_seq_len: PositiveInt | None = None
+    """The most tokens in a conversation. Default: as many as the model reads."""
 
 
 class TurnOptions(Options):

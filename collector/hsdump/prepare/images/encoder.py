@@ -229,9 +229,7 @@ class ImageEncoder(Encoder):
             first, count = len(ids) - len(own) + int(found[0]), int(found[-1] - found[0]) + 1
             images.append(Image(image.hash, image.num_bytes, first, count, expansion.grid))
         self._join(ids, mask, prompt[at + 1 :], given.loss_mask[at + 1 :].tolist())
-        if (
-            len(ids) > self.options.max_seq_len or TRUNCATED in given.notes
-        ):  # such a row is never cut
+        if len(ids) > self.max_tokens or TRUNCATED in given.notes:  # such a row is never cut
             detail = f"{len(ids)} tokens with its images; raise --max-seq-len"
             raise RowError("too_long", detail, len(ids))
         return replace(

@@ -131,7 +131,7 @@ class Draw:
         self._db.execute(
             "CREATE TABLE drawn (source, row, position, errors, PRIMARY KEY (source, row))"
         )
-        max_per_row = 1 if self._mix.sample else self._scanner.encoder.options.max_seq_len
+        max_per_row = 1 if self._mix.sample else self._scanner.encoder.max_tokens
         while pools := [pool for pool in self._pools if pool.needs_pass]:
             rounds = [pool.next_positions(max_per_row) for pool in pools]
             self._tokenize(rounds)

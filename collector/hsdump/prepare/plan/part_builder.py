@@ -7,7 +7,6 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from hsdump.prepare.chat.options import TokenOptions
 from hsdump.prepare.plan import migration
 from hsdump.prepare.plan.batches import Batch, RowReader
 from hsdump.prepare.plan.draw import Draw, Scan
@@ -149,10 +148,10 @@ class PartBuilder:
 
     def _reasons_asked_for(self) -> set[str]:
         """Return the reasons for which a flag leaves rows out."""
-        tokens, positions = self.scanner.encoder.options, self.scanner.facts.max_positions
-        is_chosen = tokens.max_seq_len != TokenOptions().max_seq_len
-        is_below_models = tokens.max_seq_len <= (positions or tokens.max_seq_len)
-        has_own_limit = (is_chosen and is_below_models) or tokens.on_too_long == "truncate"
+        encoder, facts = self.scanner.encoder, self.scanner.facts
+        is_chosen = encoder.max_tokens != facts.length_limit(None)
+        is_below_models = encoder.max_tokens == facts.longest(encoder.max_tokens)
+        has_own_limit = (is_chosen and is_below_models) or encoder.options.on_too_long == "truncate"
         return {"duplicate", "too_long"} if has_own_limit else {"duplicate"}
 
     def _with_known_rows(

@@ -282,14 +282,34 @@ def _encoder_and_settings(
     request: PlanSettings, facts: ModelFacts, plan: Plan
 ) -> tuple[Encoder, DumpSettings]:
     date = request.tokens.template_date or _template_date(plan) or datetime.date.today()
+    limit = _length_limit(request.tokens.max_seq_len, facts, plan)
+    request = replace(request, tokens=request.tokens.model_copy(update={"max_seq_len": limit}))
     encoder = _make_encoder(request, facts, date, migration.keeps_old_defaults(plan))
+    if facts.short_rope_length and limit < facts.short_rope_length:
+        encoder.too_long_remedy = (
+            "this model gives other states for every token when it is served with a context over "
+            f"{facts.short_rope_length}. If yours is, set --max-seq-len to that context"
+        )
+    elif limit >= facts.length_limit(None) and not facts.short_rope_length:
+        encoder.too_long_remedy = "the model has no more positions, so use --on-too-long truncate"
     return encoder, _dump_settings(request, facts, encoder, date)
+
+
+def _length_limit(given: int | None, facts: ModelFacts, plan: Plan) -> int:
+    """Decide the dump's limit. One that has begun keeps its own, unless the user names another."""
+    stored = DumpSettings.load(plan.root)
+    own = stored and stored.max_seq_len
+    if not stored and plan.parts:
+        own = plan.parts[-1].input.token_settings.get("max_seq_len")
+    has_begun = _has_fixed_settings(plan.root) or (plan.root / names.REGENERATED).exists()
+    return own if own and has_begun and given in (None, own) else facts.length_limit(given)
 
 
 def _make_encoder(
     request: PlanSettings, facts: ModelFacts, date: datetime.date, as_0_1: bool
 ) -> Encoder:
     tokens, limit = request.tokens, request.tokens.max_seq_len
+    assert limit
     if tokens.on_too_long == "truncate":
         limit = facts.longest(limit)
     tokens = tokens.model_copy(update={"template_date": date, "max_seq_len": limit})
