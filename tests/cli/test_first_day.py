@@ -40,7 +40,7 @@ def test_a_limit_holds_after_the_whole_input_was_planned(flags, capsys, format):
     assert hsdump.verify("dump", reference=True).faults == []
 
 
-@pytest.mark.parametrize(("name", "value"), [("dtype", "fp8"), ("max_seq_len", 30)])
+@pytest.mark.parametrize(("name", "value"), [("dtype", "fp8"), ("window", 30)])
 def test_a_plan_binds_only_once_something_is_dumped(flags, capsys, tmp_path, name, value):
     other = "--" + name.replace("_", "-"), value
     assert call(capsys, "plan", *flags).status == call(capsys, "plan", *flags, *other).status == 0
