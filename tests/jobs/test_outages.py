@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import hsdump
-from hsdump.common import outages
+from hsdump.common import commit, outages
 from hsdump.common.errors import OutageError
 from hsdump.engines.transformers_engine import TransformersEngine
 from hsdump.jobs.launchers import slurm_task
@@ -111,10 +111,12 @@ def test_a_repair_moves_nothing_while_a_listed_file_cannot_be_opened(tmp_path, c
     assert_whole(root)
 
 
-def test_a_folder_that_another_node_has_just_made_is_used(line, root, capsys):
-    (root / ".partial").mkdir(parents=True)
-    with cached_as_absent(root.parent):
-        assert call(capsys, "plan", *line).status == 0
+@pytest.mark.parametrize("make", [commit.make_folder, commit.make_file])
+def test_what_another_node_has_just_made_is_used(make, tmp_path):
+    make(tmp_path / "new")
+    with cached_as_absent(tmp_path) as hidden:
+        make(tmp_path / "new")
+    assert not hidden
 
 
 def test_readers_and_watchers_wait(tmp_path, capsys):
@@ -199,3 +201,16 @@ def test_a_feed_waits_for_its_dump_and_outlives_a_longer_outage(tmp_path):
             status, text = feed.ask("/v1/states", ROWS[1]["input_ids"])
         assert status != 200 and b"Check the mount" in text
         assert feed.ask("/v1/states", ROWS[1]["input_ids"])[0] == 200
+
+
+@pytest.mark.parametrize("name", ["rename", "link"])
+def test_a_commit_is_repeated_if_its_folder_vanishes_from_this_nodes_view(name, line, root, capsys):
+    missed = []
+
+    def miss_once(call_name, path):
+        if call_name == name and path.suffix == ".tmp" and not missed:
+            missed.append(path)
+            raise failure(errno.ENOENT, path)
+
+    with intercepting(root, miss_once):
+        assert call(capsys, "plan", *line).status == 0 and missed

@@ -21,10 +21,13 @@ _CALLS = *LOOKUPS, "mkdir", "link", "rename", "replace", "unlink"
 def intercepting(root, before):
     """Call `before(name, path)` ahead of each file-system call under `root`. It may raise."""
 
+    real_open = io.open  # which pathlib calls
+
     def wrap(name, real):
         def call(path=".", *args, **kwargs):
             if not isinstance(path, int) and os.fsdecode(path).startswith(str(root)):
-                before(name, Path(os.fsdecode(path)))
+                creates = real is real_open and args[:1] == ("ab",)
+                before("create" if creates else name, Path(os.fsdecode(path)))
             return real(path, *args, **kwargs)
 
         return call
@@ -32,7 +35,7 @@ def intercepting(root, before):
     with pytest.MonkeyPatch.context() as patch:
         for name in _CALLS:
             patch.setattr(os, name, wrap(name, getattr(os, name)))
-        patch.setattr(io, "open", wrap("open", io.open))  # which pathlib calls
+        patch.setattr(io, "open", wrap("open", real_open))
         patch.setattr(outages, "FIRST_PAUSE", 0.001)
         patch.setattr(outages, "LONGEST_PAUSE", 0.001)
         yield
@@ -68,6 +71,8 @@ def cached_as_absent(root):
     hidden = set(root.rglob("*"))
 
     def before(name, path):
+        if name == "create" and path in hidden:
+            raise failure(errno.EEXIST, path)
         if name in LOOKUPS and hidden.intersection([path, *path.parents]):
             raise failure(errno.ENOENT, path)
         if name in ("listdir", "scandir"):

@@ -20,11 +20,12 @@ from pathlib import Path
 import psutil
 
 from hsdump.common.errors import OutageError, StorageError
-from hsdump.common.outages import exists, list_folder, raise_if_outage, read_if_present
+from hsdump.common.outages import exists, is_outage, list_folder, raise_if_outage, read_if_present
 
 TEMP_FOLDER = ".partial"
 FOREIGN_TEMP_SECONDS = 3600  # another host's file is dead once it has been idle for this long
 MAX_LIVE_FILES_SEEN = 8
+_LINK_PAUSES = 0.02, 0.2
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
 _TEMP_NAME = re.compile(r"[0-9a-f]{8}-\d+-[0-9a-f]{12}\.tmp")
 
@@ -36,6 +37,10 @@ def storage_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise_if_outage(error, path, "write")
+        if _missed_a_folder_that_is_there(error, path):
+            raise OutageError(
+                f"cannot write {path} just now (a new folder did not show)"
+            ) from error
         remedy = "Make the folder writable"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             remedy = "Free some space"
@@ -43,6 +48,17 @@ def storage_errors(path: Path) -> Iterator[None]:
             f"cannot write {path}: {error.strerror or error}. {remedy}, then run the same "
             "command again; what was committed is kept"
         ) from error
+
+
+def _missed_a_folder_that_is_there(error: OSError, path: Path) -> bool:
+    """A cached "no such file" can come back after a listing has dropped it, as on MooseFS."""
+    if not (isinstance(error, FileNotFoundError) and error.filename):
+        return False
+    source, target = Path(error.filename), Path(error.filename2 or error.filename)
+    is_ours = (
+        TEMP_FOLDER in source.parts or path in (target, target.parent) or target == path.parent
+    )
+    return is_ours and exists(target.resolve().parent)
 
 
 @functools.cache
@@ -88,15 +104,28 @@ def make_folder(folder: Path, *, durable: bool = True) -> None:
     except FileExistsError:
         if not (exists(folder) and folder.is_dir()):  # `exists` gets past this node's cached "no"
             raise
+    except FileNotFoundError as error:
+        if folder.parent.is_dir():  # so this is no cached "no": /proc refuses in this way
+            raise PermissionError(errno.EACCES, error.strerror, str(folder)) from None
+        raise
     if durable:
         sync(folder.parent)
+
+
+def make_file(path: Path) -> None:
+    """Create an empty file unless there is one. Other nodes may do so at the same time."""
+    try:
+        path.open("ab").close()
+    except FileExistsError:  # MooseFS says so while this node has the file cached as absent
+        if not exists(path):
+            raise
 
 
 def link(temp: Path, final: Path) -> bool:
     """Move a synced file to its final name, unless that is taken. Return whether it was free."""
     make_folder(final.parent)
     try:
-        os.link(temp, final)
+        _link_despite_blips(temp, final)
     except FileExistsError:
         return False
     except OSError as error:
@@ -108,6 +137,18 @@ def link(temp: Path, final: Path) -> bool:
     finally:
         temp.unlink(missing_ok=True)
     return True
+
+
+def _link_despite_blips(temp: Path, final: Path) -> None:
+    """Try a few times, since giving this file up means computing its states again."""
+    for pause in _LINK_PAUSES:
+        try:
+            return os.link(temp, final)
+        except OSError as error:
+            if not is_outage(error):
+                raise
+        time.sleep(pause)
+    os.link(temp, final)
 
 
 def commit_bytes(root: Path, final: Path, data: bytes, *, replace: bool = False) -> bool:

@@ -97,7 +97,7 @@ class Patience:
 
         def pause_after(error: Exception) -> float:
             nonlocal began_at, has_told
-            if not is_outage(error):
+            if not (is_outage(error) or _has_appeared(error)):
                 raise error
             began_at = began_at or time.monotonic()
             waited = time.monotonic() - began_at
@@ -181,6 +181,15 @@ def refresh_name(path: Path) -> None:
     """Make this node see the file that has this name now, if another node has replaced it."""
     with unless_outage(OSError, ValueError):
         _names_beside(Path(os.path.realpath(path)))
+
+
+def _has_appeared(error: Exception) -> bool:
+    """Whether the file that was not found is there now."""
+    name = error.filename if isinstance(error, FileNotFoundError) else None
+    try:
+        return isinstance(name, str) and exists(Path(name))
+    except (OSError, OutageError) as later:
+        return is_outage(later)
 
 
 def _mode(path: Path | str) -> int:

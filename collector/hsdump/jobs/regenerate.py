@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hsdump.common.commit import make_file
 from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.model_facts import ModelFacts, read_model_facts
 from hsdump.common.options import given_values
@@ -51,7 +52,7 @@ def open_regeneration(job: Job) -> GenerateStage:
     config = GenerateConfig.pick(given_values(job) | own)
     record = ReplyRecord.load(folder_of(output))
     if record:
-        output.open("ab").close()  # if it was removed, it is written again, and not begun anew
+        make_file(output)  # if it was removed, it is written again, and not begun anew
     sources = input_sources(config) if config.input_file or not record else []
     try:
         stage = GenerateStage.open(config, sources, job.root.absolute())
@@ -74,7 +75,8 @@ def regenerate(job: Job, launcher: LauncherOptions) -> dict[str, StageCost]:
     if stage.units and job.dump_worker.engines.servers.base_url:
         run_to_end(_check_servers(job.dump_worker.engines))
     stopped = launch(stage, launcher)
-    summary = stage.finish()
+    with stage.reporting():  # or every waiting worker would write the output too
+        summary = stage.finish()
     if stopped or summary.pending:
         raise HsdumpError(
             f"{summary.done:,} of {summary.rows:,} rows are regenerated, and the dump waits for "

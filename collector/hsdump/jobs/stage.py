@@ -44,6 +44,10 @@ class Stage(ABC):
         """For outages. A process that was told to stop has no time to wait."""
         return Patience(self.servers.timeout, lambda: self.was_stopped)
 
+    def reporting(self) -> contextlib.AbstractContextManager[None]:
+        """Tell other nodes that this process is at work on the stage."""
+        return reporting(self.root, self.progress, self.servers.timeout)
+
     def portable(self) -> dict[str, Any]:
         """Return JSON from which `received` makes this stage on another node, days later.
 
@@ -111,6 +115,7 @@ class Worker:
         if not units or stage.driver.past_deadline:
             return False
         if self._drive is None:
+            self._stack.enter_context(stage.reporting())
             own = partial(stage.patience.call, partial(stage.own_servers, self._node))
             opening = open_servers(stage.servers, own)
             servers = await self._stack.enter_async_context(opening)
@@ -119,7 +124,6 @@ class Worker:
                 partial(stage.open_driver, servers, self.stop)
             )
             self._stack.callback(stage.progress.close)
-            self._stack.enter_context(reporting(stage.root, stage.progress, stage.servers.timeout))
         return await self._drive(units)
 
 

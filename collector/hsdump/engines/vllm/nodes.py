@@ -19,9 +19,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from hsdump.common.commit import list_folder, make_folder, storage_errors
+from hsdump.common.commit import make_folder, storage_errors
 from hsdump.common.errors import UsageError
 from hsdump.common.listening import address_towards, is_loopback
+from hsdump.common.outages import list_folder
 from hsdump.engines.vllm.owned import OwnedServer
 
 POLL_SECONDS = 0.5

@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from hsdump.common.commit import make_folder
+from hsdump.common.commit import make_file, make_folder, storage_errors
 from hsdump.common.errors import EngineDownError
 from hsdump.common.options import ModelOptions
 from hsdump.common.tasks import raise_open_file_limit
@@ -109,7 +109,9 @@ class OwnedServer(Server):
         log(f"Starting vLLM; its log is {self.log_file}")
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._socket.unlink(missing_ok=True)  # left behind if the last guard was killed
-        make_folder(self.log_file.parent, durable=False)
+        with storage_errors(self.log_file):
+            make_folder(self.log_file.parent, durable=False)
+            make_file(self.log_file)
         with self.log_file.open("ab") as sink:
             self._log_start = sink.tell()
             self._guard = start_guard(self.folder, sink)

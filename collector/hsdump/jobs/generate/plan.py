@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hsdump.common.commit import remove_dead_temps, storage_errors
+from hsdump.common.commit import make_file, remove_dead_temps, storage_errors
 from hsdump.common.errors import UsageError
 from hsdump.common.outages import list_folder
 from hsdump.common.weights import hashes_of, keep_hashes, recall_hashes, weights_revision
@@ -56,7 +56,7 @@ def open_job(
             _write_plan(temp, plan, answerer.rows(sources, plan, temp), folder)
             if not folder:  # only now, so that a wrong input costs nothing
                 _discard(output)
-            output.open("ab").close()  # before the record: see `_stored_record`
+            make_file(output)  # before the record: see `_stored_record`
             wanted.save(root)
             _require_same_record(wanted, output)
             commit_part(temp, part_folder(root, folder.num_plans if folder else 0))

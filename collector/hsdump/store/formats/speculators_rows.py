@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hsdump.common.commit import commit_bytes, make_folder, storage_errors, sync
+from hsdump.common.commit import commit_bytes, make_file, make_folder, storage_errors, sync
 from hsdump.common.errors import RESTORE, DamagedError
 from hsdump.common.outages import exists, list_folder, read_if_present
 from hsdump.store.formats.arrow_dataset import STATE_FILES
@@ -150,7 +150,7 @@ def _unpublish(numbers: RowNumbers, stage: Path) -> None:
         path.unlink(missing_ok=True)
     _rename_once(root / PUBLISHED, files)
     make_folder(files)
-    (files / "taken").touch()  # a rename would replace an empty folder
+    make_file(files / "taken")  # a rename would replace an empty folder
     found = numbered_files(files, ROW_FILE).items()
     move_files((p, root / incoming_name(indexes[row])) for row, p in found if row < len(indexes))
     _rename_once(root / ADDITIONS, stage / ADDITIONS)

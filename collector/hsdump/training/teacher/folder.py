@@ -18,7 +18,14 @@ from typing import Any, Self
 import torch
 from safetensors.torch import save_file
 
-from hsdump.common.commit import TEMP_FOLDER, storage_errors, sync, temp_path
+from hsdump.common.commit import (
+    TEMP_FOLDER,
+    make_file,
+    make_folder,
+    storage_errors,
+    sync,
+    temp_path,
+)
 from hsdump.common.errors import UsageError, first_line
 from hsdump.common.terminal import log
 from hsdump.dataset.teacher.target import TargetFiles, Teacher
@@ -61,7 +68,8 @@ def one_writer(parent: Path) -> Iterator[None]:
     """Let one rank read the target while the others wait. Without locks, all do the work."""
     locks = parent / TEMP_FOLDER
     with storage_errors(parent):
-        locks.mkdir(parents=True, exist_ok=True)
+        make_folder(locks, durable=False)
+        make_file(locks / "teacher.lock")
         lock = (locks / "teacher.lock").open("a")
     with lock:
         with contextlib.suppress(OSError):
