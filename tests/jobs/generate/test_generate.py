@@ -99,7 +99,7 @@ def test_forced_content_matches_a_token_by_token_loop(command, thinker, referenc
 
 
 def test_dropped_reasoning_makes_a_row_per_turn(command, thinker, reference):
-    rows = [{"id": "q", "messages": chat("What is the capital of France?", "OLD", "And of Spain?")}]
+    rows = [{"id": "q", "messages": chat("Good morning", "OLD", "How are you?")}]
     flags = (*thinker.flags, *GREEDY, "--thinking", "--max-tokens", 14)
     first, second = command.lines("generate", rows, *flags)
     assert (first["id"], second["id"], first["closed"]) == ("q:t0", "q:t1", [True])

@@ -96,9 +96,12 @@ def test_prompts_with_images_are_regenerated_and_dumped(tmp_path, server):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "llava", "gemma3"])
-def test_tokens_with_a_placeholder_for_each_image_are_planned_as_their_chat_is(tmp_path, family):
+def test_tokens_with_a_placeholder_for_each_image_are_planned_as_their_chat_is(
+    tmp_path_factory, family
+):
     images = [picture(1), picture(2, (200, 90))]
-    as_chat, as_tokens = (Job(image_model(family), tmp_path / name) for name in ("chat", "tokens"))
+    folders = [tmp_path_factory.mktemp(name) for name in ("chat", "tokens")]
+    as_chat, as_tokens = (Job(image_model(family), folder) for folder in folders)
     as_chat.plan([chat("a", *images, ASK)])
     (expected,) = as_chat.conversations()
     ids, answer = expected.image_prompt.token_ids.tolist(), int(expected.loss_mask.sum())
