@@ -62,7 +62,7 @@ def training_words(trainer, algorithm, dump, folder):
 
 
 def _speculators(algorithm, dump, folder):
-    words = ["--speculator-type", algorithm, "--save-path", "out", "--total-seq-len", 128]
+    words = ["--speculator-type", algorithm, "--save-path", "out", "--total-seq-len", 96]
     words += ["--epochs", 1, "--lr", 0.005, "--draft-vocab-size", DRAFT_VOCAB_SIZE]
     words += ["--sliding-window", WINDOW, "--num-layers", 1, "--log-freq", 100]
     dflash = ["--mask-token-id", 0, "--block-size", 4, "--max-anchors", 48]

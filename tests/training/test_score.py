@@ -42,6 +42,8 @@ def trained(run, dump):
     def train(trainer, algorithm="eagle3"):
         folder = dump.with_name(f"{trainer}-{algorithm}")
         output = run(folder, "hsdump", *training_words(trainer, algorithm, dump, folder))
+        on_windows = "rows before each trained token" in output
+        assert on_windows == (trainer == "speculators")
         (line,) = [line for line in output.splitlines() if line.startswith("vllm serve")]
         return folder / "out", shlex.split(line)
 
