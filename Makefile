@@ -15,7 +15,7 @@ GPU_PYTHON ?= python3
 unexport PYTHONDONTWRITEBYTECODE
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
 
-.PHONY: setup docs demo test quick lowest lint e2e test-models check-vllm check-release test-gpu bench
+.PHONY: setup docs demo test test-cluster quick lowest lint e2e test-models check-vllm check-release test-gpu bench
 
 ifeq ($(ENGINE),transformers)
 demo: $(VENV)/.base
@@ -38,6 +38,11 @@ test: $(VENV)/.dev
 	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
 	PYTHONPATH=$(VENV)/transformers-4 $(PYTEST) -n 2 tests/prepare/chat
 	PYTHONPATH=$(VENV)/transformers-5 $(PYTEST) -n 2 tests/prepare/chat
+
+# Three nodes on a real network file system. It needs root and /dev/fuse.
+test-cluster: $(VENV)/.dev
+	scripts/install_system_packages.sh netfs
+	$(PYTEST) tests/jobs/on_cluster.py
 
 quick: $(VENV)/.dev
 	$(PYTEST) $(QUICK)

@@ -1,14 +1,22 @@
 #!/usr/bin/env bash
-# The cluster tests start a real Slurm, and run Ray in a network namespace.
+# The launchers' tests start a real Slurm, and run Ray in a network namespace.
+# With the argument `netfs`, this installs the network file system of `make test-cluster` instead.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
-for program in slurmctld slurmd sbatch munged ip unshare; do
+if [ "${1:-}" = netfs ]; then
+    programs=(mfsmaster mfschunkserver mfsmount fusermount3 ip unshare)
+    packages=(moosefs-master moosefs-chunkserver moosefs-client fuse3 iproute2 util-linux)
+else
+    programs=(slurmctld slurmd sbatch munged ip unshare)
+    packages=(slurmctld slurmd slurm-client munge iproute2 util-linux)
+fi
+
+for program in "${programs[@]}"; do
     command -v "$program" >/dev/null || missing=yes
 done
 [ -n "${missing:-}" ] || exit 0
 
-packages=(slurmctld slurmd slurm-client munge iproute2 util-linux)
 if ! command -v apt-get >/dev/null; then
     echo "The tests need these programs; install them and run again: ${packages[*]}" >&2
     exit 1
