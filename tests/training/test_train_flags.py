@@ -153,6 +153,13 @@ def test_a_key_is_not_printed(plan, capsys):
     assert outcome.status == 0 and "SECRET" not in outcome.out + outcome.err
 
 
+def test_modelopt_compiles_nothing_on_a_cpu(plan, capsys, monkeypatch):
+    monkeypatch.setattr("hsdump.training.trainers.on_cpu.has_accelerator", lambda: False)
+    words = "train", "modelopt", plan("--layers", "eagle3,dflash"), "--dry-run", "--"
+    assert "eagle.eagle_use_torch_compile=false" in call(capsys, *words).out
+    assert "eagle." not in call(capsys, *words, "--config", "dflash").out
+
+
 def test_modelopt_pads_to_the_longest_conversation(plan, capsys):
     longest = max(len(row["input_ids"]) for row in token_rows(3))
     words = "train", "modelopt", plan("--layers", "eagle3,dflash"), "--dry-run", "--"

@@ -123,7 +123,8 @@ class ModelOptTrainer(RunnableTrainer):
             own += [f"training.dataloader_num_workers={_FEED_WORKERS}"]
             own += ["training.dataloader_in_order=true"]
         if not on_cpu.has_accelerator():
-            own += [f"{name}={value}" for name, value in on_cpu.MODELOPT_SETTINGS.items()]
+            settings = on_cpu.MODELOPT_SETTINGS | (on_cpu.MODELOPT_EAGLE if is_eagle else {})
+            own += [f"{name}={value}" for name, value in settings.items()]
         go_on = "train a new drafter" if is_eagle else f"fine-tune its servable/ with {_WARM_START}"
         return Launch(
             args=["--config", recipe, *own, *others],

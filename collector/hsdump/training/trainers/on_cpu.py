@@ -23,6 +23,7 @@ SPECFORGE_SETTINGS = {
     "training.fsdp_sharding": "NO_SHARD",
 }
 MODELOPT_SETTINGS = {"training.bf16": "false", "training.tf32": "false"}
+MODELOPT_EAGLE = {"eagle.eagle_use_torch_compile": "false"}  # compiling takes minutes on a CPU
 
 
 def has_accelerator() -> bool:
