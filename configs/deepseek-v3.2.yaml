@@ -15,9 +15,9 @@ model: deepseek-ai/DeepSeek-V3.2
 output-dir: dumps/deepseek-v3.2
 engine: vllm
 regenerate: true
+max-tokens: 8192
 layers: eagle3
 dtype: int4
-max-seq-len: 8192
 startup-timeout: 7200
 chat-template-kwargs: {thinking: false}
 vllm-args: --data-parallel-size 8 --enable-expert-parallel

@@ -15,8 +15,8 @@ model: zai-org/GLM-5-FP8
 output-dir: dumps/glm-5
 engine: vllm
 regenerate: true
+max-tokens: 8192
 layers: eagle3
 dtype: int4
-max-seq-len: 8192
 startup-timeout: 7200
 vllm-args: --tensor-parallel-size 8 --reasoning-parser glm45 --tool-call-parser glm47

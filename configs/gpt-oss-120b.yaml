@@ -15,9 +15,9 @@ model: openai/gpt-oss-120b
 output-dir: dumps/gpt-oss-120b
 engine: vllm
 regenerate: true
+max-tokens: 8192
 layers: eagle3
 dtype: int4
-max-seq-len: 8192
 startup-timeout: 7200
 chat-template-kwargs: {reasoning_effort: medium}
 vllm-args: --gpu-memory-utilization 0.95 --max-num-batched-tokens 8192

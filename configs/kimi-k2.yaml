@@ -16,9 +16,9 @@ model: moonshotai/Kimi-K2-Instruct
 output-dir: dumps/kimi-k2
 engine: vllm
 regenerate: true
+max-tokens: 8192
 layers: eagle3
 dtype: int4
-max-seq-len: 8192
 startup-timeout: 7200
 trust-remote-code: true
 nodes-per-task: 2

@@ -15,8 +15,8 @@ model: Qwen/Qwen3-235B-A22B
 output-dir: dumps/qwen3-235b
 engine: vllm
 regenerate: true
+max-tokens: 8192
 layers: eagle3
 dtype: int4
-max-seq-len: 8192
 startup-timeout: 7200
 vllm-args: --tensor-parallel-size 8 --enable-expert-parallel

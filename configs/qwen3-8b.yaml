@@ -15,8 +15,8 @@ model: Qwen/Qwen3-8B
 output-dir: dumps/qwen3-8b
 engine: vllm
 regenerate: true
+max-tokens: 8192
 layers: eagle3
 dtype: int4
-max-seq-len: 8192
 chat-template-kwargs:
   enable_thinking: false
