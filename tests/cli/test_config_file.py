@@ -139,14 +139,16 @@ def test_a_flag_turns_off_a_switch_of_the_file(tmp_path, key, undo):
 def test_help_begins_with_what_a_first_run_needs(capsys):
     with pytest.raises(SystemExit):
         parse(["run", "--help"])
-    _, _, _, first, *groups, _ = capsys.readouterr().out.split("\n\n")
+    _, _, _, _, first, *groups, _ = capsys.readouterr().out.split("\n\n")
     flags = [re.findall(r"^  (--[\w-]+)", group, re.M) for group in (first, *groups)]
     assert flags[0] == [
         "--model",
         "--input-file",
         "--output-dir",
+        "--regenerate",
         "--layers",
-        "--format",
+        "--dtype",
+        "--window",
         "--limit",
         "--config",
     ]

@@ -4,7 +4,7 @@ import argparse
 import json
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from hsdump.cli.config_file import read_config_file
 from hsdump.common.errors import UsageError
-from hsdump.common.options import OneOf, Options, flag
+from hsdump.common.options import OneOf, Options, as_list, flag
 from hsdump.engines.vllm.flags import flag_value, normalise
 
 T = TypeVar("T", bound=Options)
@@ -33,8 +33,12 @@ def add_flags(
     *,
     aliases: Mapping[str, str] | None = None,
     positional: str = "",
+    unlisted: Collection[str] = (),
 ) -> None:
-    """Add `--config` and a flag per field; `aliases` gives fields a second spelling."""
+    """Add `--config` and a flag per field.
+
+    `aliases` gives fields a second spelling. The help leaves out the `unlisted` fields and groups.
+    """
     fields = dict(options.model_fields)
     usage = ["%(prog)s"]
     for name in positional.split():
@@ -65,6 +69,8 @@ def add_flags(
         group = parser.add_argument_group(title)
         for name in dict.fromkeys(names):
             spec = _describe(fields[name])
+            if name in unlisted or title in unlisted:
+                spec["help"] = argparse.SUPPRESS
             spellings = [aliases[name], flag(name)] if aliases and name in aliases else [flag(name)]
             if spec.get("action") is _Switch:
                 spellings.append(flag(name[3:] if name.startswith("no_") else f"no_{name}"))
@@ -101,8 +107,8 @@ def _describe(field: FieldInfo) -> dict[str, Any]:
     text = field.description or ""
     if field.is_required():
         text += " Required."
-    elif field.default and kind is not bool:
-        text += f" Default: {field.default}."
+    elif field.default and kind is not bool and "Default" not in text:
+        text += f" Default: {','.join(map(str, as_list(field.default)))}."
     spec: dict[str, Any] = {"help": text.replace("%", "%%")}
     if kind is bool:
         return spec | {"action": _Switch, "nargs": 0}

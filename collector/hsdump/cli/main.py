@@ -1,14 +1,15 @@
-"""The `hsdump` command: the table of its subcommands, their parsers, and the exit status."""
+"""The `hsdump` command: its parsers, its help and its exit status."""
 
 import argparse
 import importlib
 import os
 import pkgutil
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import textwrap
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from hsdump.cli.table import COMMANDS, GROUPS, WHOLE_JOB, as_shell
 from hsdump.common.errors import HsdumpError, OutageError
 from hsdump.common.outages import is_outage
 from hsdump.common.terminal import (
@@ -19,100 +20,14 @@ from hsdump.common.terminal import (
 )
 
 
-@dataclass(frozen=True)
-class Command:
-    """A subcommand. It names its code as text, so that only the one that is called is imported.
+class _Formatter(argparse.HelpFormatter):
+    """Wraps each paragraph, but keeps one of several lines, such as an example, as it is."""
 
-    With a `config`, its flags are that class's fields, and it runs the function of its own name in
-    commands.py. Without one, a module of its name has `configure(parser)` and `execute(args)`.
-    """
-
-    summary: str
-    config: str | None = None  # "module:Class", under hsdump
-    config_in_file: str | None = None  # a wider class, if --config may hold its settings too
-    positional: str = ""
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    switches: Mapping[str, str] = field(default_factory=dict)  # with their help; not in the config
-    other_flags: str | None = None  # says where unknown flags go; without it they are an error
-
-
-_RUN, _SUBMIT = "jobs.config:RunConfig", "jobs.config:SubmitConfig"
-_FILES = {"input_file": "-i", "output_file": "-o"}
-COMMANDS = {
-    "run": Command("Dump hidden states. The same line again resumes.", _RUN, _SUBMIT),
-    "plan": Command(
-        "Tokenize and plan only: no GPU, no weights.",
-        _RUN,
-        _SUBMIT,
-        switches={"--json": "Print the report as one object."},
-    ),
-    "status": Command("Show a dump's progress."),
-    "show": Command("Show a conversation with its trained tokens in colour."),
-    "info": Command("Show what a dump is, and the trainer's flags for it."),
-    "verify": Command("Check a dump's files, and its states against Transformers."),
-    "train": Command(
-        "Run a trainer on a dump itself, with its layers, norm, mask and model filled in.",
-        "training.options:TrainConfig",
-        positional="trainer dump",
-    ),
-    "score": Command(
-        "Serve a drafter in vLLM, measure it, and prove that it serves as it was trained.",
-        "jobs.score.options:ScoreConfig",
-        positional="drafter dump",
-        aliases={"input_file": "-i"},
-        switches={"--json": "Print the score as one object."},
-    ),
-    "feed": Command(
-        "Serve states over HTTP, from live engines or from a dump.",
-        "jobs.feed.options:FeedConfig",
-        positional="dump",
-    ),
-    "select": Command(
-        "Make a view: a subset, a merge or a holdout of dumps. No state is copied.",
-        "dataset.select.options:SelectConfig",
-        positional="dumps",
-    ),
-    "export": Command(
-        "Rewrite a dump for a trainer.", "training.export.options:ExportConfig", positional="dump"
-    ),
-    "vocab": Command(
-        "Write a trainer's draft-vocabulary files.",
-        "training.export.options:VocabConfig",
-        positional="dump",
-    ),
-    "serve": Command(
-        "Start `vllm serve` with the plugin set up.",
-        "engines.vllm.serving:ServeConfig",
-        positional="model",
-        other_flags="Give the model first. Flags not listed here, and all after --, go to vLLM.",
-    ),
-    "submit": Command(
-        "Run the dump as a Slurm job array.",
-        _SUBMIT,
-        switches={"--dry-run": "Plan and print the script, but submit nothing."},
-    ),
-    "send": Command(
-        "Dump as ModelOpt's send_conversation_vllm.py does.",
-        "jobs.send.options:SendConfig",
-        aliases={"model_card": "--model_card"},
-    ),
-    "generate": Command(
-        "Rewrite the assistant turns with the target model.",
-        "jobs.generate.config:GenerateConfig",
-        aliases=_FILES,
-    ),
-    "batch": Command(
-        "Run an OpenAI or Dynamo batch file.",
-        "jobs.generate.config:BatchConfig",
-        aliases=_FILES | {"host": "--url"},
-        other_flags="Any other flag goes to the vLLM server that --model starts.",
-    ),
-    "readout": Command(
-        "Read the log-probabilities of multiple-choice options.",
-        "jobs.generate.config:ReadoutConfig",
-        aliases=_FILES,
-    ),
-}
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        wrap = super()._fill_text
+        return "\n\n".join(
+            part if "\n" in part else wrap(part, width, indent) for part in text.split("\n\n")
+        )
 
 
 class _Parser(argparse.ArgumentParser):
@@ -130,7 +45,10 @@ class _Parser(argparse.ArgumentParser):
 
 def command_parser(name: str) -> argparse.ArgumentParser:
     command = COMMANDS[name]
-    parser = _Parser(f"hsdump {name}", description=command.summary, allow_abbrev=False)
+    description = f"{command.summary}\n\n{_examples('Example', [command.example])}"
+    parser = _Parser(
+        f"hsdump {name}", description=description, formatter_class=_Formatter, allow_abbrev=False
+    )
     if command.config is None:
         module = importlib.import_module(f"hsdump.cli.{name}")
         module.configure(parser)
@@ -142,10 +60,16 @@ def command_parser(name: str) -> argparse.ArgumentParser:
 
     config = pkgutil.resolve_name(f"hsdump.{command.config}")
     read_as = pkgutil.resolve_name(f"hsdump.{command.config_in_file or command.config}")
-    add_flags(parser, config, aliases=command.aliases, positional=command.positional)
+    add_flags(
+        parser,
+        config,
+        aliases=command.aliases,
+        positional=command.positional,
+        unlisted=command.unlisted,
+    )
     for switch, text in command.switches.items():
         parser.add_argument(switch, action="store_true", help=text)
-    parser.epilog = command.other_flags or parser.epilog
+    parser.epilog = command.remark or parser.epilog
     function = getattr(commands, name)
     parser.set_defaults(execute=lambda args: function(read_flags(args, read_as), args))
     return parser
@@ -155,13 +79,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     name, *own = argv or [""]
     if name not in COMMANDS:
         overview = _overview()
-        overview.parse_args(argv)  # prints the help, the version or an error, and exits
+        overview.parse_known_args(argv)  # prints the help, the version or an error, and exits
         overview.error("the command must come first")
     parser, passed_on = command_parser(name), []
     passed_on_field = parser.get_default("passed_on")
     if passed_on_field and "--" in own:
         own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
-    if COMMANDS[name].other_flags:
+    if COMMANDS[name].takes_other_flags:
         args, unknown = parser.parse_known_args(own)
     else:
         args, unknown = parser.parse_args(own), []
@@ -171,12 +95,22 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _overview() -> argparse.ArgumentParser:
-    parser = _Parser(prog="hsdump", description="Dump a model's hidden states to train drafters.")
+    blocks = ["Train a drafter for speculative decoding, on a model's own hidden states."]
+    for title, commands in GROUPS.items():
+        lines = (f"  {name:<10}{command.summary}" for name, command in commands.items())
+        blocks.append("\n".join([title, *lines]))
+    blocks.append(_examples("A whole job", WHOLE_JOB))
+    blocks.append("`hsdump COMMAND --help` lists a command's flags.")
+    parser = _Parser(
+        "hsdump", "hsdump COMMAND [flags]", "\n\n".join(blocks), formatter_class=_Formatter
+    )
     parser.add_argument("--version", action="version", version=_version())
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in COMMANDS.items():
-        commands.add_parser(name, help=command.summary)
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     return parser
+
+
+def _examples(title: str, examples: Sequence[str]) -> str:
+    return f"{title}:\n" + textwrap.indent("\n".join(map(as_shell, examples)), "  ")
 
 
 def _version() -> str:

@@ -20,7 +20,7 @@ class EngineOptions(Options):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """auto takes vLLM where it is installed and there is a GPU."""
     num_engines: PositiveInt | None = None
-    """Engines on this machine, or on Ray. Default: one per group of -tp times -dp GPUs."""
+    """Engines to start. Default: as many as fit on the GPUs."""
 
 
 def require_one_engine(choice: EngineOptions, servers: ServerOptions) -> None:

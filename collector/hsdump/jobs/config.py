@@ -77,7 +77,7 @@ class RunConfig(
 ):
     """The flags of `hsdump run`, with underscores."""
 
-    first_flags: ClassVar[tuple[str, ...]] = ("layers", "format", "limit")
+    first_flags: ClassVar[tuple[str, ...]] = ("regenerate", "layers", "dtype", "window", "limit")
 
     if TYPE_CHECKING:  # a path may be given as text, so the fields' types are too narrow here
 

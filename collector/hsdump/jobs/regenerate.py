@@ -45,7 +45,7 @@ def open_regeneration(job: Job) -> GenerateStage:
     facts = read_model_facts(job.planning.model)
     longest = facts.longest(settings.max_seq_len)
     own: dict[str, Any] = {"max_seq_len": longest, "output_file": output}
-    own["template_date"] = settings.template_date
+    own |= {"template_date": settings.template_date, "keep_removed": False}
     if not job.worker.engines.servers.base_url:
         flags = [*job.worker.engines.servers.vllm_flags, *job.rewrite.regenerate_flags]
         own["vllm_args"] = ["--max-model-len", _context(facts, settings.max_seq_len), *flags]

@@ -37,7 +37,7 @@ class TrainConfig(Options):
     feed_timeout: PositiveFloat | None = None
     """Seconds that a feed which went away gets to come back. Default: half an hour."""
     script: Path = Path()
-    """ModelOpt's main.py, its folder, or its repository."""
+    """ModelOpt's main.py, its folder, or its repository. Default: the current folder."""
     trainer_args: list[str] = []
     """The trainer's own flags."""
 

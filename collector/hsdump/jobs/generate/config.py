@@ -31,7 +31,7 @@ class JobOptions(DriverOptions, ServerOptions, LoadOptions):
     model: Name | None = None
     """The model to start. With --base-url, only where its tokenizer is found."""
     num_engines: PositiveInt | None = None
-    """Servers to start, here or on Ray. Default: enough for every GPU."""
+    """Servers to start. Default: enough for every GPU."""
     max_inflight: PositiveInt | None = None
     """The most rows in flight per server. Default: as many as its KV cache holds."""
     timeout: PositiveFloat = REPLY_SECONDS
@@ -96,6 +96,10 @@ class GenerateConfig(
     def _check_combinations(self) -> Self:
         if self.launcher == "ray" and self.base_url:
             raise ValueError("Ray's actors start their own engines: drop --base-url or --launcher")
+        if self.text_column:
+            raise ValueError("plain text has no turn to regenerate: drop --text-column")
+        if self.keep_removed:
+            raise ValueError("--keep-removed is for a dump: give it to `hsdump run`")
         if self.overwrite and self.num_shards > 1:
             raise ValueError("each share would --overwrite the others: remove the output first")
         return self
