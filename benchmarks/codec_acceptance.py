@@ -1,4 +1,4 @@
-"""What a lossy --dtype costs a drafter: train on stored states, and score on exact ones.
+"""What a lossy --dtype costs a drafter: train on stored states, and score it in vLLM.
 
     python benchmarks/codec_acceptance.py MODEL --work-dir out/codecs
 
@@ -8,8 +8,6 @@ resumes, and more --seeds add to it.
 """
 
 import argparse
-import json
-import os
 import sys
 from pathlib import Path
 
@@ -18,47 +16,34 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "e2e"))
 
 import prompts
-from run import HSDUMP, call
+from run import FLOAT32, HSDUMP, call, regenerate_and_dump, score, train, write_prompts
 
-EXACT = "bf16"
+EXACT, LENGTH = "bf16", ("--max-tokens", 64)
 
 
 def make_dumps(work: Path, args: argparse.Namespace) -> None:
-    rows = prompts.rows(prompts.TRAINING_TOPICS + prompts.HELD_OUT_TOPICS)
-    held_out = {row["id"] for row in prompts.rows(prompts.HELD_OUT_TOPICS)}
-    asked, dump = work / "prompts.jsonl", work / "dump"
-    if not asked.exists():
-        asked.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    flags = ["--model", args.model, "--input-file", asked, "--output-dir", dump, "--dtype", EXACT]
-    flags += ["--regenerate", "--temperature", 0, "--max-tokens", 64, "--max-seq-len", 256]
-    call(*HSDUMP, "run", *flags, "--max-inflight", 128, "--", "--dtype", "float32", *args.vllm_args)
-    for name, others in (EXACT, held_out), ("held-out", {row["id"] for row in rows} - held_out):
-        (listed := work / f"not-{name}.txt").write_text("\n".join(sorted(others)))
-        call(*HSDUMP, "select", dump, "--exclude-ids", listed, "--output-dir", work / name)
+    asked = write_prompts(work / "prompts.jsonl", prompts.TRAINING_TOPICS)
+    flags = "--dtype", EXACT, *LENGTH, "--", *FLOAT32, *args.vllm_args
+    regenerate_and_dump(args.model, asked, work / EXACT, *flags)
     for dtype in args.dtypes:
-        flags = ["--format", "shards", "--dtype", dtype, "--output-dir", work / dtype]
+        flags = "--format", "shards", "--dtype", dtype, "--output-dir", work / dtype
         call(*HSDUMP, "export", work / EXACT, *flags)
 
 
-def score(work: Path, dtype: str, seed: int, args: argparse.Namespace) -> list[float]:
+def accepted(work: Path, dtype: str, seed: int, args: argparse.Namespace) -> list[float]:
+    """Train a drafter, and return the percentage of rounds that accept each of its drafts."""
     folder = work / f"{dtype}-seed{seed}-{args.epochs}x{args.steps}"
-    result = folder.with_suffix(".json")
-    if not result.exists():
-        flags = ["--save-path", folder, "--log-dir", work, "--seed", seed, "--epochs", args.epochs]
-        flags += ["--ttt-steps", args.steps, "--draft-vocab-size", 2048, "--train-data-ratio", 0.98]
-        log = folder.with_suffix(".log")
-        call(*HSDUMP, "train", "speculators", work / dtype, "--", *flags, log=log)
-        os.environ.setdefault("LOGURU_LEVEL", "ERROR")  # speculators logs every file that it opens
-        from acceptance import acceptance_by_step
-
-        last = folder / str(args.epochs - 1)
-        result.write_text(json.dumps(acceptance_by_step(last, work / "held-out", args.steps)))
-    return [100 * step["acceptance"] for step in json.loads(result.read_text())]
+    flags = ["--seed", seed, "--epochs", args.epochs, "--ttt-steps", args.steps]
+    train(work / dtype, folder, *flags, "--draft-vocab-size", args.draft_vocab_size)
+    held_out = write_prompts(work / "held-out.jsonl", prompts.HELD_OUT_TOPICS)
+    flags = ["--input-file", held_out, *LENGTH, "--skip-proofs", "--", *FLOAT32, *args.vllm_args]
+    result = score(folder.with_suffix(".json"), folder, *flags)
+    return [100 * position["accepted"] for position in result["by_position"]]
 
 
 def report(scores: dict[str, np.ndarray]) -> None:
     """`scores` are [seeds, steps]. Drafters of one seed have the same start and the same order."""
-    steps = [f"Step {number + 1}" for number in range(scores[EXACT].shape[1])]
+    steps = [f"Draft {number + 1}" for number in range(scores[EXACT].shape[1])]
     print(f"| Accepted, in % | {' | '.join(steps)} |\n{'| --- ' * (len(steps) + 1)}|")
     gaps = {
         f"{name} less {EXACT}": s - scores[EXACT] for name, s in scores.items() if name != EXACT
@@ -77,12 +62,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--draft-vocab-size", type=int, default=2048)
     args = parser.parse_intermixed_args()
     work = args.work_dir.absolute() / Path(args.model).name
     work.mkdir(parents=True, exist_ok=True)
     make_dumps(work, args)
     names = [EXACT, *args.dtypes]
-    found = [[score(work, name, seed, args) for name in names] for seed in range(args.seeds)]
+    found = [[accepted(work, name, seed, args) for name in names] for seed in range(args.seeds)]
     report(dict(zip(names, np.array(found).swapaxes(0, 1), strict=True)))
 
 

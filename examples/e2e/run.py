@@ -1,111 +1,89 @@
-"""From prompts to a drafter that is accepted, on a CPU. The same line again resumes.
+"""From prompts to a drafter that vLLM serves, on a CPU. The same line again resumes.
 
-The target writes the conversations, vLLM dumps them, and speculators' trainer fits EAGLE-3
-drafters: on the right states, on layers that are off by one, and on the wrong norm. All are then
-scored on the right states of held-out conversations, beside an untrained drafter.
+The target answers the prompts, vLLM dumps the replies, speculators trains an EAGLE-3 drafter, and
+`hsdump score` serves it on prompts of other topics. A copy that is served with the wrong layers is
+scored too, and must fail the proof of the round.
 """
 
 import argparse
 import contextlib
 import json
-import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import prompts
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-
-from support.servers import serve as start_server
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RIGHT = "2,15,27"
-WRONG = "1,14,26"  # what taking ModelOpt's ids for speculators' gives
-CAPTURE = ["--layers", f"{RIGHT},{WRONG}"]
-DRAFTERS = ("untrained", "trained", "trained-on-wrong-layers", "trained-on-wrong-norm")
-HERE = Path(__file__).parent
 HSDUMP = [sys.executable, "-m", "hsdump"]
+FLOAT32 = ["--dtype", "float32"]  # vLLM's flag; most CPUs are far slower in bf16
 
 
 def call(*command: object, log: Path | None = None) -> None:
-    words = list(map(str, command))
-    print("$", shlex.join(words), file=sys.stderr, flush=True)
+    words = _announce(command)
     with log.open("a") if log else contextlib.nullcontext() as sink:
         status = subprocess.call(words, stdout=sink or sys.stderr, stderr=sink)
     if status:
         sys.exit(f"That command failed with status {status}" + (f": see {log}" if log else ""))
 
 
-def generate_and_dump(work: Path, args: argparse.Namespace) -> None:
-    splits = {"train": prompts.TRAINING_TOPICS, "held-out": prompts.HELD_OUT_TOPICS}
-    flags = *CAPTURE, "--dtype", "float32", "--max-model-len", 256
-    print(f"Starting vLLM; its log is {work / 'vllm.log'}", file=sys.stderr)
-    with start_server(MODEL, *flags, log_file=work / "vllm.log") as vllm:
-        server = ["--model", MODEL, "--base-url", vllm.url]
-        for name, topics in splits.items():
-            asked, answered = work / f"{name}-prompts.jsonl", work / f"{name}.jsonl"
-            if not asked.exists():
-                rows = prompts.rows(topics[: args.topics])
-                asked.write_text("".join(json.dumps(row) + "\n" for row in rows))
-            greedy = ["--temperature", 0, "--max-tokens", args.max_tokens, "--max-inflight", 128]
-            call(*HSDUMP, "generate", *server, "-i", asked, "-o", answered, *greedy, "--keep-order")
-            files = ["--input-file", answered, "--output-dir", work / f"{name}-shards"]
-            files += ["--channel-dir", vllm.channel_dir]
-            layers = CAPTURE if name == "train" else ["--layers", RIGHT]
-            call(*HSDUMP, "run", *server, *files, *layers, "--max-seq-len", 256)
-
-
-def train(work: Path, name: str, args: argparse.Namespace) -> None:
-    layers = WRONG if name == "trained-on-wrong-layers" else RIGHT
-    flags = ["--target-layer-ids", *layers.split(","), "--save-path", work / name]
-    flags += ["--draft-vocab-size", args.draft_vocab_size, "--epochs", args.epochs]
-    flags += ["--ttt-steps", 1, "--train-data-ratio", 0.98, "--log-freq", 20, "--log-dir", work]
-    flags += ["--dry-run"] if name == "untrained" else []
-    mistaken = [sys.executable, HERE / "wrong_norm.py"]
-    program = mistaken if name == "trained-on-wrong-norm" else HSDUMP
-    dump, log = work / "train-shards", work / f"{name}.log"
-    call(*program, "train", "speculators", dump, "--", *flags, log=log)
-
-
-def checkpoint(work: Path, name: str, args: argparse.Namespace) -> Path:
-    return work / name if name == "untrained" else work / name / str(args.epochs - 1)
-
-
-def serve(work: Path, args: argparse.Namespace) -> str:
-    result, log = work / "served.json", work / "served.log"
+def score(result: Path, *arguments: object) -> dict:
+    """Run `hsdump score`, unless `result` has its outcome. A proof that fails is an outcome too."""
     if not result.exists():
-        given = MODEL, checkpoint(work, "trained", args), work / "held-out.jsonl", result
-        try:
-            call(sys.executable, HERE / "serve_drafter.py", *given, log=log)
-        except SystemExit:
-            return f"This build of vLLM could not serve the drafter: see {log}"
-    served = json.loads(result.read_text())
-    return (
-        f"Served in vLLM, it had {served['acceptance']:.1%} of {served['drafted']:,} draft tokens "
-        f"accepted. {served['same_replies']} of {served['replies']} replies were unchanged."
-    )
+        words = _announce([*HSDUMP, "score", "--json", *arguments])
+        done = subprocess.run(words, stdout=subprocess.PIPE)
+        if not done.stdout:
+            sys.exit(f"That command failed with status {done.returncode}")
+        result.write_bytes(done.stdout)
+    return json.loads(result.read_bytes())
 
 
-def report(work: Path, args: argparse.Namespace) -> bool:
-    os.environ.setdefault("LOGURU_LEVEL", "ERROR")  # speculators logs every file that it opens
-    from acceptance import first_token_acceptance
+def _announce(command) -> list[str]:
+    words = list(map(str, command))
+    print("$", shlex.join(words), file=sys.stderr, flush=True)
+    return words
 
-    held_out = work / "held-out-shards"
-    scores = {n: first_token_acceptance(checkpoint(work, n, args), held_out) for n in DRAFTERS}
-    (work / "acceptance.json").write_text(json.dumps(scores, indent=2))
-    print("| Drafter | First-token acceptance | 95% interval |\n| --- | --- | --- |")
-    for name, score in scores.items():
-        low, high = score["interval"]
-        print(f"| {name} | {score['acceptance']:.1%} | {low:.1%} to {high:.1%} |")
-    trained = scores["trained"]
-    print(
-        f"{trained['drafted']:,} held-out tokens, {trained['in_vocabulary']:.1%} of them in the "
-        "draft vocabulary.",
-        flush=True,
-    )
-    return trained["interval"][0] > scores["untrained"]["interval"][1]
+
+def write_prompts(path: Path, topics: tuple[str, ...]) -> Path:
+    if not path.exists():
+        path.write_text("".join(json.dumps(row) + "\n" for row in prompts.rows(topics)))
+    return path
+
+
+def regenerate_and_dump(model: str, asked: Path, dump: Path, *flags: object) -> None:
+    own = ["--model", model, "--input-file", asked, "--output-dir", dump, "--max-seq-len", 256]
+    own += ["--regenerate", "--temperature", 0, "--max-inflight", 128, "--dismiss", "loop"]
+    call(*HSDUMP, "run", *own, *flags)
+
+
+def train(dump: Path, output: Path, *flags: object) -> None:
+    own = ["--save-path", output, "--log-dir", output.parent, "--train-data-ratio", 0.98]
+    own += ["--total-seq-len", 256]  # the default is for a GPU
+    if not (output / "servable").exists():
+        log = output.with_suffix(".log")
+        call(*HSDUMP, "train", "speculators", dump, "--", *own, *flags, log=log)
+
+
+def with_wrong_layers(servable: Path, folder: Path) -> Path:
+    """Copy a drafter, and give it the ids that SpecForge and ModelOpt have for its layers."""
+    shutil.copytree(servable, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_bytes())
+    name = "eagle_aux_hidden_state_layer_ids"
+    config[name] = [layer - 1 for layer in config[name]]
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def report(scores: dict[str, dict]) -> None:
+    print("| Drafter | Accepted length | 95% interval | Rounds that differ | Proof |")
+    print("| --- | --- | --- | --- | --- |")
+    for name, each in scores.items():
+        proof, interval = each["proof"], "{:.2f} to {:.2f}".format(*each["interval"])
+        differing = f"{proof['rounds_that_differ']} of {proof['rounds']}" if proof["rounds"] else ""
+        outcome = ": ".join(filter(None, [proof["status"], proof["reason"]]))
+        print(f"| {name} | {each['served_length']:.2f} | {interval} | {differing} | {outcome} |")
 
 
 def main() -> int:
@@ -122,20 +100,22 @@ def main() -> int:
     if settings.exists() and json.loads(settings.read_text()) != vars(args):
         sys.exit(f"{work} was begun with other settings ({settings}): use another --work-dir")
     settings.write_text(json.dumps(vars(args)))
-    stages = {
-        "dump": lambda: generate_and_dump(work, args),
-        "verify": lambda: call(*HSDUMP, "verify", work / "train-shards", "--reference"),
-        **{name: lambda name=name: train(work, name, args) for name in DRAFTERS},
-    }
-    for name, stage in stages.items():
-        if not (done := work / f"{name}.done").exists():
-            stage()
-            done.touch()
-    learned = report(work, args)
-    print(serve(work, args))
-    if not learned:
-        print("The trained drafter is no better than the untrained one.", file=sys.stderr)
-    return 0 if learned else 1
+
+    asked = write_prompts(work / "prompts.jsonl", prompts.TRAINING_TOPICS[: args.topics])
+    held_out = write_prompts(work / "held-out.jsonl", prompts.HELD_OUT_TOPICS[: args.topics])
+    dump, length = work / "dump", ["--max-tokens", args.max_tokens]
+    regenerate_and_dump(MODEL, asked, dump, *length, "--", *FLOAT32)
+    flags = ["--draft-vocab-size", args.draft_vocab_size, "--epochs", args.epochs, "--ttt-steps", 1]
+    train(dump, work / "right", *flags)
+    with_wrong_layers(work / "right" / "servable", work / "wrong-layers")
+
+    flags = ["--input-file", held_out, *length, "--num-speculative-tokens", 3]
+    flags += ["--engine", "transformers", "--", *FLOAT32]
+    names = "right", "wrong-layers"
+    scores = {name: score(work / f"{name}.json", work / name, *flags) for name in names}
+    report(scores)
+    proofs = scores["right"]["proof"], scores["wrong-layers"]["proof"]
+    return 0 if (proofs[0]["status"], proofs[1]["setting"]) == ("passed", "layers") else 1
 
 
 if __name__ == "__main__":

@@ -1,8 +1,5 @@
 """A few steps of the real trainers, given the flags and the vocabulary that hsdump printed."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -13,7 +10,6 @@ from support.trainer_loaders import modelopt_dataset, modelopt_recipe, specforge
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "e2e"
 SIZE = 128
 
 
@@ -57,7 +53,7 @@ def test_modelopt_trains(shards, rows, tmp_path):
     assert losses[-1] < losses[0]
 
 
-def test_speculators_trains_and_the_example_scores_its_drafter(rows, tmp_path, monkeypatch):
+def test_speculators_trains_with_the_vocabulary(rows, tmp_path, monkeypatch):
     from safetensors.torch import load_file
 
     monkeypatch.chdir(tmp_path)
@@ -72,8 +68,6 @@ def test_speculators_trains_and_the_example_scores_its_drafter(rows, tmp_path, m
     assert target_ids(after["d2t"]) == vocabulary.token_ids.tolist()
     assert after["fc.weight"].isfinite().all()
     assert not torch.equal(before["fc.weight"], after["fc.weight"])
-    score = runpy.run_path(EXAMPLE / "acceptance.py")["first_token_acceptance"](last, root)
-    assert score["drafted"] == sum(sum(row["loss_mask"]) - 1 for row in rows)
 
 
 def test_specforge_loads_the_vocabulary_into_its_drafter(shards, tmp_path):
