@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The launchers' tests start a real Slurm, and run Ray in a network namespace.
+# The tutorial asks its server with curl.
 # With the argument `netfs`, this installs the network file system of `make test-cluster` instead.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
@@ -8,8 +9,8 @@ if [ "${1:-}" = netfs ]; then
     programs=(mfsmaster mfschunkserver mfsmount fusermount3 ip unshare)
     packages=(moosefs-master moosefs-chunkserver moosefs-client fuse3 iproute2 util-linux)
 else
-    programs=(slurmctld slurmd sbatch munged ip unshare)
-    packages=(slurmctld slurmd slurm-client munge iproute2 util-linux)
+    programs=(slurmctld slurmd sbatch munged ip unshare curl)
+    packages=(slurmctld slurmd slurm-client munge iproute2 util-linux curl)
 fi
 
 for program in "${programs[@]}"; do
