@@ -119,7 +119,8 @@ class ProofJob:
                 row = {"id": number, "input_ids": each.ids.tolist(), "loss_mask": mask.tolist()}
                 print(json.dumps(row), file=file)
         longest = max(len(each.ids) for each in served)
-        own = self._engine_settings() | {"layers": layers, "max_seq_len": longest, "dismiss": "*"}
+        own = self._engine_settings()
+        own |= {"layers": layers, "max_seq_len": longest, "dismiss": "*"}
         try:
             result = run(RunConfig(input_file=rows, output_dir=root, **own))
         except (EngineDownError, UsageError) as error:
