@@ -88,7 +88,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if COMMANDS[name].takes_other_flags:
         args, unknown = parser.parse_known_args(own)
     else:
-        args, unknown = parser.parse_args(own), []
+        args, unknown = parser.parse_intermixed_args(own), []
     if unknown or passed_on:
         setattr(args, passed_on_field, unknown + passed_on)
     return args

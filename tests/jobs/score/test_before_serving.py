@@ -9,6 +9,7 @@ from aiohttp import web
 from safetensors.torch import save_file
 
 import hsdump
+from hsdump.cli.main import parse
 from hsdump.jobs.score.drafter import find_drafter
 from support.commands import call
 from support.data import write_jsonl
@@ -118,6 +119,11 @@ def test_settings_that_cannot_work_are_refused(tmp_path, prompts, refusal):
         (["--", "--speculative-config", '{"model": "ngram"}'], "names another model"),
     ]:
         assert message in refusal(*own, "-i", prompts, *flags)
+
+
+def test_a_flag_may_stand_between_the_drafter_and_the_dump():
+    args = parse(["score", "drafter", "--json", "dump"])
+    assert (args.drafter, args.dump, args.json) == ("drafter", "dump", True)
 
 
 def asked_of(model, **settings):
