@@ -10,7 +10,12 @@ from hsdump.common.errors import HsdumpError, UsageError
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
 from hsdump.engines.vllm.length import Lengths
+from hsdump.jobs.score.drafter import find_drafter
+from hsdump.jobs.score.proving import ProofJob
+from hsdump.jobs.score.target import choose_target
+from hsdump.store.dump.folder import Dump
 from hsdump.store.dump.settings import DumpSettings
+from hsdump.training.servable import serve_command
 from support.data import random_tokens, token_row, verify_strictly, write_jsonl
 from support.dumps import dump_rows
 from support.feeds import feed_in_thread
@@ -101,6 +106,21 @@ def test_long_rope_keeps_to_one_set_of_factors(phi, tmp_path, capsys):
     assert "LongRoPE's factors" in capsys.readouterr().err
     assert plan(tmp_path / "longer", phi, rows_of(100, 250)) == 1
     assert "set --max-seq-len to that context" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("limit", "wanted"), [(None, []), (200, ["--max-model-len", "200"])])
+def test_a_drafter_is_served_with_its_dumps_factors(phi, tmp_path, limit, wanted):
+    dump_rows(tmp_path / "dump", rows_of(100), model=phi, max_seq_len=limit)
+    config = hsdump.ScoreConfig(drafter="ngram", dump=tmp_path / "dump")
+    target = choose_target(config, find_drafter("ngram"), Dump(tmp_path / "dump"))
+    assert serve_command(target, {})[3:-2] == wanted
+    proof = ProofJob(
+        config.model_copy(update={"vllm_args": wanted}),
+        find_drafter("ngram"),
+        read_model_facts(ModelOptions(model=str(phi))),
+        tmp_path,
+    )
+    assert (proof._length_limit(100) > ORIGINAL) == bool(wanted)
 
 
 def test_a_feed_with_the_other_factors_is_refused(phi, tmp_path):

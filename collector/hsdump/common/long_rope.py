@@ -37,6 +37,13 @@ def require_factors(name: str, conditions: Mapping[str, str], max_seq_len: int) 
         )
 
 
+def server_flags(conditions: Mapping[str, str], max_seq_len: int) -> dict[str, str]:
+    """Give the flag without which a server would not use this engine's factors."""
+    if conditions.get(_FACTORS) != "long":
+        return {}
+    return {"--max-model-len": str(max(max_seq_len, int(conditions[_ORIGINAL]) + 1))}
+
+
 def as_served(config: Any, max_seq_len: int) -> Any:
     """Make Transformers use a server's factors. By itself it chooses by each batch's length."""
     original, rope = original_length(config), _parameters(config)

@@ -30,7 +30,7 @@ class TargetModel(BaseModel):
     adapter: str | None  # the folder of a LoRA adapter to apply; None if `model` has it merged
     revision: str | None  # the dump's fingerprints of the weights and of the adapter
     adapter_revision: str | None
-    vllm_flags: dict[str, str] = {}  # with which the dump's engine overrode the model's own files
+    vllm_flags: dict[str, str] = {}  # with which a server computes the dump's states
     trust_remote_code: bool = False
 
     def has_weights_of(self, other: Self) -> bool:

@@ -148,7 +148,7 @@ class TrainingRun:
             adapter=settings.lora_path if adapts else None,
             revision=revision,
             adapter_revision=settings.lora,
-            vllm_flags=self.engine.overrides if self.engine else {},
+            vllm_flags=self.engine.server_flags(settings.max_seq_len) if self.engine else {},
             trust_remote_code=self.launch.trust_remote_code,
         )
 

@@ -27,7 +27,7 @@ ADAPTER_NAME = "adapter"  # under which vLLM serves the target's LoRA adapter
 _LISTED_SOURCES = 20
 _OVERRIDES = (
     *("--kv-cache-dtype", "--mamba-ssm-cache-dtype"),
-    *("--quantization", "--hf-overrides", "--load-format"),
+    *("--quantization", "--hf-overrides", "--load-format", "--max-model-len"),
 )
 
 
@@ -104,7 +104,7 @@ def serve_command(target: TargetModel, speculative_config: dict[str, object]) ->
 
 
 def override_flags(target: TargetModel) -> list[str]:
-    """Return vLLM's flags with which the dump's engine overrode the model's own files."""
+    """Return vLLM's flags with which a server computes the dump's states."""
     flags = []
     for name, value in target.vllm_flags.items():
         if name not in _OVERRIDES:  # a drafter's record may come from anyone

@@ -120,7 +120,7 @@ class ProofJob:
                 print(json.dumps(row), file=file)
         longest = max(len(each.ids) for each in served)
         own = self._engine_settings()
-        own |= {"layers": layers, "max_seq_len": longest, "dismiss": "*"}
+        own |= {"layers": layers, "max_seq_len": self._length_limit(longest), "dismiss": "*"}
         try:
             result = run(RunConfig(input_file=rows, output_dir=root, **own))
         except (EngineDownError, UsageError) as error:
@@ -131,6 +131,16 @@ class ProofJob:
         if not result.complete:
             raise HsdumpError(f"some replies got no states: `hsdump status {root}` says why")
         return open_dump(root)
+
+    def _length_limit(self, longest: int) -> int:
+        """With LongRoPE the limit chooses the factors, which must be those of the server."""
+        original = self.target.short_rope_length
+        served = flag_value(self.config.vllm_flags, "--max-model-len")
+        if not (original and served):
+            return longest
+        if not served.isdigit():
+            raise CannotProveError("with LongRoPE it needs a --max-model-len in digits")
+        return max(longest, original + 1) if int(served) > original else longest
 
     def _engine_settings(self) -> dict[str, Any]:
         given, flags, has_gpu = given_values(self.config), self.config.vllm_flags, visible_gpus()

@@ -150,6 +150,8 @@ class _Servers:
         longest = max(len(question.ids) for question in self.questions) + self.config.max_tokens
         # Rounded up, so that drafts have room and vLLM can reuse what it compiled for a like run.
         length = self.facts.longest(1 << (longest + 64).bit_length())
+        # LongRoPE's long factors are used only if the dump's flags or the user's ask for them.
+        length = min(length, self.facts.short_rope_length or length)
         # --speed repeats prompts, and a cached one would cost less than a new one.
         self._default_flags = ["--max-model-len", str(length), "--no-enable-prefix-caching"]
         if not self.prompter.has_tokenizer:

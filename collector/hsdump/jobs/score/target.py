@@ -96,5 +96,5 @@ def _of_dump(dump: Dump) -> TargetModel:
         adapter=settings.lora_path,
         revision=revision,
         adapter_revision=settings.lora,
-        vllm_flags=engine.overrides if engine else {},
+        vllm_flags=engine.server_flags(settings.max_seq_len) if engine else {},
     )

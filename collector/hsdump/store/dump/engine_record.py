@@ -12,6 +12,7 @@ from typing import Any, Self
 import xxhash
 from pydantic import BaseModel
 
+from hsdump.common import long_rope
 from hsdump.common.commit import commit_bytes
 from hsdump.common.errors import DamagedError, HsdumpError, UsageError
 from hsdump.common.outages import list_folder, open_stored, raise_if_outage
@@ -83,6 +84,10 @@ class EngineRecord(DumpRecord):
         own = self.model_dump(mode="json", include={"overrides", "norm"})
         own["revision"] = sampled_part(self.revision)
         return xxhash.xxh3_64_hexdigest(json.dumps([settings, own], sort_keys=True).encode())
+
+    def server_flags(self, max_seq_len: int) -> dict[str, str]:
+        """Return vLLM's flags with which a server computes the states that this engine did."""
+        return self.overrides | long_rope.server_flags(self.conditions, max_seq_len)
 
     def conflict(self, wanted: Self, root: Path) -> str | None:
         differences = self.differences(wanted)
