@@ -65,8 +65,8 @@ def test_send_keeps_modelopts_folders_and_names(smol_server, tmp_path, capsys):
     ]
 
     trial = call(capsys, *command, "--debug-max-num-conversations", 1)
-    assert (trial.status, trial.out.splitlines()[0]) == (0, "1 rows: 1 dumped.")
-    assert "train-00004-00004.jsonl does not exist" in trial.err
+    assert trial.out.splitlines()[0] == "1 rows: 1 dumped."
+    assert trial.status == 1 and "train-00004-00004.jsonl does not exist" in trial.err
     before = state_files(tmp_path / "out")
     whole = call(capsys, *command)
     assert whole.out.splitlines()[0] == "6 rows: 3 dumped, 2 dumped before, 1 skipped (too_long)."

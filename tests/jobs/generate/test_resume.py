@@ -120,11 +120,12 @@ def test_a_node_that_was_cut_off_doubles_no_row(command, stub):
     with start(command, *flags) as first:
         wait_until(lambda: cut_off.is_set() and command.output.stat().st_size, seconds=60)
         assert command.status("generate", None, *flags) == 0
-        finished = command.output.read_bytes()
+        finished, num_requests = command.output.read_bytes(), stub.count
         cut_off.clear()
     assert first.returncode == 0 and command.output.read_bytes() == finished
     assert sorted(line["index"] for line in read_lines(command.output)) == list(range(40))
-    assert stub.count < 50  # it has not done the rest again
+    # It ends its unit of five rows, and the one of six that it had read ahead, but not the rest.
+    assert stub.count <= num_requests + 4 + 6
 
 
 @pytest.mark.slow
