@@ -15,7 +15,7 @@ GPU_PYTHON ?= python3
 unexport PYTHONDONTWRITEBYTECODE
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
 
-.PHONY: setup docs demo test test-cluster quick lowest lint e2e test-models check-vllm check-release test-gpu bench
+.PHONY: setup docs demo test test-cluster test-extended quick lowest lint e2e test-models check-vllm check-release test-gpu bench
 
 ifeq ($(ENGINE),transformers)
 demo: $(VENV)/.base
@@ -35,9 +35,13 @@ docs: $(VENV)/.dev
 
 test: $(VENV)/.dev
 	scripts/install_system_packages.sh
-	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder -m "not extended"
 	PYTHONPATH=$(VENV)/transformers-4 $(PYTEST) -n 2 tests/prepare/chat
 	PYTHONPATH=$(VENV)/transformers-5 $(PYTEST) -n 2 tests/prepare/chat
+
+test-extended: $(VENV)/.dev
+	scripts/install_system_packages.sh
+	$(PYTEST) -n 2 -m extended
 
 # Three nodes on a real network file system. It needs root and /dev/fuse.
 test-cluster: $(VENV)/.dev

@@ -50,6 +50,7 @@ def test_experts_with_tensor_parallelism(tmp_path, monkeypatch):
     assert "tensor_parallel_size=2" in log.read_text()
 
 
+@pytest.mark.extended
 def test_latent_attention(tmp_path):
     dump_and_check(tmp_path, tiny_model("deepseek_v2", initializer_range=0.02), vllm_args=[])
 
@@ -67,6 +68,7 @@ def test_a_pipeline_with_layers_on_both_sides_of_its_boundary(tmp_path, kind):
     assert json.loads((tmp_path / "dump" / "engine.json").read_text())["proofs"]["layer"] == 0
 
 
+@pytest.mark.extended
 def test_a_hybrid_of_linear_and_full_attention(tmp_path):
     # Every expert is used, since rounding makes a random router choose others.
     model = tiny_model("qwen3_next", initializer_range=0.02, num_experts_per_tok=4)
@@ -111,7 +113,7 @@ def test_a_vendors_launch_line_with_parsers(tmp_path):
     dump_and_check(tmp_path, model, vllm_args=line.split())
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.extended), "qwen3_moe"])
 def test_data_parallelism(tmp_path, monkeypatch, family):
     monkeypatch.setenv("KEEP_SPAWN", "1")
     ranks, dump = set(), VllmRank.dump

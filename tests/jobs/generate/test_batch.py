@@ -69,6 +69,7 @@ def test_embeddings_on_a_server_of_its_own(command, tmp_path):
     assert refused["error"] == f"Model does not support endpoint: {CHAT}"
 
 
+@pytest.mark.extended
 def test_score_and_rerank(command, tmp_path):
     model, tokenizer = save_tiny_bert(tmp_path / "bert", "BertForSequenceClassification")
 

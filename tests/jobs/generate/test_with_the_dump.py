@@ -38,6 +38,7 @@ def test_run_regenerate_dumps_the_sampled_tokens(tmp_path, smol_server, capsys):
     assert "--temperature: 1.0 then, 0.5 now" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_a_server_of_its_own_that_dies_while_generating_costs_no_row(smol_files, tmp_path):
     rows = [{"id": str(count), "prompt": f"Count to {count}."} for count in range(100, 108)]
     dump, log = tmp_path / "dump", tmp_path / "log"

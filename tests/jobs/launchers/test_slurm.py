@@ -194,6 +194,7 @@ def test_an_array_is_throttled_and_fits_the_clusters_limit(submit, tmp_path, cap
 
 
 @pytest.mark.vllm
+@pytest.mark.extended
 def test_one_engine_on_two_nodes_restarts_as_one(submit, tmp_path, monkeypatch):
     monkeypatch.setenv("KEEP_SPAWN", "1")
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")

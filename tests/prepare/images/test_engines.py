@@ -118,6 +118,7 @@ def test_tokens_with_a_placeholder_for_each_image_are_planned_as_their_chat_is(
 
 
 @pytest.mark.vllm
+@pytest.mark.extended
 def test_llava_on_a_vllm_of_its_own_with_the_processors_settings(tmp_path):
     options = {"engine": "vllm", "vllm_args": CHUNKED, "max_seq_len": 512, "max_restarts": 0}
     options |= {"model": image_model("llava"), "mm_processor_kwargs": {"resample": 0}}
