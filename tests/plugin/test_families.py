@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from transformers import LlamaConfig
 
 from hsdump.common.errors import UsageError
 from hsdump.store.dump.engine_record import EngineRecord, admit_engine
@@ -114,9 +115,10 @@ def test_a_dump_takes_one_kind_of_engine_also_if_its_record_is_older(tmp_path, f
 
 def vllm_config(**cache):
     plain = {"cache_dtype": "auto", "mamba_ssm_cache_dtype": "auto"}
+    model = {"dtype": torch.bfloat16, "quantization": None, "hf_overrides": {}}
     return SimpleNamespace(
         cache_config=SimpleNamespace(**plain | {"kv_cache_dtype_skip_layers": []} | cache),
-        model_config=SimpleNamespace(dtype=torch.bfloat16, quantization=None, hf_overrides={}),
+        model_config=SimpleNamespace(**model, hf_config=LlamaConfig(), max_model_len=512),
         load_config=SimpleNamespace(load_format="auto"),
     )
 
