@@ -90,7 +90,12 @@ def main() -> int:
 
 
 def _are_same(one: Path, other: Path) -> bool:
-    view = unstamped if format_version(one) == format_version(other) else version_1_tensors
+    is_one_version = format_version(one) == format_version(other)
+
+    def view(data: bytes) -> object:
+        is_torch_file = data.startswith(b"PK")  # these are the same in every version
+        return unstamped(data) if is_one_version or is_torch_file else version_1_tensors(data)
+
     files = [{name: view(data) for name, data in state_bytes(r).items()} for r in (one, other)]
     return bool(files[0]) and files[0] == files[1]
 
