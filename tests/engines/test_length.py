@@ -31,10 +31,10 @@ def long_model():
 
 @pytest.fixture(scope="module")
 def phi():
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [8.0] * 16}
+    rope = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [8.0] * 16}
     sizes = {"original_max_position_embeddings": ORIGINAL, "max_position_embeddings": 512}
     uncached = tiny_model.__wrapped__  # a dict cannot be a key
-    return uncached("phi3", rope_parameters=rope, initializer_range=0.08, **sizes)
+    return uncached("phi3", rope_scaling=rope, initializer_range=0.08, **sizes)
 
 
 def rows_of(*lengths):

@@ -26,6 +26,9 @@ COMMANDS = {
 def released(tmp_path, monkeypatch):
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
+    # Transformers 5 saved the sample's tokenizer, under a class name that version 4 lacks.
+    config = tmp_path / "model" / "tokenizer_config.json"
+    config.write_text(config.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     monkeypatch.chdir(tmp_path)
 
 

@@ -141,12 +141,12 @@ def require_plottable(path: Path) -> None:
     """Refuse a --plot that could not be written, before any server starts."""
     if path.suffix[1:].lower() not in PLOT_FORMATS:
         raise UsageError(f"--plot {path}: the name must end in .{', .'.join(PLOT_FORMATS)}")
-    if not importlib.util.find_spec("matplotlib"):
-        raise UsageError("--plot needs matplotlib: install hsdump[plot]")
     if not path.parent.is_dir():
         raise UsageError(f"--plot {path}: there is no folder {path.parent}")
     if path.exists() and not (path.is_file() and PLOT_MARK.encode() in path.read_bytes()):
         raise UsageError(f"--plot {path} exists, and is no plot of hsdump's: name another file")
+    if not importlib.util.find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: install hsdump[plot]")
 
 
 def plot_score(result: ScoreResult, path: Path) -> None:
