@@ -12,6 +12,7 @@ from hsdump.common.errors import OutageError
 from hsdump.engines.transformers_engine import TransformersEngine
 from hsdump.jobs.launchers import slurm_task
 from hsdump.jobs.launchers.slurm_script import STOPPED_STATUS
+from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.writer.order import Receipt
 from hsdump.training.export import export
 from support.commands import call
@@ -186,6 +187,23 @@ def test_an_input_that_cannot_be_seen_just_now_loses_no_row(tmp_path, capsys):
         outcome = call(capsys, *line)
     assert outcome.status == 0, outcome.err
     assert (hsdump.status(root).pending, hsdump.status(root).removed) == (9, 0)
+
+
+@pytest.mark.parametrize("name", ["rows", "rows/*", "rows/*/part-*", "rows/**/part-*", "r*/**"])
+def test_finding_inputs_and_weights_misses_no_file(name, tmp_path, capsys):
+    mount = tmp_path / "mount"
+    for seed in range(3):
+        (folder := mount / "rows" / str(seed)).mkdir(parents=True)
+        write_jsonl(folder / "part-0", token_rows(3, seed))
+    model = shutil.copytree(tiny_model(), mount / "model")
+    line = "plan", "--model", model, "--input-file", mount / name, "--output-dir"
+    with failing_once_everywhere(mount, depth=5):
+        outcome = call(capsys, *line, tmp_path / "dump")
+    assert outcome.status == 0, outcome.err
+    assert call(capsys, *line, tmp_path / "clean").status == 0
+    assert hsdump.status(tmp_path / "dump").pending == 9
+    settings = [DumpSettings.of(tmp_path / each) for each in ("dump", "clean")]
+    assert settings[0].revision and settings[0].revision == settings[1].revision
 
 
 def test_a_feed_waits_for_its_dump_and_outlives_a_longer_outage(tmp_path):

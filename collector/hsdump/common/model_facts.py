@@ -8,6 +8,7 @@ from hsdump.common.dtypes import element_name
 from hsdump.common.errors import UsageError, first_line
 from hsdump.common.long_rope import original_length
 from hsdump.common.options import ModelOptions
+from hsdump.common.outages import is_folder
 from hsdump.common.weights import weights_revision
 
 UNSTATED_POSITIONS = 2**20  # the length limit for a model whose config has none
@@ -59,7 +60,7 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
     multimodal = text is not config or hasattr(config, "vision_config")
     image_token = getattr(config, "image_token_id", getattr(config, "image_token_index", None))
     return ModelFacts(
-        os.path.abspath(options.model) if os.path.isdir(options.model) else options.model,
+        os.path.abspath(options.model) if is_folder(options.model) else options.model,
         options.revision,
         *sizes,
         getattr(text, "max_position_embeddings", None),
@@ -80,7 +81,7 @@ def model_load_error(model: str | None, error: Exception, remedy: str) -> UsageE
 def load_config(options: ModelOptions) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
-    if options.model.startswith((".", "/")) and not os.path.isdir(options.model):
+    if options.model.startswith((".", "/")) and not is_folder(options.model):
         raise FileNotFoundError("there is no such folder")
     values, _ = PretrainedConfig.get_config_dict(options.model, revision=options.revision)
     if values.get("model_type") in (None, *CONFIG_MAPPING) or "auto_map" in values:

@@ -42,10 +42,13 @@ def is_outage(error: BaseException | None) -> bool:
     if isinstance(error, OSError) and error.errno:
         return error.errno in (_PASSING + _PASSING_FOR_FILES if error.filename else _PASSING)
     # torch, Arrow and safetensors only quote the system's error.
-    is_quoted = any(os.strerror(code) in str(error) for code in _PASSING)
-    if is_quoted and not isinstance(error, HsdumpError):
+    if quotes_outage(str(error)) and not isinstance(error, HsdumpError):
         return True
     return is_outage(error.__cause__ or error.__context__)
+
+
+def quotes_outage(message: str) -> bool:
+    return any(os.strerror(code) in message for code in _PASSING)
 
 
 def raise_if_outage(error: BaseException, path: Path | str, verb: str = "read") -> None:
@@ -149,6 +152,16 @@ def is_folder(path: Path | str) -> bool:
     return stat.S_ISDIR(_mode(path))
 
 
+def is_present(path: Path | str) -> bool:
+    """Like `exists`, but without the listing, so a "no" may be a cached one."""
+    return bool(_mode(path))
+
+
+def is_taken(path: Path | str) -> bool:
+    """Like `is_present`, but a link that leads nowhere counts too."""
+    return bool(_mode(path, follow_links=False))
+
+
 def read_if_present(path: Path) -> bytes | None:
     return if_present(path, Path.read_bytes)
 
@@ -192,9 +205,9 @@ def _has_appeared(error: Exception) -> bool:
         return is_outage(later)
 
 
-def _mode(path: Path | str) -> int:
+def _mode(path: Path | str, *, follow_links: bool = True) -> int:
     with unless_outage(OSError, ValueError):
-        return os.stat(path).st_mode
+        return os.stat(path, follow_symlinks=follow_links).st_mode
     return 0
 
 

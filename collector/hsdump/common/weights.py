@@ -23,6 +23,8 @@ from pydantic import Field, TypeAdapter
 
 from hsdump.common.commit import commit_bytes
 from hsdump.common.errors import HsdumpError, UsageError
+from hsdump.common.globs import matching_in
+from hsdump.common.outages import is_file, is_folder, is_present, raise_if_outage
 from hsdump.common.terminal import format_bytes, log
 
 HASHES_FILE = ".weights.json"
@@ -45,7 +47,7 @@ class _Hashed(NamedTuple):
 
 def weights_revision(model: str, revision: str | None = None) -> str | None:
     """Identify a model's or an adapter's weights. Compare the results with `same_weights`."""
-    if not os.path.isdir(model):
+    if not is_folder(model):
         from huggingface_hub import try_to_load_from_cache
 
         config = try_to_load_from_cache(model, "config.json", revision=revision)
@@ -71,13 +73,13 @@ def sampled_part(revision: str | None) -> str | None:
 
 def code_hash(folder: str) -> str:
     """Hash the Python files of a model's folder, and the configs that say which code is run."""
-    paths = sorted([*Path(folder).glob("*.py"), *Path(folder).glob("*config.json")])
-    return _hash_files(Path(folder), filter(Path.is_file, paths))
+    paths = sorted([*matching_in(Path(folder), "*.py"), *matching_in(Path(folder), "*config.json")])
+    return _hash_files(Path(folder), filter(is_file, paths))
 
 
 def hashes_of(*models: str | None) -> dict[str, str]:
     """Return the full hashes of those models that are folders, for `learn_hashes` elsewhere."""
-    folders = [Path(model).resolve() for model in models if model and os.path.isdir(model)]
+    folders = [Path(model).resolve() for model in models if model and is_folder(model)]
     found = [_hash_folder(folder) for folder in folders if not _is_snapshot(folder)]
     return {hashed.signature: hashed.full for hashed in found if hashed}
 
@@ -115,7 +117,7 @@ def _is_snapshot(folder: Path) -> bool:
 
 def _hash_folder(folder: Path) -> _Hashed | None:
     """Return None for a folder without weights."""
-    weights = next(filter(None, (sorted(folder.glob(kind)) for kind in _WEIGHTS)), None)
+    weights = next(filter(None, (matching_in(folder, kind) for kind in _WEIGHTS)), None)
     if not weights:
         return None
     try:
@@ -129,6 +131,7 @@ def _hash_folder(folder: Path) -> _Hashed | None:
             _known[signature] = full
             keep_hashes(cache, {signature: full})
     except OSError as error:
+        raise_if_outage(error, error.filename or folder)
         raise HsdumpError(f"cannot read {error.filename or folder}: {error.strerror}") from None
     return _Hashed(sample, _known[signature], signature)
 
@@ -136,14 +139,14 @@ def _hash_folder(folder: Path) -> _Hashed | None:
 def _deciding_files(folder: Path, weights: Sequence[Path]) -> list[Path]:
     """List the files that decide a model's states: weights, their index, settings and own code."""
     files = {*weights, *(folder / name for name in _SETTINGS)}
-    for index in folder.glob("*.index.json"):
+    for index in matching_in(folder, "*.index.json"):
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
             names = json.loads(index.read_bytes())["weight_map"].values()
             files |= {index, *(folder / name for name in set(names))}
     config = folder / "config.json"
-    if config.is_file() and b'"auto_map"' in config.read_bytes():
-        files |= set(folder.glob("*.py"))
-    return sorted(filter(Path.is_file, files))
+    if is_file(config) and b'"auto_map"' in config.read_bytes():
+        files |= set(matching_in(folder, "*.py"))
+    return sorted(filter(is_file, files))
 
 
 def _hash_in_full(folder: Path, files: Sequence[Path]) -> str:
@@ -187,6 +190,6 @@ def _hash_samples(folder: Path, files: Sequence[Path]) -> str:
         with path.open("rb", buffering=0) as file:
             for sample in range(count):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * sample // count))
-    for path in [*folder.glob("adapter_config.json"), *folder.glob("config.json")]:
+    for path in filter(is_present, [folder / "adapter_config.json", folder / "config.json"]):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -11,6 +11,7 @@ import numpy as np
 from hsdump.common.commit import remove_dead_temps
 from hsdump.common.errors import UsageError
 from hsdump.common.options import given_values, split
+from hsdump.common.outages import is_folder
 from hsdump.common.terminal import format_bytes, log
 from hsdump.common.weights import recall_hashes, same_weights, weights_revision
 from hsdump.engines.base import Engine
@@ -160,7 +161,7 @@ def require_planned_weights(engines: EngineSettings, dump: Dump) -> None:
     ]
     for folder, revision in recorded:
         if folder and os.path.isabs(folder):
-            if not os.path.isdir(folder):
+            if not is_folder(folder):
                 raise UsageError(f"{folder} is missing on this node: put it on shared storage")
             if revision and not same_weights(weights_revision(folder), revision):
                 raise UsageError(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from hsdump.common.errors import HsdumpError, OutageError
-from hsdump.common.outages import Patience
+from hsdump.common.outages import Patience, is_folder
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.flags import normalise, without_flag
 from hsdump.engines.vllm.nodes import Node
@@ -139,7 +139,7 @@ def portable_values(values: Mapping[str, Any], weights: str | None) -> dict[str,
     A hub model is pinned to the commit `weights`, since a branch may move while the job waits.
     """
     values = {name: v.absolute() if isinstance(v, Path) else v for name, v in values.items()}
-    if os.path.isdir(values["model"]):
+    if is_folder(values["model"]):
         values["model"] = os.path.abspath(values["model"])
     elif weights and not weights.startswith("files:"):
         values["revision"] = weights

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import is_file
 from hsdump.engines.vllm.flags import flag_object, flag_value, normalise, without_flag
 
 _TEMPLATE, _KWARGS = "--chat-template", "--default-chat-template-kwargs"
@@ -36,7 +37,7 @@ def with_vllm_template(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _one_template(theirs: str, ours: Any) -> str:
-    if not os.path.isfile(theirs):
+    if not is_file(theirs):
         raise UsageError(f"vLLM's {_TEMPLATE} names no file; save the template, and name that file")
     if ours and os.path.realpath(ours) != os.path.realpath(theirs):
         raise UsageError(f"{_TEMPLATE} is {ours} before --, and {theirs} after it; give one")

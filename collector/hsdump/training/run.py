@@ -11,6 +11,7 @@ import torch.distributed as distributed
 import xxhash
 
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import is_folder
 from hsdump.common.terminal import log
 from hsdump.common.weights import recall_hashes, same_weights, weights_revision
 from hsdump.dataset.teacher.target import TargetFiles
@@ -139,7 +140,7 @@ class TrainingRun:
         revision = settings.revision or (self.engine.revision if self.engine else None)
         model = settings.model
         if named and not is_teacher_folder(named):  # which a trainer's saved settings name
-            model = os.path.abspath(named) if os.path.isdir(named) else named
+            model = os.path.abspath(named) if is_folder(named) else named
         is_own = model == settings.model
         adapts = settings.lora and (is_own or same_weights(weights_revision(model), revision))
         return TargetModel(

@@ -10,6 +10,7 @@ from typing import Any
 
 from hsdump.common.commit import commit_if_changed, storage_errors, sync, temp_path
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import is_taken
 from hsdump.common.terminal import printable
 from hsdump.common.weights import weights_revision
 from hsdump.dataset.teacher.weight_files import WEIGHTS_FILE, WeightFiles
@@ -49,7 +50,7 @@ class ServableRecord(RunRecord):
 
 def require_own_servable(output: Path) -> None:
     folder = output / SERVABLE_FOLDER
-    if os.path.lexists(folder) and not (folder / SERVABLE_RECORD).exists():
+    if is_taken(folder) and not (folder / SERVABLE_RECORD).exists():
         is_empty = folder.is_dir() and not any(folder.iterdir())
         if not is_empty:
             raise UsageError(f"{folder} is in the way, and hsdump did not write it: move it away")

@@ -9,6 +9,7 @@ import numpy as np
 from hsdump.common.errors import DamagedError, OutageError, UsageError
 from hsdump.common.model_facts import read_model_facts
 from hsdump.common.options import ModelOptions
+from hsdump.common.outages import is_folder
 from hsdump.common.terminal import log
 from hsdump.common.weights import same_weights, weights_revision
 from hsdump.dataset.dump_source import DumpSource
@@ -99,7 +100,7 @@ def _check_states(source: Source, options: VerifyOptions, result: VerifyResult) 
 def _with_recorded_model(options: VerifyOptions, settings: DumpSettings) -> VerifyOptions:
     model, revision = options.model or settings.model, options.revision
     recorded = settings.revision
-    if os.path.isdir(model):
+    if is_folder(model):
         fingerprints = [recorded or "", weights_revision(model) or ""]
         if all(f.startswith("files:") for f in fingerprints) and not same_weights(*fingerprints):
             log(f"warning: the files in {model} are not those that made this dump")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hsdump.common.errors import HsdumpError, UsageError
+from hsdump.common.outages import is_folder
 from hsdump.common.tasks import run_to_end
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.owned import open_servers
@@ -71,7 +72,7 @@ class Endpoint:
 def served_model(options: JobOptions) -> str:
     """Return the hub name or the path of the weights that will answer."""
     if options.model and not options.base_url:
-        return os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
+        return os.path.abspath(options.model) if is_folder(options.model) else options.model
 
     async def ask() -> set[str]:
         async with open_servers(options, list) as servers:

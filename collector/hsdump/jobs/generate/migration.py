@@ -17,6 +17,7 @@ import xxhash
 
 from hsdump.common.commit import link, storage_errors, sync, temp_path
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import is_taken
 from hsdump.common.terminal import log
 from hsdump.store.replies.folder import FROM_JOURNAL, folder_of, pack
 from hsdump.store.replies.records import AFRESH, Outcome, ReplyRecord
@@ -32,7 +33,7 @@ def journal_path(output: Path) -> Path:
 
 def free_backup_path(output: Path) -> Path:
     paths = (output.with_name(f"{output.name}.{number}.bak") for number in itertools.count(1))
-    return next(path for path in paths if not os.path.lexists(path))
+    return next(path for path in paths if not is_taken(path))
 
 
 def was_begun_by_0_1(output: Path) -> bool:

@@ -18,7 +18,7 @@ import xxhash
 
 from hsdump.common.commit import commit_bytes, storage_errors, sync, temp_path
 from hsdump.common.errors import OutageError, UsageError
-from hsdump.common.outages import refresh_name
+from hsdump.common.outages import is_file, refresh_name
 from hsdump.jobs.generate.rows import json_line
 from hsdump.prepare.rows.ids import database
 from hsdump.prepare.rows.sources import Source
@@ -38,7 +38,7 @@ def progress_path(output: Path) -> Path:
 def is_own_output(source: Source, output: Path) -> bool:
     """Whether the source is one of the files that a job with this output writes."""
     paths = filter(Path.exists, (output, errors_path(output), progress_path(output)))
-    return os.path.isfile(source.name) and any(path.samefile(source.name) for path in paths)
+    return is_file(source.name) and any(path.samefile(source.name) for path in paths)
 
 
 def require_other_files(sources: Iterable[Source], output: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from hsdump.common.commit import make_file, remove_dead_temps, storage_errors
 from hsdump.common.errors import UsageError
-from hsdump.common.outages import list_folder
+from hsdump.common.outages import is_folder, list_folder
 from hsdump.common.weights import hashes_of, keep_hashes, recall_hashes, weights_revision
 from hsdump.jobs.generate.answerer import Answerer
 from hsdump.jobs.generate.migration import import_journal, journal_path
@@ -77,11 +77,11 @@ def whole_record(answerer: Answerer, root: Path) -> ReplyRecord:
     recall_hashes(root)
     record.settings |= options.model_dump(include={"revision", "lora"}) | {"model": answerer.served}
     record.settings = json.loads(json.dumps(record.settings))  # as it is once it is stored
-    is_here = os.path.isdir(answerer.served) or not os.path.isabs(answerer.served)
+    is_here = is_folder(answerer.served) or not os.path.isabs(answerer.served)
     with contextlib.suppress(ValueError):  # a server may give its model any name
         weights = weights_revision(answerer.served, options.revision) if is_here else None
         record.facts[WEIGHTS] = weights
-    if options.lora_path and os.path.isdir(options.lora_path):
+    if options.lora_path and is_folder(options.lora_path):
         record.facts[ADAPTER] = weights_revision(options.lora_path)
     return record
 

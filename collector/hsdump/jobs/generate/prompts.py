@@ -15,6 +15,7 @@ import xxhash
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import model_load_error
 from hsdump.common.options import ModelOptions, given_values
+from hsdump.common.outages import is_folder
 from hsdump.engines.vllm.client import RefusedError
 from hsdump.engines.vllm.flags import flag_object, flag_value
 from hsdump.jobs.generate.endpoint import Endpoint
@@ -155,7 +156,7 @@ def _model_file(model: ModelOptions, name: str) -> dict[str, Any] | None:
     """Read a model's JSON file. None means that it has none, and never that the hub is down."""
     path: str | None = os.path.join(model.model, name)
     try:
-        if not os.path.isdir(model.model):
+        if not is_folder(model.model):
             from transformers.utils import cached_file
 
             missing = {"_raise_exceptions_for_missing_entries": False}

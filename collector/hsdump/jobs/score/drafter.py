@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import is_folder, is_present
 from hsdump.dataset.teacher.weight_files import UnreadableWeightsError, WeightFiles, find_file
 from hsdump.training.record import HSDUMP_FOLDER, RunRecord
 from hsdump.training.servable import SERVABLE_FOLDER, SERVABLE_RECORD, ServableRecord
@@ -58,10 +59,10 @@ class Drafter:
 
 def find_drafter(name: str) -> Drafter:
     """Raises UsageError if the name is of no drafter."""
-    if name == NGRAM and not os.path.exists(name):
+    if name == NGRAM and not is_present(name):
         return Drafter(name, {}, {"method": NGRAM, "num_speculative_tokens": EAGLE_DRAFTS})
     name = os.path.expanduser(name)
-    path = str(_served_folder(Path(os.path.abspath(name)))) if os.path.exists(name) else name
+    path = str(_served_folder(Path(os.path.abspath(name)))) if is_present(name) else name
     try:
         config = read_json(path)
         if not config.keys() & {"architectures", "speculators_model_type", "model_type"}:
@@ -97,7 +98,7 @@ def _served_folder(path: Path) -> Path:
 def _record_of(path: str) -> RunRecord | None:
     if own := find_file(path, SERVABLE_RECORD):
         return ServableRecord.load(own.parent)
-    folder = RunRecord.folder_for(Path(path)) if os.path.isdir(path) else None
+    folder = RunRecord.folder_for(Path(path)) if is_folder(path) else None
     return RunRecord.load(folder) if folder else None
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
+from hsdump.common.outages import is_folder
 from hsdump.common.weights import recall_hashes, weights_revision
 from hsdump.jobs.generate.config import JobOptions
 from hsdump.jobs.generate.endpoint import served_model
@@ -61,14 +62,14 @@ def _trained_for(drafter: Drafter) -> TargetModel | None:
         return drafter.record.target
     verifier = drafter.config.get("speculators_config", {}).get("verifier", {})
     name = verifier.get("name_or_path")
-    is_gone = name and os.path.isabs(name) and not os.path.isdir(name)  # a path on another machine
+    is_gone = name and os.path.isabs(name) and not is_folder(name)  # a path on another machine
     return _named(name, None, None) if name and not is_gone else None
 
 
 def _named(model: str, commit: str | None, known: TargetModel | None) -> TargetModel:
     """Describe a model by its name. If it is the `known` one, it gets its adapter and flags."""
-    model = os.path.abspath(model) if os.path.isdir(model) else model
-    is_here = os.path.isdir(model) or not model.startswith(("/", "."))
+    model = os.path.abspath(model) if is_folder(model) else model
+    is_here = is_folder(model) or not model.startswith(("/", "."))
     try:
         revision = weights_revision(model, commit) if is_here else None
     except ValueError:  # no name that the hub could have

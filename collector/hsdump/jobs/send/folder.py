@@ -11,6 +11,7 @@ import xxhash
 
 from hsdump.common.commit import remove_dead_temps
 from hsdump.common.errors import DamagedError, UsageError
+from hsdump.common.globs import matching_in
 from hsdump.common.outages import list_folder
 from hsdump.common.weights import same_weights, sampled_part
 from hsdump.engines.vllm.channel import ServerInfo
@@ -73,7 +74,7 @@ def claim_folder(root: Path, info: ServerInfo) -> None:
             "ModelOpt needs the final state: start the server without --no-final-state"
         )
     if not _SendRecord.load(root):
-        files = (path for folder in _shard_folders(root) for path in folder.glob("*.pt"))
+        files = (path for folder in _shard_folders(root) for path in matching_in(folder, "*.pt"))
         found = ownership.settings_hashes_of(files)
         if found and settings_hash_of(info) not in found:
             raise UsageError(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hsdump.common.errors import UsageError
+from hsdump.common.globs import matching_in
 from hsdump.common.options import ModelOptions
 from hsdump.common.text import decode
 
@@ -18,7 +19,7 @@ def load_tokenizer(model: ModelOptions, *, for_jinja: bool = False) -> Any | Non
     With `for_jinja`, a mistral-common tokenizer is replaced by one that can render a template.
     """
     folder = Path(model.model)
-    has_vocabulary = any(next(folder.glob(name), None) for name in _VOCABULARY_FILES)
+    has_vocabulary = any(matching_in(folder, name) for name in _VOCABULARY_FILES)
     if (folder / "config.json").is_file() and not has_vocabulary:
         return None  # Transformers 5 would make up an empty one
     from transformers import AutoTokenizer
@@ -27,7 +28,7 @@ def load_tokenizer(model: ModelOptions, *, for_jinja: bool = False) -> Any | Non
         source = model.model_dump(include={"revision", "trust_remote_code"})
         tokenizer = AutoTokenizer.from_pretrained(model.model, **source)
         # vLLM takes Mistral's own tokenizer only beside Mistral's own weights, as on the hub.
-        has_mistral_weights = any(folder.glob("consolidated*"))
+        has_mistral_weights = bool(matching_in(folder, "consolidated*"))
         is_converted = (folder / "tokenizer.json").is_file() and not has_mistral_weights
         if is_mistral_common(tokenizer) and (is_converted or for_jinja):
             return _without_mistral_common(model, tokenizer)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from hsdump.common.outages import exists, unless_outage
+from hsdump.common.outages import exists, is_folder, unless_outage
 from hsdump.prepare.rows.sources import SUBSET_MARK, Source
 from hsdump.store.dump.plan import Plan
 from hsdump.store.dump.plan_part import ABSENT, PLANNED
@@ -56,7 +56,7 @@ class EarlierInputs:
 
     def _would_be_read(self, path: Path) -> bool:
         for name in self._given:
-            if os.path.isdir(name):
+            if is_folder(name):
                 if path.resolve().is_relative_to(Path(name).resolve()):
                     return True
             elif any(_matches(each, Path(os.path.abspath(name))) for each in (path, *path.parents)):

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from hsdump.common.outages import is_present
 from hsdump.prepare.plan import migration
 from hsdump.prepare.plan.batches import Batch, RowReader
 from hsdump.prepare.plan.draw import Draw, Scan
@@ -42,7 +42,7 @@ def id_prefixes(sources: Sequence[Source], plan: Plan | None = None) -> dict[str
     """
     paths = [source.path for source in sources]
     earlier = plan.parts[-1].id_prefixes if plan and plan.parts else {}
-    prefixes = {path: own for path, own in earlier.items() if path in paths or os.path.exists(path)}
+    prefixes = {path: own for path, own in earlier.items() if path in paths or is_present(path)}
     taken = set(prefixes.values())
     for path in paths:
         if path not in prefixes:

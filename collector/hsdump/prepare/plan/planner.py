@@ -2,14 +2,15 @@
 
 import contextlib
 import datetime
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hsdump.common.commit import remove_dead_temps
 from hsdump.common.errors import HsdumpError, UsageError
+from hsdump.common.globs import matching_in
 from hsdump.common.model_facts import ModelFacts, read_model_facts
 from hsdump.common.options import LoraOptions, ModelOptions
+from hsdump.common.outages import is_file
 from hsdump.common.terminal import log, printable
 from hsdump.prepare.chat.encoder import Encoder
 from hsdump.prepare.chat.options import TokenOptions
@@ -73,9 +74,9 @@ class PlanSettings:
 def check_folder(request: PlanSettings) -> None:
     """Refuse an output folder that holds anything but a dump, its inputs and regenerated rows."""
     root = request.output.output_dir
-    allowed = [Path(name) for name in request.inputs.input_file if os.path.isfile(name)]
+    allowed = [Path(name) for name in request.inputs.input_file if is_file(name)]
     if (root / names.REGENERATED_JOURNAL).exists():
-        allowed += root.glob(names.REGENERATED_FILES)
+        allowed += matching_in(root, names.REGENERATED_FILES)
     ownership.require_dump_or_empty(root, allowed)
 
 

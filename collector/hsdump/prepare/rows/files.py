@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import raise_if_outage, unless_outage
 from hsdump.prepare.rows.json_rows import split_rows
 from hsdump.prepare.rows.records import Payload
 from hsdump.prepare.rows.table_rows import table_rows
@@ -47,14 +48,13 @@ def file_rows(path: Path, columns: Collection[str]) -> Iterator[Payload]:
 
 def holds_rows(path: Path) -> bool:
     """Whether a file begins like Parquet, Arrow or JSON rows, whatever its name."""
-    try:
+    with unless_outage(UsageError, BrokenFileError):
         magic = _magic(path)
         if magic.startswith(_ARROW_MAGICS):
             return True
         with contextlib.closing(read_text(path, magic)) as chunks:
             return bool(_JSON_START.match(next(chunks, "")))
-    except (UsageError, BrokenFileError):
-        return False
+    return False
 
 
 def require_intact(path: Path) -> None:
@@ -108,6 +108,7 @@ def _magic(path: Path) -> bytes:
         with path.open("rb") as stream:
             magic = stream.read(64)
     except OSError as error:
+        raise_if_outage(error, path)
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if magic.startswith(b"PK\x03\x04"):
         raise UsageError(f"{path} is a zip archive; unpack it, or save a workbook as CSV")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from hsdump.common.errors import UsageError
+from hsdump.common.outages import is_file
 from hsdump.common.terminal import log
 from hsdump.prepare.rows.files import file_fingerprint, file_stamp
 from hsdump.prepare.rows.options import InputOptions
@@ -40,12 +41,12 @@ class DatasetFiles(NamedTuple):
 def is_dataset_folder(folder: Path) -> bool:
     """Whether a folder has a dataset card with configs, or was written by `save_to_disk`."""
     card = folder / "README.md"
-    return _is_saved(folder) or bool(card.is_file() and _CARD_WITH_CONFIGS.match(card.read_bytes()))
+    return _is_saved(folder) or bool(is_file(card) and _CARD_WITH_CONFIGS.match(card.read_bytes()))
 
 
 def _is_saved(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or all(
-        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
+    return is_file(folder / "dataset_dict.json") or all(
+        is_file(folder / name) for name in ("state.json", "dataset_info.json")
     )
 
 

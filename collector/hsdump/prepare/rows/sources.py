@@ -1,6 +1,5 @@
 """Expanding `--input-file` into sources: the files, datasets and dumps that rows are read from."""
 
-import glob
 import itertools
 import os
 import re
@@ -10,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hsdump.common.errors import UsageError
-from hsdump.common.outages import is_file, is_folder, refresh_name
+from hsdump.common.globs import is_pattern, matching
+from hsdump.common.outages import is_file, is_folder, is_taken, refresh_name
 from hsdump.common.terminal import log, printable
 from hsdump.prepare.rows import hub
 from hsdump.prepare.rows.files import file_fingerprint, file_rows, holds_rows, require_intact
@@ -132,9 +132,9 @@ class _Finder:
             return [_dump(name, self.options)]
         if is_folder(name):
             return self._folder(name)
-        if is_file(name) or os.path.lexists(name):
+        if is_taken(name):
             return [file_source(name, self.options)]
-        if any(mark in name for mark in "*?["):
+        if is_pattern(name):
             return self._glob(name)
         if _HUB_NAME.fullmatch(name) and not _DATA_FILE.search(name):
             return [self._dataset(name)]
@@ -154,7 +154,7 @@ class _Finder:
 
     def _glob(self, pattern: str) -> list[Source]:
         sources = []
-        for name in sorted(glob.glob(pattern, recursive=True)):
+        for name in sorted(filter(None, matching(pattern))):
             if not is_folder(name):
                 if not _METADATA.fullmatch(os.path.basename(name)):
                     sources.append(file_source(name, self.options))
@@ -178,12 +178,12 @@ class _Finder:
             first = printable(str(others[0]))
             log(f"Passed over {len(others)} file(s) not named as data, such as {first}")
         return [
-            self._dataset(str(path)) if path.is_dir() else file_source(path, self.options)
+            self._dataset(str(path)) if is_folder(path) else file_source(path, self.options)
             for path in (paths if self.as_0_1 else training_files(Path(name), paths))
         ]
 
     def _is_data(self, path: Path) -> bool:
-        if path.is_dir() or _DATA_FILE.search(path.name):
+        if is_folder(path) or _DATA_FILE.search(path.name):
             return True
         return not self.as_0_1 and bool(_UNTYPED_FILE.fullmatch(path.name)) and holds_rows(path)
 
@@ -210,7 +210,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__")) or _METADATA.fullmatch(path.name):
             continue
-        if path.is_dir() and not hub.is_dataset_folder(path):
+        if is_folder(path) and not hub.is_dataset_folder(path):
             yield from _walk(path, seen)
         else:
             yield path

@@ -11,7 +11,8 @@ from typing import Any
 
 from hsdump.common.commit import commit_if_changed
 from hsdump.common.errors import HsdumpError
-from hsdump.common.outages import raise_if_outage, read_if_present
+from hsdump.common.globs import matching
+from hsdump.common.outages import is_folder, is_present, raise_if_outage, read_if_present
 from hsdump.common.terminal import is_secret_flag, log
 from hsdump.common.weights import code_hash
 from hsdump.store.dump.ownership import starts_like
@@ -129,7 +130,7 @@ def _trust_in(values: Mapping[str, Any]) -> list[str]:
 
 
 def _code_of(model: str, revision: str | None) -> str:
-    return code_hash(model) if os.path.isdir(model) else f"{model}@{revision}"
+    return code_hash(model) if is_folder(model) else f"{model}@{revision}"
 
 
 def _recall(root: Path) -> dict[str, Any]:
@@ -167,13 +168,13 @@ def _home(root: Path) -> str:
 
 
 def _exists(name: str) -> bool:
-    return os.path.exists(name) or bool(next(glob.iglob(name, recursive=True), None))
+    return is_present(name) or any(matching(name))
 
 
 def absolute_input(name: str) -> str:
     """Make a path or a glob absolute. Any other name is a dataset on the hub, and stays."""
     name = os.path.expanduser(name)
-    if os.path.exists(name):
+    if is_present(name):
         return os.path.abspath(name)
     return os.path.join(glob.escape(os.getcwd()), name) if _exists(name) else name
 

@@ -16,7 +16,7 @@ import xxhash
 
 from hsdump.common.commit import commit_if_changed, make_folder
 from hsdump.common.errors import RESTORE, DamagedError, UsageError
-from hsdump.common.outages import exists, if_present, list_folder, unless_outage
+from hsdump.common.outages import exists, if_present, is_taken, list_folder, unless_outage
 from hsdump.store.containers.checksums import Stamp
 from hsdump.store.dump import names
 from hsdump.store.dump.engine_record import EngineRecord
@@ -34,7 +34,7 @@ _HARMLESS = {"lost+found", names.LOGS}
 
 def require_empty(root: Path, expected: Iterable[Path] = ()) -> None:
     """Raise UsageError unless a folder is empty, apart from the `expected` paths."""
-    if os.path.lexists(root) and not root.is_dir():
+    if is_taken(root) and not root.is_dir():
         raise UsageError(f"{root} is not a folder: use another --output-dir")
     found = [root / name for name in list_folder(root) if name[0] != "." and name not in _HARMLESS]
     own: list[Path | int] = [*expected, 1, 2]  # stdout and stderr, for `> root/run.log`
@@ -125,7 +125,7 @@ def settings_hashes_of(files: Iterable[Path]) -> set[str]:
 
 def require_own_file(path: Path, is_own: Callable[[bytes], bool]) -> None:
     """Raise UsageError if hsdump did not write this file, which it is about to replace."""
-    if os.path.lexists(path) and not (path.is_file() and is_own(path.read_bytes())):
+    if is_taken(path) and not (path.is_file() and is_own(path.read_bytes())):
         raise UsageError(
             f"{path} is in the way, and is not as hsdump wrote it: move it away, and run the same "
             "command again"

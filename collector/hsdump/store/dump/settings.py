@@ -12,7 +12,7 @@ from pydantic import ConfigDict
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
 from hsdump.common.options import flag
-from hsdump.common.outages import exists
+from hsdump.common.outages import exists, is_folder
 from hsdump.common.weights import same_weights, sampled_part, weights_revision
 from hsdump.store.codecs import CodecName
 from hsdump.store.dump.engine_record import EngineRecord
@@ -171,7 +171,7 @@ def state_settings(
 
 def _adapter_revision(folder: str) -> str:
     """Fingerprint an adapter. Raises rather than give None, which means no adapter."""
-    revision = weights_revision(folder) if os.path.isdir(folder) else None
+    revision = weights_revision(folder) if is_folder(folder) else None
     if not revision:
         raise UsageError(f"--lora {folder}: expected a folder with an adapter's weights")
     return revision

@@ -21,7 +21,7 @@ import xxhash
 
 from hsdump.common.commit import commit_bytes, make_folder, storage_errors, sync
 from hsdump.common.errors import DamagedError
-from hsdump.common.outages import exists, list_folder
+from hsdump.common.outages import exists, is_taken, list_folder, raise_if_outage
 from hsdump.store.formats.base import Format, Place, Planned, PlanTables, check_planned
 from hsdump.store.formats.contents import Contents, Output
 from hsdump.store.states.conversation import Conversation
@@ -176,7 +176,7 @@ class FilePerConversation(Format):
         for index, conversation in planned.items():
             for path in self.possible_paths(Place(unit, index, conversation.id)):
                 strays.discard(path)
-                if os.path.lexists(path):
+                if is_taken(path):
                     yield path, [conversation]
         for path in sorted(strays):
             findings.add_foreign(path, _NOT_PLANNED)
@@ -279,7 +279,7 @@ def move_files(moves: Iterable[tuple[Path, Path]]) -> None:
 
 def names_under(root: Path, endings: str | tuple[str, ...]) -> Iterator[str]:
     """Yield the files at any depth that have one of these endings, relative to `root`."""
-    for folder, _, names in os.walk(root):
+    for folder, _, names in os.walk(root, onerror=lambda error: raise_if_outage(error, root)):
         for name in names:
             if name.endswith(endings):
                 yield os.path.relpath(os.path.join(folder, name), root)

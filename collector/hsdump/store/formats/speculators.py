@@ -21,6 +21,7 @@ from hsdump.common.commit import (
     commit_if_changed,
 )
 from hsdump.common.errors import RESTORE, DamagedError, UsageError
+from hsdump.common.globs import matching_in
 from hsdump.common.lazy import pyarrow as pa
 from hsdump.common.lazy import torch
 from hsdump.common.outages import exists, list_folder
@@ -250,7 +251,7 @@ class _SpeculatorsFolder(ForeignFolder):
         return dataclasses.replace(stored, id=name, loss_mask=torch.tensor(row["loss_mask"]))
 
     def listing_faults(self) -> list[str]:
-        names, files = set(self.names), sorted((self.root / PUBLISHED).glob("*.safetensors"))
+        names, files = set(self.names), matching_in(self.root / PUBLISHED, "*.safetensors")
         return [f"{p} has no Arrow row" for p in files if f"{PUBLISHED}/{p.name}" not in names]
 
 

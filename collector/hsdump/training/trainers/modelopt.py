@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from hsdump.common.commit import list_folder
 from hsdump.common.errors import UsageError
+from hsdump.common.globs import matching_in
 from hsdump.common.layers import DFLASH_LAYERS, presets, spread_layers
 from hsdump.common.lazy import torch
+from hsdump.common.outages import is_file
 from hsdump.dataset.teacher.weight_files import WEIGHTS_FILE
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.training.record import HSDUMP_FOLDER, RunRecord
@@ -169,8 +171,8 @@ class ModelOptTrainer(RunnableTrainer):
             if entry["step"] in saved and math.isfinite(entry.get("eval_loss", math.nan))
         }
         best = saved[min(losses, key=losses.__getitem__, default=max(saved))]
-        is_sharded = not any(best.glob(f"{WEIGHTS_FILE}*"))  # by FSDP; the final model is whole
-        return output if is_sharded and any(output.glob(f"{WEIGHTS_FILE}*")) else best
+        is_sharded = not matching_in(best, f"{WEIGHTS_FILE}*")  # by FSDP; the final model is whole
+        return output if is_sharded and matching_in(output, f"{WEIGHTS_FILE}*") else best
 
     def export(self, checkpoint: Path, record: RunRecord, teacher: Path) -> Servable:
         from hsdump.training.trainers.modelopt_run import export_drafter
@@ -202,7 +204,7 @@ def _read_recipe(name: str) -> dict[str, Any]:
     package = importlib.util.find_spec("modelopt_recipes")
     folders = ["", *(package.submodule_search_locations or [] if package else [])]
     paths = (os.path.join(folder, name + suffix) for folder in folders for suffix in ("", ".yaml"))
-    return read_config(next(filter(os.path.isfile, paths), None))
+    return read_config(next(filter(is_file, paths), None))
 
 
 def _choose_length(
@@ -260,7 +262,7 @@ def _find_start(
     if _WARM_START not in given:
         return None
     path = os.path.abspath(str(given[_WARM_START]))
-    path = os.path.dirname(path) if os.path.isfile(path) else path
+    path = os.path.dirname(path) if is_file(path) else path
     ids = read_json(path).get("dflash_config", {}).get("target_layer_ids")
     if not (ids := ids or given.get(_DFLASH_LAYERS)):
         raise UsageError(f"{path} does not say which layers it reads: give {_DFLASH_LAYERS}")

@@ -11,8 +11,10 @@ import numpy as np
 
 from hsdump.common.commit import list_folder
 from hsdump.common.errors import UsageError
+from hsdump.common.globs import matching_in
 from hsdump.common.layers import presets, spread_layers
 from hsdump.common.lazy import torch
+from hsdump.common.outages import is_file
 from hsdump.dataset.teacher.weight_files import WeightFiles, find_file, reading
 from hsdump.store.dump.settings import DumpSettings
 from hsdump.store.states.conversation import Conversation
@@ -170,7 +172,7 @@ class SpecForgeTrainer(RunnableTrainer):
         run_specforge(self, run)
 
     def best_checkpoint(self, output: Path) -> Path | None:
-        best = (path for path in output.glob("*-best") if (path / STATE_FILE).exists())
+        best = (path for path in matching_in(output, "*-best") if (path / STATE_FILE).exists())
         return next((path.resolve() for path in best), _last_checkpoint(output))
 
     def export(self, checkpoint: Path, record: RunRecord, teacher: Path) -> Servable:
@@ -253,7 +255,7 @@ def _draft_config(given: dict[str, Any], start: SavedDrafter | None) -> dict[str
     if not source:
         return {}
     source = _local(source)
-    if os.path.isfile(source):
+    if is_file(source):
         return flatten(read_config(source)) if source.endswith(".json") else {}
     with contextlib.suppress(UsageError):  # SpecForge says what is wrong, if it needs this config
         return flatten(read_json(source))
@@ -268,7 +270,7 @@ def _find_start(
     if not (source := resumed or given.get(WARM_START)):
         return None
     source = _local(source)
-    folder = Path(source).parent if os.path.isfile(source) else Path(source)
+    folder = Path(source).parent if is_file(source) else Path(source)
     if folder.is_dir():
         folder = (_last_checkpoint(folder) or folder).resolve()
     state = load_tensors(folder / STATE_FILE) if (folder / STATE_FILE).exists() else {}
