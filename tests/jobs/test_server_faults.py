@@ -285,3 +285,24 @@ def test_a_server_that_does_not_start_is_one_message(job, own_server, script, me
     (error,) = outcome.errors
     assert outcome.status == 1 and message in error
     assert Path(error.rpartition("Its log is ")[2]).is_file()
+
+
+@pytest.mark.slow
+def test_a_server_whose_files_fail_at_start_up_is_started_again(job, own_server, tmp_path):
+    script = f"""
+import os, sys
+if not os.path.exists({str(tmp_path / "failed")!r}):
+    open({str(tmp_path / "failed")!r}, "w")
+    raise OSError(116, os.strerror(116), "model.safetensors")
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
+    own_server("-c", script, faulty_server.__file__, str(tiny_model()))
+    assert job.run().status == 0
+    job.assert_holds(ROWS)
+
+
+def test_a_start_that_keeps_failing_over_its_files_ends_as_an_outage(job, own_server):
+    own_server("-c", "import os; raise OSError(5, os.strerror(5), 'config.json')")
+    outcome = job.run("--timeout", 0.5)
+    error = outcome.errors[-1]
+    assert outcome.status == 1 and "'config.json'" in error and "waiting did not help" in error

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import IO
 
 from hsdump.common.commit import make_file, make_folder, storage_errors
-from hsdump.common.errors import EngineDownError
+from hsdump.common.errors import EngineDownError, OutageError
 from hsdump.common.options import ModelOptions
+from hsdump.common.outages import quotes_outage
 from hsdump.common.tasks import raise_open_file_limit
 from hsdump.common.terminal import log
 from hsdump.engines.vllm.base import RemoteServer, Server
@@ -94,7 +95,11 @@ class OwnedServer(Server):
         deadline = time.monotonic() + self.options.startup_timeout
         while not await self.client.healthy():
             if (status := self._process.poll()) is not None:
-                raise self._failure(f"exited at start-up (status {status})")
+                failure = self._failure(f"exited at start-up (status {status})")
+                if not quotes_outage(str(failure)):
+                    raise failure
+                self._stop()  # so that the caller's next try spawns it anew
+                raise OutageError(str(failure))
             if time.monotonic() > deadline:
                 seconds = self.options.startup_timeout
                 raise self._failure(f"was not ready in {seconds:g} s (--startup-timeout)")
@@ -181,8 +186,8 @@ def _last_error(log_file: Path, start: int) -> str:
         with log_file.open("rb") as file:
             file.seek(max(start, log_file.stat().st_size - LOG_TAIL_BYTES))
             text = file.read().decode(errors="replace")
-    except OSError:  # a failing disk may be why the server is down
-        return ""
+    except OSError as error:  # a failing disk may be why the server is down
+        return f"its log cannot be read ({error.strerror})"
     lines = [line for line in text.splitlines() if not any(n in line for n in _NOT_CAUSES)]
     causes = [match[1] for match in map(_ERROR_LINE.search, lines) if match]
     return causes[-1][:600].rstrip(".") if causes else ""
