@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from hsdump.common.errors import DamagedError
 from hsdump.store.containers.container import TensorSpec
+from hsdump.store.containers.mapping import private_bytes
 from hsdump.store.containers.safetensors import SafetensorsFile, TensorFile
 
 SPANS = st.integers(0, 39).flatmap(lambda row: st.tuples(st.just(row), st.integers(1, 40 - row)))
@@ -36,3 +37,9 @@ def test_any_ranges_are_joined_in_order(file, ranges):
 def test_rows_outside_the_tensor_are_refused(file, ranges):
     with pytest.raises(DamagedError, match="points at rows"):
         file.rows("states", ranges)
+
+
+def test_pages_that_cannot_be_read_raise_an_error_and_not_a_signal(file):
+    size = file.path.stat().st_size  # a page past the end fails as one on a dead mount does
+    with file.path.open("rb") as stream, pytest.raises(EOFError):
+        private_bytes(stream.fileno(), [(0, 2 * size)])

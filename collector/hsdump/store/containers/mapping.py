@@ -7,6 +7,7 @@ read. It calls libc, since Python's mmap would keep a descriptor open for as lon
 from __future__ import annotations
 
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -22,9 +23,9 @@ Extent = tuple[int, int]  # an offset and a size
 
 MIN_MAPPED_BYTES = 1 << 17  # below this a plain read is cheaper
 MAX_MAPPINGS = 16384  # Linux allows a process 65,530; later items are copied instead
-_MAP_FIXED, _FAILED = 0x10, -1
+_MAP_FIXED, _MADV_POPULATE_READ, _FAILED = 0x10, 22, -1
 
-_LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_ssize_t
 _LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
@@ -33,10 +34,7 @@ _live: set[int] = set()  # the address of every mapped extent
 
 
 def private_bytes(descriptor: int, extents: Sequence[Extent]) -> torch.Tensor:
-    """Join the extents into one tensor, by mapping them or else by reading them.
-
-    They must lie within the file: touching a mapping past its end kills the process.
-    """
+    """Join the extents into one tensor, by mapping them or else by reading them."""
     total = sum(size for _, size in extents)
     # Pages can be mapped side by side, so a shared prefix costs no copy if rows are whole pages.
     joinable = len(extents) == 1 or not any(n % mmap.PAGESIZE for pair in extents for n in pair)
@@ -99,7 +97,14 @@ def _map(descriptor: int, extents: Sequence[Extent], total: int) -> torch.Tensor
     # Linux then reads ahead in megabytes, and maps as much at each fault.
     if sys.platform != "linux" or _LIBC.madvise(base, length, mmap.MADV_HUGEPAGE):
         _LIBC.madvise(base, length, mmap.MADV_WILLNEED)
-    return torch.frombuffer(buffer, dtype=torch.uint8)
+    return torch.frombuffer(buffer, dtype=torch.uint8) if _page_in(base, length) else None
+
+
+def _page_in(base: int, length: int) -> bool:
+    """Read a mapping's pages now, and say if that worked. Touching one that fails is a SIGBUS."""
+    if sys.platform != "linux" or not _LIBC.madvise(base, length, _MADV_POPULATE_READ):
+        return True
+    return ctypes.get_errno() == errno.EINVAL  # Linux before 5.14 has no such call
 
 
 def _unmap(places: list[int], length: int) -> None:
