@@ -276,6 +276,10 @@ def test_several_engines_share_one_queue(job, own_server):
             "exit('ValidationError: 1 error\\n  Value error, no such model [type=value_error]')",
             "Its last error: no such model. Its log",
         ),
+        (
+            "exit('Found ulimit of 9, so expect `OSError: [Errno 24] Too many open files`')",
+            "exited at start-up (status 1). Its log",
+        ),
         ("import time; time.sleep(60)", "was not ready in 2 s"),
     ],
 )

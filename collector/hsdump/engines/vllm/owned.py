@@ -35,7 +35,10 @@ STOP_SECONDS = 10
 LOG_TAIL_BYTES = 200_000
 _ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception):|error:|Value error,) (.+?)(?: \[type=.*)?$")
 # Warnings, and what vLLM's other processes say about a fault that began elsewhere.
-_NOT_CAUSES = ("WARNING", "See root cause", "See stack trace", "initialization failed", "cancelled")
+_NOT_CAUSES = (
+    *("WARNING", "Found ulimit of"),  # the second has no level, and quotes an OSError
+    *("See root cause", "See stack trace", "initialization failed", "cancelled"),
+)
 
 
 class OwnedServer(Server):
