@@ -157,7 +157,16 @@ def test_a_prompt_is_all_before_one_of_a_conversations_answers(tmp_path):
     rows = [{"id": n, "messages": chat} for n in range(20)] + [{"turns": ["x", "y"]}]
     asked = asked_of(model, input_file=write_jsonl(tmp_path / "chats.jsonl", rows))
     texts = set(AutoTokenizer.from_pretrained(model).batch_decode(asked))
-    assert len(asked) == 21 and texts == {"a</s>", "a</s>b</s>c</s>", "x</s>"}
+    assert len(asked) == 3 and texts == {"a</s>", "a</s>b</s>c</s>", "x</s>"}
+
+
+def test_samples_of_one_prompt_are_scored_as_one_conversation(tmp_path):
+    mask = [0, 0] + [1] * 10
+    rows = [{"input_ids": [9, 9 + n % 2] + [20 + n] * 10, "loss_mask": mask} for n in range(8)]
+    files = {"input_file": write_jsonl(tmp_path / "a.jsonl", rows), "output_dir": tmp_path / "dump"}
+    hsdump.plan(hsdump.RunConfig(model=tiny_model(), **files))
+    assert hsdump.status(tmp_path / "dump").pending == 8
+    assert sorted(asked_of(tiny_model(), dump=tmp_path / "dump")) == [[9, 9], [9, 10]]
 
 
 def test_a_plan_without_states_gives_a_seeded_sample(tmp_path):

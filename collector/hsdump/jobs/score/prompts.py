@@ -65,11 +65,17 @@ class QuestionReader:
         self.left_out = Counter[str]()
 
     def read(self, folder: Path | None, scratch: Path) -> list[Question]:
-        """Return the questions in a random order, so that any first few are a sample too."""
-        found = []
+        """Return the questions in a random order, so that any first few are a sample too.
+
+        Each prompt comes once: the intervals and the proof take them for independent evidence.
+        """
+        found, seen = [], set[tuple[int, ...]]()
         for source, ids in self._of_dump(folder) if folder else self._of_files(scratch):
-            if len(ids) + 1 < (self._target.max_positions or np.inf):
+            if tuple(ids) in seen:
+                self.left_out["repeated"] += 1
+            elif len(ids) + 1 < (self._target.max_positions or np.inf):
                 found.append((source, ids))
+                seen.add(tuple(ids))
             else:
                 self.left_out["too_long"] += 1
         if not found:
