@@ -86,6 +86,10 @@ def report(scores: dict[str, dict]) -> None:
         print(f"| {name} | {each['served_length']:.2f} | {interval} | {differing} | {outcome} |")
 
 
+def proofs_are_right(right: dict, wrong_layers: dict) -> bool:
+    return (right["proof"]["status"], wrong_layers["proof"]["setting"]) == ("passed", "layers")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work-dir", type=Path, default=Path("out/e2e"))
@@ -114,8 +118,7 @@ def main() -> int:
     names = "right", "wrong-layers"
     scores = {name: score(work / f"{name}.json", work / name, *flags) for name in names}
     report(scores)
-    proofs = scores["right"]["proof"], scores["wrong-layers"]["proof"]
-    return 0 if (proofs[0]["status"], proofs[1]["setting"]) == ("passed", "layers") else 1
+    return 0 if proofs_are_right(*scores.values()) else 1
 
 
 if __name__ == "__main__":
