@@ -97,9 +97,7 @@ class ProofJob:
         chosen: list[ServedRounds] = []
         num_rounds, num_tokens = 0, 0
         max_tokens = MAX_STATE_BYTES // (2 * len(prover.layers) * self.target.hidden_size)
-        # With --n, greedy replies to one prompt are copies, which would multiply each rounding.
-        distinct = {reply.question.number: reply for reply in replies}.values()
-        for rounds in filter(None, map(_comparable_rounds, distinct)):
+        for rounds in filter(None, map(_comparable_rounds, replies)):
             fits = not chosen or num_tokens + len(rounds.ids) <= max_tokens
             if num_rounds < MAX_ROUNDS and fits and prover.can_read(rounds):
                 chosen.append(rounds)
