@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ from hsdump.engines.transformers_engine import TransformersEngine
 from hsdump.jobs.launchers import slurm_task
 from hsdump.jobs.launchers.slurm_script import STOPPED_STATUS
 from hsdump.store.dump.settings import DumpSettings
+from hsdump.store.replies.folder import ReplyFolder
 from hsdump.store.writer.order import Receipt
 from hsdump.training.export import export
 from support.commands import call
@@ -21,7 +23,13 @@ from support.dumps import ROWS, copy_dump
 from support.feeds import feed_in_thread
 from support.generation import read_lines
 from support.models import tiny_model
-from support.mounts import cached_as_absent, failing_once_everywhere, failure, intercepting
+from support.mounts import (
+    cached_as_absent,
+    failing_once_everywhere,
+    failure,
+    intercepting,
+    recording,
+)
 from support.stub_vllm import Stub
 from support.watching import snapshot
 
@@ -70,6 +78,32 @@ def test_regenerating_outlasts_a_failure_of_each_of_its_calls(line, root, capsys
     assert stub.count == len(read_lines(root / "regenerated.jsonl")) == len(ROWS)
     assert_blames_no_file(outcome)
     assert_whole(root)
+
+
+@pytest.mark.slow
+def test_a_worker_goes_on_if_another_has_just_replaced_the_replies(line, root, capsys, monkeypatch):
+    mark_written, marks = ReplyFolder.mark_written, []
+
+    def overtaken(folder, *args):
+        mark_written(folder, *args)
+        marks.append(folder)
+        if len(marks) <= 2:
+            os.utime(folder.output, (len(marks), len(marks)))
+
+    monkeypatch.setattr(ReplyFolder, "mark_written", overtaken)
+    with Stub(str(tiny_model())).serving() as stub:
+        outcome = call(capsys, "run", *line, "--regenerate", "--base-url", stub.url)
+    assert outcome.status == 0 and len(marks) > 2, outcome.err
+    assert_whole(root)
+
+
+def test_no_size_is_looked_up_in_a_folder_that_another_node_is_building(tmp_path):
+    building = tmp_path / commit.TEMP_FOLDER / f"{'0' * 8}-1-{'0' * 12}.tmp"
+    building.mkdir(parents=True)
+    (building / "ledger.parquet").touch()
+    with recording(building) as calls:
+        commit.remove_dead_temps(tmp_path)
+    assert calls == [("stat", building)]  # a cached size of 0 would later look like damage
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -193,7 +193,7 @@ def remove_idle(paths: Sequence[Path], seconds: float) -> None:
     """
     num_kept = 0
     for path in random.SystemRandom().sample(paths, len(paths)):
-        num_kept += not _remove_if(lambda path: time.time() - _last_change(path) > seconds, path)
+        num_kept += not _remove_if(lambda path: _is_idle(path, seconds), path)
         if num_kept == MAX_LIVE_FILES_SEEN:
             return
 
@@ -205,6 +205,12 @@ def _remove_if(is_due: Callable[[Path], bool], path: Path) -> bool:
             remove(path)
             return True
     return False
+
+
+def _is_idle(path: Path, seconds: float) -> bool:
+    """Look into a folder only if it seems idle: this node would cache its files' present sizes."""
+    since = time.time() - seconds
+    return path.stat().st_mtime < since and _last_change(path) < since
 
 
 def _last_change(path: Path) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hsdump.common.commit import make_file
-from hsdump.common.errors import HsdumpError, UsageError
+from hsdump.common.errors import HsdumpError, OutageError, UsageError
 from hsdump.common.model_facts import ModelFacts, read_model_facts
 from hsdump.common.options import given_values
 from hsdump.common.tasks import run_all, run_to_end
@@ -100,12 +100,17 @@ def is_regenerated(root: Path) -> bool:
 
 
 def require_regenerated(root: Path) -> None:
-    write_output(root / REGENERATED, None, is_ordered=False)
-    if not is_regenerated(root):
-        raise HsdumpError(
-            "other shares have rows left to regenerate, and none is at work. Run them, and then "
-            "the same command, which dumps this share"
-        )
+    """Raises OutageError if another worker has replaced the output meanwhile: call it again."""
+    output = root / REGENERATED
+    write_output(output, None, is_ordered=False)
+    if is_regenerated(root):
+        return
+    if not ReplyFolder(output).has_pending():
+        raise OutageError(f"cannot use {output} just now (another worker is writing it)")
+    raise HsdumpError(
+        "other shares have rows left to regenerate, and none is at work. Run them, and then "
+        "the same command, which dumps this share"
+    )
 
 
 def portable_job(job: Job) -> dict[str, Any]:

@@ -63,10 +63,8 @@ def require_other_files(sources: Iterable[Source], output: Path) -> None:
 def write_output(path: Path, grown: "OutputFile | None", *, is_ordered: bool) -> None:
     """Bring the output up to date, if no row is pending or if this process has `grown` it."""
     stat, folder = grown and grown.close(), ReplyFolder(path)
-    if folder.counts_if_written() or not (grown or all(map(folder.is_begun, folder.units))):
+    if folder.counts_if_written() or (not grown and folder.has_pending()):
         return
-    if not grown and any(folder.count([unit]).pending for unit in reversed(folder.units)):
-        return  # after a few reads, since the last units are the last to be finished
     counts = folder.count(folder.units, with_settled=True)
     if not (grown and stat and grown.num_lines == counts.lines):
         output = OutputFile(folder, is_ordered=is_ordered)

@@ -139,6 +139,12 @@ class ReplyFolder:
                     counts.merge(ReplyCounts.model_validate(header["counts"][path.name]))
         return counts
 
+    def has_pending(self) -> bool:
+        """Usually this takes only a few reads, since the last units are the last to be finished."""
+        if not all(map(self.is_begun, self.units)):
+            return True
+        return any(self.count([unit]).pending for unit in reversed(self.units))
+
     def log(self, unit: int, outcomes: Sequence[Outcome]) -> None:
         """Make these outcomes outlast a kill, without committing them."""
         path = self._own_log(unit)
