@@ -1,6 +1,5 @@
 """What a model's config says, read without its weights."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from hsdump.common.errors import UsageError, first_line
 from hsdump.common.long_rope import original_length
 from hsdump.common.options import ModelOptions
 from hsdump.common.outages import is_folder
-from hsdump.common.weights import weights_revision
+from hsdump.common.weights import absolute_model, weights_revision
 
 UNSTATED_POSITIONS = 2**20  # the length limit for a model whose config has none
 
@@ -60,7 +59,7 @@ def read_model_facts(options: ModelOptions) -> ModelFacts:
     multimodal = text is not config or hasattr(config, "vision_config")
     image_token = getattr(config, "image_token_id", getattr(config, "image_token_index", None))
     return ModelFacts(
-        os.path.abspath(options.model) if is_folder(options.model) else options.model,
+        absolute_model(options.model),
         options.revision,
         *sizes,
         getattr(text, "max_position_embeddings", None),

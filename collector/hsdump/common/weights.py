@@ -45,6 +45,11 @@ class _Hashed(NamedTuple):
     signature: str
 
 
+def absolute_model(model: str) -> str:
+    """Make a model's folder absolute. Any other name is on the hub, and stays."""
+    return os.path.abspath(model) if is_folder(model) else model
+
+
 def weights_revision(model: str, revision: str | None = None) -> str | None:
     """Identify a model's or an adapter's weights. Compare the results with `same_weights`."""
     if not is_folder(model):

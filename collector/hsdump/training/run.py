@@ -11,9 +11,8 @@ import torch.distributed as distributed
 import xxhash
 
 from hsdump.common.errors import UsageError
-from hsdump.common.outages import is_folder
 from hsdump.common.terminal import log
-from hsdump.common.weights import recall_hashes, same_weights, weights_revision
+from hsdump.common.weights import absolute_model, recall_hashes, same_weights, weights_revision
 from hsdump.dataset.teacher.target import TargetFiles
 from hsdump.dataset.teacher.weight_files import UnreadableWeightsError
 from hsdump.store.dump.engine_record import EngineRecord, logged_engines
@@ -140,7 +139,7 @@ class TrainingRun:
         revision = settings.revision or (self.engine.revision if self.engine else None)
         model = settings.model
         if named and not is_teacher_folder(named):  # which a trainer's saved settings name
-            model = os.path.abspath(named) if is_folder(named) else named
+            model = absolute_model(named)
         is_own = model == settings.model
         adapts = settings.lora and (is_own or same_weights(weights_revision(model), revision))
         return TargetModel(

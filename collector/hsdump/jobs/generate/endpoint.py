@@ -1,12 +1,11 @@
 """A started vLLM server as a generating job sees it, and asking one for a completion."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from hsdump.common.errors import HsdumpError, UsageError
-from hsdump.common.outages import is_folder
 from hsdump.common.tasks import run_to_end
+from hsdump.common.weights import absolute_model
 from hsdump.engines.vllm.base import Server
 from hsdump.engines.vllm.owned import open_servers
 from hsdump.engines.vllm.window import RequestWindow
@@ -72,7 +71,7 @@ class Endpoint:
 def served_model(options: JobOptions) -> str:
     """Return the hub name or the path of the weights that will answer."""
     if options.model and not options.base_url:
-        return os.path.abspath(options.model) if is_folder(options.model) else options.model
+        return absolute_model(options.model)
 
     async def ask() -> set[str]:
         async with open_servers(options, list) as servers:

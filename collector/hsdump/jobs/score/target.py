@@ -6,7 +6,7 @@ from pathlib import Path
 from hsdump.common.errors import UsageError
 from hsdump.common.model_facts import ModelFacts
 from hsdump.common.outages import is_folder
-from hsdump.common.weights import recall_hashes, weights_revision
+from hsdump.common.weights import absolute_model, recall_hashes, weights_revision
 from hsdump.jobs.generate.config import JobOptions
 from hsdump.jobs.generate.endpoint import served_model
 from hsdump.jobs.score.drafter import Drafter
@@ -68,7 +68,7 @@ def _trained_for(drafter: Drafter) -> TargetModel | None:
 
 def _named(model: str, commit: str | None, known: TargetModel | None) -> TargetModel:
     """Describe a model by its name. If it is the `known` one, it gets its adapter and flags."""
-    model = os.path.abspath(model) if is_folder(model) else model
+    model = absolute_model(model)
     is_here = is_folder(model) or not model.startswith(("/", "."))
     try:
         revision = weights_revision(model, commit) if is_here else None
