@@ -27,6 +27,7 @@ from workloads import log_normal
 GOALS = [
     ("int4 chats with 2 workers: pace", "stock-chats", "chats", "step_ms", "at least 0.95"),
     ("documents: pace", "documents", "stock-documents", "trained_tokens_per_s", "at least 8"),
+    ("fitted documents: pace", "fitted", "stock-documents", "trained_tokens_per_s", "at least 8"),
     ("128,000 tokens: GPU memory", "long", "stock-chats", "peak_gb", "about 1"),
 ]
 
@@ -39,13 +40,17 @@ def rounds_of(scale: synthetic.Scale) -> list[list[Case]]:
     document, batch = (tokens(32000), tokens(1000)), tokens(8192)
     whole = sum(document) + -sum(document) % 128
     int4 = {"dtype": "int4", "max_seq_len": 131072}
+    windows = int4 | {"window": tokens(2048)}
     return [
         [
             Case("stock-chats", chats, batch, 12, 36),
             Case("chats", chats, batch, 2, 36, int4),
-            Case("documents", [document] * 60, batch, 2, 20, int4 | {"window": tokens(2048)}),
+            Case("documents", [document] * 60, batch, 2, 20, windows),
         ],
-        [Case("stock-documents", [document] * 44, whole, 12, 8)],
+        [
+            Case("stock-documents", [document] * 44, whole, 12, 8),
+            Case("fitted", [document] * 90, tokens(9216), 2, 20, windows),  # three windows a batch
+        ],
         [Case("long", [(0, tokens(128000))], batch, 2, None, int4)],
     ]
 
