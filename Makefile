@@ -83,7 +83,7 @@ bench:
 	$(GPU_PYTHON) benchmarks/reading.py --tokens 512 --conversations 68 --open-conversations 0
 	$(GPU_PYTHON) benchmarks/generation.py
 	$(GPU_PYTHON) benchmarks/generation_memory.py
-	$(GPU_PYTHON) benchmarks/whole_job.py HuggingFaceTB/SmolLM2-360M-Instruct --run-flags='--n 16'
+	$(GPU_PYTHON) benchmarks/whole_job.py HuggingFaceTB/SmolLM2-1.7B-Instruct --run-flags='--n 16 --dtype int4'
 
 $(VENV)/.base: pyproject.toml requirements/constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

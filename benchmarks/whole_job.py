@@ -1,6 +1,6 @@
 """A whole job on a real model, with public commands alone: from prompts to a scored drafter.
 
-    python benchmarks/whole_job.py HuggingFaceTB/SmolLM2-360M-Instruct --input-file prompts.jsonl
+    python benchmarks/whole_job.py HuggingFaceTB/SmolLM2-1.7B-Instruct --input-file prompts.jsonl
 
 The model answers the prompts, speculators trains an EAGLE-3 drafter on the dump, and `hsdump score
 --speed` serves it on the conversations that it validated on. A copy with the wrong layers is scored
