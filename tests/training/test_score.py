@@ -17,14 +17,12 @@ from support.drafters import (
     with_mistake,
 )
 from support.models import edited_model
+from support.scoring import BF16, FLOAT32, SMALL_CACHE, run_score
 from support.servers import serve
 from support.trainer_dumps import dump_rows
 
 pytestmark = pytest.mark.vllm
 
-MAX_TOKENS = 64
-FLOAT32, BF16 = ("--dtype", "float32"), ("--dtype", "bfloat16")
-SMALL_CACHE = "--kv-cache-memory-bytes", 64 << 20
 SPEED = "--speed", "--concurrency", "1,4"
 
 
@@ -52,17 +50,7 @@ def trained(run, dump):
 
 @pytest.fixture
 def score(run, tmp_path):
-    """Runs the command, and gives all that it printed or, with --json, its object."""
-
-    def score(*words, vllm=(), status=0):
-        own = ["--max-tokens", MAX_TOKENS, "--engine", "transformers"]
-        own += ["--sample", 32, "--", *vllm, *SMALL_CACHE] if vllm else []
-        output = run(tmp_path, "hsdump", "score", *words, *own, status=status)
-        if "--json" not in words:
-            return output
-        return json.loads(output[output.index('{"conversations"') :].splitlines()[0])
-
-    return score
+    return functools.partial(run_score, run, tmp_path)
 
 
 @pytest.fixture(scope="module")

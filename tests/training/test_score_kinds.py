@@ -1,12 +1,11 @@
 """`hsdump score` on real vLLM, with the kinds of drafter that test_score.py leaves out."""
 
-import json
-
 import pytest
 
 from support.drafters import dump_of_replies, small_target, training_words
 from support.lora import make_adapter
 from support.models import edited_model
+from support.scoring import BF16, run_score
 from support.trainer_dumps import hsdump_cli
 
 pytestmark = [pytest.mark.vllm, pytest.mark.extended]
@@ -30,10 +29,7 @@ def train(run, tmp_path):
 @pytest.fixture
 def score(run, tmp_path):
     def score(*words, vllm=()):
-        own = "--json", "--max-tokens", 64, "--sample", 32, "--engine", "transformers"
-        vllm = *vllm, "--dtype", "bfloat16", "--kv-cache-memory-bytes", 64 << 20
-        output = run(tmp_path, "hsdump", "score", *words, *own, "--", *vllm)
-        return json.loads(output[output.index('{"conversations"') :].splitlines()[0])
+        return run_score(run, tmp_path, *words, "--json", vllm=(*vllm, *BF16))
 
     return score
 
