@@ -22,6 +22,7 @@ from support.netfs import family_of, netfs_cluster, send_signal
 from support.watching import wait_until
 
 NUM_ROWS, NUM_NODES, STALL_SECONDS = 300, 3, 5
+HANG_SECONDS = 30  # several times what a soft mount takes to fail a call
 HSDUMP = sys.executable, "-m", "hsdump"
 SLOW_STAND_IN = """
 import asyncio, sys, threading
@@ -70,6 +71,15 @@ class NodeWorker:
     def thaw(self):
         send_signal(self._frozen, signal.SIGCONT)
 
+    def is_waiting_for_the_mount(self):
+        """Whether the kernel holds one of its threads until the file system answers."""
+        for process in self.family():
+            with contextlib.suppress(OSError):
+                places = Path(f"/proc/{process.pid}/task").glob("*/wchan")
+                if any(place.read_text() == "request_wait_answer" for place in places):
+                    return True
+        return False
+
     def is_writing_a_shard(self):
         """Whether it has a temporary file open that is as large as only a shard is."""
         for process in self.family():
@@ -98,10 +108,16 @@ def cut_off_one_and_stall_all(cluster, workers, is_in_mid_unit, every):
 
     wait_until(all_are_frozen, lambda: running[0].log(), every, seconds=400)
     first, *others = workers
-    waits_before = first.num_waits()
+    waits_before, hangs_at = first.num_waits(), time.monotonic() + HANG_SECONDS
+
+    def has_met_the_fault():
+        # Even a soft mount may leave a write unanswered until the link is back.
+        hangs = time.monotonic() > hangs_at and first.is_waiting_for_the_mount()
+        return hangs or first.num_waits() > waits_before
+
     with cluster.cutting_off(first.node):
         first.thaw()
-        wait_until(lambda: first.num_waits() > waits_before, first.log)
+        wait_until(has_met_the_fault, first.log)
     with cluster.stalling():
         for worker in others:
             worker.thaw()
